@@ -1,0 +1,37 @@
+"""The process in which the command line runs a flow: `python -m prefect_reprise flows.background RUN_FOLDER`.
+
+It is apart from the terminal, so that leaving the terminal costs the run nothing.
+"""
+
+import sys
+from pathlib import Path
+
+from flows.services.connection import connected
+from flows.train import train
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.files import read_yaml
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import leave_note
+
+
+def main(run: RunFolder) -> None:
+    launch = read_yaml(run.launch_info_file)
+    with connected() as connection:
+        if connection.notice:
+            leave_note(run, "server", connection.notice, is_warning=False)
+        train.with_options(
+            flow_run_name=f"{run.facts.job_path} {run.facts.run_id}".replace("{", "(").replace("}", ")")
+        )(
+            config=launch["args_cfg_path"],
+            overrides=launch["args_override"],
+            project_dir=str(Path(run.facts.live_root, run.facts.start_folder)),
+            run_folder=str(run.root),
+            return_state=True,
+        )
+
+
+if __name__ == "__main__":
+    try:
+        main(RunFolder(Path(sys.argv[1])))
+    except RepriseError as error:
+        sys.exit(str(error))

@@ -1,0 +1,51 @@
+"""The `reprise` command. Each verb imports what it needs when it runs, so that the quick ones stay quick."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from flows.cli import inspecting, launching, serving
+from flows.cli.output import complain
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.secrets import redact
+
+app = App(
+    name="reprise",
+    help="PyTorch training on Slurm that survives faults and can be played again, bit for bit.",
+    version=lambda: version("prefect-reprise"),
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    help_format="plaintext",
+)
+_COMMANDS: tuple[Callable[..., int], ...] = (
+    *(launching.run, inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
+    *(inspecting.sync, serving.up, serving.down),
+)
+for _order, _command in enumerate(_COMMANDS):
+    app.command(_command, sort_key=_order)
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments, exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        return _refuse(BadInput(f"{error} See `reprise --help`."), arguments)
+    except RepriseError as error:
+        return _refuse(error, arguments)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `reprise logs RUN | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _refuse(error: RepriseError, arguments: list[str]) -> int:
+    message = redact(str(error))
+    complain(f"reprise: {message}")
+    if "--json" in arguments:
+        print(json.dumps({"error": message}))
+    return error.exit_code

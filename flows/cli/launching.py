@@ -1,0 +1,76 @@
+"""The commands that start or continue a run."""
+
+import time
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from flows.cli.output import JsonFlag, Output
+from rank_runtime.errors import BadInput
+
+
+def run(
+    *arguments: Annotated[str, Parameter(name="CONFIG OVERRIDE")],
+    config: Annotated[str | None, Parameter(name=["--config", "-c"])] = None,
+    tags: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    dry_run: bool = False,
+    detach: bool = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Train a config: snapshot the code, run every element, then the reducer.
+
+    Parameters
+    ----------
+    arguments
+        The config file, then overrides such as job.seed=1.
+    config
+        The config file, if it is not the first argument.
+    tags
+        Added to job.tags.
+    dry_run
+        Show the config and the batch scripts. Writes nothing, and needs no cluster.
+    detach
+        Return once the run is queued.
+    """
+    from flows.cli.dry_run import show_dry_run
+    from flows.cli.watching import FlowProcess, follow
+    from tasks.plan import Request, make_plan
+    from tasks.snapshot.create import create_run
+
+    overrides = list(arguments)
+    if config is None and not overrides:
+        raise BadInput("Name a config file, as in `reprise run train.yaml`.")
+    request = Request(config or overrides.pop(0), overrides, tags=tags or [])
+    output, began = Output(as_json), time.time()
+    if dry_run:
+        show_dry_run(request, output)
+        return 0
+    folder = create_run(make_plan(request))
+    output.say(f"Run {folder.facts.run_id} is in {folder.root}")
+    return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
+
+
+def resume(run: str, /, *overrides: str, detach: bool = False, as_json: JsonFlag = False) -> int:
+    """Go on with a run: finished elements are kept, running ones adopted, and the rest started.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id.
+    overrides
+        New values for job.scheduler.slurm.* and job.recovery.*.
+    detach
+        Return once the run is queued.
+    """
+    from flows.cli.watching import FlowProcess, follow
+    from rank_runtime.record.ledger import Ledger
+    from tasks import control
+    from tasks.report.status import has_live_flow
+    from tasks.runs import find_run
+
+    output, began = Output(as_json), time.time()
+    folder = find_run(run)
+    ledger = Ledger(folder)
+    is_attended = has_live_flow(folder) and not (ledger.run_state().is_final or ledger.is_cancelled)
+    control.reattach(folder, overrides)
+    return follow(folder, None if is_attended else FlowProcess(folder), output, since=began, detach=detach)

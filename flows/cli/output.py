@@ -1,0 +1,30 @@
+"""Where a command's words go. With --json, standard output holds one object and nothing else."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+
+JsonFlag = Annotated[
+    bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
+]
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        # Names, paths and tracebacks are the user's text, never markup.
+        self.console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def result(self, data: dict[str, Any]) -> None:
+        if self.as_json:
+            print(json.dumps(data, default=str))
+
+
+def complain(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,159 @@
+"""Starting a run's flow, and following the run from its folder."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from rich.live import Live
+
+from flows.cli.output import Output, complain
+from flows.cli.tables import elements_table
+from rank_runtime.record.entries import Action, Claim, Entry, Note, Outcome, Submitted
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.logs import tail
+from rank_runtime.record.presence import record_process
+from tasks import control
+from tasks.report.status import describe_failure, exit_code, has_live_flow, status, summarize
+
+_TICK_S = 0.1
+_REDRAW_EVERY_S = 0.5
+_FLOW_EXIT_PATIENCE_S = 15
+
+
+class FlowProcess:
+    def __init__(self, run: RunFolder) -> None:
+        with run.flow_log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prefect_reprise", "flows.background", str(run.root)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._starting = run.starting_flow_presence(self._process.pid)
+        record_process(self._starting, self._process.pid)  # The flow takes this over once it runs.
+
+    @property
+    def is_starting(self) -> bool:
+        return self._starting.exists() and self._process.poll() is None
+
+    def wait(self) -> None:
+        # With the server down, a flow that has done all its work takes minutes to give up.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_FLOW_EXIT_PATIENCE_S)
+
+
+class Narrator:
+    """Says what is new in the ledger, a line each."""
+
+    def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
+        self._ledger, self._output, self._since = ledger, output, since
+        self._num_told = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
+
+    def catch_up(self) -> None:
+        for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
+            if entry.time >= self._since and (line := self._line(entry)):
+                self._output.say(line)
+
+    def _new_entries(self) -> Iterator[Entry]:
+        for kind, num_told in self._num_told.items():
+            entries: list[Entry] = self._ledger.all(kind)
+            self._num_told[kind] = len(entries)
+            yield from entries[num_told:]
+
+    def _line(self, entry: Entry) -> str | None:
+        has_table = self._output.console.is_terminal
+        match entry:
+            case Note():
+                return f"warning: {entry.text}" if entry.is_warning else entry.text
+            case Submitted() if self._ledger.run.facts.mode == "slurm":
+                return f"queued Slurm job {entry.job_id}"
+            case Claim() if not has_table:
+                return f"{element_label(entry.element)} running (attempt {entry.attempt})"
+            case Outcome(action=Action.FINISH) if not has_table:
+                return f"{element_label(entry.element)} succeeded"
+            case Outcome(action=Action.RESTART | Action.REQUEUE):
+                why = entry.failure.headline if entry.failure else entry.ending
+                return f"{element_label(entry.element)} will {entry.action}: {why}"
+        return None
+
+
+def follow(run: RunFolder, flow: FlowProcess | None, output: Output, *, since: float, detach: bool) -> int:
+    """Returns the command's exit code."""
+    ledger = Ledger(run)
+    narrator = Narrator(ledger, output, since=since)
+    try:
+        _watch(ledger, narrator, output, flow if detach else None, detach=detach)
+    except KeyboardInterrupt:
+        detach = run.facts.mode == "slurm"
+        if not detach:
+            output.say("Saving and stopping. Press Ctrl-C again to leave that to go on in the background.")
+            control.cancel(run)
+    if flow and not detach:
+        flow.wait()
+    ledger.refresh()
+    narrator.catch_up()
+    if detach and has_live_flow(run) and not ledger.run_state().is_final:
+        run_id = run.facts.run_id
+        output.say(
+            f"Run {run_id} goes on. Look with `reprise status {run_id}`; stop with `reprise cancel {run_id}`."
+        )
+        output.result(status(run))
+        return 0
+    return _conclude(ledger, output)
+
+
+def _watch(
+    ledger: Ledger, narrator: Narrator, output: Output, flow: FlowProcess | None, *, detach: bool
+) -> None:
+    with ExitStack() as stack:
+        has_table = output.console.is_terminal and not detach
+        live = stack.enter_context(Live(console=output.console, transient=True)) if has_table else None
+        redraw_at = 0.0
+        while has_live_flow(ledger.run):
+            ledger.refresh()
+            narrator.catch_up()
+            if detach and not (flow and flow.is_starting) and _is_under_way(ledger):
+                return
+            if live and time.monotonic() >= redraw_at:
+                live.update(elements_table(summarize(ledger)))
+                redraw_at = time.monotonic() + _REDRAW_EVERY_S * (1 + ledger.run.facts.num_elements / 200)
+            time.sleep(_TICK_S)
+
+
+def _is_under_way(ledger: Ledger) -> bool:
+    """Slurm has taken a job, so a rejected `sbatch` cannot go unseen."""
+    return any(ledger.get(Submitted, each.number) for each in ledger.working_allocations())
+
+
+def _conclude(ledger: Ledger, output: Output) -> int:
+    run, state = ledger.run, ledger.run_state()
+    summary = status(run)
+    again = f"`reprise resume {run.facts.run_id}`"
+    if state is State.FAILED:
+        complain(f"{describe_failure(ledger)}\n")
+    elif not state.is_final:
+        complain(f"The flow ended before the run did. The end of {run.flow_log}:\n{tail(run.flow_log, 3)}\n")
+    output.console.print(elements_table(summary), soft_wrap=False)
+    if state is State.SUCCEEDED:
+        _show_what_the_reducer_said(ledger, output)
+    verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
+    output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
+    if run.facts.record:
+        output.say(
+            f"Record: {run.facts.record}"
+            + (" (incomplete; see `reprise sync`)" if summary["unsynced"] else "")
+        )
+    if state is not State.SUCCEEDED:
+        output.say(f"{again} goes on from where it stands.")
+    output.result(summary)
+    return exit_code(ledger)
+
+
+def _show_what_the_reducer_said(ledger: Ledger, output: Output) -> None:
+    run = ledger.run
+    if (claim := ledger.last_claim(REDUCER)) and (said := tail(run.attempt(REDUCER, claim.attempt).log(0))):
+        output.say(said)

@@ -1,0 +1,1 @@
+"""The Prefect server, worker and deployments that Reprise can run for its user."""

@@ -1,0 +1,103 @@
+"""The tasks of the `train` flow, each a thin shell around a function in `tasks`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prefect import get_run_logger
+
+from rank_runtime.record.entries import Note
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.ledger import Ledger, leave_note
+from rank_runtime.record.store import StoreError
+from tasks import publish
+from tasks.launchers.dispatcher import Dispatcher
+from tasks.launchers.launchers import LocalLauncher, plain_launcher
+from tasks.plan import Plan, Request, make_plan
+from tasks.report.elements import ElementLog, report_unreported, task_state_of
+from tasks.report.followers import Followers
+from tasks.runs import find_run
+from tasks.snapshot.create import create_run
+from tasks.steps import step
+
+
+@step
+def resolve_config(request: Request, known: str | None) -> Plan | Path:
+    """A run that exists keeps the config that it was launched with."""
+    return find_run(known).root if known else make_plan(request)
+
+
+@step
+def snapshot_code(plan: Plan | Path) -> RunFolder:
+    run = create_run(plan) if isinstance(plan, Plan) else RunFolder(plan)
+    get_run_logger().info("Run %s is in %s", run.facts.run_id, run.root)
+    return run
+
+
+def train_array(run: RunFolder) -> None:
+    """Not a task itself: it runs one for each element, and returns when none can go on."""
+    if run.facts.mode == "local":
+        _dispatch(Dispatcher(run, LocalLauncher(run), for_reducer=False), None)
+        return
+    from tasks.launchers.dask_cluster import dask_launcher
+
+    with dask_launcher(run) as launcher:
+        _dispatch(Dispatcher(run, launcher, for_reducer=False), launcher)
+
+
+def _dispatch(dispatcher: Dispatcher, dask: Any) -> None:
+    followers = Followers(dispatcher.ledger, dask)
+    notes = NoteLog()
+    try:
+        for _ in dispatcher.ticks():
+            followers.look_after()
+            notes.catch_up(dispatcher.ledger)
+    finally:
+        followers.stop()
+    report_unreported(dispatcher.ledger, followers.finish())
+
+
+@step
+def reduce(run: RunFolder) -> Any:
+    dispatcher = Dispatcher(run, plain_launcher(run), for_reducer=True)
+    log = ElementLog(dispatcher.ledger, REDUCER)
+    for _ in dispatcher.ticks():
+        log.catch_up()
+    return task_state_of(dispatcher.ledger, REDUCER)
+
+
+@step
+def open_record(run: RunFolder) -> None:
+    with _store_may_fail(run):
+        publish.open_record(run)
+
+
+@step
+def publish_record(run: RunFolder) -> str | None:
+    if run.facts.record:
+        with _store_may_fail(run):
+            publish.publish(run)
+    get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")
+    return run.facts.record
+
+
+@contextmanager
+def _store_may_fail(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        text = f"The S3 copy is incomplete. `reprise sync {run.facts.run_id}` repairs it. {error}"
+        leave_note(run, "store", text)
+        get_run_logger().warning("%s", text)
+
+
+class NoteLog:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def catch_up(self, ledger: Ledger) -> None:
+        for note in ledger.all(Note):
+            if note.topic not in self._told:
+                self._told.add(note.topic)
+                (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)

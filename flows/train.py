@@ -1,0 +1,71 @@
+"""resolve config → snapshot code → train element 0..N-1 → reduce → publish"""
+
+from typing import Any
+
+from prefect import flow
+from prefect.states import Cancelled, Completed, Failed
+
+from flows import steps
+from flows.attachment import attached, cancel_its_run, folder_of_earlier_try
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from tasks import control
+from tasks.plan import Request
+from tasks.report.elements import SNAPSHOT_STEP
+from tasks.report.status import describe_failure, summarize
+from tasks.steps import call_step, run_step
+
+
+@flow(name="train", on_cancellation=[cancel_its_run], persist_result=False)
+def train(
+    config: str,
+    overrides: list[str] | None = None,
+    project_dir: str | None = None,
+    run_folder: str | None = None,
+) -> Any:
+    """Train every element of a config, then reduce. A retry goes on with the same run.
+
+    Args:
+        config: The YAML file, relative to the project.
+        overrides: Changes to it, such as job.seed=1.
+        project_dir: The user's project. By default, the folder in which the flow starts.
+        run_folder: A run that `reprise run` or `reprise resume` has prepared. Leave it empty to start a new one.
+    """
+    earlier = folder_of_earlier_try()
+    try:
+        request = Request(config, overrides or [], project_dir)
+        plan = call_step("resolve config", steps.resolve_config, request=request, known=earlier or run_folder)
+        run = call_step(SNAPSHOT_STEP, steps.snapshot_code, after=["resolve config"], plan=plan)
+    except RepriseError as error:
+        return Failed(message=str(error))
+    if earlier:
+        control.reattach(run)
+    with attached(run):
+        carry_out(run)
+    return final_state(Ledger(run))
+
+
+def carry_out(run: RunFolder) -> None:
+    opening = steps.open_record.submit(run) if run.facts.record else None
+    steps.train_array(run)
+    ledger = Ledger(run)
+    last = [element_label(element) for element in run.elements]
+    all_succeeded = all(ledger.state(element) is State.SUCCEEDED for element in run.elements)
+    if all_succeeded and run.facts.has_reducer:
+        run_step("reduce", steps.reduce, after=last, run=run)
+        last = ["reduce"]
+    if opening:
+        opening.wait()
+    call_step("publish", steps.publish_record, after=last, run=run)
+
+
+def final_state(ledger: Ledger) -> Any:
+    run_id = ledger.run.facts.run_id
+    if ledger.run_state() is State.SUCCEEDED:
+        return Completed(message=f"Run {run_id} succeeded.", data=summarize(ledger))
+    if ledger.is_cancelled:
+        return Cancelled(
+            message=f"Run {run_id} was cancelled. Retry, or `reprise resume {run_id}`, goes on with it."
+        )
+    return Failed(message=describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.")

@@ -1,0 +1,13 @@
+# `reprise up` deploys these. Paths are relative to the folder in which it is run.
+name: reprise
+
+deployments:
+  - name: nightly
+    description: Trains the example language model, on Slurm where there is one.
+    entrypoint: prefect_reprise.train
+    parameters:
+      config: examples/language_model/nightly.yaml
+    schedules:
+      - cron: "0 2 * * *"
+    work_pool:
+      name: reprise

@@ -1,0 +1,78 @@
+"""From the canonical config to the one that an attempt sees."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rank_runtime.record.entries import Resume
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.schema import Job, merged
+
+_SLURM_ENV = {
+    "job_id": "SLURM_JOB_ID",
+    "raw_job_id": "SLURM_JOB_ID",
+    "array_job_id": "SLURM_ARRAY_JOB_ID",
+    "array_task_id": "SLURM_ARRAY_TASK_ID",
+    "restart_count": "SLURM_RESTART_COUNT",
+}
+METADATA_KEYS: dict[str, Any] = {
+    **dict.fromkeys(["run_id", "commit", "cluster_name", "array_job_num", "config_path"]),
+    **dict.fromkeys(["log_dir", "results_dir", "checkpoint_dir", "preemption_checkpoint_dir"]),
+    "slurm_env": dict.fromkeys(_SLURM_ENV),
+}
+
+
+def current_config(ledger: Ledger) -> dict[str, Any]:
+    """The canonical config with the overrides of every resume so far."""
+    config = ledger.run.config
+    for resume in sorted(ledger.all(Resume), key=lambda resume: resume.generation):
+        config = merged(config, resume.overrides)
+    return config
+
+
+def job_of(config: dict[str, Any]) -> Job:
+    """References stay as they are in `env`, the one place where `job` can have them."""
+    fields = {key: value for key, value in config["job"].items() if key != "metadata"}
+    return Job.model_validate(map_texts(_unescaped, fields) | {"env": fields["env"]})
+
+
+def map_texts(change: Callable[[str], str], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_texts(change, value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_texts(change, value) for value in tree]
+    return change(tree) if isinstance(tree, str) else tree
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
+def current_job(ledger: Ledger) -> Job:
+    return job_of(current_config(ledger))
+
+
+def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
+    checkpoints = run.checkpoints(element)
+    paths = {
+        "config_path": run.attempt(element, attempt).config,
+        "log_dir": run.element_logs(element),
+        "results_dir": run.results,
+        "checkpoint_dir": checkpoints.runner,
+        "preemption_checkpoint_dir": checkpoints.preemption(attempt),
+    }
+    return {
+        "run_id": run.facts.run_id,
+        "commit": run.facts.commit,
+        "cluster_name": os.environ.get("SLURM_CLUSTER_NAME", ""),
+        "array_job_num": 0 if element == REDUCER else element,
+        **{key: str(path) for key, path in paths.items()},
+        "slurm_env": {key: os.environ.get(variable) for key, variable in _SLURM_ENV.items()},
+    }
+
+
+def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]:
+    """Still safe to store: secrets stay references until a rank resolves them."""
+    return merged(current_config(ledger), {"job": {"metadata": metadata(ledger.run, element, attempt)}})

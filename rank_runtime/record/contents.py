@@ -1,0 +1,69 @@
+"""Which files of a run folder belong to its record, and what they are called there."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rank_runtime.record.files import DRAFT_PREFIX, files_under
+from rank_runtime.record.folder import RunFolder
+
+CONFIG_NAME = "config.yaml"
+
+
+def name_in_record(run: RunFolder, path: Path) -> str:
+    return CONFIG_NAME if path == run.config_file else str(path.relative_to(run.root))
+
+
+def path_in_folder(run: RunFolder, name: str) -> Path:
+    return run.config_file if name == CONFIG_NAME else run.root / name
+
+
+def is_from_snapshot(run: RunFolder, element: int, path: Path) -> bool:
+    """Whether a file in the element's working folder is one that the element did not make or change."""
+    relative = path.relative_to(run.work(element))
+    if "__pycache__" in relative.parts:
+        return True
+    try:
+        copy, original = path.lstat(), (run.code / relative).lstat()
+    except OSError:
+        return False
+    return (copy.st_size, copy.st_mtime_ns) == (original.st_size, original.st_mtime_ns)
+
+
+def outputs(run: RunFolder, element: int) -> list[Path]:
+    made = (path for path in files_under(run.work(element)) if not is_from_snapshot(run, element, path))
+    return [path for path in made if not path.is_symlink()]
+
+
+def results(run: RunFolder) -> list[Path]:
+    return list(_regular(files_under(run.results)))
+
+
+def launch_files(run: RunFolder) -> list[Path]:
+    """Those that exist before anything is queued."""
+    files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
+    return [*files, run.facts_file]
+
+
+def element_files(run: RunFolder, element: int) -> list[Path]:
+    checkpoints = run.checkpoints(element)
+    preemption = checkpoints.saved_preemption()
+    folders = [
+        *map(checkpoints.at, checkpoints.steps()),
+        checkpoints.runner,
+        *([preemption] if preemption else []),
+        run.metrics(element, 0).parent,
+        run.element_logs(element),
+    ]
+    found = [path for folder in folders for path in files_under(folder)]
+    found += [preemption, checkpoints.preemption_pointer] if preemption else []
+    found += run.cluster_env(element, 0).parent.glob("RANK_*.yaml")
+    return [*_regular(found), *outputs(run, element)]
+
+
+def all_files(run: RunFolder) -> list[Path]:
+    of_elements = (path for element in run.elements_and_reducer for path in element_files(run, element))
+    return [*launch_files(run), *of_elements, *results(run)]
+
+
+def _regular(paths: Iterable[Path]) -> Iterator[Path]:
+    return (path for path in paths if path.is_file() and not path.name.startswith(DRAFT_PREFIX))

@@ -1,0 +1,124 @@
+"""Atomic writes by means that hold on NFS and Lustre: `rename` to replace, `link` to create once."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from rank_runtime.errors import BadInput
+
+FORMAT_VERSION = 1
+DRAFT_PREFIX = ".draft-"
+
+
+@contextmanager
+def _draft_beside(path: Path, content: str | bytes, mode: int) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(DRAFT_PREFIX + uuid.uuid4().hex)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    with _draft_beside(path, content, mode) as draft:
+        draft.replace(path)
+
+
+def write_once(path: Path, content: str, mode: int = 0o666) -> bool:
+    """Create `path` whole unless it exists. Of any number of callers on any hosts, one gets True."""
+    with _draft_beside(path, content, mode) as draft:
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            # NFS repeats a call whose reply was lost, and the repeat fails although the link is ours.
+            return draft.stat().st_nlink == 2
+        return True
+
+
+def write_json(path: Path, data: Any, mode: int = 0o666) -> None:
+    write_atomically(path, json.dumps(data, indent=1) + "\n", mode)
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    # PyYAML would leave "1e3" bare, which OmegaConf and YAML 1.2 read as a number.
+    looks_numeric = bool(text) and text[0] in "+-.0123456789"
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if looks_numeric else None)
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def to_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1_000_000)
+
+
+def write_yaml(path: Path, data: Any) -> None:
+    write_atomically(path, to_yaml(data))
+
+
+def from_yaml(text: bytes) -> Any:
+    return yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def read_yaml(path: Path) -> Any:
+    return from_yaml(path.read_bytes())
+
+
+def stamped(data: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **data}
+
+
+def unstamped(data: dict[str, Any], source: object) -> dict[str, Any]:
+    version = data.get("format_version")
+    if version != FORMAT_VERSION:
+        raise BadInput(
+            f"{source} has format version {version}, and this Reprise reads {FORMAT_VERSION}. "
+            "Upgrade Reprise."
+        )
+    return {key: value for key, value in data.items() if key != "format_version"}
+
+
+def digest_of(content: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def digest_of_file(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Every file and link below `folder`, in a fixed order. Links are not followed."""
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from files_under(Path(entry.path))
+        elif entry.is_symlink() or entry.is_file():
+            yield Path(entry.path)

@@ -1,0 +1,214 @@
+"""The layout of a run folder. Nothing else builds a path inside one."""
+
+import re
+import socket
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record.files import read_json, read_yaml, stamped, unstamped, write_json
+
+REDUCER = -1
+"""Stands where an element's index does: the reducer is claimed, started and restarted like any element."""
+
+
+def element_label(element: int) -> str:
+    return "reducer" if element == REDUCER else f"element {element}"
+
+
+def _element_folder(element: int) -> str:
+    return "reducer" if element == REDUCER else f"element-{element:06}"
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What never changes about a run. It is written last, so a folder that has it is whole."""
+
+    run_id: str
+    job_path: str
+    created: float
+    user: str
+    mode: str
+    num_elements: int
+    has_reducer: bool
+    record: str | None
+    commit: str | None
+    live_root: str
+    """The tree that the snapshot stands for. Imports that lead there are turned to the snapshot."""
+    start_folder: str
+    """Where ranks start, relative to the snapshot."""
+    input_links: dict[str, str]
+    """For each relative input: its place relative to the snapshot, and the real path."""
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    logs: Path
+    scratch: Path
+
+    @property
+    def config(self) -> Path:
+        return self.scratch / "config.yaml"
+
+    @property
+    def rendezvous(self) -> Path:
+        return self.scratch / "rendezvous"
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank:06}.log"
+
+    def stack(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank:06}.stack"
+
+    def pulse(self, rank: int) -> Path:
+        return self.scratch / f"rank-{rank:06}.pulse"
+
+    def farewell(self, rank: int) -> Path:
+        return self.scratch / f"rank-{rank:06}.json"
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    """One element's checkpoints."""
+
+    root: Path
+    MANIFEST = "complete.json"
+    PREEMPTION_POINTER = "preemption.json"
+
+    def at(self, step: int) -> Path:
+        return self.root / f"step-{step:09}"
+
+    def unfinished(self, step: int, attempt: int) -> Path:
+        return self.root / f"unfinished-{step:09}-{attempt:03}"
+
+    def all_unfinished(self) -> list[Path]:
+        return list(self.root.glob("unfinished-*"))
+
+    def damaged(self, step: int, attempt: int) -> Path:
+        return self.root / f"damaged-{step:09}-{attempt:03}"
+
+    def steps(self) -> list[int]:
+        """The steps of the complete checkpoints, oldest first."""
+        names = (path.parent.name for path in self.root.glob(f"step-*/{self.MANIFEST}"))
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
+
+    @property
+    def runner(self) -> Path:
+        """For checkpoints that the runner writes by itself."""
+        return self.root / "runner"
+
+    def preemption(self, attempt: int) -> Path:
+        return self.root / f"preemption-{attempt:03}"
+
+    @property
+    def preemption_pointer(self) -> Path:
+        return self.root / self.PREEMPTION_POINTER
+
+    def saved_preemption(self) -> Path | None:
+        """Where the runner's `save_state` last succeeded."""
+        if not self.preemption_pointer.exists():
+            return None
+        return self.preemption(read_json(self.preemption_pointer)["attempt"])
+
+    def resume_point(self) -> str:
+        """Changes whenever a next attempt would start from somewhere else; empty for the very start."""
+        places = [*map(self.at, self.steps()[-1:]), self.saved_preemption()]
+        return " ".join(place.name for place in places if place)
+
+
+class RunFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.facts_file = root / "run.json"
+        self.config_file = root / "canonical_config.yaml"
+        self.job_env_file = root / "job_env.yaml"
+        self.launch_info_file = root / "launch_info.yaml"
+        self.git_diff_file = root / "git_diff.txt"
+        self.code = root / "code"
+        self.code_archive = root / "code.tar.gz"
+        self.ledger = root / "ledger"
+        self.logs = root / "logs"
+        self.flow_log = self.logs / "flow.log"
+        self.all_checkpoints = root / "checkpoints"
+        self.results = root / "results"
+        self.receipts = root / "receipts"
+        self.presence = root / "presence"
+        self.private = root / "private"
+        self.dask_contact = self.private / "dask.json"
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.root)!r})"
+
+    def make(self) -> None:
+        self.root.mkdir(parents=True)
+        for folder in (self.code, self.ledger, self.logs, self.all_checkpoints, self.results):
+            folder.mkdir()
+        self.private.mkdir(mode=0o700)
+        (self.root / ".gitignore").write_text("*\n")
+
+    def seal(self, facts: RunFacts) -> None:
+        write_json(self.facts_file, stamped(asdict(facts)))
+
+    @cached_property
+    def facts(self) -> RunFacts:
+        return RunFacts(**unstamped(read_json(self.facts_file), self.facts_file))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = read_yaml(self.config_file)
+        return config
+
+    @property
+    def elements(self) -> range:
+        return range(self.facts.num_elements)
+
+    @property
+    def elements_and_reducer(self) -> list[int]:
+        return [*self.elements, *([REDUCER] if self.facts.has_reducer else [])]
+
+    def supervisor_presence(self, allocation: int) -> Path:
+        return self.presence / f"allocation-{allocation:04}.json"
+
+    def flow_presence(self, name: str) -> Path:
+        return self.presence / f"flow-{name}.json"
+
+    def starting_flow_presence(self, pid: int) -> Path:
+        return self.flow_presence(f"{socket.gethostname()}-{pid}")
+
+    def flow_presences(self) -> list[Path]:
+        return list(self.presence.glob("flow-*.json"))
+
+    def batch_script(self, allocation: int) -> Path:
+        return self.logs / f"allocation-{allocation:04}.sbatch"
+
+    def allocation_log(self, allocation: int) -> Path:
+        return self.logs / f"allocation-{allocation:04}.log"
+
+    def element_logs(self, element: int) -> Path:
+        return self.logs / _element_folder(element)
+
+    def attempt(self, element: int, attempt: int) -> AttemptFolder:
+        name = f"attempt-{attempt:03}"
+        return AttemptFolder(
+            logs=self.element_logs(element) / name,
+            scratch=self.root / "attempts" / _element_folder(element) / name,
+        )
+
+    def checkpoints(self, element: int) -> CheckpointFolder:
+        return CheckpointFolder(self.all_checkpoints / _element_folder(element))
+
+    def work(self, element: int) -> Path:
+        """The element's copy of the snapshot. The extra level leaves room for inputs such as `../data`."""
+        return self.root / "work" / _element_folder(element) / "project"
+
+    def metrics(self, element: int, rank: int) -> Path:
+        return self.root / "metrics" / _element_folder(element) / f"rank-{rank:06}.jsonl"
+
+    def finished_marker(self, element: int) -> Path:
+        """Exists only in the S3 copy, where it follows the last of the element's files."""
+        return self.root / "finished" / f"{_element_folder(element)}.json"
+
+    def cluster_env(self, element: int, rank: int) -> Path:
+        subfolder = "" if element == 0 else _element_folder(element)
+        return self.root / "cluster_env" / subfolder / f"RANK_{rank:06}.yaml"

@@ -1,0 +1,31 @@
+"""Reading log files that are still being written."""
+
+from pathlib import Path
+
+
+def tail(path: Path, num_lines: int = 15) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 16_384))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-num_lines:])
+    except OSError:
+        return ""
+
+
+class LogFollower:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_lines(self, *, is_finished: bool = False) -> list[str]:
+        try:
+            # Opened anew each time, because that is when NFS looks for new data.
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:
+            return []
+        if not is_finished:
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        self._offset += len(data)
+        return data.decode(errors="replace").splitlines()

@@ -1,0 +1,124 @@
+"""The copy of a run folder on S3. A receipt in the folder stands for each file that has arrived."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record import contents
+from rank_runtime.record.files import digest_of, read_json, stamped, write_json
+from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.store import Store
+
+MANIFEST = "manifest.json"
+_NUM_THREADS = 8
+
+
+def _receipt_path(run: RunFolder, path: Path) -> Path:
+    return run.receipts / f"{digest_of(bytes(path.relative_to(run.root)))}.json"
+
+
+def _version(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+def synced_digest(run: RunFolder, path: Path) -> str | None:
+    """None unless the file went to the store just as it is now."""
+    with suppress(FileNotFoundError):
+        receipt = read_json(_receipt_path(run, path))
+        if receipt["version"] == _version(path):
+            return str(receipt["digest"])
+    return None
+
+
+def unsynced(run: RunFolder) -> list[str]:
+    names = [
+        contents.name_in_record(run, path) for path in contents.all_files(run) if not synced_digest(run, path)
+    ]
+    return names or ([] if (run.receipts / MANIFEST).exists() else [MANIFEST])
+
+
+class Mirror:
+    def __init__(self, run: RunFolder, store: Store) -> None:
+        assert run.facts.record is not None
+        self._run = run
+        self._store = store
+        self._url = run.facts.record
+
+    def send(self, paths: Iterable[Path], *, trust_receipts: bool = True) -> dict[str, str]:
+        """Upload those that have changed, and return the digests of all. The first failure ends it."""
+        digests: dict[str, str] = {}
+        files: list[Path] = []
+        markers: list[Path] = []
+        for path in paths:
+            (markers if self._vouches_for_others(path) else files).append(path)
+        pool = ThreadPoolExecutor(_NUM_THREADS)
+        try:
+            for batch in (files, markers):
+                sent = pool.map(lambda path: self._send_one(path, trust_receipts), batch)
+                digests |= {
+                    self._name(path): digest for path, digest in zip(batch, sent, strict=True) if digest
+                }
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return digests
+
+    def send_element(self, element: int) -> dict[str, str]:
+        digests = self.send([*contents.element_files(self._run, element), *contents.results(self._run)])
+        self._retire_checkpoints(element, digests)
+        return digests
+
+    def mark_finished(self, element: int, digests: dict[str, str]) -> None:
+        own = {name: digest for name, digest in digests.items() if not name.startswith(("results/", "logs/"))}
+        self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
+
+    def complete(self, summary: dict[str, Any]) -> None:
+        """Check every object against the folder, send what differs, and write the manifest last."""
+        (self._run.receipts / MANIFEST).unlink(missing_ok=True)
+        digests = self.send(contents.all_files(self._run), trust_receipts=False)
+        self._put_json(MANIFEST, {**summary, "digests": digests})
+        write_json(self._run.receipts / MANIFEST, summary)
+        for element in self._run.elements_and_reducer:
+            self._retire_checkpoints(element, digests)
+
+    def reopen(self) -> None:
+        """Before a resumed run changes files that the manifest vouches for."""
+        (self._run.receipts / MANIFEST).unlink(missing_ok=True)
+        self._store.delete(f"{self._url}/{MANIFEST}")
+
+    def _name(self, path: Path) -> str:
+        return contents.name_in_record(self._run, path)
+
+    def _put_json(self, name: str, data: dict[str, Any]) -> None:
+        self._store.put_bytes(f"{self._url}/{name}", json.dumps(stamped(data), indent=1).encode())
+
+    def _vouches_for_others(self, path: Path) -> bool:
+        is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
+        return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
+
+    def _send_one(self, path: Path, trust_receipt: bool) -> str | None:
+        url = f"{self._url}/{self._name(path)}"
+        digest = synced_digest(self._run, path)
+        if digest and (trust_receipt or self._store.digest(url) == digest):
+            return digest
+        try:
+            version = _version(path)
+            digest = self._store.put_file(url, path)
+        except FileNotFoundError:  # A checkpoint that was retired meanwhile.
+            return None
+        write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})
+        return digest
+
+    def _retire_checkpoints(self, element: int, sent: dict[str, str]) -> None:
+        checkpoints = self._run.checkpoints(element)
+        steps = checkpoints.steps()
+        if not steps or self._name(checkpoints.at(steps[-1]) / checkpoints.MANIFEST) not in sent:
+            return  # Until a newer one has arrived, the old ones are all that the store has.
+        folder = self._name(checkpoints.root)
+        stored = (name for name in self._store.list(f"{self._url}/{folder}") if name.startswith("step-"))
+        stale = [name for name in stored if not (checkpoints.root / name).exists()]
+        for name in sorted(stale, key=lambda name: not name.endswith(checkpoints.MANIFEST)):
+            self._store.delete(f"{self._url}/{folder}/{name}")

@@ -1,0 +1,174 @@
+"""Objects on S3, each carrying a digest of our own."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.files import digest_of, digest_of_file
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.secrets import redact
+
+_CREDENTIAL_KEYS = {
+    "aws_access_key_id",
+    "aws_secret_access_key",
+    "aws_session_token",
+    "endpoint_url",
+    "region_name",
+}
+_DIGEST = "xxh3-128"
+_READ_WHOLE_BELOW = 64 << 20
+RUNS_FOLDER = "job_runs"
+
+
+class StoreError(RepriseError):
+    pass
+
+
+class NoSuchObject(StoreError):
+    pass
+
+
+def read_credentials(path: str | None) -> dict[str, str]:
+    if path is None:
+        return {}
+    try:
+        fields = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        problem = (
+            error.strerror if isinstance(error, OSError) else f"not JSON ({getattr(error, 'msg', 'binary')})"
+        )
+        raise BadInput(
+            f"job.store.credentials={path}: {problem}. Name a JSON file, or leave the key out."
+        ) from None
+    if not isinstance(fields, dict) or not fields.keys() & _CREDENTIAL_KEYS:
+        raise BadInput(f"job.store.credentials={path} holds none of {', '.join(sorted(_CREDENTIAL_KEYS))}.")
+    return {key: str(value) for key, value in fields.items() if key in _CREDENTIAL_KEYS and value}
+
+
+def _split(url: str) -> dict[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+class Store:
+    """Safe to share between threads. Every failure is a StoreError that names the address."""
+
+    def __init__(self, credentials_file: str | None) -> None:
+        import boto3
+        from botocore.config import Config
+
+        settings = read_credentials(credentials_file)
+        endpoint = settings.pop("endpoint_url", None)
+        config = Config(
+            connect_timeout=5,
+            read_timeout=30,
+            retries={"mode": "standard", "total_max_attempts": 3},
+            max_pool_connections=32,
+            # Some stores refuse boto3's default checksums, and others write them into the object.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        with _translated("S3"):
+            session = boto3.Session(**settings)
+            self.has_credentials = session.get_credentials() is not None
+            self._client = session.client("s3", endpoint_url=endpoint, config=config)
+
+    def put_bytes(self, url: str, content: bytes) -> str:
+        digest = digest_of(content)
+        with _translated(url):
+            self._client.put_object(**_split(url), Body=content, Metadata={_DIGEST: digest})
+        return digest
+
+    def put_file(self, url: str, path: Path) -> str:
+        if path.stat().st_size < _READ_WHOLE_BELOW:  # Logs grow, and the digest must be of what is sent.
+            return self.put_bytes(url, path.read_bytes())
+        digest = digest_of_file(path)
+        with _translated(url):
+            self._client.upload_file(str(path), **_split(url), ExtraArgs={"Metadata": {_DIGEST: digest}})
+        return digest
+
+    def get_bytes(self, url: str) -> bytes:
+        with _translated(url):
+            content: bytes = self._client.get_object(**_split(url))["Body"].read()
+        return content
+
+    def get_file(self, url: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _translated(url):
+            self._client.download_file(**_split(url), Filename=str(path))
+
+    def digest(self, url: str) -> str | None:
+        """The one that was stored with the object: empty if someone else wrote it, None if there is no object."""
+        try:
+            with _translated(url):
+                metadata = self._client.head_object(**_split(url))["Metadata"]
+        except NoSuchObject:
+            return None
+        return str({key.lower(): value for key, value in metadata.items()}.get(_DIGEST, ""))
+
+    def list(self, folder_url: str) -> dict[str, str]:
+        """The ETag of each object below `folder_url`, by relative name."""
+        place = _split(folder_url + "/")
+        with _translated(folder_url):
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=place["Bucket"], Prefix=place["Key"]
+            )
+            objects = [each for page in pages for each in page.get("Contents", [])]
+        return {each["Key"].removeprefix(place["Key"]): each["ETag"] for each in objects}
+
+    def delete(self, url: str) -> None:
+        with _translated(url):
+            self._client.delete_object(**_split(url))
+
+
+@contextmanager
+def _translated(url: str) -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (Boto3Error, BotoCoreError, ClientError, ValueError) as error:
+        response: Any = getattr(error, "response", None) or {}
+        is_missing = response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
+        raise (NoSuchObject if is_missing else StoreError)(redact(f"{url}: {error}")) from None
+
+
+def job_url(record_url: str) -> str:
+    return record_url.rpartition(f"/{RUNS_FOLDER}/")[0]
+
+
+class JobStore:
+    """`ctx.store`. Addresses may begin with s3://rundir/, the job's prefix, or s3://timestamps_rundir/, the run's."""
+
+    def __init__(self, store: Store, record_url: str) -> None:
+        self.store = store
+        self._aliases = {"s3://rundir": job_url(record_url), "s3://timestamps_rundir": record_url}
+
+    @classmethod
+    def of(cls, run: RunFolder, credentials_file: str | None) -> Self | None:
+        return cls(Store(credentials_file), run.facts.record) if run.facts.record else None
+
+    def put(self, url: str, content: bytes | str | Path) -> None:
+        """Store bytes, text, or the file at a Path."""
+        if isinstance(content, Path):
+            self.store.put_file(self._expand(url), content)
+        else:
+            self.store.put_bytes(self._expand(url), content.encode() if isinstance(content, str) else content)
+
+    def get(self, url: str) -> bytes:
+        return self.store.get_bytes(self._expand(url))
+
+    def exists(self, url: str) -> bool:
+        return self.store.digest(self._expand(url)) is not None
+
+    def _expand(self, url: str) -> str:
+        if not url.startswith("s3://"):
+            raise ValueError(f"{url!r} is no s3:// address. Try s3://timestamps_rundir/{url}")
+        for alias, prefix in self._aliases.items():
+            if url.startswith(alias + "/"):
+                return prefix + url.removeprefix(alias)
+        return url

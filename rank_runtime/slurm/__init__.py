@@ -1,0 +1,1 @@
+"""The one door to Slurm's commands."""

@@ -1,0 +1,22 @@
+"""Keeping the submitter's job and flow out of the environment of what it starts."""
+
+import os
+from collections.abc import Mapping
+
+_PREFIXES = (
+    *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_"),
+    *("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "TORCHELASTIC_", "PREFECT_"),
+)
+_RANK_VARIABLES = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+}
+_ABOUT_THE_SITE = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+
+
+def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in env.items()
+        if name in _ABOUT_THE_SITE or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
+    }

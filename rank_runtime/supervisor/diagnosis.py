@@ -1,0 +1,85 @@
+"""Which rank is to blame. The first to complain is often a bystander whose peer has died."""
+
+import signal
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rank_runtime import signals
+from rank_runtime.record.entries import Ending, Failure
+from rank_runtime.record.farewell import read_farewell
+from rank_runtime.record.folder import AttemptFolder
+from rank_runtime.record.logs import tail
+from rank_runtime.record.pulse import Pulse
+
+
+@dataclass(frozen=True)
+class Exit:
+    rank: int
+    host: str
+    code: int
+    time: float
+    step: int | None = None
+    ending: str | None = None
+    was_killed: bool = False
+    """By the supervisor, after the attempt was over."""
+    problem: str | None = None
+    """Why the process could not be started."""
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.code == 0 and self.ending == Ending.SUCCEEDED
+
+
+@dataclass(frozen=True)
+class Inspection:
+    rank: int
+    host: str
+    pulse: Pulse
+    was_stopped: bool
+
+
+def is_bystander(exit: Exit, folder: AttemptFolder) -> bool:
+    if exit.ending:
+        farewell = read_farewell(folder.farewell(exit.rank))
+        return bool(farewell and farewell.lost_a_peer)
+    return exit.code == -signal.SIGABRT  # How NCCL's watchdog ends a rank that waited in vain.
+
+
+def first_failure(exits: Collection[Exit], folder: AttemptFolder) -> tuple[Ending, Failure]:
+    def blame_order(exit: Exit) -> tuple[bool, bool, bool, float]:
+        farewell = read_farewell(folder.farewell(exit.rank)) if exit.ending else None
+        only_killed = exit.was_killed and exit.ending not in (Ending.CRASHED, Ending.REFUSED)
+        # Peers notice a silent death sooner than its slot does, so clocks decide only among equals.
+        return only_killed, is_bystander(exit, folder), bool(farewell), (farewell or exit).time
+
+    exit = min((exit for exit in exits if not exit.has_succeeded), key=blame_order)
+    farewell = read_farewell(folder.farewell(exit.rank))
+    if farewell and farewell.ending in (Ending.CRASHED, Ending.REFUSED):
+        return farewell.ending, Failure(farewell.message, exit.rank, exit.host, exit.step, farewell.traceback)
+    if exit.problem:
+        return Ending.REFUSED, Failure(f"could not start: {exit.problem}", exit.rank, exit.host)
+    return Ending.CRASHED, Failure(
+        _describe(exit), exit.rank, exit.host, exit.step, tail(folder.log(exit.rank))
+    )
+
+
+def _describe(exit: Exit) -> str:
+    if exit.code >= 0:
+        return f"exited with code {exit.code}" + ("" if exit.ending else " before its work was done")
+    hint = " (the out-of-memory killer sends this)" if exit.code == -signal.SIGKILL else ""
+    return f"killed by {signals.name_of(-exit.code)}{hint}"
+
+
+def stalled_rank(inspections: Collection[Inspection], folder: AttemptFolder, timeout_s: float) -> Failure:
+    """The others wait for it, so they are at a later step or have entered one more collective."""
+
+    def blame_order(each: Inspection) -> tuple[bool, int, int, int]:
+        step = -1 if each.pulse.step is None else each.pulse.step
+        return not each.was_stopped, step, each.pulse.num_collectives, each.rank
+
+    culprit = min(inspections, key=blame_order)
+    how = "was stopped by a signal" if culprit.was_stopped else "stalled"
+    message = f"{how}: no heartbeat for {timeout_s:g} s. Every rank's stack is in {folder.logs}"
+    return Failure(
+        message, culprit.rank, culprit.host, culprit.pulse.step, tail(folder.stack(culprit.rank), 40)
+    )

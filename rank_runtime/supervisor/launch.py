@@ -1,0 +1,83 @@
+"""The order that starts the ranks of an attempt."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rank_runtime.record.binding import attempt_config, job_of
+from rank_runtime.record.entries import Claim
+from rank_runtime.record.files import write_yaml
+from rank_runtime.record.folder import REDUCER
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.schema import Job
+from rank_runtime.slurm.network import is_loopback
+from rank_runtime.supervisor import working_folder
+
+RANK_COMMAND = [sys.executable, "-P", "-u", "-m", "rank_runtime.training"]
+
+
+@contextmanager
+def reserved_port(address: str) -> Iterator[int]:
+    """Bound but not listening: the kernel gives the port to nobody else, and rank 0 can still take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address if is_loopback(address) else "", 0))
+        yield holder.getsockname()[1]
+
+
+def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: int) -> dict[str, Any]:
+    run = ledger.run
+    folder = run.attempt(claim.element, claim.attempt)
+    folder.logs.mkdir(parents=True, exist_ok=True)
+    config = attempt_config(ledger, claim.element, claim.attempt)
+    write_yaml(folder.config, config)
+    job = job_of(config)
+    shape = job.shape(for_reducer=claim.element == REDUCER)
+    ranks_per_node = shape.world_size if shape.mode == "local" else shape.ranks_per_node
+    cwd = working_folder.prepare(run, claim.element)
+    env = {
+        **_read_at_start_up(job),
+        **(
+            _gpus_of_lane(lane, shape.world_size)
+            if (shape.mode, job.device_type) == ("local", "cuda")
+            else {}
+        ),
+        **_users_variables(config),
+        "PWD": cwd,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": shape.world_size,
+        "LOCAL_WORLD_SIZE": ranks_per_node,
+    }
+    return {
+        "argv": [*shape.rank_prefix, *RANK_COMMAND, str(run.root), str(claim.element), str(claim.attempt)],
+        "cwd": str(cwd),
+        "env": {name: str(value) for name, value in env.items()},
+        "logs": str(folder.logs),
+        "scratch": str(folder.scratch),
+        "ranks_per_node": ranks_per_node,
+    }
+
+
+def _read_at_start_up(job: Job) -> dict[str, object]:
+    return {
+        "PYTHONHASHSEED": job.seed,
+        **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
+    }
+
+
+def _users_variables(config: dict[str, Any]) -> dict[str, object]:
+    env = OmegaConf.create({"job": config["job"]}).job.env
+    return {str(name): "" if value is None else value for name, value in env.items()}
+
+
+def _gpus_of_lane(lane: int, world_size: int) -> dict[str, object]:
+    """Elements that run side by side on a workstation get GPUs of their own."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = visible.split(",") if visible else [str(index) for index in range((lane + 1) * world_size)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(devices[lane * world_size : (lane + 1) * world_size])}

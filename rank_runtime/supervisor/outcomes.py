@@ -1,0 +1,42 @@
+"""Closing a claim: by its supervisor, or by whoever finds that supervisor gone."""
+
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure, Outcome
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.supervisor.policy import decide
+
+
+def close_claim(
+    ledger: Ledger, claim: Claim, ending: Ending, cause: Cause, failure: Failure | None
+) -> Outcome:
+    """Returns the outcome that stands, which is an earlier writer's if there was one."""
+    if ending is not Ending.SUCCEEDED:
+        ledger.refresh()
+    allocation = ledger.get(Allocation, claim.allocation)
+    assert allocation is not None
+    if ledger.was_cancelled_since(allocation.generation):
+        cause = Cause.CANCEL
+    earlier = ledger.outcomes(claim.element)
+    resume_point = ledger.run.checkpoints(claim.element).resume_point()
+    made_progress = resume_point != (earlier[-1].resume_point if earlier else "")
+    decision = decide(
+        ending,
+        cause,
+        failure,
+        made_progress=made_progress,
+        earlier=[outcome for outcome in earlier if outcome.generation == ledger.generation],
+        max_restarts=current_job(ledger).recovery.max_restarts,
+    )
+    outcome = Outcome(
+        element=claim.element,
+        attempt=claim.attempt,
+        generation=ledger.generation,
+        ending=ending,
+        cause=cause,
+        action=decision.action,
+        resume_point=resume_point,
+        made_progress=made_progress,
+        failure=decision.failure,
+    )
+    ledger.add(outcome)
+    return ledger.get(Outcome, *outcome.key) or outcome

@@ -1,0 +1,106 @@
+"""What happens after an attempt. Pure, and the same for every launcher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from rank_runtime.record.entries import Action, Cause, Ending, Failure, Outcome
+from rank_runtime.slurm.commands import JobStatus
+
+MAX_TRIES_WITHOUT_PROGRESS = 3
+
+_CAUSE_OF_STATE = {
+    "CANCELLED": Cause.SCANCEL,
+    "PREEMPTED": Cause.PREEMPTION,
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "DEADLINE": Cause.TIME_LIMIT,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+}
+_CAUSE_OF_REASON = {
+    "TimeLimit": Cause.TIME_LIMIT,
+    "NodeDown": Cause.NODE_FAILURE,
+    "OutOfMemory": Cause.OUT_OF_MEMORY,
+}
+_FATAL_CAUSES = {
+    Cause.SCANCEL: "its Slurm job was CANCELLED from outside Reprise (scancel)",
+    Cause.OUT_OF_MEMORY: "its Slurm job ended OUT_OF_MEMORY; resume with a larger job.scheduler.slurm.mem_gb",
+}
+_NOT_THE_RUNS_FAULT = (Cause.PREEMPTION, Cause.REQUEUE)
+_FAULTS = (Ending.CRASHED, Ending.STALLED)
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    failure: Failure | None = None
+
+
+def cause_of(job: JobStatus | None, restart: int) -> Cause:
+    """What Slurm is doing, or has done, to the start number `restart` of a job."""
+    if job is None:
+        return Cause.NONE
+    if job.state in _CAUSE_OF_STATE:
+        return _CAUSE_OF_STATE[job.state]
+    if job.is_preempted:
+        return Cause.PREEMPTION
+    if job.restart_count > restart:
+        return Cause.REQUEUE
+    if job.state == "COMPLETING":
+        # Slurm gives a reason for every end but a `scancel`.
+        return Cause.SCANCEL if job.reason == "None" else _CAUSE_OF_REASON.get(job.reason, Cause.NONE)
+    return Cause.NONE
+
+
+def decide(
+    ending: Ending,
+    cause: Cause,
+    failure: Failure | None,
+    *,
+    made_progress: bool,
+    earlier: Sequence[Outcome],
+    max_restarts: int,
+) -> Decision:
+    """`earlier` holds the element's outcomes since the run was launched or last resumed."""
+    if ending is Ending.SUCCEEDED:
+        return Decision(Action.FINISH)
+    if cause is Cause.CANCEL:
+        return Decision(Action.STOP)
+    if cause in _FATAL_CAUSES:
+        return Decision(Action.FAIL, Failure(_FATAL_CAUSES[cause]))
+    if cause in _NOT_THE_RUNS_FAULT:
+        return Decision(Action.REQUEUE)
+    if ending is Ending.REFUSED:
+        return Decision(Action.FAIL, failure)
+    if ending in _FAULTS and cause is Cause.NONE:
+        assert failure is not None
+        return _after_fault(ending, failure, earlier, max_restarts)
+    if not made_progress and _num_fruitless_tries(earlier) + 1 >= MAX_TRIES_WITHOUT_PROGRESS:
+        last = failure.headline if failure else ending if cause is Cause.NONE else cause
+        message = (
+            f"it was cut off {MAX_TRIES_WITHOUT_PROGRESS} times in a row without saving anything new "
+            f"(last: {last}). It needs a longer job.scheduler.slurm.time, or checkpoints"
+        )
+        return Decision(Action.FAIL, Failure(message))
+    return Decision(Action.REQUEUE, failure)
+
+
+def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], max_restarts: int) -> Decision:
+    faults = [outcome for outcome in earlier if outcome.action is Action.RESTART]
+    last = faults[-1] if faults else None
+    if last and last.failure and last.ending is ending and _is_repeat(last.failure, failure):
+        return Decision(Action.FAIL, replace(failure, message=f"{failure.message} (twice in a row)"))
+    return Decision(Action.RESTART if len(faults) < max_restarts else Action.FAIL, failure)
+
+
+def _is_repeat(before: Failure, now: Failure) -> bool:
+    # Code that counts no steps may have got much further, so there only the same words are a repeat.
+    return before.step == now.step and (now.step is not None or before.message == now.message)
+
+
+def _num_fruitless_tries(earlier: Sequence[Outcome]) -> int:
+    since_progress = takewhile(lambda outcome: not outcome.made_progress, reversed(earlier))
+    return sum(
+        each.action is Action.REQUEUE and each.cause not in _NOT_THE_RUNS_FAULT for each in since_progress
+    )

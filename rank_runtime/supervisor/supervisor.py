@@ -1,0 +1,168 @@
+"""Claim an element, run it, record the outcome, claim the next."""
+
+import time
+from collections.abc import Iterator
+
+from omegaconf.errors import OmegaConfBaseException
+
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import (
+    Action,
+    Allocation,
+    Cause,
+    Claim,
+    Ended,
+    Ending,
+    Failure,
+    Outcome,
+    Retired,
+    Started,
+)
+from rank_runtime.record.folder import REDUCER, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.supervisor import working_folder
+from rank_runtime.supervisor.interruption import Interruption
+from rank_runtime.supervisor.launch import reserved_port, start_order
+from rank_runtime.supervisor.outcomes import close_claim
+from rank_runtime.supervisor.policy import cause_of
+from rank_runtime.supervisor.sites import Site
+from rank_runtime.supervisor.slots import Slots
+from rank_runtime.supervisor.watch import Watch
+
+_SLURM_PATIENCE_S = 60
+
+
+class Supervisor:
+    def __init__(self, ledger: Ledger, allocation: Allocation, site: Site) -> None:
+        self._ledger = ledger
+        self._allocation = allocation
+        self._site = site
+        self._shape = current_job(ledger).shape(for_reducer=allocation.for_reducer)
+        self._interruption = Interruption(self._is_cancelled, self._shape.slurm.signal_lead_s)
+        self._slots: Slots | None = None
+        self._longest_element_s: float | None = None
+
+    def serve(self) -> bool:
+        """Returns whether the allocation ran out of work or time, rather than being interrupted."""
+        number = self._allocation.number
+        self._interruption.listen()
+        if self._ledger.get(Ended, number) or self._ledger.get(Retired, number):
+            return False
+        self._ledger.add(Started(allocation=number, restart=self._site.restart, nodes=self._site.nodes))
+        self._close_claims_of_earlier_starts()
+        try:
+            while not self._work_until_interrupted():
+                if self._is_cancelled() or self._give_up_allocation():
+                    return False
+        finally:
+            self._close_slots()
+        self._ledger.add(Retired(allocation=number))
+        return True
+
+    def _is_cancelled(self) -> bool:
+        return self._ledger.was_cancelled_since(self._allocation.generation)
+
+    def _close_claims_of_earlier_starts(self) -> None:
+        for claim in self._ledger.open_claims():
+            if claim.allocation == self._allocation.number and claim.restart < self._site.restart:
+                close_claim(self._ledger, claim, Ending.LOST, Cause.REQUEUE, None)
+
+    def _work_until_interrupted(self) -> bool:
+        """Returns whether the work ran out first."""
+        for element in self._waiting_elements():
+            if self._must_leave():
+                return False
+            if not self._has_time_for_another():
+                break
+            began = time.monotonic()
+            while (action := self._attempt(element)) is Action.RESTART:
+                if self._must_leave():
+                    return False
+            if action in (Action.REQUEUE, Action.STOP):
+                return False
+            if action is Action.FINISH:
+                self._longest_element_s = max(self._longest_element_s or 0, time.monotonic() - began)
+        return True
+
+    def _waiting_elements(self) -> Iterator[int]:
+        """Those that were begun come first. A stale view is enough until the list runs out."""
+        ledger = self._ledger
+        mine = [REDUCER] if self._allocation.for_reducer else ledger.run.elements
+        while True:
+            ledger.refresh()
+            waiting = [element for element in mine if ledger.state(element) is State.PENDING]
+            if not waiting:
+                return
+            yield from sorted(waiting, key=lambda element: not ledger.num_attempts(element))
+
+    def _must_leave(self) -> bool:
+        for event in self._slots.events(0) if self._slots else ():
+            if event["event"] == "signal":
+                self._interruption.receive(event["number"])
+        return bool(
+            self._interruption.signal or self._is_cancelled() or (self._slots and self._slots.are_lost)
+        )
+
+    def _has_time_for_another(self) -> bool:
+        if self._longest_element_s is None:
+            return True
+        return self._site.seconds_left() > self._shape.slurm.signal_lead_s + self._longest_element_s
+
+    def _attempt(self, element: int) -> Action | None:
+        """None if another supervisor was quicker."""
+        ledger = self._ledger
+        claim = Claim(
+            element=element,
+            attempt=ledger.num_attempts(element),
+            allocation=self._allocation.number,
+            restart=self._site.restart,
+        )
+        if ledger.state(element) is not State.PENDING or not ledger.add(claim):
+            return None
+        _say(f"{element_label(element)}, attempt {claim.attempt}: starting")
+        ending, failure = self._run_ranks(claim)
+        status = None if ending is Ending.SUCCEEDED else self._site.status()
+        outcome = close_claim(ledger, claim, ending, cause_of(status, claim.restart), failure)
+        _say(f"{element_label(element)}, attempt {claim.attempt}: {_summary(outcome)}")
+        if outcome.action is Action.FINISH:
+            working_folder.keep_only_output(ledger.run, element)
+        return outcome.action
+
+    def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
+        if self._slots is None:
+            self._slots = Slots(self._site.slot_commands(self._shape), self._shape.world_size)
+        address = self._site.first_node_address()
+        with reserved_port(address) as port:
+            try:
+                order = start_order(
+                    self._ledger, claim, address=address, port=port, lane=self._allocation.lane
+                )
+            except (OSError, OmegaConfBaseException) as error:
+                return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
+            self._slots.order("start", **order)
+            folder = self._ledger.run.attempt(claim.element, claim.attempt)
+            hang_timeout_s = current_job(self._ledger).recovery.hang_timeout_s
+            return Watch(self._slots, folder, self._interruption, hang_timeout_s).until_the_end()
+
+    def _give_up_allocation(self) -> bool:
+        self._close_slots()
+        is_terminated = self._interruption.is_terminated
+        if self._site.requeue(patience_s=0 if is_terminated else _SLURM_PATIENCE_S) or is_terminated:
+            return True
+        self._interruption.clear()
+        return False
+
+    def _close_slots(self) -> None:
+        if self._slots:
+            self._slots.close()
+        self._slots = None
+
+
+def _summary(outcome: Outcome) -> str:
+    cause = "" if outcome.cause is Cause.NONE else f" ({outcome.cause})"
+    failure = f": {outcome.failure.headline}" if outcome.failure else ""
+    return f"{outcome.ending}{cause}, so {outcome.action}{failure}"
+
+
+def _say(text: str) -> None:
+    print(time.strftime("%F %T"), text, flush=True)

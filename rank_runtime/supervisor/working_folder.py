@@ -1,0 +1,40 @@
+"""An element's working folder: its own copy of the snapshot, with the inputs linked in."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from rank_runtime.record.contents import is_from_snapshot
+from rank_runtime.record.files import files_under
+from rank_runtime.record.folder import RunFolder
+
+
+def prepare(run: RunFolder, element: int) -> Path:
+    """Returns the folder in which the element's ranks start."""
+    work = run.work(element)
+    if not work.exists():
+        # A copy, not links: scripts overwrite files that came with the project, such as their last output.
+        draft = work.with_name(f"draft-{uuid.uuid4().hex}")
+        shutil.copytree(run.code, draft, symlinks=True)
+        draft.rename(work)
+    for place, target in run.facts.input_links.items():
+        link = Path(os.path.normpath(work / place))
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(target)
+    start = work / run.facts.start_folder
+    start.mkdir(parents=True, exist_ok=True)
+    return start
+
+
+def keep_only_output(run: RunFolder, element: int) -> None:
+    work = run.work(element)
+    for path in files_under(work):
+        with suppress(OSError):
+            if is_from_snapshot(run, element, path):
+                path.unlink()
+    for folder, _, _ in os.walk(work, topdown=False):
+        with suppress(OSError):
+            os.rmdir(folder)

@@ -1,0 +1,1 @@
+"""Inside a rank: what it tells the outside about itself."""

@@ -1,0 +1,57 @@
+"""What a rank records about where it ran."""
+
+import os
+import platform
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rank_runtime.record import environment
+from rank_runtime.record.files import stamped
+from rank_runtime.training.context import Context
+
+
+def describe_rank(context: Context) -> dict[str, Any]:
+    is_cuda = context.device.type == "cuda"
+    facts = {
+        "rank": context.rank,
+        "local_rank": context.local_rank,
+        "attempt": context.attempt,
+        "host": socket.gethostname(),
+        "node": os.environ.get("SLURMD_NODENAME", socket.gethostname()),
+        "device": str(context.device),
+        "world_size": context.world_size,
+        "backend": str(dist.get_backend()),
+        "hardware": {
+            "cpu": environment.cpu_model(),
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "gpu": torch.cuda.get_device_name(context.device) if is_cuda else None,
+        },
+        "threads": torch.get_num_threads(),
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "torch_commit": torch.version.git_version,
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version() if is_cuda else None,
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if is_cuda else None,
+            "driver": _driver_version() if is_cuda else None,
+        },
+        "variables": environment.numerics_variables(),
+        "job": environment.job_variables(),
+    }
+    if context.rank == 0:
+        facts |= {"torch_build": torch.__config__.show(), "packages": environment.packages()}
+    return stamped(facts)
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError):
+        if match := re.search(r"\b\d{3}\.\d+(\.\d+)?", Path("/proc/driver/nvidia/version").read_text()):
+            return match[0]
+    return None

@@ -1,0 +1,40 @@
+"""Keeping a rank's pulse file current."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rank_runtime.record.pulse import Pulse
+
+
+class Heart:
+    def __init__(self, path: Path | None) -> None:
+        self.pulse = Pulse(pid=os.getpid())
+        self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self.write()
+
+    def beat(self, *, is_watched: bool = True) -> None:
+        self.pulse.num_beats += 1
+        self.pulse.is_watched = is_watched
+        self.write()
+
+    def write(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                os.pwrite(self._file, self.pulse.encode(), 0)
+
+    def count_collectives(self, group: object) -> None:
+        """In a stall, the rank that has entered the fewest is the one that the others wait for."""
+        # Torch has no public name for this. Without it, a stall is placed by step alone.
+        count = getattr(group, "_get_sequence_number_for_group", None)
+
+        def keep_counting() -> None:
+            with suppress(RuntimeError):
+                while count:
+                    self.pulse.num_collectives = count()
+                    self.write()
+                    time.sleep(0.5)
+
+        threading.Thread(target=keep_counting, name="reprise-heart", daemon=True).start()

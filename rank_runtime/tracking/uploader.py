@@ -1,0 +1,49 @@
+"""Uploads from inside a rank, while it trains. No failure here reaches the training."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.mirror import Mirror
+from rank_runtime.record.store import JobStore, StoreError
+
+_LOOK_EVERY_S = 1
+_SEND_EVERY_S = 30
+
+
+@contextmanager
+def uploading(run: RunFolder, store: JobStore | None, element: int, rank: int) -> Iterator[None]:
+    """Each rank sends its own facts, and rank 0 all else that its element writes."""
+    if store is None:
+        yield
+        return
+    mirror = Mirror(run, store.store)
+    is_over = threading.Event()
+
+    def try_to(upload: Callable[[], object]) -> None:
+        try:
+            upload()
+        except (StoreError, OSError) as error:
+            leave_note(
+                run, "store", f"An upload failed, and training goes on. `reprise sync` repairs it. {error}"
+            )
+
+    def keep_sending() -> None:
+        try_to(lambda: mirror.send([run.cluster_env(element, rank)]))
+        sent_point, sent_at = "", time.monotonic()
+        while rank == 0 and not is_over.wait(_LOOK_EVERY_S):
+            point = run.checkpoints(element).resume_point()
+            if point != sent_point or time.monotonic() - sent_at > _SEND_EVERY_S:
+                try_to(lambda: mirror.send_element(element))
+                sent_point, sent_at = point, time.monotonic()
+
+    thread = threading.Thread(target=keep_sending, name="reprise-upload", daemon=True)
+    thread.start()
+    yield
+    is_over.set()
+    thread.join()
+    if rank == 0:
+        try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))

@@ -1,0 +1,1 @@
+"""Inside a rank: the process group, seeds, steps, checkpoints and fingerprints."""

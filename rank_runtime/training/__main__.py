@@ -1,0 +1,56 @@
+"""`python -m rank_runtime.training RUN_FOLDER ELEMENT ATTEMPT` is one rank."""
+
+import faulthandler
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rank_runtime import signals
+from rank_runtime.record.entries import Ending
+from rank_runtime.record.farewell import Farewell
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.tracking.heart import Heart
+from rank_runtime.training.failures import farewell_for
+from rank_runtime.training.imports import import_from_snapshot
+from rank_runtime.training.interruption import Interrupted, Interruption
+
+
+def _import_from_snapshot(run: RunFolder, element: int) -> None:
+    import_from_snapshot(Path(run.facts.live_root), run.work(element), run.facts.start_folder)
+
+
+def main(run: RunFolder, element: int, attempt: int) -> None:
+    rank = int(os.environ["RANK"])
+    folder = run.attempt(element, attempt)
+    heart = Heart(folder.pulse(rank))
+    faulthandler.enable()
+    faulthandler.register(signals.DUMP_STACKS, os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666))
+    interruption = Interruption(heart)
+    interruption.listen()
+    try:
+        # Before the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
+        from rank_runtime.training.rank import Home
+        from rank_runtime.training.start_up import live
+
+        _import_from_snapshot(run, element)
+        live(Home(run, element, attempt), heart, interruption)
+        farewell = Farewell(Ending.SUCCEEDED, time.time())
+    except Interrupted:
+        farewell = Farewell(Ending.INTERRUPTED, time.time())
+    except BaseException as error:
+        farewell = farewell_for(error, run)
+        print(farewell.traceback or farewell.message, file=sys.stderr)
+    if os.getpid() != heart.pulse.pid:
+        os._exit(farewell.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
+    with suppress(OSError):
+        farewell.write(folder.farewell(rank))
+    if farewell.ending is not Ending.SUCCEEDED:
+        os._exit(1)  # An orderly exit would wait for collectives that will never end.
+
+
+if __name__ == "__main__":
+    main(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+elif __name__ == "__mp_main__":
+    _import_from_snapshot(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))

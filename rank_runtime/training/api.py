@@ -1,0 +1,87 @@
+"""The functions behind `rt`. They also work under plain `python` and `torchrun`, where nothing is saved."""
+
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from rank_runtime.training.batches import Epochs
+from rank_runtime.training.context import Context
+from rank_runtime.training.rank import current_rank
+
+T = TypeVar("T")
+
+
+def context() -> Context:
+    """Who and where this rank is."""
+    return current_rank().context
+
+
+def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wrap `model` in a DDP whose sums do not depend on the step at which it was started.
+
+    `options` go to `DistributedDataParallel`. Call it on every rank, with the model on `context().device`.
+    """
+    device = context().device
+    # Stock DDP regroups its buckets after its first step, so a resumed run would sum in another order.
+    # Looking for unused parameters turns that off.
+    fixed: dict[str, Any] = {
+        "find_unused_parameters": True,
+        "device_ids": [device] if device.type == "cuda" else None,
+    }
+    return DistributedDataParallel(model, **fixed | options)
+
+
+def track(**objects: Any) -> None:
+    """Save and restore these with every checkpoint. Call it before the loop, with the same names on all ranks.
+
+    Each needs `state_dict()` and `load_state_dict()`, or is a `torch.Generator`.
+    """
+    current_rank().tracked.add(objects)
+
+
+def state(**initial: Any) -> SimpleNamespace:
+    """Plain values, as attributes, that are saved with the rest. They are restored when the loop starts."""
+    return current_rank().tracked.add_values(initial)
+
+
+def steps(num_steps: int) -> Iterator[int]:
+    """Restore the newest checkpoint, then yield the rest of `range(num_steps)`. Every rank must run it."""
+    return current_rank().new_loop().over_steps(num_steps)
+
+
+def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]]:
+    """Like `steps`, but yields `(epoch, step, batch)`; `step` keeps counting across epochs.
+
+    It sets the sampler's epoch and seeds the shuffle and every batch, so that a resumed epoch goes on with
+    the batches, and the random augmentation, that an unbroken one would have had.
+    """
+    rank = current_rank()
+    return rank.new_loop().over_batches(Epochs(loader, epochs, rank.context.rank))
+
+
+def log(values: dict[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
+    """Record numbers or one-element tensors at the current step, without waiting for the GPU.
+
+    Code that owns its loop passes `step`. Names such as "val/loss" go in the mapping.
+    """
+    current_rank().log(values | named if values else named, step)
+
+
+def stop() -> None:
+    """End the loop on all ranks at one step.
+
+    That is the current step if every rank calls this during it. If only some do, it is the next step,
+    since the others may have begun that already.
+    """
+    loop = current_rank().loop
+    if loop is None:
+        raise RuntimeError("rt.stop() ends an rt.steps or rt.batches loop, and none has begun")
+    loop.stop()
+
+
+def heartbeat() -> None:
+    """Show that a long piece of work, such as an evaluation, has not stalled."""
+    current_rank().heart.beat()

@@ -1,0 +1,195 @@
+"""Epochs over a loader, such that each batch depends on its place alone and not on what was loaded before."""
+
+import itertools
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from rank_runtime.training.interruption import shield_child
+from rank_runtime.training.randomness import (
+    derive_seed,
+    generator_states,
+    generators_set_aside,
+    seed_host,
+    set_generator_states,
+)
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+class Epochs(Generic[T]):
+    def __init__(self, loader: Iterable[T], num_epochs: int, rank: int) -> None:
+        if isinstance(loader, Iterator) and num_epochs > 1:
+            raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
+        is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        self._source = (
+            _Indexed(loader, rank)
+            if isinstance(loader, DataLoader) and is_indexed
+            else _Streamed(loader, rank)
+        )
+        self._num_epochs = num_epochs
+        self.num_steps = num_epochs * len(loader) if is_indexed and isinstance(loader, Sized) else None
+        self._position: dict[str, Any] = {}
+        self._batches: Iterator[T] | None = None
+        self._next: T = _END
+
+    @contextmanager
+    def resumed(self, position: dict[str, Any]) -> Iterator[None]:
+        """`position` is empty or from a checkpoint. It is kept current for the next one."""
+        self._position = position
+        if not position:
+            position.update(seed=self._source.base_seed(), epoch=0, num_taken=0)
+        try:
+            yield
+        finally:
+            self._batches = None
+            self._source.close()
+
+    def are_over(self) -> bool:
+        position = self._position
+        while self._next is _END and position["epoch"] < self._num_epochs:
+            if self._batches is None:
+                self._batches = self._source.epoch(position["seed"], position["epoch"], position["num_taken"])
+            self._next = next(self._batches, _END)
+            if self._next is _END:
+                self._batches = None
+                position.update(epoch=position["epoch"] + 1, num_taken=0)
+        return self._next is _END
+
+    def take(self) -> tuple[int, T]:
+        batch, self._next = self._next, _END
+        self._position["num_taken"] += 1
+        return self._position["epoch"], batch
+
+
+class _Source:
+    def __init__(self, loader: Any, rank: int) -> None:
+        self._loader = loader
+        self._rank = rank
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        parts = [loader, getattr(loader, "dataset", None), getattr(loader, "sampler", None), batch_sampler]
+        self._parts: list[Any] = [*parts, getattr(batch_sampler, "sampler", None)]
+        generators = (getattr(part, "generator", None) for part in self._parts)
+        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+    def base_seed(self) -> int:
+        """The one that the user gave last, so that a shuffle is shared or not just as without Reprise."""
+        return self._generators[0].initial_seed() if self._generators else torch.initial_seed()
+
+    def _begin(self, seed: int, epoch: int) -> None:
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        for generator in self._generators:
+            generator.manual_seed(derive_seed(seed, epoch))
+        seed_host(derive_seed(seed, epoch))
+
+    def close(self) -> None:
+        pass
+
+
+class _Indexed(_Source):
+    """A DataLoader over a map-style dataset. Batches that were done are skipped without being loaded."""
+
+    def __init__(self, loader: DataLoader[Any], rank: int) -> None:
+        super().__init__(loader, rank)
+        self._plan: list[tuple[int, Any]] = []
+        self._seeded: DataLoader[Any] | None = DataLoader(
+            _SeededBatches(loader),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._plan,
+            collate_fn=_as_is,
+            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+            generator=torch.Generator(),
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
+        assert self._seeded is not None
+        loader = self._loader
+        with generators_set_aside():
+            self._begin(seed, epoch)
+            order = enumerate(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+            self._plan[:] = [
+                (derive_seed(seed, self._rank, epoch, number), indices)
+                for number, indices in itertools.islice(order, num_taken, None)
+            ]
+        self._seeded.generator.manual_seed(derive_seed(seed, self._rank, epoch))
+        return iter(self._seeded)
+
+    def close(self) -> None:
+        self._seeded = None  # Persistent workers end with their loader.
+
+
+class _Streamed(_Source):
+    """Anything else. It cannot be entered in the middle, so the epoch is read again up to that place."""
+
+    def __init__(self, loader: Any, rank: int) -> None:
+        if getattr(loader, "persistent_workers", False):
+            raise ValueError(
+                "rt.batches cannot resume an IterableDataset with persistent_workers=True, "
+                "whose workers carry state from epoch to epoch. Set it to False."
+            )
+        super().__init__(loader, rank)
+
+    def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
+        with generators_set_aside():
+            self._begin(seed, epoch)
+            batches = itertools.islice(iter(self._loader), num_taken, None)
+            own_states = generator_states()
+        while True:
+            with generators_set_aside():
+                set_generator_states(own_states)
+                batch = next(batches, _END)
+                own_states = generator_states()
+            if batch is _END:
+                return
+            yield batch
+
+
+class _SeededBatches:
+    """A dataset whose items are whole batches, each loaded under its own seed by whichever worker."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate: Any = loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+
+    def __getitem__(self, seed_and_indices: tuple[int, Any]) -> Any:
+        seed, indices = seed_and_indices
+        with generators_set_aside():
+            seed_host(seed)
+            if not self._is_batched:
+                return self._collate(self.dataset[indices])
+            if fetch_all := getattr(self.dataset, "__getitems__", None):
+                return self._collate(fetch_all(indices))
+            return self._collate([self.dataset[index] for index in indices])
+
+
+def _as_is(batch: T) -> T:
+    return batch
+
+
+def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) -> None:
+    if (
+        signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        and multiprocessing.parent_process()
+    ):
+        shield_child()  # It was spawned, so the hook on fork has not run.
+    info: Any = torch.utils.data.get_worker_info()
+    # The user's code expects its own dataset here, and the object is frozen.
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if users_function:
+        users_function(worker_id)

@@ -1,0 +1,1 @@
+"""Exact checkpoints of what `rt.track` names."""

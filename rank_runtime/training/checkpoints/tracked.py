@@ -1,0 +1,89 @@
+"""Everything that one rank needs to go on as if it had never stopped."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from rank_runtime.training.checkpoints.trees import map_leaves, storable
+from rank_runtime.training.randomness import generator_states, set_generator_states
+
+
+class Tracked:
+    def __init__(self, device: torch.device) -> None:
+        self.is_sealed = False
+        self._device = device
+        self._objects: dict[str, Any] = {}
+        self._values = SimpleNamespace()
+
+    def __bool__(self) -> bool:
+        return bool(self._objects or vars(self._values))
+
+    def add(self, objects: dict[str, Any]) -> None:
+        self._refuse_if_sealed("rt.track")
+        for name, each in objects.items():
+            has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+            if not has_state and not isinstance(each, torch.Generator):
+                raise TypeError(
+                    f"rt.track({name}=...) needs state_dict() and load_state_dict(), "
+                    f"which a {type(each).__name__} lacks. For plain values use rt.state."
+                )
+            map_leaves(storable, _state_of(each), name)  # Fail now, not at the first save.
+        self._objects |= objects
+
+    def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
+        self._refuse_if_sealed("rt.state")
+        map_leaves(storable, values)
+        vars(self._values).update(values)
+        return self._values
+
+    def _refuse_if_sealed(self, call: str) -> None:
+        if self.is_sealed:
+            raise RuntimeError(f"{call} must come before the loop, which is where state is restored")
+
+    def object_states(self) -> dict[str, Any]:
+        return {name: _state_of(each) for name, each in self._objects.items()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = []
+        for each in self._objects.values():
+            if isinstance(each, torch.nn.Module):
+                found += each.parameters()
+            elif isinstance(each, torch.optim.Optimizer):
+                found += (parameter for group in each.param_groups for parameter in group["params"])
+        return list(dict.fromkeys(found))
+
+    def _modules(self) -> list[torch.nn.Module]:
+        roots = (each for each in self._objects.values() if isinstance(each, torch.nn.Module))
+        return [module for root in roots for module in root.modules()]
+
+    def capture(self) -> dict[str, Any]:
+        """Refers to the live tensors."""
+        return {
+            "tracked": self.object_states(),
+            "values": vars(self._values),
+            # With gradient accumulation, a boundary can fall between two updates.
+            "gradients": [parameter.grad for parameter in self.parameters()],
+            "is_training": [module.training for module in self._modules()],
+            "generators": generator_states(self._device),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if saved["tracked"].keys() != self._objects.keys():
+            raise RuntimeError(
+                f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
+                f"{sorted(self._objects)}. Track the same objects in every attempt."
+            )
+        for name, each in self._objects.items():
+            load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
+            load(saved["tracked"][name])
+        vars(self._values).update(saved["values"])
+        for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
+            module.training = is_training
+        set_generator_states(saved["generators"], self._device)
+
+
+def _state_of(tracked: Any) -> Any:
+    return tracked.get_state() if isinstance(tracked, torch.Generator) else tracked.state_dict()

@@ -1,0 +1,74 @@
+"""Nested state, and the part of it that `torch.load(weights_only=True)` can read back."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+MARK = "__reprise__"
+"""The key of a mapping that stands for a value which is not stored as it is."""
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+    """A copy of `tree` with `change(path, leaf)` for each leaf. Marked mappings are leaves."""
+    if isinstance(tree, dict) and MARK not in tree:
+        copy: Any = type(tree)() if type(tree) in (OrderedDict, Counter) else {}
+        for key, value in tree.items():
+            copy[key] = map_leaves(change, value, f"{path}/{key}" if path else str(key))
+        if isinstance(copy, OrderedDict) and hasattr(tree, "_metadata"):
+            copy._metadata = tree._metadata  # type: ignore[attr-defined]
+        return copy
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(change, value, f"{path}/{index}") for index, value in enumerate(tree))
+    return change(path, tree)
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, tree)
+    return found
+
+
+def storable(path: str, leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        data = torch.from_numpy(np.frombuffer(leaf.tobytes(), np.uint8).copy())
+        is_scalar = isinstance(leaf, np.generic)
+        return {
+            MARK: "numpy",
+            "dtype": leaf.dtype.str,
+            "shape": leaf.shape,
+            "scalar": is_scalar,
+            "data": data,
+        }
+    if type(leaf) in _PLAIN or isinstance(leaf, torch.Tensor):
+        return leaf
+    if type(leaf) is set and all(type(member) in _PLAIN for member in leaf):
+        return set(leaf)
+    raise TypeError(
+        f"{path} is a {type(leaf).__name__}, which a checkpoint cannot hold: it is loaded without pickle. "
+        "Use tensors, NumPy arrays, numbers and text, in dicts, lists and tuples."
+    )
+
+
+def is_marked(leaf: Any, kind: str) -> bool:
+    return isinstance(leaf, dict) and leaf.get(MARK) == kind
+
+
+def from_storable(_path: str, leaf: Any) -> Any:
+    if not is_marked(leaf, "numpy"):
+        return leaf
+    array = np.frombuffer(leaf["data"].numpy().tobytes(), leaf["dtype"]).reshape(leaf["shape"]).copy()
+    return array[()] if leaf["scalar"] else array
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    dense = tensor.detach().cpu().to_dense().resolve_conj().contiguous()
+    digest = xxhash.xxh3_128(f"{dense.dtype}{tuple(dense.shape)}".encode())
+    if dense.numel():
+        digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,68 @@
+"""JSON between ranks, carried in tensors. Torch's object collectives would unpickle what a port receives."""
+
+import json
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+# Stalls are the supervisor's business, and a peer may rightly spend hours in one step.
+_NO_TIMEOUT = timedelta(days=365)
+
+
+class Exchange:
+    """Every rank must make the same calls in the same order, from one thread at a time."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
+        self.group = group
+        self._device = device
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+
+    @classmethod
+    def on_new_group(cls) -> Self:
+        """Apart from the user's collectives, and never on the GPU. Every rank must call this."""
+        return cls(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's `value`."""
+        payload = self._encode(value if self.rank == 0 else None)
+        size = torch.tensor([len(payload)], device=self._device)
+        dist.broadcast(size, 0, self.group)
+        if self.rank != 0:
+            payload = payload.new_empty(int(size))
+        dist.broadcast(payload, 0, self.group)
+        return _decode(payload)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        payload = self._encode(value)
+        (longest,) = self.largest(len(payload))
+        padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
+        payloads = [torch.empty_like(padded) for _ in range(self.world_size)]
+        dist.all_gather(payloads, padded, self.group)
+        return [_decode(each) for each in payloads]
+
+    def largest(self, *numbers: int) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor.tolist()
+
+    def _encode(self, value: Any) -> torch.Tensor:
+        return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
+
+
+def _decode(payload: torch.Tensor) -> Any:
+    return json.loads(payload.cpu().numpy().tobytes())
+
+
+def agree_on_run(exchange: Exchange, run_id: str, config_digest: str) -> None:
+    mine = {"run id": run_id, "config digest": config_digest}
+    for name, theirs in exchange.broadcast(mine).items():
+        if theirs != mine[name]:
+            raise RuntimeError(
+                f"rank {exchange.rank} has {name} {mine[name]}, but rank 0 has {theirs}. "
+                "Every node must see the same run folder."
+            )

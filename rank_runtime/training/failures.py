@@ -1,0 +1,49 @@
+"""Putting an exception into the words of the user's code."""
+
+import os
+import re
+import time
+import traceback
+from pathlib import Path
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.entries import Ending
+from rank_runtime.record.farewell import Farewell
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.secrets import redact
+
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError|Socket Timeout"
+    r"|Failed to recv|gloo/transport|NCCL communicator was aborted"
+)
+_MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/contextlib\.py$")
+
+
+def farewell_for(error: BaseException, run: RunFolder) -> Farewell:
+    now = time.time()
+    if isinstance(error, BadInput):
+        return Farewell(Ending.REFUSED, now, redact(str(error)))
+    first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
+    message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _hint(error, run)
+    lost_a_peer = isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
+    return Farewell(Ending.CRASHED, now, redact(message), redact(_users_traceback(error)), lost_a_peer)
+
+
+def _users_traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and _MACHINERY.search(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _hint(error: BaseException, run: RunFolder) -> str:
+    if not isinstance(error, FileNotFoundError):
+        return ""
+    named = error.filename or next(iter(re.findall(r"""['"]([^'"]+)['"]""", str(error))), None)
+    if not isinstance(named, str | Path):
+        return ""
+    relative = os.path.relpath(named) if os.path.isabs(named) else named
+    live = Path(run.facts.live_root, run.facts.start_folder, relative)
+    if not live.exists() or Path(named).exists():
+        return ""
+    return f". It is in your project but not in the snapshot: add {os.fspath(relative)!r} to job.inputs"

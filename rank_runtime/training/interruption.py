@@ -1,0 +1,69 @@
+"""Signals inside a rank. The handler never saves: it sets a flag, or unwinds the main thread."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection
+
+from rank_runtime import signals
+from rank_runtime.tracking.heart import Heart
+
+
+class Interrupted(BaseException):
+    """Not an Exception, so that the user's `except Exception` lets it through."""
+
+
+class Interruption:
+    def __init__(self, heart: Heart) -> None:
+        self._heart = heart
+        self._unwinding: Callable[[], Collection[int]] = tuple
+
+    @property
+    def signal(self) -> int | None:
+        return self._heart.pulse.signal
+
+    def listen(self) -> None:
+        for number in signals.INTERRUPTING:
+            signal.signal(number, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.INTERRUPTING, signals.DUMP_STACKS})
+        os.register_at_fork(
+            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING),
+            after_in_parent=_unblock_in(os.getpid()),
+            after_in_child=shield_child,
+        )
+
+    def unwind_on(self, choose: Callable[[], Collection[int]]) -> None:
+        """`choose` names the signals that, at the moment of asking, raise `Interrupted` in the main thread."""
+        self._unwinding = choose
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self._heart.pulse.signal = number
+        self._heart.write()
+        if number in self._unwinding():
+            self._unwinding = tuple
+            raise Interrupted
+
+
+def _unblock_in(rank_pid: int) -> Callable[[], None]:
+    def unblock() -> None:
+        if os.getpid() == rank_pid:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
+
+    return unblock
+
+
+def shield_child() -> None:
+    """Let only its parent end this process.
+
+    Slurm signals DataLoader workers too, and their death would fail the rank before it has saved.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
+    parent = os.getppid()
+
+    def wait_for_parent() -> None:
+        while True:
+            caught = signal.sigwaitinfo(signals.INTERRUPTING)
+            if caught.si_pid == parent:
+                os._exit(0 if caught.si_signo == signal.SIGTERM else 128 + caught.si_signo)
+
+    threading.Thread(target=wait_for_parent, name="reprise-shield", daemon=True).start()

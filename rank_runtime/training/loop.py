@@ -1,0 +1,126 @@
+"""The training loop's one safe point: the boundary between two steps. Boundary n comes before step n."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rank_runtime.training.batches import Epochs
+from rank_runtime.training.checkpoints.keeper import Checkpoints
+from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.interruption import Interrupted
+from rank_runtime.training.meetings import Meetings
+
+if TYPE_CHECKING:
+    from rank_runtime.training.rank import Rank
+
+T = TypeVar("T")
+
+
+class Loop:
+    def __init__(self, rank: "Rank") -> None:
+        self._rank = rank
+        self._exchange = Exchange.on_new_group()
+        self._checkpoints: Checkpoints | None = None
+        self._every_steps = rank.recovery.checkpoint_every_steps
+        self._every_s = rank.recovery.checkpoint_every_s or math.inf
+        self._meetings: Meetings | None = None
+        self.step = 0
+        self._position: dict[str, Any] = {}
+        self._stop_called_at: int | None = None
+        self._leave_at: int | None = None
+        self._saved_at_time = time.monotonic()
+
+    @property
+    def is_running(self) -> bool:
+        return self._meetings is not None
+
+    def over_steps(self, num_steps: int) -> Iterator[int]:
+        with self._running(num_steps):
+            while self._cross_boundary(is_last=self.step >= num_steps):
+                yield self.step
+                self.step += 1
+
+    def over_batches(self, epochs: Epochs[T]) -> Iterator[tuple[int, int, T]]:
+        with self._running(epochs.num_steps), epochs.resumed(self._position):
+            while self._cross_boundary(is_last=epochs.are_over()):
+                epoch, batch = epochs.take()
+                yield epoch, self.step, batch
+                self.step += 1
+
+    def stop(self) -> None:
+        if self._meetings and self._stop_called_at is None:
+            self._stop_called_at = self.step
+            self._meetings.request()
+
+    @contextmanager
+    def _running(self, num_steps: int | None) -> Iterator[None]:
+        rank = self._rank
+        rank.tracked.is_sealed = True
+        self._checkpoints = rank.open_checkpoints(self._exchange)
+        if self._checkpoints and (saved := self._checkpoints.restore()):
+            self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
+        rank.begin_at(self.step)
+        rank.heart.pulse.num_steps = num_steps
+        self._saved_at_time = time.monotonic()
+        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step)
+        try:
+            yield
+        finally:
+            meetings, self._meetings = self._meetings, None
+            meetings.close()
+            rank.heart.beat(is_watched=False)
+
+    def _wants_to_save(self) -> bool:
+        is_time = self._checkpoints is not None and time.monotonic() - self._saved_at_time >= self._every_s
+        return is_time or self._rank.interruption.signal is not None
+
+    def _cross_boundary(self, *, is_last: bool) -> bool:
+        """Returns whether another step follows."""
+        assert self._meetings is not None
+        self._rank.heart.pulse.step = self.step
+        self._rank.heart.beat()
+        is_due = self._meetings.is_due(self.step)
+        is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
+        if is_due or is_periodic or is_last or self.step == self._leave_at:
+            return self._meet(is_periodic=is_periodic, is_last=is_last)
+        return True
+
+    def _meet(self, *, is_periodic: bool, is_last: bool) -> bool:
+        self._wait_for_save()  # It uses the same group.
+        is_signalled = self._rank.interruption.signal is not None
+        votes = self._exchange.gather([self._stop_called_at, self._wants_to_save(), is_signalled, is_last])
+        stops, wishes, signalled, lasts = zip(*votes, strict=True)
+        if any(lasts) and not all(lasts):
+            raise RuntimeError(
+                f"rank {lasts.index(True)} has no step {self.step}, but rank {lasts.index(False)} has. "
+                "Every rank needs the same number of steps or batches."
+            )
+        self._settle_stop(stops)
+        is_over = is_last or self.step == self._leave_at
+        if is_over or is_periodic or any(wishes):
+            self._save()
+        if is_over or any(signalled):
+            self._wait_for_save()
+        if any(signalled) and not is_over:
+            raise Interrupted
+        return not is_over
+
+    def _settle_stop(self, stops: tuple[int | None, ...]) -> None:
+        # Whether this meeting comes one or two boundaries after the call is a matter of timing.
+        # The step at which the loop ends must not be.
+        called = [step for step in stops if step is not None]
+        if called and self._leave_at is None:
+            self._leave_at = self.step if len(called) == len(stops) else max(self.step, min(called) + 2)
+
+    def _save(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.save(
+                {"step": self.step, "position": self._position, "leave_at": self._leave_at}
+            )
+        self._saved_at_time = time.monotonic()
+
+    def _wait_for_save(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.wait()

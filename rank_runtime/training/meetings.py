@@ -1,0 +1,82 @@
+"""Agreeing on a step boundary at which all ranks meet, at no cost to the steps between.
+
+A thread in each rank asks the others a few times a second whether anyone wants a meeting. If so, every rank
+holds at its next boundary for as long as it takes to find the furthest one, and that is where they meet.
+"""
+
+import threading
+from collections.abc import Callable
+
+from rank_runtime.training.exchange import Exchange
+
+_ASK_EVERY_S = 0.25
+
+
+class Meetings:
+    def __init__(self, exchange: Exchange, wants_one: Callable[[], bool], first_boundary: int) -> None:
+        self._exchange = exchange
+        self._wants_one = wants_one
+        self._next_boundary = first_boundary
+        self._agreed: set[int] = set()
+        self._changed = threading.Condition()
+        self._is_requested = False
+        self._is_deciding = False
+        self._has_ended = False
+        self._is_leaving = threading.Event()
+        self._thread = threading.Thread(target=self._keep_asking, name="reprise-meetings", daemon=True)
+        if exchange.world_size > 1:
+            self._thread.start()
+
+    def is_due(self, boundary: int) -> bool:
+        """Call at every boundary, in order. All ranks get the same answer."""
+        with self._changed:
+            while self._is_deciding:
+                self._changed.wait()
+            self._next_boundary = boundary + 1
+            if boundary in self._agreed:
+                self._agreed.remove(boundary)
+                return True
+        return self._exchange.world_size == 1 and self._wants_one()
+
+    def request(self) -> None:
+        """Returns once a boundary is agreed."""
+        with self._changed:
+            if self._exchange.world_size == 1:
+                self._agreed.add(self._next_boundary)
+                return
+            self._is_requested = True
+            self._changed.wait_for(lambda: not self._is_requested or self._has_ended)
+
+    def close(self) -> None:
+        self._is_leaving.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout=4 * _ASK_EVERY_S)
+
+    def _keep_asking(self) -> None:
+        try:
+            while True:
+                is_leaving = self._is_leaving.wait(_ASK_EVERY_S)
+                wanted, anyone_leaves = self._exchange.largest(
+                    self._is_requested or self._wants_one(), is_leaving
+                )
+                if anyone_leaves:
+                    return
+                if wanted:
+                    self._decide()
+        except RuntimeError:
+            pass  # A peer has died. Its slot reports that.
+        finally:
+            with self._changed:
+                self._is_deciding, self._has_ended = False, True
+                self._changed.notify_all()
+
+    def _decide(self) -> None:
+        with self._changed:
+            self._is_deciding = True
+            mine, serves_request = self._next_boundary, self._is_requested
+        (furthest,) = self._exchange.largest(mine)
+        with self._changed:
+            self._agreed.add(furthest)
+            self._is_deciding = False
+            self._is_requested &= not serves_request
+            self._changed.notify_all()

@@ -1,0 +1,71 @@
+"""Choosing the device and joining the other ranks."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from rank_runtime.errors import BadInput
+from rank_runtime.slurm.network import is_loopback
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    local_rank: int
+    world_size: int
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        env = os.environ
+        return cls(int(env.get("RANK", 0)), int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1)))
+
+
+def device_index(local_rank: int, num_visible: int) -> int:
+    """A rank sees either all the GPUs of its node or, where Slurm binds them, only its own."""
+    if num_visible == 0:
+        raise BadInput("job.device_type is cuda, but this rank sees no GPU. Ask for GPUs, or use cpu.")
+    if 1 < num_visible <= local_rank:
+        raise BadInput(
+            f"local rank {local_rank} needs a GPU of its own, but the node shows {num_visible}. "
+            "Lower job.scheduler.ranks_per_node, or ask for more GPUs."
+        )
+    return 0 if num_visible == 1 else local_rank
+
+
+def choose_device(device_type: str, local_rank: int) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", device_index(local_rank, torch.cuda.device_count()))
+    torch.cuda.set_device(device)
+    return device
+
+
+def tcp_store(place: Placement, timeout: timedelta) -> dist.Store:
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    # Left alone, torch would listen on every interface even for ranks that all share this host.
+    binds_loopback = place.rank == 0 and is_loopback(address)
+    listener = socket.create_server((address, port), backlog=4096).detach() if binds_loopback else None
+    return dist.TCPStore(address, port, place.world_size, place.rank == 0, timeout, master_listen_fd=listener)
+
+
+def file_store(place: Placement, path: Path) -> dist.Store:
+    return dist.FileStore(str(path), place.world_size)
+
+
+def join(place: Placement, device: torch.device, store: dist.Store | None, timeout: timedelta) -> None:
+    """Without a store, the ranks meet as torchrun's variables say."""
+    is_cuda = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if is_cuda else "gloo",
+        store=store,
+        rank=place.rank,
+        world_size=place.world_size,
+        timeout=timeout,
+        device_id=device if is_cuda else None,
+    )

@@ -1,0 +1,57 @@
+"""Seeds, deterministic mode, and the state of the global generators."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive_seed(*parts: object) -> int:
+    """Unrelated for different parts, unlike `seed + rank`, and small enough for NumPy."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) % 2**32
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_everything(seed: int) -> None:
+    seed_host(seed)
+    torch.cuda.manual_seed_all(seed)
+
+
+def make_deterministic() -> None:
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True)
+
+
+def generator_states(device: torch.device | None = None) -> dict[str, Any]:
+    states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    if device is not None and device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return states
+
+
+def set_generator_states(states: dict[str, Any], device: torch.device | None = None) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if device is not None and device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
+@contextmanager
+def generators_set_aside() -> Iterator[None]:
+    """Whatever is seeded or drawn on the host inside leaves no trace outside."""
+    states = generator_states()
+    try:
+        yield
+    finally:
+        set_generator_states(states)

@@ -1,0 +1,139 @@
+"""The state behind `rt`: one object per process."""
+
+import atexit
+import os
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf
+
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.schema import Recovery
+from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.metrics import frozen_metric
+from rank_runtime.tracking.row_writer import RowWriter
+from rank_runtime.training import process_group
+from rank_runtime.training.checkpoints.keeper import Checkpoints
+from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.context import Context
+from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.interruption import Interruption
+from rank_runtime.training.loop import Loop
+from rank_runtime.training.randomness import derive_seed
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a rank that Reprise started keeps things."""
+
+    run: RunFolder
+    element: int
+    attempt: int
+
+
+class Rank:
+    current: "Rank | None" = None
+
+    def __init__(
+        self,
+        context: Context,
+        home: Home | None,
+        recovery: Recovery,
+        heart: Heart,
+        interruption: Interruption,
+    ) -> None:
+        self.context = context
+        self.recovery = recovery
+        self.heart = heart
+        self.interruption = interruption
+        self.tracked = Tracked(context.device)
+        self.loop: Loop | None = None
+        self._home = home
+        self._checkpoints: Checkpoints | None = None
+        self._metrics = RowWriter(home.run.metrics(home.element, context.rank)) if home else None
+        Rank.current = self
+
+    def new_loop(self) -> Loop:
+        if self.loop:
+            raise RuntimeError(
+                "A rank can have one rt.steps or rt.batches loop, since a checkpoint stands for one place "
+                "in it. Use a plain loop for evaluation, or one loop with phases."
+            )
+        self.loop = Loop(self)
+        return self.loop
+
+    def open_checkpoints(self, exchange: Exchange) -> Checkpoints | None:
+        # Skipping steps with nothing to restore would silently go on from fresh weights.
+        if self._home and self.tracked:
+            self._checkpoints = Checkpoints(
+                self._home.run,
+                self._home.element,
+                self._home.attempt,
+                tracked=self.tracked,
+                device=self.context.device,
+                exchange=exchange,
+                keep=self.recovery.keep,
+                flush_rows=self.flush_rows,
+            )
+        return self._checkpoints
+
+    def begin_at(self, step: int) -> None:
+        if self._metrics:
+            self._metrics.begin_at(step)
+
+    def log(self, values: dict[str, Any], step: int | None) -> None:
+        frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
+        if self.loop and self.loop.is_running:
+            step = self.loop.step if step is None else int(step)
+        elif step is not None:
+            step = self.heart.pulse.step = int(step)
+            self.heart.write()
+            self.begin_at(step)
+        if self._metrics:
+            self._metrics.add({"step": step, "values": frozen})
+
+    def flush_rows(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+
+    def finish(self) -> None:
+        """After the user's code has succeeded."""
+        if self._checkpoints:
+            self._checkpoints.wait()
+        if self._metrics:
+            self._metrics.close()
+
+
+def current_rank() -> Rank:
+    return Rank.current or _outside_reprise()
+
+
+def _outside_reprise() -> Rank:
+    place = process_group.Placement.from_environment()
+    device = process_group.choose_device("cuda" if torch.cuda.is_available() else "cpu", place.local_rank)
+    if not dist.is_initialized():
+        store = None if "MASTER_ADDR" in os.environ else dist.HashStore()
+        process_group.join(place, device, store, timedelta(minutes=30))
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    results_dir = Path("results").absolute()
+    results_dir.mkdir(exist_ok=True)
+    context = Context(
+        run_id=Exchange(device=device).broadcast(time.strftime("%Y%m%d-%H%M%S")),
+        element=0,
+        attempt=0,
+        rank=dist.get_rank(),
+        local_rank=place.local_rank,
+        world_size=dist.get_world_size(),
+        device=device,
+        rank_seed=derive_seed(0, dist.get_rank()),
+        results_dir=results_dir,
+        config=OmegaConf.create(),
+        store=None,
+    )
+    heart = Heart(None)
+    return Rank(context, None, Recovery(), heart, Interruption(heart))

@@ -1,0 +1,91 @@
+"""Building the user's runner or reducer, and calling it."""
+
+import shutil
+from collections.abc import Collection
+from typing import Any
+
+import hydra.utils
+from hydra.errors import InstantiationException
+from omegaconf import DictConfig
+
+from rank_runtime import signals
+from rank_runtime.errors import BadInput
+from rank_runtime.record.files import stamped, write_json
+from rank_runtime.record.folder import REDUCER, CheckpointFolder
+from rank_runtime.training.interruption import Interrupted
+from rank_runtime.training.rank import Home, Rank
+
+
+def call_runner(rank: Rank, home: Home) -> None:
+    config = rank.context.config
+    key, method = ("reducer", "reduce") if home.element == REDUCER else ("runner", config.job.call)
+    runner = _build(config[key], key)
+    if not callable(getattr(runner, method, None)):
+        raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
+    _offer(runner, "job_config", config.job)
+    if home.element == REDUCER:
+        _offer(runner, "runner_config", config.runner)
+    checkpoints = home.run.checkpoints(home.element)
+    checkpoints.runner.mkdir(parents=True, exist_ok=True)
+    if hasattr(runner, "load_state"):
+        saved = checkpoints.saved_preemption()
+        runner.load_state(saved and str(saved))
+    # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
+    if rank.context.rank == 0:
+        rank.interruption.unwind_on(lambda: _signals_that_unwind(rank, runner))
+        if rank.interruption.signal:
+            raise Interrupted
+    try:
+        try:
+            getattr(runner, method)()
+        finally:
+            rank.interruption.unwind_on(tuple)
+    except Interrupted:
+        if rank.context.rank == 0 and hasattr(runner, "save_state"):
+            _save_state(runner, checkpoints, home.attempt)
+        raise
+
+
+def _build(node: DictConfig, key: str) -> Any:
+    try:
+        return hydra.utils.instantiate(node)
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__ and _is_hydras(cause):
+            cause = cause.__cause__
+        if not str(error).startswith("Error locating target"):
+            raise cause from cause.__cause__
+        missing = getattr(cause, "name", None)
+        if isinstance(cause, AttributeError | ModuleNotFoundError) and f"{missing}" in str(error):
+            raise BadInput(f"{key}: {str(error).split(',')[0]}: {cause}") from None
+        raise cause from cause.__cause__
+
+
+def _is_hydras(error: BaseException) -> bool:
+    return isinstance(error, InstantiationException) or str(error).startswith("Error loading '")
+
+
+def _offer(runner: Any, name: str, value: Any) -> None:
+    """A frozen or slotted class has said that it wants none."""
+    if hasattr(runner, "__dict__") and not getattr(
+        getattr(runner, "__dataclass_params__", None), "frozen", False
+    ):
+        setattr(runner, name, value)
+
+
+def _signals_that_unwind(rank: Rank, runner: Any) -> Collection[int]:
+    if rank.loop and rank.loop.is_running:
+        return ()  # The loop answers at its next boundary.
+    # With nothing to save, a warning is better spent on trying to finish.
+    return signals.INTERRUPTING if hasattr(runner, "save_state") else signals.ENDING
+
+
+def _save_state(runner: Any, checkpoints: CheckpointFolder, attempt: int) -> None:
+    earlier = checkpoints.saved_preemption()
+    if not runner.save_state(str(checkpoints.preemption(attempt)), is_preemption=True):
+        return
+    write_json(checkpoints.preemption_pointer, stamped({"attempt": attempt}))
+    if earlier and earlier.is_symlink():
+        earlier.unlink()
+    elif earlier and not checkpoints.preemption(attempt).resolve().is_relative_to(earlier.resolve()):
+        shutil.rmtree(earlier, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From the user's files and overrides to one validated config."""

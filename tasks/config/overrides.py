@@ -1,0 +1,73 @@
+"""Overrides in Hydra's syntax: `key=value`, `+new=value`, `++either=value` and `~key`."""
+
+import copy
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.schema import merged
+from tasks.config.suggestions import dotted, nearest_key
+
+
+@dataclass(frozen=True)
+class Override:
+    text: str
+    prefix: str
+    key: str
+    value: Any
+
+
+def parse_override(text: str) -> Override:
+    match = re.fullmatch(r"(\+\+|\+|~|)([\w$][\w$./@:-]*)(?:=(.*))?", text, re.DOTALL)
+    if not match or (match[3] is None and match[1] != "~"):
+        raise BadInput(f"{text!r} is no override. Write key=value, as in job.seed=1.")
+    return Override(text, match[1], match[2], _parse_value(match[3] or ""))
+
+
+def _parse_value(text: str) -> Any:
+    """What Hydra's grammar rejects, or takes for a sweep, is plain text."""
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+        return text if parsed.is_sweep_override() else parsed.value()
+    except (HydraException, RecursionError):
+        return text
+
+
+def apply_overrides(config: dict[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    for override in overrides:
+        _apply(config, override)
+    return config
+
+
+def _apply(config: dict[str, Any], override: Override) -> None:
+    *sections, last = override.key.split(".")
+    # The schema judges the keys of `job`, so a file need not spell one out before it can be set.
+    may_add = override.prefix in ("+", "++") or (override.prefix == "" and override.key.startswith("job."))
+    node: Any = config
+    for depth, word in enumerate([*sections, last]):
+        if not isinstance(node, dict | list):
+            parent = ".".join(sections[:depth])
+            raise BadInput(f"{override.text}: {parent} is {node!r}, which has no keys. Override it whole.")
+        key: Any = int(word) if word.isdigit() and (isinstance(node, list) or int(word) in node) else word
+        exists = key in (range(len(node)) if isinstance(node, list) else node)
+        if not exists and (not may_add or isinstance(node, list)):
+            hint = nearest_key(override.key, (name for name, _ in dotted(config)))
+            raise BadInput(
+                f"{override.text}: the config has no {override.key}.{hint} To add it, write +{override.key}=..."
+            )
+        if depth < len(sections):
+            if not exists or node[key] is None:
+                node[key] = {}
+            node = node[key]
+        elif override.prefix == "~":
+            del node[key]
+        elif exists and isinstance(node[key], dict) and isinstance(override.value, dict):
+            node[key] = merged(node[key], override.value)
+        else:
+            node[key] = override.value

@@ -1,0 +1,142 @@
+"""The choices that depend on where a run is launched, and the checks that go with them."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.environment import numerics_variables
+from rank_runtime.record.schema import Job, Scheduler, Slurm, merged
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import Partition, SlurmError
+from tasks.config.suggestions import did_you_mean
+
+
+def torch_has_cuda() -> bool:
+    """Read from torch's files: importing it takes seconds."""
+    spec = find_spec("torch")
+    version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    return bool(re.search(r"^(cuda|hip)\b[^=]*= *['\"]", version, re.MULTILINE))
+
+
+def num_local_gpus() -> int:
+    listed = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+    num_present = len(re.findall(r"^GPU \d", listed, re.MULTILINE))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not num_present:
+        return num_present
+    return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
+
+
+class Site:
+    @cached_property
+    def _answer(self) -> Mapping[str, Partition] | SlurmError:
+        try:
+            return commands.partitions()
+        except SlurmError as error:
+            return error
+
+    @property
+    def partitions(self) -> Mapping[str, Partition]:
+        return {} if isinstance(self._answer, SlurmError) else self._answer
+
+    def partition(self, slurm: Slurm) -> Partition | None:
+        """Of a list, the one with the shortest time limit, so that defaults fit them all."""
+        names = (slurm.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+        chosen = [
+            each
+            for each in self.partitions.values()
+            if each.name in names or (names == [""] and each.is_default)
+        ]
+        return min(chosen, key=lambda each: each.max_minutes or float("inf"), default=None)
+
+    def settle(self, job: Job, project_dir: Path) -> Job:
+        """No `auto` and no relative place is left, and what changes numerics is pinned in `job.env`."""
+        mode = job.scheduler.mode
+        if mode == "auto":
+            mode = "slurm" if self.partitions else "local"
+        threads = {"OMP_NUM_THREADS": str(job.scheduler.slurm.cpus_per_task or 1)}
+        credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
+        settled: dict[str, Any] = {
+            "run_dir": str(absolute(job.run_dir, project_dir)),
+            "device_type": self._device_type(job, mode),
+            "env": threads | numerics_variables() | job.env,
+            "scheduler": {"mode": mode},
+            "store": {"credentials": credentials},
+        }
+        return Job.model_validate(merged(job.model_dump(), settled))
+
+    def _device_type(self, job: Job, mode: str) -> str:
+        if job.device_type != "auto":
+            return job.device_type
+        if not torch_has_cuda():
+            return "cpu"
+        if mode == "local":
+            return "cuda" if num_local_gpus() else "cpu"
+        partition = self.partition(job.scheduler.slurm)
+        return (
+            "cuda" if partition and partition.has_gpus and job.scheduler.slurm.gpus_per_node != 0 else "cpu"
+        )
+
+    def check(self, job: Job, *, has_reducer: bool) -> None:
+        for shape in [job.scheduler, *([job.scheduler.for_reducer()] if has_reducer else [])]:
+            if job.scheduler.mode == "slurm":
+                self._check_slurm(shape.slurm)
+            else:
+                _check_workstation(job, shape)
+
+    def _check_slurm(self, slurm: Slurm) -> None:
+        if isinstance(self._answer, SlurmError):
+            raise BadInput(
+                f"job.scheduler.mode is slurm, but Slurm does not answer: {self._answer}. "
+                "Launch from a login node, or set job.scheduler.mode=local."
+            )
+        for name in slurm.partition.split(",") if slurm.partition else ():
+            if name not in self.partitions:
+                raise BadInput(
+                    f"job.scheduler.slurm.partition={name}: there is no such partition."
+                    f"{did_you_mean(name, self.partitions)} Slurm has {', '.join(self.partitions)}."
+                )
+        partition = self.partition(slurm)
+        limit = partition.max_minutes if partition else 0
+        minutes = limit if slurm.minutes is None else slurm.minutes
+        # A QOS can lift the partition's limit. Without one, Slurm would keep the job pending for ever.
+        if (
+            partition
+            and limit
+            and not 0 < minutes <= limit
+            and not slurm.qos
+            and "," not in (slurm.partition or "")
+        ):
+            raise BadInput(
+                f"job.scheduler.slurm.time={minutes or 'UNLIMITED'}: partition {partition.name} allows {limit} "
+                "minutes. Ask for less; a run that needs longer is requeued and goes on."
+            )
+        if 0 < minutes * 60 <= slurm.signal_lead_s:
+            raise BadInput(
+                f"job.scheduler.slurm.time is {minutes * 60} s, and signal_lead_s={slurm.signal_lead_s} would "
+                "interrupt the job as it starts. Raise the time, or lower job.scheduler.slurm.signal_lead_s."
+            )
+
+
+def _check_workstation(job: Job, shape: Scheduler) -> None:
+    if shape.rank_prefix and "/" not in shape.rank_prefix[0] and not shutil.which(shape.rank_prefix[0]):
+        raise BadInput(f"job.scheduler.rank_prefix: {shape.rank_prefix[0]} is not on the PATH.")
+    if job.device_type == "cuda" and (num_gpus := num_local_gpus()) < shape.world_size:
+        raise BadInput(
+            f"job.device_type=cuda needs a GPU for each of {shape.world_size} ranks, and this machine has "
+            f"{num_gpus or 'none'}. Use job.device_type=cpu, fewer ranks, or job.scheduler.mode=slurm."
+        )
+
+
+def absolute(path: str, base: Path) -> Path:
+    return Path(os.path.normpath(base / os.path.expanduser(path)))

@@ -1,0 +1,54 @@
+"""Turning the schema's verdict on `job` into messages."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.schema import Job
+from tasks.config.suggestions import dotted, nearest_key
+
+
+def job_defaults(run_name: str) -> dict[str, Any]:
+    return Job(run_name=run_name).model_dump()
+
+
+def validate_job(fields: Any) -> Job:
+    try:
+        job = Job.model_validate(fields)
+    except ValidationError as error:
+        raise BadInput("\n".join(_describe(each, "job") for each in error.errors())) from None
+    try:
+        job.scheduler.for_reducer()
+    except ValidationError as error:
+        raise BadInput(
+            "\n".join(_describe(each, "job.scheduler.reducer") for each in error.errors())
+        ) from None
+    _refuse_what_is_not_built(job)
+    return job
+
+
+def _describe(error: ErrorDetails, prefix: str) -> str:
+    key = ".".join([prefix, *(str(part) for part in error["loc"] if part != "[key]")])
+    if error["type"] == "extra_forbidden":
+        known = [name for name, _ in dotted(job_defaults("any"), "job.")]
+        return (
+            f"{key} is not a known key.{nearest_key(key, [*known, 'job.code.git.url', 'job.code.git.ref'])}"
+        )
+    if error["type"] == "missing":
+        return f"{key} is missing."
+    rule = "It must be a mapping of keys" if error["type"] == "model_type" else error["msg"]
+    return f"{key}={error['input']!r}: {rule.removeprefix('Value error, ')}."
+
+
+def _refuse_what_is_not_built(job: Job) -> None:
+    asked_for = {
+        f"job.scheduler.launcher={job.scheduler.launcher}": job.scheduler.launcher != "dask",
+        "job.graph_parallel_group_size": job.graph_parallel_group_size not in (None, 1),
+        "job.wandb": job.wandb is not None,
+        "job.telemetry.enabled": job.telemetry.enabled,
+    }
+    for key, is_asked_for in asked_for.items():
+        if is_asked_for:
+            raise BadInput(f"{key} is not supported by this version of Reprise. Leave it out.")

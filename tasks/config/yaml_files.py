@@ -1,0 +1,109 @@
+"""Reading YAML as people save and type it."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rank_runtime.errors import BadInput
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# YAML 1.1 reads 12:00:00 as 43200, 010 as 8 and 2024-01-02 as a date. Here all three stay text.
+_NUMBERS = {
+    "tag:yaml.org,2002:int": r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+|0b[01_]+)",
+    "tag:yaml.org,2002:float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+    r"|[0-9][0-9_]*[eE][-+]?[0-9]+|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
+}
+_NOT_GUESSED = {*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_Base):  # type: ignore[misc]
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen and not hasattr(node, "was_merged"):
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if any(key.value == "<<" for key, _ in node.value):
+            node.was_merged = True  # type: ignore[attr-defined]
+        super().flatten_mapping(node)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in _NOT_GUESSED]
+    for first, resolvers in _Base.yaml_implicit_resolvers.items()
+}
+for _tag, _pattern in _NUMBERS.items():
+    _Loader.add_implicit_resolver(_tag, re.compile(f"^(?:{_pattern})$"), list("-+.0123456789"))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a config.")
+    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
+    try:
+        return data.decode(next(marked, unmarked))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+
+
+def parse_yaml(text: str, path: Path) -> Any:
+    if match := re.search(r"^ *([\u00a0\u2000-\u200b\u3000])\s*[^\s#]", text, re.MULTILINE):
+        line = text.count("\n", 0, match.start()) + 1
+        raise BadInput(f"{path}, line {line}: the indent holds U+{ord(match[1]):04X}. Use plain spaces.")
+    try:
+        _check_limits(text, path)
+        return yaml.load(text, Loader=_Loader)
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
+        problem = "YAML allows no tab here. Use spaces" if has_tab else error.problem
+        raise BadInput(f"{path}, line {number + 1}: {problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInput(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_limits(text: str, path: Path) -> None:
+    """Counts what aliases would expand to, without expanding them."""
+    num_values = 0
+    open_nodes: list[tuple[str | None, int]] = []
+    size_of_anchor: dict[str | None, int] = {}
+    for event in yaml.parse(text, Loader=_Loader):
+        if isinstance(event, yaml.AliasEvent):
+            is_inside_itself = any(anchor == event.anchor for anchor, _ in open_nodes)
+            num_values += MAX_VALUES if is_inside_itself else size_of_anchor.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, num_values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            size_of_anchor[anchor] = num_values - before + 1
+        num_values += 1
+        if len(open_nodes) > MAX_DEPTH:
+            raise BadInput(f"{path} nests deeper than {MAX_DEPTH} levels, the limit for a config.")
+        if num_values > MAX_VALUES:
+            raise BadInput(f"{path} expands to more than {MAX_VALUES:,} values, the limit for a config.")

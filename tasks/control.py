@@ -1,0 +1,74 @@
+"""Cancel and resume, from the run folder and Slurm alone."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Cancel, Resume
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.schema import merged
+from rank_runtime.slurm.commands import SlurmError
+from tasks.config.overrides import apply_overrides, parse_override
+from tasks.config.site import Site
+from tasks.config.validation import validate_job
+from tasks.launchers.batch_script import check_options
+from tasks.launchers.jobs import stop_jobs
+from tasks.launchers.reaper import reap
+
+CHANGEABLE = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.")
+_CANCEL_PATIENCE_S = 180
+
+
+def mark_cancelled(run: RunFolder) -> Ledger:
+    ledger = Ledger(run)
+    if ledger.run_state() is not State.SUCCEEDED:
+        ledger.add(Cancel(generation=ledger.generation))
+    return ledger
+
+
+def cancel(run: RunFolder) -> None:
+    """Returns once no job of the run is left, or somebody has resumed it."""
+    ledger = mark_cancelled(run)
+    deadline, problem = time.monotonic() + _CANCEL_PATIENCE_S, "some are still ending"
+    while time.monotonic() < deadline:
+        try:
+            jobs = reap(ledger)
+            if not jobs or not ledger.is_cancelled:
+                return
+            stop_jobs(run, jobs)
+        except SlurmError as error:
+            problem = str(error)
+        time.sleep(0.2 if run.facts.mode == "local" else 1)
+    raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
+
+
+def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
+    """Let failed and cancelled elements wait again. Finished and running ones are left as they are."""
+    ledger = Ledger(run)
+    changes = _checked_changes(ledger, overrides)
+    if ledger.run_state() is State.SUCCEEDED:
+        return
+    with suppress(SlurmError):
+        reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
+    while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes)):
+        ledger.refresh()
+
+
+def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:
+    overrides = [parse_override(text) for text in texts]
+    for override in overrides:
+        if not override.key.startswith(CHANGEABLE) or override.prefix == "~" or "${" in override.text:
+            raise BadInput(
+                f"{override.text}: a resumed run keeps its config. Only job.scheduler.slurm.* and "
+                "job.recovery.* can be given new, plain values. For anything else, start a new run."
+            )
+    changes = apply_overrides({}, overrides)
+    if overrides:
+        job = validate_job(merged(current_job(ledger).model_dump(), changes["job"]))
+        check_options(job)
+        Site().check(job, has_reducer=ledger.run.facts.has_reducer)
+    return changes

@@ -1,0 +1,1 @@
+"""Where supervisors start, and keeping enough of them alive."""

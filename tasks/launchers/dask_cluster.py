@@ -1,0 +1,144 @@
+"""The `dask` launcher: allocations as the jobs of a dask-jobqueue `SLURMCluster`."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import dask
+from dask_jobqueue import SLURMCluster
+from dask_jobqueue.slurm import SLURMJob
+from distributed import Security
+from distributed.deploy.spec import ProcessInterface
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect_dask.client import PrefectDaskClient
+
+from rank_runtime.record.entries import Allocation
+from rank_runtime.record.files import write_json
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.schema import Job
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import SlurmError
+from rank_runtime.slurm.network import LOOPBACK, address_facing
+from tasks.launchers.dask_worker import DASK_SETTINGS, worker_name
+from tasks.launchers.launchers import SlurmLauncher
+from tasks.launchers.relay import url_for_nodes
+from tasks.report.elements import allocation_on_worker
+
+_NUM_NODES_TO_TRY = 8
+
+
+class AllocationJob(SLURMJob):  # type: ignore[misc]
+    """Asks for an element's whole shape, and leaves its job running when the cluster closes."""
+
+    def __init__(
+        self, *args: Any, script: str = "", submit: Callable[[str], str] = str, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._script, self._submit = script, submit
+        self.error: SlurmError | None = None
+
+    def job_script(self) -> str:
+        return self._script
+
+    async def start(self) -> None:
+        try:
+            self.job_id = await asyncio.to_thread(self._submit, self.job_script())
+        except SlurmError as error:
+            self.error = error
+        await ProcessInterface.start(self)
+
+    async def close(self) -> None:
+        await ProcessInterface.close(self)
+
+
+class DaskLauncher(SlurmLauncher):
+    def __init__(
+        self, run: RunFolder, cluster: SLURMCluster, client: PrefectDaskClient, api_url: str
+    ) -> None:
+        super().__init__(run)
+        self._cluster, self._client, self._api_url = cluster, client, api_url
+
+    @property
+    def address(self) -> str:
+        return str(self._cluster.scheduler_address)
+
+    def start(self, allocation: Allocation, job: Job) -> str:
+        cluster, name = self._cluster, worker_name(allocation.number)
+        own = {
+            "script": self.script(allocation, job),
+            "submit": lambda script: self.submit(allocation, script),
+        }
+        cluster.worker_spec[name] = {"cls": AllocationJob, "options": cluster.new_spec["options"] | own}
+        cluster.sync(_brought_to_its_spec, cluster)
+        if error := cluster.workers[name].error:
+            raise error
+        return str(cluster.workers[name].job_id)
+
+    def has_started(self, allocation: int) -> bool:
+        return worker_name(allocation) in self._cluster.workers
+
+    def follow(self, allocation: int) -> Any:
+        """The future of the one long task that runs on the allocation's worker."""
+        with temporary_settings({PREFECT_API_URL: self._api_url}):
+            return self._client.submit(
+                allocation_on_worker.with_options(task_run_name=f"allocation {allocation}"),
+                key=f"allocation-{allocation}",
+                workers=[worker_name(allocation)],
+                parameters={"run": self._run, "allocation": allocation},
+                return_type="state",
+            )
+
+    def connected(self) -> dict[str, str]:
+        """The address of each worker, by name."""
+        return {worker.name: worker.address for worker in list(self._cluster.scheduler.workers.values())}
+
+    def dismiss(self, address: str) -> None:
+        self._cluster.loop.add_callback(self._cluster.scheduler.close_worker, address)
+
+
+async def _brought_to_its_spec(cluster: SLURMCluster) -> None:
+    await cluster
+
+
+def _address_facing_nodes() -> str:
+    with suppress(SlurmError):
+        return address_facing(list(dict.fromkeys(commands.node_addresses()))[:_NUM_NODES_TO_TRY])
+    return LOOPBACK
+
+
+@contextmanager
+def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
+    host, security = _address_facing_nodes(), Security.temporary()
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(DASK_SETTINGS))
+        keys = tempfile.mkdtemp(prefix="keys-", dir=run.private)
+        stack.callback(shutil.rmtree, keys, ignore_errors=True)
+        cluster = stack.enter_context(
+            SLURMCluster(
+                job_cls=AllocationJob,
+                # These describe the worker beside the supervisor. The batch script asks for the real shape.
+                cores=1,
+                memory="1GB",
+                processes=1,
+                security=security,
+                shared_temp_directory=keys,
+                silence_logs="critical",
+                scheduler_options={"host": host, "dashboard": False, "dashboard_address": f"{LOOPBACK}:0"},
+            )
+        )
+        cluster.loop.add_callback(cluster.scheduler.http_server.stop)
+        client = stack.enter_context(PrefectDaskClient(cluster, set_as_default=False))
+        api_url = stack.enter_context(url_for_nodes(get_current_settings().api, host))
+        _leave_contact(run.dask_contact, cluster)
+        yield DaskLauncher(run, cluster, client, api_url)
+
+
+def _leave_contact(path: Path, cluster: SLURMCluster) -> None:
+    # Not in the batch script, so that a job which is requeued finds the flow that is alive then.
+    tls = cluster.new_spec["options"]["security"].get_tls_config_for_role("worker")
+    files = {"tls_ca_file": tls["ca_file"], "tls_worker_cert": tls["cert"], "tls_worker_key": tls["key"]}
+    write_json(path, {"scheduler": cluster.scheduler_address, "tls": files}, mode=0o600)

@@ -1,0 +1,40 @@
+"""Asking after a run's allocations and stopping them, which needs neither Prefect nor Dask."""
+
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+from rank_runtime.record.entries import Allocation
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.presence import is_present, local_process
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import JobStatus
+
+
+def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[int, JobStatus]:
+    """Of those that exist. Raises SlurmError where there is no answer, which says nothing about any job."""
+    if not allocations:
+        return {}
+    numbers = {each.number for each in allocations}
+    if run.facts.mode == "local":
+        return {n: JobStatus("local", "RUNNING") for n in numbers if is_present(run.supervisor_presence(n))}
+    # By name, since the id of a job is lost when `sbatch` times out after queueing it.
+    marker = f".{run.facts.run_id}."
+    ours = {
+        name.rpartition(marker)[2]: job
+        for name, job in commands.jobs_by_name(run.facts.user).items()
+        if marker in name
+    }
+    return {number: ours[str(number)] for number in numbers if str(number) in ours}
+
+
+def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
+    if run.facts.mode == "slurm":
+        commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
+        return
+    for number in jobs:
+        if process := local_process(run.supervisor_presence(number)):
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGTERM)

@@ -1,0 +1,37 @@
+"""The parts of the S3 copy that no rank writes: the launch files, the manifest and the history."""
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record import contents, history
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.mirror import Mirror
+from rank_runtime.record.store import Store
+from tasks.report.status import summarize
+
+
+def _store_of(ledger: Ledger) -> Store:
+    if not ledger.run.facts.record:
+        raise BadInput(f"{ledger.run.facts.run_id} was launched without a store, so it has no S3 copy.")
+    return Store(current_job(ledger).store.credentials)
+
+
+def open_record(run: RunFolder) -> None:
+    ledger = Ledger(run)
+    store = _store_of(ledger)
+    mirror = Mirror(run, store)
+    if ledger.generation:
+        mirror.reopen()
+    mirror.send(contents.launch_files(run))
+    history.add_entry(store, history.entry_of(ledger))
+
+
+def publish(run: RunFolder) -> None:
+    """Bring the S3 copy level with the folder. A run that is over gets its manifest."""
+    ledger = Ledger(run)
+    store = _store_of(ledger)
+    if ledger.run_state().is_final:
+        Mirror(run, store).complete(summarize(ledger))
+    else:
+        Mirror(run, store).send(contents.all_files(run), trust_receipts=False)
+    history.add_entry(store, history.entry_of(ledger))

@@ -1,0 +1,1 @@
+"""Views of the run folder, for the terminal and for Prefect."""

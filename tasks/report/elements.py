@@ -1,0 +1,147 @@
+"""Elements as Prefect tasks. They only report: no element waits for its task, or stops with it."""
+
+import threading
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import httpx
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.states import Cancelled, Failed, Pending
+
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.entries import Action, Claim, Ended, Outcome, Retired
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.logs import LogFollower
+from tasks.report.status import element_summary, failure_of
+from tasks.steps import run_step, step, step_id
+
+SNAPSHOT_STEP = "snapshot code"
+_TICK_S = 0.5
+_MAX_LINES_A_TICK = 20
+_PAGE = 200
+
+
+class ElementLog:
+    """Passes rank 0's output and each attempt's outcome to the current task's log."""
+
+    def __init__(self, ledger: Ledger, element: int) -> None:
+        self._ledger, self._element = ledger, element
+        self._attempt = max(0, ledger.num_attempts(element) - 1)
+        self._follow()
+
+    def _follow(self) -> None:
+        self._output = LogFollower(self._ledger.run.attempt(self._element, self._attempt).log(0))
+
+    def catch_up(self) -> None:
+        logger = get_run_logger()
+        while True:
+            outcome = self._ledger.get(Outcome, self._element, self._attempt)
+            if lines := self._output.new_lines(is_finished=outcome is not None):
+                skipped = len(lines) - _MAX_LINES_A_TICK
+                gap = [f"[{skipped} lines left out; see `reprise logs`]"] if skipped > 0 else []
+                logger.info("%s", "\n".join([*gap, *(line[:1000] for line in lines[-_MAX_LINES_A_TICK:])]))
+            if outcome is None:
+                return
+            if outcome.action in (Action.RESTART, Action.REQUEUE):
+                why = (
+                    outcome.failure.headline
+                    if outcome.failure
+                    else f"{outcome.ending}, cause: {outcome.cause}"
+                )
+                logger.warning("%s; attempt %d ends with a %s", why, outcome.attempt, outcome.action)
+            self._attempt += 1
+            self._follow()
+
+
+def task_state_of(ledger: Ledger, element: int) -> Any:
+    if failure := failure_of(ledger, element):
+        get_run_logger().error("%s\n%s", failure.headline, failure.detail)
+        return Failed(message=failure.headline, data=RepriseError(failure.headline))
+    if ledger.state(element) is State.SUCCEEDED:
+        return element_summary(ledger, element)
+    if ledger.is_cancelled or ledger.halt:
+        return Cancelled(message=ledger.halt.reason if ledger.halt else "The run was cancelled.")
+    return Pending(name="Requeued")
+
+
+def _is_with(ledger: Ledger, element: int, allocation: int | None) -> bool:
+    claim = ledger.last_claim(element)
+    if claim is None or claim.allocation != allocation or ledger.get(Ended, allocation):
+        return False
+    outcome = ledger.get(Outcome, *claim.key)
+    return outcome is None or outcome.action is Action.RESTART
+
+
+@step
+def train_element(ledger: Ledger, element: int, allocation: int | None, stop: threading.Event) -> Any:
+    log = ElementLog(ledger, element)
+    while _is_with(ledger, element, allocation) and not stop.wait(_TICK_S):
+        ledger.refresh()
+        log.catch_up()
+    log.catch_up()
+    return task_state_of(ledger, element)
+
+
+def _report(ledger: Ledger, element: int, allocation: int | None, stop: threading.Event) -> bool:
+    """Returns whether that was the last word on the element."""
+    parameters = {"ledger": ledger, "element": element, "allocation": allocation, "stop": stop}
+    return run_step(element_label(element), train_element, after=[SNAPSHOT_STEP], **parameters).is_final()
+
+
+def completed_in_prefect(elements: Iterable[int]) -> set[int]:
+    """Only spares repeats. Prefect hears of states late, so this says nothing about progress."""
+    by_id = {step_id(element_label(element)): element for element in elements}
+    ids, completed = iter(by_id), set()
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        while page := list(islice(ids, _PAGE)):
+            runs = client.read_task_runs(task_run_filter=TaskRunFilter(id=TaskRunFilterId(any_=page)))
+            completed |= {by_id[run.id] for run in runs if run.state and run.state.is_completed()}
+    return completed
+
+
+def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
+    left = [element for element in ledger.run.elements if element not in reported]
+    for element in sorted(set(left) - completed_in_prefect(left)):
+        _report(ledger, element, None, threading.Event())
+
+
+def follow_allocation(run: RunFolder, allocation: int, stop: threading.Event) -> list[int]:
+    """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
+    ledger = Ledger(run)
+    taken = (claim.element for claim in ledger.all(Claim) if claim.allocation == allocation)
+    reported = completed_in_prefect(element for element in taken if ledger.state(element) is State.SUCCEEDED)
+    handled = {ledger.last_claim(element) for element in reported}
+    while True:
+        is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)
+        ledger.refresh()
+        for claim in [claim for claim in ledger.all(Claim) if claim.allocation == allocation]:
+            if claim not in handled and claim is ledger.last_claim(claim.element) and not stop.is_set():
+                if _report(ledger, claim.element, allocation, stop):
+                    reported.add(claim.element)
+                last = ledger.last_claim(claim.element)
+                handled.add(last if last and ledger.get(Outcome, *last.key) else claim)
+        if is_over or stop.wait(0 if ledger.get(Retired, allocation) else _TICK_S):
+            return sorted(reported)
+
+
+@step
+def allocation_in_flow(run: RunFolder, allocation: int, stop: threading.Event) -> list[int]:
+    return follow_allocation(run, allocation, stop)
+
+
+@step
+def allocation_on_worker(run: RunFolder, allocation: int) -> list[int]:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise RepriseError(f"Compute nodes cannot reach Prefect at {client.api_url} ({error!r})")
+    reported = follow_allocation(run, allocation, threading.Event())
+    # The worker ends with its job, and would take unsent states and logs along.
+    EventsWorker.drain_all()
+    APILogWorker.drain_all()
+    return reported

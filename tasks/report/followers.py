@@ -1,0 +1,94 @@
+"""Seeing to it that each allocation has a follower: on its Dask worker where possible, else in the flow."""
+
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from prefect.futures import PrefectFuture
+
+from rank_runtime.record.entries import Allocation, Ended, Started
+from rank_runtime.record.ledger import Ledger, leave_note
+from tasks.launchers.dask_worker import worker_name
+from tasks.report.elements import allocation_in_flow
+
+if TYPE_CHECKING:
+    from tasks.launchers.dask_cluster import DaskLauncher
+
+_WORKER_PATIENCE_S = 60
+
+
+class Followers:
+    def __init__(self, ledger: Ledger, dask: "DaskLauncher | None") -> None:
+        self._ledger = ledger
+        self._dask = dask
+        self._stop = threading.Event()
+        self._seen = {ended.allocation for ended in ledger.all(Ended)}
+        self._on_workers: dict[int, Any] = {}
+        self._in_flow: list[PrefectFuture[list[int]]] = []
+        self._last_fine: dict[int, float] = {}
+        self._ever_connected: set[int] = set()
+        self._reported: set[int] = set()
+
+    def look_after(self) -> None:
+        for number in {started.allocation for started in self._ledger.all(Started)} - self._seen:
+            self._seen.add(number)
+            if self._dask and self._dask.has_started(number):
+                self._on_workers[number] = self._dask.follow(number)
+            elif (allocation := self._ledger.get(Allocation, number)) and not allocation.for_reducer:
+                self._follow_in_flow(number)
+        if self._dask:
+            self._look_after_workers(self._dask)
+
+    def finish(self) -> set[int]:
+        """Returns the elements that are reported to the end."""
+        self.stop()
+        for future in self._in_flow:
+            future.wait()
+            if future.state.is_completed():
+                self._reported.update(future.result())
+        return self._reported
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _follow_in_flow(self, number: int) -> None:
+        follower = allocation_in_flow.with_options(task_run_name=f"allocation {number}")
+        self._in_flow.append(follower.submit(self._ledger.run, number, self._stop))
+
+    def _look_after_workers(self, dask: "DaskLauncher") -> None:
+        connected = dask.connected()
+        busy = {claim.allocation for claim in self._ledger.open_claims()}
+        for number, future in list(self._on_workers.items()):
+            if worker_name(number) in connected:
+                self._ever_connected.add(number)
+            if worker_name(number) in connected or number not in busy:
+                self._last_fine.pop(number, None)
+            is_overdue = (
+                time.monotonic() - self._last_fine.setdefault(number, time.monotonic()) > _WORKER_PATIENCE_S
+            )
+            if is_overdue and number not in self._ever_connected:
+                self._warn(f"Compute nodes cannot reach the Dask scheduler at {dask.address}")
+            if future.done() or is_overdue or self._ledger.get(Ended, number):
+                del self._on_workers[number]
+                if not self._take_result(future):
+                    self._follow_in_flow(number)
+                future.release()  # While it is held, Dask would run it again after losing the worker.
+        wanted = {worker_name(number) for number in self._on_workers}
+        known = {worker_name(number) for number in self._seen}
+        for name in (connected.keys() & known) - wanted:
+            dask.dismiss(connected[name])
+
+    def _take_result(self, future: Any) -> bool:
+        try:
+            state = future.result(timeout=5) if future.status == "finished" else None
+        except (OSError, TimeoutError):
+            return False
+        if state and state.is_completed():
+            self._reported.update(state.result())
+            return True
+        if state and state.is_failed():
+            self._warn(str(state.message))
+        return False
+
+    def _warn(self, problem: str) -> None:
+        leave_note(self._ledger.run, "route", f"{problem}. Training goes on, and the flow reports for them.")

@@ -1,0 +1,108 @@
+"""A run's state as plain data: what `--json` prints."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record import mirror
+from rank_runtime.record.entries import Ending, Failure, Note, Submitted
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.presence import is_present
+from rank_runtime.record.pulse import Pulse, read_pulse
+from rank_runtime.slurm.commands import JobStatus, SlurmError
+from tasks.launchers.jobs import job_statuses
+
+
+def failure_of(ledger: Ledger, element: int) -> Failure | None:
+    return ledger.outcomes(element)[-1].failure if ledger.state(element) is State.FAILED else None
+
+
+def describe_failure(ledger: Ledger, *, with_detail: bool = True) -> str | None:
+    """Its first line names what failed first."""
+    failed = [element for element in ledger.run.elements_and_reducer if ledger.state(element) is State.FAILED]
+    if not failed:
+        return ledger.halt.reason if ledger.halt else None
+    first = min(failed, key=lambda element: ledger.outcomes(element)[-1].time)
+    failure = failure_of(ledger, first)
+    assert failure is not None
+    others = f" ({len(failed) - 1} more failed)" if len(failed) > 1 else ""
+    detail = f"\n{failure.detail}" if with_detail else ""
+    return f"{element_label(first)} failed: {failure.headline}{others}{detail}".rstrip()
+
+
+def exit_code(ledger: Ledger) -> int:
+    if ledger.run_state() is State.SUCCEEDED:
+        return 0
+    failed = (element for element in ledger.run.elements_and_reducer if ledger.state(element) is State.FAILED)
+    if any(ledger.outcomes(element)[-1].ending is Ending.REFUSED for element in failed):
+        return BadInput.exit_code
+    return ledger.halt.exit_code if ledger.halt else 1
+
+
+def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
+    claim = ledger.last_claim(element)
+    pulse = (claim and read_pulse(ledger.run.attempt(element, claim.attempt).pulse(0))) or Pulse()
+    submitted = claim and ledger.get(Submitted, claim.allocation)
+    failure = failure_of(ledger, element)
+    faults = [each for each in ledger.outcomes(element) if each.failure and each.failure is not failure]
+    return {
+        "index": None if element == REDUCER else element,
+        "state": str(ledger.state(element)),
+        "attempts": ledger.num_attempts(element),
+        "error": failure and asdict(failure),
+        "survived": [each.failure.headline for each in faults if each.failure],
+        "step": pulse.step,
+        "num_steps": pulse.num_steps,
+        "job_id": submitted.job_id if submitted and ledger.run.facts.mode == "slurm" else None,
+    }
+
+
+def summarize(ledger: Ledger) -> dict[str, Any]:
+    """From the folder alone."""
+    run, state = ledger.run, ledger.run_state()
+    return {
+        "run_id": run.facts.run_id,
+        "run_dir": str(run.root),
+        "job_path": run.facts.job_path,
+        "state": str(state),
+        "record": run.facts.record,
+        "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
+        "elements": [element_summary(ledger, element) for element in run.elements],
+        "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
+        "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
+    }
+
+
+def has_live_flow(run: RunFolder) -> bool:
+    return any(map(is_present, run.flow_presences()))
+
+
+def status(run: RunFolder) -> dict[str, Any]:
+    """The summary, corrected by what Slurm says. It writes nothing."""
+    ledger = Ledger(run)
+    asked_about = ledger.unended_allocations()
+    jobs: dict[int, JobStatus] | None = None
+    with suppress(SlurmError):
+        jobs = {number: job for number, job in job_statuses(run, asked_about).items() if not job.is_final}
+    ledger.refresh()
+    summary = summarize(ledger)
+    lost = {each.number for each in asked_about} - jobs.keys() if jobs is not None else set()
+    for claim in ledger.open_claims():
+        job = (jobs or {}).get(claim.allocation)
+        if claim.allocation in lost or (job and job.state == "PENDING"):
+            row = summary["reducer"] if claim.element == REDUCER else summary["elements"][claim.element]
+            row["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
+    is_over, has_flow = ledger.run_state().is_final, has_live_flow(run)
+    needs_resume = not is_over and not has_flow and jobs == {}
+    if needs_resume:
+        summary["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
+    return summary | {
+        "jobs": [
+            {"job_id": job.job_id, "state": job.state, "reason": job.reason} for job in (jobs or {}).values()
+        ],
+        "has_flow": has_flow,
+        "needs_resume": needs_resume,
+        "unsynced": mirror.unsynced(run) if run.facts.record else [],
+    }

@@ -1,0 +1,73 @@
+"""Making a run folder, and finding one again."""
+
+import os
+import pwd
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.folder import RunFolder
+
+
+def reprise_home() -> Path:
+    return Path(os.environ.get("REPRISE_HOME") or Path.home() / ".reprise").absolute()
+
+
+def _index() -> Path:
+    return reprise_home() / "runs"
+
+
+def user_name() -> str:
+    """As Slurm knows it, whatever $USER says."""
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return str(os.getuid())
+
+
+@contextmanager
+def new_run_folder(run_dir: Path) -> Iterator[RunFolder]:
+    """Removed again unless the block succeeds."""
+    run = RunFolder(run_dir.resolve() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    try:
+        run.make()
+    except OSError as error:
+        raise BadInput(
+            f"job.run_dir={run_dir}: {error.strerror}. Name a folder that you can write to."
+        ) from None
+    try:
+        yield run
+    except BaseException:
+        shutil.rmtree(run.root, ignore_errors=True)
+        raise
+    with suppress(OSError):  # The index only saves typing.
+        _index().mkdir(parents=True, exist_ok=True)
+        (_index() / run.root.name).symlink_to(run.root)
+
+
+def look_up_run(name: str) -> RunFolder | None:
+    """`name` is a run folder, a run id, or the address of a run whose folder is on this machine."""
+    is_address = name.startswith("s3://")
+    run_id = name.rstrip("/").rpartition("/")[2] if is_address else name
+    places = [] if is_address else [Path(name).expanduser(), Path("runs", name)]
+    for place in [*places, _index() / run_id]:
+        run = RunFolder(place.resolve())
+        if run.facts_file.is_file() and (not is_address or run.facts.record == name.rstrip("/")):
+            return run
+    return None
+
+
+def find_run(name: str) -> RunFolder:
+    if run := look_up_run(name):
+        return run
+    raise BadInput(f"There is no run {name} on this machine. Give a run folder or a run id.")
+
+
+def known_runs(run_dir: Path) -> list[RunFolder]:
+    """Those in `run_dir`, and all others that this user has launched, oldest first."""
+    roots = {path.resolve() for folder in (run_dir, _index()) for path in folder.glob("*")}
+    runs = (RunFolder(root) for root in roots)
+    return sorted((run for run in runs if run.facts_file.is_file()), key=lambda run: run.facts.created)

@@ -1,0 +1,1 @@
+"""Freezing the user's code into the run folder."""

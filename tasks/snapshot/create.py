@@ -1,0 +1,120 @@
+"""From a plan to a whole run folder."""
+
+import os
+import platform
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record import environment
+from rank_runtime.record.files import stamped, write_atomically, write_yaml
+from rank_runtime.record.folder import RunFacts, RunFolder
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.schema import Job
+from rank_runtime.record.store import RUNS_FOLDER, Store
+from tasks.plan import Plan
+from tasks.runs import new_run_folder, user_name
+from tasks.snapshot import git
+from tasks.snapshot.copying import copy_files, pack
+from tasks.snapshot.inputs import describe_input, input_links, locate_inputs
+from tasks.snapshot.selection import select_files
+
+_LARGE_SNAPSHOT_MB = 500
+
+
+def create_run(plan: Plan) -> RunFolder:
+    job = plan.job
+    inputs = locate_inputs(job.inputs, plan.project_dir)
+    links = input_links(inputs, plan.start_folder)
+    with new_run_folder(Path(job.run_dir)) as run:
+        outward = copy_files(plan.tree, select_files(plan.tree, job.code, _left_out(plan, links)), run.code)
+        inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
+        pack(run.code, run.code_archive)
+        _warn_if_large(run)
+        facts = git.read_facts(plan.tree)
+        write_atomically(run.git_diff_file, facts.diff)
+        seal_run(
+            run,
+            plan.config,
+            job,
+            git_facts=facts,
+            inputs=inputs,
+            launch_info=plan.launch_info,
+            project_dir=str(plan.project_dir),
+            live_root=str(plan.live_root),
+            start_folder=plan.start_folder,
+            input_links=outward | links,
+        )
+    if plan.checkout:
+        plan.checkout.cleanup()
+    return run
+
+
+def seal_run(
+    run: RunFolder,
+    config: dict[str, Any],
+    job: Job,
+    *,
+    git_facts: git.GitFacts,
+    inputs: dict[str, Path],
+    launch_info: dict[str, Any],
+    project_dir: str,
+    **facts: Any,
+) -> None:
+    """Write the records of a run whose code is in place. `facts` are further fields of RunFacts."""
+    record = _record_address(run, job)
+    job_env = {
+        "PWD": project_dir,
+        **environment.job_variables(),
+        "job_local_path": str(run.root),
+        "s3": record,
+        "commit_id": git_facts.commit,
+        "git_branch": git_facts.branch,
+        "git_diff": git_facts.diff,
+        "python": {"version": platform.python_version(), "executable": sys.executable},
+        "packages": environment.packages(),
+        "inputs": {name: describe_input(path) for name, path in inputs.items()},
+    }
+    write_yaml(run.config_file, config)
+    write_yaml(run.job_env_file, stamped(job_env))
+    write_yaml(run.launch_info_file, stamped(launch_info))
+    run.seal(
+        RunFacts(
+            run_id=run.root.name,
+            job_path=job.path,
+            created=time.time(),
+            user=user_name(),
+            mode=job.scheduler.mode,
+            num_elements=job.scheduler.num_array_jobs,
+            has_reducer="reducer" in config,
+            record=record,
+            commit=git_facts.commit,
+            **facts,
+        )
+    )
+
+
+def _left_out(plan: Plan, links: dict[str, str]) -> set[Path]:
+    job = plan.job
+    others = [job.run_dir, job.store.credentials, os.environ.get("AWS_SHARED_CREDENTIALS_FILE")]
+    return {plan.tree / place for place in links} | {Path(path).resolve() for path in others if path}
+
+
+def _record_address(run: RunFolder, job: Job) -> str | None:
+    if not job.store.url:
+        leave_note(run, "local", "job.store.url is not set, so the record stays local.", is_warning=False)
+        return None
+    if not Store(job.store.credentials).has_credentials:
+        fix = "Set job.store.credentials, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        leave_note(
+            run, "local", f"There are no credentials for {job.store.url}, so the record stays local. {fix}"
+        )
+        return None
+    return f"{job.store.url}/{job.path}/{RUNS_FOLDER}/{run.root.name}"
+
+
+def _warn_if_large(run: RunFolder) -> None:
+    if (size_mb := run.code_archive.stat().st_size >> 20) > _LARGE_SNAPSHOT_MB:
+        advice = "Every element gets a copy. Name data in job.inputs, and the rest in job.code.exclude."
+        leave_note(run, "large", f"The snapshot packs to {size_mb} MB. {advice}")

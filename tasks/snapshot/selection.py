@@ -1,0 +1,89 @@
+"""Which files of a tree go into the snapshot."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from rank_runtime.record.schema import Code
+from tasks.snapshot import git
+
+_NEVER_CODE = {
+    ".git",
+    ".hg",
+    "__pycache__",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".ipynb_checkpoints",
+}
+_MARKS_OF_OTHER_THINGS = ("pyvenv.cfg", "conda-meta", "canonical_config.yaml")
+_KEEPS_SECRETS = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
+
+
+def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str]:
+    """Relative names of files and links. `left_out` holds real paths: inputs, runs and credentials."""
+
+    @cache
+    def is_wanted(name: str) -> bool:
+        """Asked of each folder on the way to a file."""
+        if not name:
+            return True
+        path = root / name
+        if not is_wanted(os.path.dirname(name)) or path.name in _NEVER_CODE or path in left_out:
+            return False
+        return not _is_environment_or_run(path)
+
+    def walk(folder: str) -> Iterator[str]:
+        for entry in os.scandir(root / folder):
+            name = os.path.join(folder, entry.name)
+            if not entry.is_dir(follow_symlinks=False):
+                yield name
+            elif is_wanted(name):
+                yield from walk(name)
+
+    if git.work_tree(root):
+        tracked, names = _known_to_git(root, "")
+    else:
+        ignored = GitIgnoreSpec.from_lines(_lines(root / ".gitignore"))
+        tracked, names = set(), {name for name in walk("") if not ignored.match_file(name)}
+    if code.include:
+        names.update(GitIgnoreSpec.from_lines(code.include).match_files(walk("")))
+    excluded = GitIgnoreSpec.from_lines(code.exclude)
+    left_out_names = {str(path.relative_to(root)) for path in left_out if path.is_relative_to(root)}
+    return sorted(
+        name
+        for name in names - left_out_names
+        if is_wanted(os.path.dirname(name))
+        and os.path.basename(name) != ".git"
+        and not excluded.match_file(name)
+        and (name in tracked or not _KEEPS_SECRETS.search(name))
+    )
+
+
+def _is_environment_or_run(folder: Path) -> bool:
+    pyvenv, conda, config = (os.path.lexists(folder / mark) for mark in _MARKS_OF_OTHER_THINGS)
+    return pyvenv or conda or (config and (folder / "ledger").is_dir())
+
+
+def _known_to_git(root: Path, folder: str) -> tuple[set[str], set[str]]:
+    """The tracked names, and those with the new ones. Git lists a repository within as one name."""
+    tracked = {os.path.join(folder, name) for name in git.list_files(root / folder, "--cached")}
+    new = {
+        os.path.join(folder, name) for name in git.list_files(root / folder, "--others", "--exclude-standard")
+    }
+    names = tracked | new
+    for name in [
+        name for name in names if os.path.exists(f"{root}/{name}/.git") and not (root / name).is_symlink()
+    ]:
+        inner_tracked, inner_names = _known_to_git(root, name)
+        tracked |= inner_tracked
+        names |= inner_names
+    return tracked, names
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []

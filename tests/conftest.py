@@ -1,0 +1,126 @@
+"""Each test process starts its own Slurm, S3 server and Prefect server, when a test first asks for them."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import s3 as s3_server
+from tests.support import slurm as slurm_cluster
+
+_FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "OMP_NUM_THREADS")
+_LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_CONFIG_FILE": os.devnull,
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+_SERVERS = {"cluster", "s3", "services"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _SERVERS & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+def _require(problem):
+    if problem:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{problem}; `make test` installs what it can")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolation(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    (home / "slurm.conf").touch()  # With no file at all, Slurm's commands would look for a controller in DNS.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(_FROM_OUTSIDE)]:
+            patch.delenv(name)
+        own = {
+            "REPRISE_HOME": home / "reprise",
+            "PREFECT_HOME": home / "prefect",
+            "SLURM_CONF": home / "slurm.conf",
+        }
+        for name, value in (_LOOPBACK_ONLY | own).items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    _require(slurm_cluster.why_unavailable())
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # Short, since it holds Unix sockets.
+        cluster = slurm_cluster.Slurm(Path(folder))
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.cancel_all()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    _require(None if s3_server.find_minio() else "minio is not installed")
+    server = s3_server.S3(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    """A shell. The first command that needs the private Prefect server starts it."""
+    from tests.support.user import Shell
+
+    shell = Shell(tmp_path_factory.mktemp("services"), {})
+    yield shell
+    shell.reprise("down")
+
+
+@pytest.fixture
+def project(tmp_path):
+    path = tmp_path / "project"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def shell(services, project, request):
+    """In `project`. It sees Slurm if the test does."""
+    from tests.support.user import Run
+
+    env = request.getfixturevalue("slurm").env if "slurm" in request.fixturenames else {}
+    shell = services.with_(cwd=project, **env)
+    yield shell
+    for facts in project.parent.glob("**/runs/*/run.json"):
+        if facts.parent.joinpath("ledger").is_dir() and Run(facts.parent).ledger.unended_allocations():
+            shell.reprise("cancel", facts.parent)
+
+
+@pytest.fixture(scope="session")
+def deployed(services, cluster, tmp_path_factory):
+    """The repository's prefect.yaml, served by a worker that sees Slurm."""
+    from tests.support.prefect_api import PrefectApi
+    from tests.support.user import REPOSITORY
+
+    folder = tmp_path_factory.mktemp("deployed")
+    shutil.copy(REPOSITORY / "prefect.yaml", folder)
+    shutil.copytree(REPOSITORY / "examples", folder / "examples")
+    api = PrefectApi(services.with_(cwd=folder, **cluster.env).json("up"))
+    api.folder = folder
+    for each in api.request("POST", "/deployments/filter"):
+        api.request("POST", f"/deployments/{each['id']}/pause_deployment")  # Or a night's run could join in.
+    return api

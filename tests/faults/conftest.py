@@ -1,0 +1,29 @@
+import fcntl
+import os
+
+import pytest
+
+from tests.support.faulty import Trial
+from tests.support.user import Run
+
+
+@pytest.fixture
+def trial(slurm, shell):
+    return Trial(shell)
+
+
+@pytest.fixture(scope="session")
+def clean(services, cluster, tmp_path_factory):
+    """The run to which nothing happened. The first test process that needs it makes it for all."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "clean" / "project"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "runs").exists():
+            trial = Trial(services.with_(cwd=folder, **cluster.env))
+            trial.start("job.recovery.checkpoint_every_steps=null")
+            trial.finish()
+    run = Run.appearing_in(folder / "runs")
+    assert len(run.outcomes()) == 1
+    return run

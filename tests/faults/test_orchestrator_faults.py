@@ -1,0 +1,138 @@
+"""Losing the flow, the worker, the server or Dask never stops the training."""
+
+import signal
+
+import psutil
+import pytest
+
+from rank_runtime.record.entries import Claim
+from rank_runtime.record.presence import local_process
+from tests.support.faulty import CRAWLING, assert_same_training, history
+from tests.support.user import finish
+from tests.support.waiting import wait_for
+
+UNBROKEN = [("succeeded", "none", "finish")]
+WITH_REDUCER = ["+reducer._target_=trainer.Reducer", "job.scheduler.reducer.ranks_per_node=1"]
+
+
+def end_flow(run, number=signal.SIGKILL):
+    (flow,) = run.flows()
+    flow.send_signal(number)
+    wait_for(lambda: not flow.is_running() or flow.status() == psutil.STATUS_ZOMBIE, "the flow to end")
+
+
+def keeps_training(run):
+    run.wait_for_step(run.pulse().step + 3)
+
+
+def daemon(deployed, name):
+    return local_process(deployed.password_file.with_name(f"{name}.json"))
+
+
+def test_a_killed_dask_worker(clean, trial, slurm, deployed):
+    trial.crawl()
+    run = trial.start()
+    run.wait_for_step(CRAWLING)
+    flow_run = deployed.flow_run_of(run)
+    deployed.wait_for_tasks(flow_run, {"element 0": "RUNNING"})
+    (worker,) = [each for each in slurm.processes(*run.job_ids()) if "prefect_reprise" in each.cmdline()[:4]]
+    worker.kill()
+    keeps_training(run)
+    trial.finish()
+
+    assert history(run) == UNBROKEN
+    deployed.wait_for_tasks(flow_run, {"element 0": "COMPLETED"})
+    assert_same_training(run, clean)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
+def test_the_flow_is_killed_and_retried(clean, trial, deployed, number):
+    trial.crawl()
+    run = trial.trigger(deployed)
+    run.wait_for_step(CRAWLING)
+    end_flow(run, number)
+    keeps_training(run)
+    assert deployed.final_state(trial.flow_run)["type"] == "CRASHED"
+    deployed.retry(trial.flow_run)
+    wait_for(run.flows, "the retry")
+    trial.hurry()
+
+    assert deployed.final_state(trial.flow_run)["type"] == "COMPLETED"
+    assert history(run) == UNBROKEN
+    assert len(run.job_ids()) == len(list(run.root.parent.iterdir())) == 1
+    deployed.wait_for_tasks(trial.flow_run, {"element 0": "COMPLETED"})
+    assert_same_training(run, clean)
+
+
+def test_a_requeue_while_the_flow_is_dead(clean, trial, slurm):
+    trial.crawl()
+    run = trial.start(*WITH_REDUCER)
+    run.wait_for_step(CRAWLING)
+    end_flow(run)
+    assert "The flow ended before the run did" in finish(trial.command, 1).stderr
+    slurm.call("scontrol", "requeue", *run.job_ids())
+    run.wait_for_outcome()
+    trial.hurry()
+    wait_for(lambda: not slurm.queue(), "the job to finish")
+
+    assert history(run) == [("interrupted", "requeue", "requeue"), *UNBROKEN]
+    assert "What is left waits for `reprise resume" in trial.shell.reprise("status", run.root).stdout
+    assert trial.shell.json("resume", run.root.name)["reducer"]["attempts"] == 1
+    assert len(run.outcomes()) == 2
+    assert_same_training(run, clean)
+
+
+def test_two_resumes_at_once(clean, trial):
+    trial.crawl()
+    run = trial.start()
+    run.wait_for_step(CRAWLING)
+    trial.shell.reprise("cancel", run.root)
+    trial.finish(code=1)
+    resumes = [trial.shell.start("reprise", "resume", run.root) for _ in range(2)]
+    for each in resumes:
+        finish(each)
+
+    assert run.ledger.generation == 2
+    assert history(run) == [("interrupted", "cancel", "stop"), *UNBROKEN]
+    assert [claim.allocation for claim in run.ledger.all(Claim)] == [0, 1]
+    assert len(run.job_ids()) == 2
+    assert_same_training(run, clean)
+
+
+def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, trial, slurm, deployed):
+    trial.crawl()
+    run = trial.trigger(deployed)
+    run.wait_for_step(CRAWLING)
+    daemon(deployed, "server").kill()
+    try:
+        run.wait_for_step(run.pulse().step + 40)  # Each takes a second, and a worker gives up after 33.
+        assert run.flows()
+    finally:
+        trial.shell.reprise("up")
+    deployed.cancel(trial.flow_run)
+
+    assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
+    wait_for(lambda: not slurm.queue() and not run.flows(), "the job and the flow to end")
+    trial.hurry()
+    trial.shell.reprise("up")
+    deployed.retry(trial.flow_run)
+    assert deployed.final_state(trial.flow_run)["type"] == "COMPLETED"
+    assert history(run) == [("interrupted", "cancel", "stop"), *UNBROKEN]
+    assert_same_training(run, clean)
+
+
+def test_the_worker_is_stopped(clean, trial, deployed):
+    trial.crawl()
+    run = trial.trigger(deployed)
+    run.wait_for_step(CRAWLING)
+    daemon(deployed, "worker").terminate()
+    try:
+        wait_for(lambda: not daemon(deployed, "worker") and not run.flows(), "the worker and the flow to end")
+        keeps_training(run)
+    finally:
+        trial.shell.reprise("up")
+    trial.hurry()
+    trial.shell.reprise("resume", run.root)
+
+    assert history(run) == UNBROKEN
+    assert_same_training(run, clean)

@@ -1,0 +1,78 @@
+"""Faults that a rank inflicts on itself. Each fires once, and leaves a file to show that it did."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+import rank_runtime as rt
+
+CRAWL_FROM_STEP = 14
+
+
+class Faults:
+    """While `folder` holds a file named `crawl`, steps are slow, which leaves a test the time to act."""
+
+    def __init__(self, folder, plan):
+        self.folder, self.plan = Path(folder), plan
+
+    def before_step(self, step):
+        ctx = rt.context()
+        for number, fault in enumerate(self.plan):
+            is_here = (fault.get("element", 0), fault.rank, fault.step) == (ctx.element, ctx.rank, step)
+            fired = self.folder / f"fired-{number}"
+            if is_here and not fired.exists():
+                getattr(self, fault.kind)(lambda fired=fired: fired.write_text(str(time.time())))
+        if step >= CRAWL_FROM_STEP and (self.folder / "crawl").exists():
+            time.sleep(1)
+
+    def kill(self, fire):
+        fire()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def stop(self, fire):
+        fire()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def sleep(self, fire):
+        fire()
+        time.sleep(3600)
+
+    def warn(self, fire):
+        fire()
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    def error(self, fire):
+        fire()
+        raise ValueError("a planted error")
+
+    def kill_in_next_save(self, fire):
+        self._in_next_save(lambda: self.kill(fire))
+
+    def fill_disk_in_next_save(self, fire):
+        def write_to_a_full_disk():
+            fire()
+            Path("/dev/full").write_bytes(b"the rest")
+
+        self._in_next_save(write_to_a_full_disk)
+
+    def truncate_and_kill(self, fire):
+        """The fault must be planned for the step after a checkpoint."""
+        root = Path(rt.context().config.job.metadata.checkpoint_dir).parent
+        while list(root.glob("unfinished-*")) or len(list(root.glob("step-*"))) < 2:
+            time.sleep(0.05)
+        os.truncate(max(root.glob("step-*")) / "rank-000000.pt", 1000)
+        self.kill(fire)
+
+    def _in_next_save(self, act):
+        real_save = torch.save
+
+        def broken_save(_state, file):
+            torch.save = real_save
+            file.write(b"the first half")
+            file.flush()
+            act()
+
+        torch.save = broken_save

@@ -1,0 +1,71 @@
+"""Driving the project in tests/projects/faulty, and comparing its runs."""
+
+import shutil
+
+from tests.support.user import PROJECTS, Run, finish
+
+NUM_STEPS = 200
+WORLD_SIZE = 4
+CRAWLING = 15
+
+
+def planned(*faults):
+    """An override for faults given as (kind, rank, step) or (kind, rank, step, element)."""
+    keys = ("kind", "rank", "step", "element")
+    entries = (
+        ",".join(f"{key}:{value}" for key, value in zip(keys, fault, strict=False)) for fault in faults
+    )
+    return "runner.faults.plan=[" + ",".join(f"{{{entry}}}" for entry in entries) + "]"
+
+
+class Trial:
+    def __init__(self, shell):
+        self.shell = shell
+        self.project = shell.cwd
+        shutil.copytree(PROJECTS / "faulty", self.project, dirs_exist_ok=True)
+        self.control = self.project.parent / "control"
+        self.control.mkdir()
+        self.overrides = [f"runner.faults.folder={self.control}"]
+
+    def start(self, *overrides):
+        self.command = self.shell.start("reprise", "run", "config.yaml", *self.overrides, *overrides)
+        self.run = Run.appearing_in(self.project / "runs")
+        return self.run
+
+    def trigger(self, api, *overrides):
+        """As a deployment, so that Prefect can retry and cancel it."""
+        parameters = {"config": "config.yaml", "overrides": [*self.overrides, *overrides]}
+        self.flow_run = api.trigger(**parameters, project_dir=str(self.project))
+        self.run = Run.appearing_in(self.project / "runs")
+        return self.run
+
+    def crawl(self):
+        (self.control / "crawl").touch()
+
+    def hurry(self):
+        (self.control / "crawl").unlink(missing_ok=True)
+
+    def finish(self, code=0):
+        self.hurry()
+        return finish(self.command, code)
+
+    def has_fired(self, number=0):
+        return (self.control / f"fired-{number}").exists()
+
+
+def assert_same_training(run, clean, element=0, world_size=WORLD_SIZE):
+    import torch
+
+    assert run.ledger.run_state() == "succeeded"
+    for rank in range(world_size):
+        metrics = run.metrics(rank, element)
+        assert [row["step"] for row in metrics] == list(range(NUM_STEPS))
+        assert metrics == clean.metrics(rank)
+        weights = torch.load(run.folder.results / f"model-{element}-{rank}.pt")
+        torch.testing.assert_close(
+            weights, torch.load(clean.folder.results / f"model-0-{rank}.pt"), rtol=0, atol=0
+        )
+
+
+def history(run, element=0):
+    return [(outcome.ending, outcome.cause, outcome.action) for outcome in run.outcomes(element)]

@@ -1,0 +1,66 @@
+"""The Prefect server, through the calls that its UI makes."""
+
+from pathlib import Path
+
+import httpx
+
+from tests.support.waiting import wait_for
+
+FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+
+
+class PrefectApi:
+    def __init__(self, facts):
+        """`facts` is what `reprise up --json` prints."""
+        self.url = facts["api_url"]
+        self.password_file = Path(facts["password_file"])
+        self.password = self.password_file.read_text().strip()
+        self._auth = tuple(self.password.split(":"))
+
+    def request(self, method, path, body=None):
+        response = httpx.request(method, self.url + path, json=body, auth=self._auth, timeout=60)
+        return response.json() if response.raise_for_status().content else None
+
+    def trigger(self, deployment="train/nightly", **parameters):
+        found = self.request("GET", f"/deployments/name/{deployment}")
+        return self.request(
+            "POST", f"/deployments/{found['id']}/create_flow_run", {"parameters": parameters}
+        )["id"]
+
+    def flow_run(self, flow_run_id):
+        return self.request("GET", f"/flow_runs/{flow_run_id}")
+
+    def flow_run_of(self, run):
+        runs = self.request("POST", "/flow_runs/filter", {"sort": "START_TIME_DESC"})
+        return next(each["id"] for each in runs if each["labels"].get("reprise.run_folder") == str(run.root))
+
+    def final_state(self, flow_run_id):
+        wait_for(lambda: self.flow_run(flow_run_id)["state_type"] in FINAL, "the end of the flow run")
+        return self.flow_run(flow_run_id)["state"]
+
+    def _set_state(self, flow_run_id, **state):
+        self.request("POST", f"/flow_runs/{flow_run_id}/set_state", {"state": state, "force": True})
+
+    def retry(self, flow_run_id):
+        self._set_state(flow_run_id, type="SCHEDULED", name="AwaitingRetry")
+
+    def cancel(self, flow_run_id):
+        self._set_state(flow_run_id, type="CANCELLING")
+
+    def tasks(self, flow_run_id):
+        runs = self.request("POST", "/task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run_id]}}})
+        return {each["name"]: each for each in runs}
+
+    def wait_for_tasks(self, flow_run_id, states):
+        def have_arrived():
+            tasks = self.tasks(flow_run_id)
+            return (
+                all(tasks.get(name, {}).get("state_type") == state for name, state in states.items())
+                and tasks
+            )
+
+        return wait_for(have_arrived, f"the tasks {states}", 120)
+
+    def logs(self, flow_run_id):
+        lines = self.request("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run_id]}}})
+        return "\n".join(line["message"] for line in lines)

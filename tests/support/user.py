@@ -1,0 +1,100 @@
+"""Reprise as its user meets it: commands in a shell, and what they leave in a run folder."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from rank_runtime.record.entries import Outcome, Submitted
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.presence import local_process
+from rank_runtime.record.pulse import Pulse, read_pulse
+from rank_runtime.record.rows import read_rows
+from tests.support.waiting import wait_for
+
+REPOSITORY = Path(__file__).parents[2]
+PROJECTS = REPOSITORY / "tests" / "projects"
+
+
+class Shell:
+    def __init__(self, cwd, env, bin_folder=None):
+        self.cwd, self.env = cwd, env
+        self.bin_folder = bin_folder or Path(sys.executable).parent
+
+    def with_(self, cwd=None, **env):
+        return Shell(cwd or self.cwd, self.env | env, self.bin_folder)
+
+    def start(self, program, *arguments):
+        return subprocess.Popen(
+            [self.bin_folder / program, *map(str, arguments)],
+            cwd=self.cwd,
+            env=os.environ | self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def call(self, program, *arguments, code=0):
+        return finish(self.start(program, *arguments), code)
+
+    def reprise(self, *arguments, code=0):
+        return self.call("reprise", *arguments, code=code)
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.reprise(*arguments, "--json", code=code).stdout)
+
+
+def finish(process, code=0):
+    out, err = process.communicate()
+    assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+class Run:
+    def __init__(self, folder):
+        self.folder = RunFolder(Path(folder))
+        self.root = self.folder.root
+
+    @classmethod
+    def appearing_in(cls, run_dir):
+        return cls(wait_for(lambda: next(run_dir.glob("*/run.json"), None), "a run folder").parent)
+
+    @property
+    def ledger(self):
+        return Ledger(self.folder)
+
+    def pulse(self, rank=0, element=0, attempt=None):
+        attempt = self.ledger.num_attempts(element) - 1 if attempt is None else attempt
+        return read_pulse(self.folder.attempt(element, max(0, attempt)).pulse(rank)) or Pulse()
+
+    def wait_for_step(self, step, element=0, attempt=None):
+        def is_there():
+            assert self.ledger.run_state() != "failed", self.outcomes(element) or self.ledger.halt
+            return (self.pulse(0, element, attempt).step or 0) >= step
+
+        wait_for(is_there, f"step {step}")
+
+    def outcomes(self, element=0):
+        return self.ledger.outcomes(element)
+
+    def wait_for_outcome(self, attempt=0, element=0):
+        return wait_for(lambda: self.ledger.get(Outcome, element, attempt), f"the end of attempt {attempt}")
+
+    def job_ids(self):
+        return [each.job_id for each in sorted(self.ledger.all(Submitted), key=lambda each: each.allocation)]
+
+    def flows(self):
+        return {process for path in self.folder.flow_presences() if (process := local_process(path))}
+
+    def metrics(self, rank=0, element=0):
+        return list(read_rows(self.folder.metrics(element, rank)))
+
+    def result(self, name):
+        return json.loads((self.folder.results / name).read_text())
+
+    def log(self, rank=0, element=0, attempt=0):
+        return self.folder.attempt(element, attempt).log(rank).read_text()
