@@ -11,3 +11,13 @@ deployments:
       - cron: "0 2 * * *"
     work_pool:
       name: reprise
+
+  - name: nightly
+    description: Trains the example's latest successful run again, and fails unless it comes out the same.
+    entrypoint: prefect_reprise.reproduce
+    parameters:
+      config: examples/language_model/nightly.yaml
+    schedules:
+      - cron: "0 4 * * *"
+    work_pool:
+      name: reprise

@@ -17,6 +17,7 @@ from prefect.exceptions import PrefectException
 
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.presence import announce
 from tasks import control
 
@@ -55,12 +56,21 @@ def attached(run: RunFolder) -> Iterator[None]:
     presence = run.flow_presence(uuid.uuid4().hex)
     announce(presence)
     run.starting_flow_presence(os.getpid()).unlink(missing_ok=True)
-    is_over = threading.Event()
+    try:
+        with obeying_cancel(run):
+            yield
+    finally:
+        presence.unlink(missing_ok=True)
+
+
+@contextmanager
+def obeying_cancel(run: RunFolder, *, also_of: RunFolder | None = None) -> Iterator[None]:
+    flow_run, is_over = _this_flow_run(), threading.Event()
 
     # A worker that has seen the server go down no longer delivers Cancel.
     def watch_for_cancel() -> None:
         while not is_over.wait(_ASK_EVERY_S):
-            if _is_cancelling(flow_run):
+            if _is_cancelling(flow_run) or (also_of and Ledger(also_of).is_cancelled):
                 control.mark_cancelled(run)
                 return
 
@@ -74,7 +84,6 @@ def attached(run: RunFolder) -> Iterator[None]:
         raise
     finally:
         is_over.set()
-        presence.unlink(missing_ok=True)
 
 
 def cancel_its_run(flow: Any, flow_run: FlowRun, state: Any) -> None:

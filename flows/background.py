@@ -3,6 +3,7 @@
 It is apart from the terminal, so that leaving the terminal costs the run nothing.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -16,12 +17,17 @@ from rank_runtime.record.ledger import leave_note
 
 def main(run: RunFolder) -> None:
     launch = read_yaml(run.launch_info_file)
+    name = re.sub("[{}]", "", f"{run.facts.job_path} {run.facts.run_id}")  # Prefect takes it for a template.
     with connected() as connection:
         if connection.notice:
             leave_note(run, "server", connection.notice, is_warning=False)
-        train.with_options(
-            flow_run_name=f"{run.facts.job_path} {run.facts.run_id}".replace("{", "(").replace("}", ")")
-        )(
+        if run.facts.rerun:
+            from flows.reproduce import reproduce
+
+            named = reproduce.with_options(flow_run_name=name)
+            named(run=run.facts.rerun.original, run_folder=str(run.root), return_state=True)
+            return
+        train.with_options(flow_run_name=name)(
             config=launch["args_cfg_path"],
             overrides=launch["args_override"],
             project_dir=str(Path(run.facts.live_root, run.facts.start_folder)),

@@ -8,11 +8,11 @@ from prefect.states import Cancelled, Completed, Failed
 from flows import steps
 from flows.attachment import attached, cancel_its_run, folder_of_earlier_try
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from tasks import control
 from tasks.plan import Request
-from tasks.report.elements import SNAPSHOT_STEP
+from tasks.report.elements import SNAPSHOT_STEP, element_step
 from tasks.report.status import describe_failure, summarize
 from tasks.steps import call_step, run_step
 
@@ -42,22 +42,23 @@ def train(
     if earlier:
         control.reattach(run)
     with attached(run):
-        carry_out(run)
+        call_step("publish", steps.publish_record, after=carry_out(run), run=run)
     return final_state(Ledger(run))
 
 
-def carry_out(run: RunFolder) -> None:
+def carry_out(run: RunFolder) -> list[str]:
+    """Returns the names of its last steps."""
     opening = steps.open_record.submit(run) if run.facts.record else None
     steps.train_array(run)
     ledger = Ledger(run)
-    last = [element_label(element) for element in run.elements]
+    last = [element_step(run, element) for element in run.elements]
     all_succeeded = all(ledger.state(element) is State.SUCCEEDED for element in run.elements)
     if all_succeeded and run.facts.has_reducer:
         run_step("reduce", steps.reduce, after=last, run=run)
         last = ["reduce"]
     if opening:
         opening.wait()
-    call_step("publish", steps.publish_record, after=last, run=run)
+    return last
 
 
 def final_state(ledger: Ledger) -> Any:

@@ -25,7 +25,7 @@ _bind_to_ours("tasks")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("train",):
+    if name in ("train", "reproduce"):
         return getattr(importlib.import_module(f"flows.{name}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

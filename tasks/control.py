@@ -25,7 +25,8 @@ _CANCEL_PATIENCE_S = 180
 
 def mark_cancelled(run: RunFolder) -> Ledger:
     ledger = Ledger(run)
-    if ledger.run_state() is not State.SUCCEEDED:
+    is_being_judged = run.facts.rerun and not run.facts.rerun.replay and not run.verdict_file.exists()
+    if ledger.run_state() is not State.SUCCEEDED or is_being_judged:
         ledger.add(Cancel(generation=ledger.generation))
     return ledger
 
@@ -50,7 +51,7 @@ def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
     """Let failed and cancelled elements wait again. Finished and running ones are left as they are."""
     ledger = Ledger(run)
     changes = _checked_changes(ledger, overrides)
-    if ledger.run_state() is State.SUCCEEDED:
+    if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
         return
     with suppress(SlurmError):
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.

@@ -66,8 +66,12 @@ def find_run(name: str) -> RunFolder:
     raise BadInput(f"There is no run {name} on this machine. Give a run folder or a run id.")
 
 
-def known_runs(run_dir: Path) -> list[RunFolder]:
-    """Those in `run_dir`, and all others that this user has launched, oldest first."""
-    roots = {path.resolve() for folder in (run_dir, _index()) for path in folder.glob("*")}
-    runs = (RunFolder(root) for root in roots)
+def runs_in(*folders: Path) -> list[RunFolder]:
+    """Oldest first."""
+    runs = (RunFolder(root) for root in {path.resolve() for folder in folders for path in folder.glob("*")})
     return sorted((run for run in runs if run.facts_file.is_file()), key=lambda run: run.facts.created)
+
+
+def known_runs(run_dir: Path) -> list[RunFolder]:
+    """Those in `run_dir`, and all others that this user has launched."""
+    return runs_in(run_dir, _index())

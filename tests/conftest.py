@@ -11,7 +11,7 @@ from tests.support import s3 as s3_server
 from tests.support import slurm as slurm_cluster
 
 _FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "OMP_NUM_THREADS")
-_LOOPBACK_ONLY = {
+LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -48,7 +48,7 @@ def isolation(tmp_path_factory):
             "PREFECT_HOME": home / "prefect",
             "SLURM_CONF": home / "slurm.conf",
         }
-        for name, value in (_LOOPBACK_ONLY | own).items():
+        for name, value in (LOOPBACK_ONLY | own).items():
             patch.setenv(name, str(value))
         yield
 

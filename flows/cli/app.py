@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from flows.cli import inspecting, launching, serving
+from flows.cli import inspecting, launching, serving, verifying
 from flows.cli.output import complain
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.secrets import redact
@@ -23,7 +23,7 @@ app = App(
 )
 _COMMANDS: tuple[Callable[..., int], ...] = (
     *(launching.run, inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
-    *(inspecting.sync, serving.up, serving.down),
+    *(verifying.rerun, verifying.compare, verifying.history, inspecting.sync, serving.up, serving.down),
 )
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)

@@ -1,15 +1,15 @@
 """The commands that need only the run folder and Slurm."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from flows.cli.output import JsonFlag, Output
+from flows.cli.output import CredentialsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
 
-def status(run: str, /, *, as_json: JsonFlag = False) -> int:
+def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonFlag = False) -> int:
     """Show where a run stands.
 
     Parameters
@@ -19,10 +19,16 @@ def status(run: str, /, *, as_json: JsonFlag = False) -> int:
     """
     from flows.cli.tables import elements_table
     from tasks.report import status as report
-    from tasks.runs import find_run
+    from tasks.runs import find_run, look_up_run
 
     output = Output(as_json)
-    summary = report.status(find_run(run))
+    summary: dict[str, Any]
+    if run.startswith("s3://") and not look_up_run(run):
+        from tasks.reruns.records import StoredRecord
+
+        summary = StoredRecord(run, credentials).summary() | {"jobs": [], "unsynced": [], "has_flow": None}
+    else:
+        summary = report.status(find_run(run))
     if as_json:
         output.result(summary)
         return 0
@@ -32,6 +38,8 @@ def status(run: str, /, *, as_json: JsonFlag = False) -> int:
     output.say(f"Run {run_id} of {summary['job_path']}: {summary['state']}\nFolder: {summary['run_dir']}")
     output.say(f"Record: {summary['record'] or 'local only'}")
     output.console.print(elements_table(summary), soft_wrap=False)
+    if summary.get("verdict"):
+        output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
     for job in summary["jobs"]:
         if job["state"] == "PENDING":
             output.say(f"Slurm job {job['job_id']} is queued: {job['reason']}")
@@ -41,7 +49,7 @@ def status(run: str, /, *, as_json: JsonFlag = False) -> int:
         output.say(
             f"Not on S3 yet: {len(unsynced)} file(s), such as {unsynced[0]}. `reprise sync {run_id}` sends them."
         )
-    if summary["state"] in ("pending", "running") and not summary["has_flow"]:
+    if summary["state"] in ("pending", "running") and summary["has_flow"] is False:
         what = "What is left" if summary["needs_resume"] else "Its jobs go on, but whatever needs a new one"
         output.say(f"No flow is watching this run. {what} waits for `reprise resume {run_id}`.")
     return 0

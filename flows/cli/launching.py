@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from flows.cli.output import JsonFlag, Output
+from flows.cli.output import CredentialsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
 
@@ -50,13 +50,20 @@ def run(
     return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
 
 
-def resume(run: str, /, *overrides: str, detach: bool = False, as_json: JsonFlag = False) -> int:
+def resume(
+    run: str,
+    /,
+    *overrides: str,
+    credentials: CredentialsOption = None,
+    detach: bool = False,
+    as_json: JsonFlag = False,
+) -> int:
     """Go on with a run: finished elements are kept, running ones adopted, and the rest started.
 
     Parameters
     ----------
     run
-        A run folder or a run id.
+        A run folder, a run id, or the record's s3:// address, which on another machine starts a new run.
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
     detach
@@ -66,9 +73,15 @@ def resume(run: str, /, *overrides: str, detach: bool = False, as_json: JsonFlag
     from rank_runtime.record.ledger import Ledger
     from tasks import control
     from tasks.report.status import has_live_flow
-    from tasks.runs import find_run
+    from tasks.runs import find_run, look_up_run
 
     output, began = Output(as_json), time.time()
+    if run.startswith("s3://") and not look_up_run(run):
+        from tasks.reruns.offspring import Origin, create_continuation
+
+        folder = create_continuation(Origin(run, overrides, credentials))
+        output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
+        return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
     folder = find_run(run)
     ledger = Ledger(folder)
     is_attended = has_live_flow(folder) and not (ledger.run_state().is_final or ledger.is_cancelled)

@@ -10,6 +10,7 @@ from rich.console import Console
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
 ]
+CredentialsOption = Annotated[str | None, Parameter(help="A JSON file with the keys for an s3:// address.")]
 
 
 class Output:

@@ -5,18 +5,21 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from rich.live import Live
 
 from flows.cli.output import Output, complain
 from flows.cli.tables import elements_table
 from rank_runtime.record.entries import Action, Claim, Entry, Note, Outcome, Submitted
+from rank_runtime.record.files import read_json, unstamped
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import tail
 from rank_runtime.record.presence import record_process
 from tasks import control
 from tasks.report.status import describe_failure, exit_code, has_live_flow, status, summarize
+from tasks.verdict.verdict import Answer, Verdict, describe, exit_code_of
 
 _TICK_S = 0.1
 _REDRAW_EVERY_S = 0.5
@@ -149,8 +152,21 @@ def _conclude(ledger: Ledger, output: Output) -> int:
         )
     if state is not State.SUCCEEDED:
         output.say(f"{again} goes on from where it stands.")
+    if run.facts.rerun:
+        return _conclude_rerun(ledger, summary, output)
     output.result(summary)
     return exit_code(ledger)
+
+
+def _conclude_rerun(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:
+    has_verdict = ledger.run.verdict_file.exists() and not ledger.is_cancelled
+    verdict = Verdict(Answer.UNVERIFIABLE, "the rerun was cut off before its verdict").as_json()
+    if has_verdict:
+        verdict = unstamped(read_json(ledger.run.verdict_file), ledger.run.verdict_file)
+    output.say(describe(verdict))
+    output.result(summary | verdict)
+    has_failed = not has_verdict or (summary["state"] != "succeeded" and not verdict["first_divergence"])
+    return max(exit_code(ledger), 1) if has_failed else exit_code_of(verdict)
 
 
 def _show_what_the_reducer_said(ledger: Ledger, output: Output) -> None:

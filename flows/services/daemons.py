@@ -69,7 +69,7 @@ class Daemon:
         """Returns whether it was running."""
         if not (process := local_process(self._presence)):
             return False
-        process.terminate()
+        os.killpg(process.pid, signal.SIGTERM)
         deadline = time.monotonic() + _STOP_PATIENCE_S
         while self.is_running and time.monotonic() < deadline:
             time.sleep(0.1)

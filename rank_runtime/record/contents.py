@@ -41,7 +41,7 @@ def results(run: RunFolder) -> list[Path]:
 def launch_files(run: RunFolder) -> list[Path]:
     """Those that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
-    return [*files, run.facts_file]
+    return [*files, *_regular([*run.ready_made.values(), run.facts_file])]
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:
@@ -52,6 +52,7 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
         checkpoints.runner,
         *([preemption] if preemption else []),
         run.metrics(element, 0).parent,
+        run.fingerprints(element, 0).parent,
         run.element_logs(element),
     ]
     found = [path for folder in folders for path in files_under(folder)]
@@ -62,7 +63,7 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
 
 def all_files(run: RunFolder) -> list[Path]:
     of_elements = (path for element in run.elements_and_reducer for path in element_files(run, element))
-    return [*launch_files(run), *of_elements, *results(run)]
+    return [*launch_files(run), *of_elements, *results(run), *_regular([run.verdict_file])]
 
 
 def _regular(paths: Iterable[Path]) -> Iterator[Path]:

@@ -5,7 +5,7 @@ import socket
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rank_runtime.record.files import read_json, read_yaml, stamped, unstamped, write_json
 
@@ -19,6 +19,27 @@ def element_label(element: int) -> str:
 
 def _element_folder(element: int) -> str:
     return "reducer" if element == REDUCER else f"element-{element:06}"
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """What a run plays again, and how much of it."""
+
+    original: str
+    """A folder or an address."""
+    original_id: str
+    first_step: int = 0
+    end_step: int | None = None
+    tolerance: float | None = None
+    locate: bool = False
+    replay: int | None = None
+    """Numbers the replays that `locate` makes. Those have the next two set."""
+    only_element: int | None = None
+    trace_from: int | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.first_step > 0 or self.end_step is not None
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,18 @@ class RunFacts:
     """Where ranks start, relative to the snapshot."""
     input_links: dict[str, str]
     """For each relative input: its place relative to the snapshot, and the real path."""
+    root: str
+    """Where the folder was made."""
+    digests: dict[str, str]
+    """Of the other files that exist before anything is queued."""
+    parent: str | None = None
+    """The address of the run that this one goes on with."""
+    rerun: Rerun | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        rerun = fields.pop("rerun")
+        return cls(**fields, rerun=rerun and Rerun(**rerun))
 
 
 @dataclass(frozen=True)
@@ -127,6 +160,13 @@ class RunFolder:
         self.git_diff_file = root / "git_diff.txt"
         self.code = root / "code"
         self.code_archive = root / "code.tar.gz"
+        self.ready_made = {
+            "codebase.zip": root / "codebase.zip",
+            "code.tar.gz": root / "ready_made_code.tar.gz",
+        }
+        self.verdict_file = root / "verdict.json"
+        self.original = root / "original"
+        self.replays = root / "replays"
         self.ledger = root / "ledger"
         self.logs = root / "logs"
         self.flow_log = self.logs / "flow.log"
@@ -152,7 +192,7 @@ class RunFolder:
 
     @cached_property
     def facts(self) -> RunFacts:
-        return RunFacts(**unstamped(read_json(self.facts_file), self.facts_file))
+        return RunFacts.from_json(unstamped(read_json(self.facts_file), self.facts_file))
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -161,6 +201,8 @@ class RunFolder:
 
     @property
     def elements(self) -> range:
+        if self.facts.rerun and (only := self.facts.rerun.only_element) is not None:
+            return range(only, only + 1)
         return range(self.facts.num_elements)
 
     @property
@@ -204,6 +246,9 @@ class RunFolder:
 
     def metrics(self, element: int, rank: int) -> Path:
         return self.root / "metrics" / _element_folder(element) / f"rank-{rank:06}.jsonl"
+
+    def fingerprints(self, element: int, rank: int) -> Path:
+        return self.root / "fingerprints" / _element_folder(element) / f"rank-{rank:06}.jsonl"
 
     def finished_marker(self, element: int) -> Path:
         """Exists only in the S3 copy, where it follows the last of the element's files."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from rank_runtime.record.files import from_yaml, read_yaml, to_yaml
+from rank_runtime.record.files import from_yaml, read_json, read_yaml, to_yaml
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.store import NoSuchObject, Store, job_url
 
@@ -28,6 +28,9 @@ def entry_of(ledger: Ledger) -> HistoryEntry:
         "timestamp": datetime.fromtimestamp(run.facts.created, UTC).isoformat(timespec="microseconds"),
         "reproduce_dir": run.facts.record or str(run.root),
         "state": str(ledger.run_state()),
+        "parent": run.facts.parent,
+        "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
+        "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
     }
 
 

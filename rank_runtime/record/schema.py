@@ -118,6 +118,8 @@ class Scheduler(Section):
     max_parallel: PositiveInt | None = None
     distributed_init_method: Annotated[Literal["tcp", "file"], AnyCase] = "tcp"
     rank_prefix: Texts = []
+    warm: bool = True
+    preload: Texts = []
     slurm: Slurm = Slurm()
     reducer: dict[str, Any] = {}
 
@@ -157,6 +159,7 @@ class Store(Section):
 
 class Verify(Section):
     ignore: Texts = []
+    every_steps: PositiveInt = 100
 
 
 class Telemetry(Section):

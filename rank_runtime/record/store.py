@@ -20,6 +20,7 @@ _CREDENTIAL_KEYS = {
 }
 _DIGEST = "xxh3-128"
 _READ_WHOLE_BELOW = 64 << 20
+_RETRY_DELAYS_S = (0.2, 1.0, 2.0)
 RUNS_FOLDER = "job_runs"
 
 
@@ -53,6 +54,12 @@ def _split(url: str) -> dict[str, str]:
     return {"Bucket": bucket, "Key": key}
 
 
+def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
+    """In place of boto3's own retries, which draw their delays from `random` and so would change the training."""
+    may_pass = response is None or response[0].status_code in (408, 429, 500, 502, 503, 504)
+    return _RETRY_DELAYS_S[attempts - 1] if may_pass and attempts <= len(_RETRY_DELAYS_S) else None
+
+
 class Store:
     """Safe to share between threads. Every failure is a StoreError that names the address."""
 
@@ -65,7 +72,7 @@ class Store:
         config = Config(
             connect_timeout=5,
             read_timeout=30,
-            retries={"mode": "standard", "total_max_attempts": 3},
+            retries={"mode": "standard", "total_max_attempts": 1},
             max_pool_connections=32,
             # Some stores refuse boto3's default checksums, and others write them into the object.
             request_checksum_calculation="when_required",
@@ -75,6 +82,7 @@ class Store:
             session = boto3.Session(**settings)
             self.has_credentials = session.get_credentials() is not None
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
+        self._client.meta.events.register("needs-retry.s3", _delay_before_retry)
 
     def put_bytes(self, url: str, content: bytes) -> str:
         digest = digest_of(content)

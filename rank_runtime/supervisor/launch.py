@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,8 +16,6 @@ from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm.network import is_loopback
 from rank_runtime.supervisor import working_folder
-
-RANK_COMMAND = [sys.executable, "-P", "-u", "-m", "rank_runtime.training"]
 
 
 @contextmanager
@@ -55,7 +52,8 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
         "LOCAL_WORLD_SIZE": ranks_per_node,
     }
     return {
-        "argv": [*shape.rank_prefix, *RANK_COMMAND, str(run.root), str(claim.element), str(claim.attempt)],
+        "prefix": shape.rank_prefix,
+        "arguments": [str(run.root), str(claim.element), str(claim.attempt)],
         "cwd": str(cwd),
         "env": {name: str(value) for name, value in env.items()},
         "logs": str(folder.logs),

@@ -5,113 +5,24 @@ as JSON lines on standard input and events leave on standard output. `srun` carr
 to guard, and the end of the input means that the supervisor is gone.
 """
 
-import ctypes
 import json
 import os
 import selectors
 import signal
 import socket
-import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from rank_runtime import signals
 from rank_runtime.record.farewell import read_farewell
-from rank_runtime.record.folder import AttemptFolder
-from rank_runtime.record.pulse import Pulse, read_pulse
-from rank_runtime.record.secrets import StreamRedactor, secret_values
+from rank_runtime.record.pulse import Pulse
+from rank_runtime.supervisor import warmth
+from rank_runtime.supervisor.rank_process import RANK_MODULE, RankProcess
 
-_PR_SET_PDEATHSIG = 1
 _PULSE_EVERY_S = 0.25
 _HEARTBEAT_EVERY_S = 1.0
-
-
-def _prepare_child() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # The mask survives exec, so a signal during the rank's imports waits for its handlers.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*signals.INTERRUPTING, signals.DUMP_STACKS})
-
-
-class RankProcess:
-    def __init__(self, order: dict[str, Any], rank: int, local_rank: int) -> None:
-        self.rank = rank
-        self.folder = AttemptFolder(Path(order["logs"]), Path(order["scratch"]))
-        self.was_killed = False
-        place = {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": rank // order["ranks_per_node"]}
-        env = {**os.environ, **order["env"], **{name: str(value) for name, value in place.items()}}
-        self._redactor = StreamRedactor(secret_values(env))
-        self._log = self.folder.log(rank).open("ab", buffering=0)
-        self.output, into_output = os.pipe()
-        os.set_blocking(self.output, False)
-        try:
-            self.process = subprocess.Popen(
-                order["argv"],
-                cwd=order["cwd"],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=into_output,
-                stderr=into_output,
-                process_group=0,
-                preexec_fn=_prepare_child,
-            )
-        finally:
-            os.close(into_output)
-
-    def copy_output(self) -> bool:
-        """Move what the rank has printed into its log. False once nothing more can come."""
-        try:
-            piece = os.read(self.output, 1 << 20)
-        except BlockingIOError:
-            return True
-        self._write(piece)
-        return bool(piece)
-
-    def _write(self, piece: bytes) -> None:
-        with suppress(OSError):  # A full disk costs lines of the log, not the training.
-            self._log.write(self._redactor.feed(piece))
-
-    def pulse(self) -> Pulse:
-        return read_pulse(self.folder.pulse(self.rank)) or Pulse()
-
-    def pid(self) -> int:
-        """The rank's own, which `rank_prefix` may have put below the process that was started."""
-        pid = self.pulse().pid
-        with suppress(OSError):
-            if pid and os.getpgid(pid) == self.process.pid:
-                return pid
-        return self.process.pid
-
-    def send(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.pid(), number)
-
-    def dump_stacks(self) -> bool:
-        """Returns whether the process had been stopped."""
-        was_stopped = False
-        with suppress(psutil.Error):
-            was_stopped = psutil.Process(self.pid()).status() == psutil.STATUS_STOPPED
-        self.send(signals.DUMP_STACKS)
-        self.send(signal.SIGCONT)
-        return was_stopped
-
-    def kill(self) -> None:
-        self.was_killed = self.process.poll() is None
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-
-    def close(self) -> None:
-        self.copy_output()
-        self._write(b"")
-        self._log.close()
-        os.close(self.output)
-        with suppress(OSError):
-            if not self.folder.stack(self.rank).stat().st_size:
-                self.folder.stack(self.rank).unlink()
 
 
 class Slot:
@@ -119,7 +30,8 @@ class Slot:
         self._rank = rank
         self._local_rank = local_rank
         self._child: RankProcess | None = None
-        self._selector = selectors.DefaultSelector()
+        self._warmth: warmth.Warmth | None = None
+        self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
         self._unread = b""
         self._last_told = Pulse()
         self._last_told_at = 0.0
@@ -129,8 +41,10 @@ class Slot:
         signal.set_wakeup_fd(into_caught)
         for number in (*signals.INTERRUPTING, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
         self._selector.register(caught, selectors.EVENT_READ, lambda: self._pass_on(os.read(caught, 64)))
         self._selector.register(0, selectors.EVENT_READ, self._read_orders)
+        self._warmth = warmth.warm_up()
         try:
             while True:
                 for key, _ in self._selector.select(_PULSE_EVERY_S if self._child else None):
@@ -141,6 +55,11 @@ class Slot:
             # The element may be claimed again at once, and two attempts must never overlap.
             if self._child:
                 self._child.kill()
+        finally:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(caught)
+            os.close(into_caught)
 
     def _tell(self, event: str, **facts: Any) -> None:
         # srun keeps a line whole only up to 1024 bytes. Long texts travel in files.
@@ -165,8 +84,9 @@ class Slot:
 
     def _start(self, order: dict[str, Any]) -> None:
         self._last_told = Pulse()
+        is_warm = self._warmth is not None and self._warmth.suits(order)
         try:
-            self._child = RankProcess(order, self._rank, self._local_rank)
+            self._child = RankProcess(order, self._rank, self._local_rank, is_warm=is_warm)
         except OSError as error:
             self._tell("exit", code=127, host=_host(), time=time.time(), problem=str(error)[:500])
             return
@@ -181,7 +101,7 @@ class Slot:
             self._tell("signal", number=number)
 
     def _look_after(self, child: RankProcess) -> None:
-        code = child.process.poll()
+        code = child.exit_code()
         waited_s = time.monotonic() - self._last_told_at
         if code is None and waited_s < _PULSE_EVERY_S:
             return
@@ -218,8 +138,18 @@ def _host() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
+    place = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
+    rank, local_rank = map(int, place)
+    warmth.restart_with_the_ranks_variables(rank, local_rank)
+    try:
+        Slot(rank, local_rank).serve()
+        os._exit(0)  # Unloading torch takes a second.
+    except warmth.BecomeRank as fork:
+        arguments = fork.arguments
+    warmth.run_rank(RANK_MODULE, arguments)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        Slot(int(sys.argv[1]), int(sys.argv[1])).serve()
-    else:
-        Slot(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_LOCALID"])).serve()
+    main()

@@ -9,18 +9,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-SLOT_COMMAND = [sys.executable, "-P", "-m", "rank_runtime.supervisor.slot"]
+SLOT_COMMAND = [sys.executable, "-P", "-u", "-m", "rank_runtime.supervisor.slot"]
 
 
 class Slots:
     """`commands` is one `srun` for all the slots, or one command for each."""
 
-    def __init__(self, commands: Sequence[Sequence[str]], num_slots: int) -> None:
+    def __init__(self, commands: Sequence[Sequence[str]], num_slots: int, variables: dict[str, str]) -> None:
         self.num_slots = num_slots
         self.are_lost = False
         self._processes = [
             # A session of their own keeps a signal to the supervisor's group from srun, which would kill them.
-            subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+            subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | variables,
+                start_new_session=True,
+            )
             for argv in commands
         ]
         self._selector = selectors.DefaultSelector()

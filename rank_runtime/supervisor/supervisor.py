@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,7 +21,7 @@ from rank_runtime.record.entries import (
 )
 from rank_runtime.record.folder import REDUCER, element_label
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.supervisor import working_folder
+from rank_runtime.supervisor import warmth, working_folder
 from rank_runtime.supervisor.interruption import Interruption
 from rank_runtime.supervisor.launch import reserved_port, start_order
 from rank_runtime.supervisor.outcomes import close_claim
@@ -129,8 +130,6 @@ class Supervisor:
         return outcome.action
 
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
-        if self._slots is None:
-            self._slots = Slots(self._site.slot_commands(self._shape), self._shape.world_size)
         address = self._site.first_node_address()
         with reserved_port(address) as port:
             try:
@@ -139,10 +138,18 @@ class Supervisor:
                 )
             except (OSError, OmegaConfBaseException) as error:
                 return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
+            self._slots = self._slots or self._open_slots(order)
             self._slots.order("start", **order)
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
             hang_timeout_s = current_job(self._ledger).recovery.hang_timeout_s
             return Watch(self._slots, folder, self._interruption, hang_timeout_s).until_the_end()
+
+    def _open_slots(self, first_order: dict[str, Any]) -> Slots:
+        shape = self._shape
+        stores = ["boto3"] if self._ledger.run.facts.record else []
+        is_warm = shape.warm and not shape.rank_prefix
+        request = warmth.request_for(first_order, [*stores, *shape.preload]) if is_warm else {}
+        return Slots(self._site.slot_commands(shape), shape.world_size, request)
 
     def _give_up_allocation(self) -> bool:
         self._close_slots()

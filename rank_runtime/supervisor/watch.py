@@ -14,6 +14,7 @@ from rank_runtime.supervisor.slots import Slots
 _TICK_S = 0.2
 _CULPRIT_WAIT_S = 5
 _STACK_WAIT_S = 1
+_LAST_ROWS_WAIT_S = 2
 _SLOT_ANSWER_S = 60
 
 
@@ -36,6 +37,8 @@ class Watch:
         stall = self._inspect() if self._is_stalled() and not self._is_doomed() else None
         if not stall:
             self._wait_until(self._knows_the_culprit, _CULPRIT_WAIT_S)
+        if self._interruption.signal:
+            self._wait_until(lambda: False, _LAST_ROWS_WAIT_S)
         self._slots.order("kill")
         self._wait_until(lambda: False, _SLOT_ANSWER_S)
         return self._conclude(stall)

@@ -1,5 +1,6 @@
 """What a rank records about where it ran."""
 
+import gc
 import os
 import platform
 import re
@@ -24,6 +25,7 @@ def describe_rank(context: Context) -> dict[str, Any]:
         "attempt": context.attempt,
         "host": socket.gethostname(),
         "node": os.environ.get("SLURMD_NODENAME", socket.gethostname()),
+        "is_warm": gc.get_freeze_count() > 0,
         "device": str(context.device),
         "world_size": context.world_size,
         "backend": str(dist.get_backend()),

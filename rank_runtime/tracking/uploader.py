@@ -33,12 +33,17 @@ def uploading(run: RunFolder, store: JobStore | None, element: int, rank: int) -
 
     def keep_sending() -> None:
         try_to(lambda: mirror.send([run.cluster_env(element, rank)]))
-        sent_point, sent_at = "", time.monotonic()
+        sent_point, due = "", time.monotonic() + _SEND_EVERY_S
         while rank == 0 and not is_over.wait(_LOOK_EVERY_S):
             point = run.checkpoints(element).resume_point()
-            if point != sent_point or time.monotonic() - sent_at > _SEND_EVERY_S:
+            if point != sent_point or time.monotonic() > due:
+                began = time.monotonic()
                 try_to(lambda: mirror.send_element(element))
-                sent_point, sent_at = point, time.monotonic()
+                # Logs and metrics are sent whole, so the longer they take, the more rarely they go.
+                sent_point, due = (
+                    point,
+                    time.monotonic() + max(_SEND_EVERY_S, 10 * (time.monotonic() - began)),
+                )
 
     thread = threading.Thread(target=keep_sending, name="reprise-upload", daemon=True)
     thread.start()

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class EndOfWindow(BaseException):
+    """A rerun of some steps has done them. What follows the loop belongs to a whole run only."""
+
+
 class Loop:
     def __init__(self, rank: "Rank") -> None:
         self._rank = rank
@@ -26,7 +30,8 @@ class Loop:
         self._every_steps = rank.recovery.checkpoint_every_steps
         self._every_s = rank.recovery.checkpoint_every_s or math.inf
         self._meetings: Meetings | None = None
-        self.step = 0
+        self.step = self._first_step = 0
+        self.has_ended = False
         self._position: dict[str, Any] = {}
         self._stop_called_at: int | None = None
         self._leave_at: int | None = None
@@ -61,12 +66,16 @@ class Loop:
         self._checkpoints = rank.open_checkpoints(self._exchange)
         if self._checkpoints and (saved := self._checkpoints.restore()):
             self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
-        rank.begin_at(self.step)
+        self._first_step = self.step
+        if rank.evidence:
+            rank.evidence.begin_at(self.step)
         rank.heart.pulse.num_steps = num_steps
         self._saved_at_time = time.monotonic()
         self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step)
         try:
             yield
+            if rank.rerun and rank.rerun.is_partial:
+                raise EndOfWindow
         finally:
             meetings, self._meetings = self._meetings, None
             meetings.close()
@@ -81,13 +90,25 @@ class Loop:
         assert self._meetings is not None
         self._rank.heart.pulse.step = self.step
         self._rank.heart.beat()
-        is_due = self._meetings.is_due(self.step)
+        is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
-        if is_due or is_periodic or is_last or self.step == self._leave_at:
-            return self._meet(is_periodic=is_periodic, is_last=is_last)
-        return True
+        meets = self._meetings.is_due(self.step) or is_periodic or is_last or self.step == self._leave_at
+        wants_save, is_signalled = self._meet(is_last=is_last) if meets else (False, False)
+        self.has_ended = is_last or self.step == self._leave_at
+        if evidence := self._rank.evidence:
+            if self.step > self._first_step:
+                evidence.after_step(self.step - 1, is_last=self.has_ended)
+            evidence.before_step(self.step)
+        if self.has_ended or is_periodic or wants_save:
+            self._save()
+        if self.has_ended or is_signalled:
+            self._wait_for_save()
+        if is_signalled and not self.has_ended:
+            raise Interrupted
+        return not self.has_ended
 
-    def _meet(self, *, is_periodic: bool, is_last: bool) -> bool:
+    def _meet(self, *, is_last: bool) -> tuple[bool, bool]:
+        """Returns whether any rank wants to save, and whether any was signalled."""
         self._wait_for_save()  # It uses the same group.
         is_signalled = self._rank.interruption.signal is not None
         votes = self._exchange.gather([self._stop_called_at, self._wants_to_save(), is_signalled, is_last])
@@ -98,14 +119,7 @@ class Loop:
                 "Every rank needs the same number of steps or batches."
             )
         self._settle_stop(stops)
-        is_over = is_last or self.step == self._leave_at
-        if is_over or is_periodic or any(wishes):
-            self._save()
-        if is_over or any(signalled):
-            self._wait_for_save()
-        if any(signalled) and not is_over:
-            raise Interrupted
-        return not is_over
+        return any(wishes), any(signalled)
 
     def _settle_stop(self, stops: tuple[int | None, ...]) -> None:
         # Whether this meeting comes one or two boundaries after the call is a matter of timing.

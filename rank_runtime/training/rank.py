@@ -13,14 +13,14 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.schema import Recovery
+from rank_runtime.record.schema import Job
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.metrics import frozen_metric
-from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.context import Context
+from rank_runtime.training.evidence import Evidence
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.interruption import Interruption
 from rank_runtime.training.loop import Loop
@@ -43,19 +43,29 @@ class Rank:
         self,
         context: Context,
         home: Home | None,
-        recovery: Recovery,
+        job: Job,
         heart: Heart,
         interruption: Interruption,
     ) -> None:
         self.context = context
-        self.recovery = recovery
+        self.recovery = job.recovery
         self.heart = heart
         self.interruption = interruption
         self.tracked = Tracked(context.device)
         self.loop: Loop | None = None
         self._home = home
         self._checkpoints: Checkpoints | None = None
-        self._metrics = RowWriter(home.run.metrics(home.element, context.rank)) if home else None
+        self.rerun = home.run.facts.rerun if home else None
+        self.evidence: Evidence | None = None
+        if home:
+            self.evidence = Evidence(
+                home.run,
+                home.element,
+                context.rank,
+                tracked=self.tracked,
+                device=context.device,
+                every_steps=job.verify.every_steps,
+            )
         Rank.current = self
 
     def new_loop(self) -> Loop:
@@ -78,13 +88,9 @@ class Rank:
                 device=self.context.device,
                 exchange=exchange,
                 keep=self.recovery.keep,
-                flush_rows=self.flush_rows,
+                flush_rows=self.flush_evidence,
             )
         return self._checkpoints
-
-    def begin_at(self, step: int) -> None:
-        if self._metrics:
-            self._metrics.begin_at(step)
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
         frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
@@ -93,20 +99,23 @@ class Rank:
         elif step is not None:
             step = self.heart.pulse.step = int(step)
             self.heart.write()
-            self.begin_at(step)
-        if self._metrics:
-            self._metrics.add({"step": step, "values": frozen})
+            if self.evidence:
+                self.evidence.begin_at(step)
+        if self.evidence:
+            self.evidence.add_values(step, frozen)
 
-    def flush_rows(self) -> None:
-        if self._metrics:
-            self._metrics.flush()
+    def flush_evidence(self) -> None:
+        if self.evidence:
+            self.evidence.flush()
 
     def finish(self) -> None:
         """After the user's code has succeeded."""
+        assert self.evidence is not None
         if self._checkpoints:
             self._checkpoints.wait()
-        if self._metrics:
-            self._metrics.close()
+        if not (self.loop and self.loop.has_ended):
+            self.evidence.add_final_tensors()
+        self.evidence.close()
 
 
 def current_rank() -> Rank:
@@ -136,4 +145,4 @@ def _outside_reprise() -> Rank:
         store=None,
     )
     heart = Heart(None)
-    return Rank(context, None, Recovery(), heart, Interruption(heart))
+    return Rank(context, None, Job(run_name="standalone"), heart, Interruption(heart))

@@ -1,7 +1,9 @@
 """Building the user's runner or reducer, and calling it."""
 
+import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import hydra.utils
@@ -40,6 +42,10 @@ def call_runner(rank: Rank, home: Home) -> None:
             getattr(runner, method)()
         finally:
             rank.interruption.unwind_on(tuple)
+            with suppress(
+                OSError
+            ):  # Code that saves by itself may go on from a step that is not written yet.
+                rank.flush_evidence()
     except Interrupted:
         if rank.context.rank == 0 and hasattr(runner, "save_state"):
             _save_state(runner, checkpoints, home.attempt)
@@ -53,11 +59,11 @@ def _build(node: DictConfig, key: str) -> Any:
         cause: BaseException = error
         while cause.__cause__ and _is_hydras(cause):
             cause = cause.__cause__
-        if not str(error).startswith("Error locating target"):
-            raise cause from cause.__cause__
+        target = re.match(r"Error locating target '(.*?)'", str(error))
         missing = getattr(cause, "name", None)
-        if isinstance(cause, AttributeError | ModuleNotFoundError) and f"{missing}" in str(error):
-            raise BadInput(f"{key}: {str(error).split(',')[0]}: {cause}") from None
+        is_a_part_of_it = target and missing and f".{missing}." in f".{target[1]}."
+        if target and is_a_part_of_it and isinstance(cause, AttributeError | ModuleNotFoundError):
+            raise BadInput(f"{key}: _target_ {target[1]} was not found: there is no {missing}.") from None
         raise cause from cause.__cause__
 
 

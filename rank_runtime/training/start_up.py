@@ -17,6 +17,7 @@ from rank_runtime.training import process_group
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, agree_on_run
 from rank_runtime.training.interruption import Interrupted, Interruption
+from rank_runtime.training.loop import EndOfWindow
 from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.training.rank import Home, Rank
 from rank_runtime.training.runner import call_runner
@@ -46,7 +47,7 @@ def live(home: Home, heart: Heart, interruption: Interruption) -> None:
         config=_bound(stored_config),
         store=JobStore.of(run, job.store.credentials),
     )
-    rank = Rank(context, home, job.recovery, heart, interruption)
+    rank = Rank(context, home, job, heart, interruption)
     write_yaml(run.cluster_env(home.element, place.rank), describe_rank(context))
     with uploading(run, context.store, home.element, place.rank):
         seed_everything(job.seed)
@@ -60,6 +61,8 @@ def live(home: Home, heart: Heart, interruption: Interruption) -> None:
 def _call(rank: Rank, home: Home) -> None:
     try:
         call_runner(rank, home)
+    except EndOfWindow:
+        pass
     except SystemExit as request:
         if request.code:
             raise

@@ -21,6 +21,12 @@ def check_target_keys(config: dict[str, Any]) -> None:
 def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
     extra = config["job"]["env"].get("PYTHONPATH", "").split(":")
     folders = [*roots, *(roots[0] / entry for entry in extra if entry)]
+    for module in config["job"]["scheduler"]["preload"]:
+        if _holds(roots, module.partition(".")[0]):
+            raise BadInput(
+                f"job.scheduler.preload names {module}, which is in your project and must come from each "
+                "element's own copy. Preload only installed libraries."
+            )
     for key, target in dotted(config):
         is_target = key.endswith("._target_") and isinstance(target, str) and "${" not in target
         if is_target and (missing := _missing_module(target, folders)):

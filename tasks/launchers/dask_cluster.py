@@ -1,7 +1,7 @@
 """The `dask` launcher: allocations as the jobs of a dask-jobqueue `SLURMCluster`."""
 
 import asyncio
-import shutil
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +17,7 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect_dask.client import PrefectDaskClient
 
 from rank_runtime.record.entries import Allocation
-from rank_runtime.record.files import write_json
+from rank_runtime.record.files import write_atomically, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm import commands
@@ -112,11 +112,13 @@ def _address_facing_nodes() -> str:
 
 @contextmanager
 def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
-    host, security = _address_facing_nodes(), Security.temporary()
+    host = _address_facing_nodes()
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(DASK_SETTINGS))
-        keys = tempfile.mkdtemp(prefix="keys-", dir=run.private)
-        stack.callback(shutil.rmtree, keys, ignore_errors=True)
+        tls = _write_keys(
+            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keys-", dir=run.private)))
+        )
         cluster = stack.enter_context(
             SLURMCluster(
                 job_cls=AllocationJob,
@@ -124,21 +126,23 @@ def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
                 cores=1,
                 memory="1GB",
                 processes=1,
-                security=security,
-                shared_temp_directory=keys,
-                silence_logs="critical",
+                security=Security(require_encryption=True, **tls),
                 scheduler_options={"host": host, "dashboard": False, "dashboard_address": f"{LOOPBACK}:0"},
             )
         )
         cluster.loop.add_callback(cluster.scheduler.http_server.stop)
         client = stack.enter_context(PrefectDaskClient(cluster, set_as_default=False))
         api_url = stack.enter_context(url_for_nodes(get_current_settings().api, host))
-        _leave_contact(run.dask_contact, cluster)
+        # Not in the batch script, so that a job which is requeued finds the flow that is alive then.
+        write_json(run.dask_contact, {"scheduler": cluster.scheduler_address, "tls": tls}, mode=0o600)
         yield DaskLauncher(run, cluster, client, api_url)
 
 
-def _leave_contact(path: Path, cluster: SLURMCluster) -> None:
-    # Not in the batch script, so that a job which is requeued finds the flow that is alive then.
-    tls = cluster.new_spec["options"]["security"].get_tls_config_for_role("worker")
-    files = {"tls_ca_file": tls["ca_file"], "tls_worker_cert": tls["cert"], "tls_worker_key": tls["key"]}
-    write_json(path, {"scheduler": cluster.scheduler_address, "tls": files}, mode=0o600)
+def _write_keys(folder: Path) -> dict[str, Any]:
+    """Returns Security's arguments. One key, made for this flow, serves every role."""
+    made = Security.temporary().get_tls_config_for_role("worker")
+    for kind in ("cert", "key"):
+        write_atomically(folder / kind, made[kind], mode=0o600)
+    roles = ("client", "scheduler", "worker")
+    files = {f"tls_{role}_{kind}": str(folder / kind) for role in roles for kind in ("cert", "key")}
+    return {"tls_ca_file": str(folder / "cert"), **files}

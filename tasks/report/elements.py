@@ -27,6 +27,11 @@ _MAX_LINES_A_TICK = 20
 _PAGE = 200
 
 
+def element_step(run: RunFolder, element: int) -> str:
+    replay = run.facts.rerun and run.facts.rerun.replay
+    return element_label(element) + (f", replay {replay}" if replay else "")
+
+
 class ElementLog:
     """Passes rank 0's output and each attempt's outcome to the current task's log."""
 
@@ -91,23 +96,25 @@ def train_element(ledger: Ledger, element: int, allocation: int | None, stop: th
 def _report(ledger: Ledger, element: int, allocation: int | None, stop: threading.Event) -> bool:
     """Returns whether that was the last word on the element."""
     parameters = {"ledger": ledger, "element": element, "allocation": allocation, "stop": stop}
-    return run_step(element_label(element), train_element, after=[SNAPSHOT_STEP], **parameters).is_final()
+    return run_step(
+        element_step(ledger.run, element), train_element, after=[SNAPSHOT_STEP], **parameters
+    ).is_final()
 
 
-def completed_in_prefect(elements: Iterable[int]) -> set[int]:
+def completed_in_prefect(run: RunFolder, elements: Iterable[int]) -> set[int]:
     """Only spares repeats. Prefect hears of states late, so this says nothing about progress."""
-    by_id = {step_id(element_label(element)): element for element in elements}
+    by_id = {step_id(element_step(run, element)): element for element in elements}
     ids, completed = iter(by_id), set()
     with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
         while page := list(islice(ids, _PAGE)):
             runs = client.read_task_runs(task_run_filter=TaskRunFilter(id=TaskRunFilterId(any_=page)))
-            completed |= {by_id[run.id] for run in runs if run.state and run.state.is_completed()}
+            completed |= {by_id[each.id] for each in runs if each.state and each.state.is_completed()}
     return completed
 
 
 def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
     left = [element for element in ledger.run.elements if element not in reported]
-    for element in sorted(set(left) - completed_in_prefect(left)):
+    for element in sorted(set(left) - completed_in_prefect(ledger.run, left)):
         _report(ledger, element, None, threading.Event())
 
 
@@ -115,7 +122,7 @@ def follow_allocation(run: RunFolder, allocation: int, stop: threading.Event) ->
     """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
     ledger = Ledger(run)
     taken = (claim.element for claim in ledger.all(Claim) if claim.allocation == allocation)
-    reported = completed_in_prefect(element for element in taken if ledger.state(element) is State.SUCCEEDED)
+    reported = completed_in_prefect(run, [each for each in taken if ledger.state(each) is State.SUCCEEDED])
     handled = {ledger.last_claim(element) for element in reported}
     while True:
         is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)

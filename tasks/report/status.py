@@ -7,6 +7,7 @@ from typing import Any
 from rank_runtime.errors import BadInput
 from rank_runtime.record import mirror
 from rank_runtime.record.entries import Ending, Failure, Note, Submitted
+from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.presence import is_present
@@ -68,6 +69,9 @@ def summarize(ledger: Ledger) -> dict[str, Any]:
         "job_path": run.facts.job_path,
         "state": str(state),
         "record": run.facts.record,
+        "parent": run.facts.parent,
+        "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
+        "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
         "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
         "elements": [element_summary(ledger, element) for element in run.elements],
         "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
@@ -92,7 +96,11 @@ def status(run: RunFolder) -> dict[str, Any]:
     for claim in ledger.open_claims():
         job = (jobs or {}).get(claim.allocation)
         if claim.allocation in lost or (job and job.state == "PENDING"):
-            row = summary["reducer"] if claim.element == REDUCER else summary["elements"][claim.element]
+            row = (
+                summary["reducer"]
+                if claim.element == REDUCER
+                else summary["elements"][run.elements.index(claim.element)]
+            )
             row["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
     is_over, has_flow = ledger.run_state().is_final, has_live_flow(run)
     needs_resume = not is_over and not has_flow and jobs == {}

@@ -2,13 +2,15 @@
 
 import os
 import platform
+import shutil
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from rank_runtime.record import environment
-from rank_runtime.record.files import stamped, write_atomically, write_yaml
+from rank_runtime.record.contents import launch_files, name_in_record
+from rank_runtime.record.files import digest_of_file, stamped, write_atomically, write_yaml
 from rank_runtime.record.folder import RunFacts, RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
@@ -32,6 +34,9 @@ def create_run(plan: Plan) -> RunFolder:
         inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
         pack(run.code, run.code_archive)
         _warn_if_large(run)
+        for name, kept in run.ready_made.items():
+            if (plan.tree / name).is_file() and not git.work_tree(plan.tree):
+                shutil.copyfile(plan.tree / name, kept)
         facts = git.read_facts(plan.tree)
         write_atomically(run.git_diff_file, facts.diff)
         seal_run(
@@ -87,8 +92,10 @@ def seal_run(
             user=user_name(),
             mode=job.scheduler.mode,
             num_elements=job.scheduler.num_array_jobs,
-            has_reducer="reducer" in config,
+            has_reducer="reducer" in config and not (facts.get("rerun") and facts["rerun"].is_partial),
             record=record,
+            root=str(run.root),
+            digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},
             commit=git_facts.commit,
             **facts,
         )

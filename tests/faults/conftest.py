@@ -14,7 +14,7 @@ def trial(slurm, shell):
 
 @pytest.fixture(scope="session")
 def clean(services, cluster, tmp_path_factory):
-    """The run to which nothing happened. The first test process that needs it makes it for all."""
+    """The run to which nothing happened, on cold ranks. The first test process that needs it makes it for all."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "clean" / "project"
     folder.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def clean(services, cluster, tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "runs").exists():
             trial = Trial(services.with_(cwd=folder, **cluster.env))
-            trial.start("job.recovery.checkpoint_every_steps=null")
+            trial.start("job.recovery.checkpoint_every_steps=null", "job.scheduler.warm=false")
             trial.finish()
     run = Run.appearing_in(folder / "runs")
     assert len(run.outcomes()) == 1

@@ -131,5 +131,5 @@ def test_ctrl_c_on_a_local_run_saves_and_says_how_to_resume(shell):
     assert run.folder.checkpoints(0).steps()[-1] == run.pulse().step
     assert "keeps its config" in shell.reprise("resume", run.root, "job.seed=1", code=2).stderr
     assert shell.json("resume", run.root, "job.recovery.keep=1")["state"] == "succeeded"
-    assert run.folder.checkpoints(0).steps() == [200]
-    assert [row["step"] for row in run.metrics()] == list(range(200))
+    assert run.folder.checkpoints(0).steps() == [90]
+    assert [row["step"] for row in run.metrics()] == list(range(90))

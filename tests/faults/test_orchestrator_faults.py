@@ -1,5 +1,6 @@
 """Losing the flow, the worker, the server or Dask never stops the training."""
 
+import os
 import signal
 
 import psutil
@@ -22,7 +23,7 @@ def end_flow(run, number=signal.SIGKILL):
 
 
 def keeps_training(run):
-    run.wait_for_step(run.pulse().step + 3)
+    run.wait_for_step(run.pulse().step + 2)
 
 
 def daemon(deployed, name):
@@ -105,7 +106,7 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     run.wait_for_step(CRAWLING)
     daemon(deployed, "server").kill()
     try:
-        run.wait_for_step(run.pulse().step + 40)  # Each takes a second, and a worker gives up after 33.
+        run.wait_for_step(run.pulse().step + 25)  # Each takes 1.5 s, and a worker gives up after 33.
         assert run.flows()
     finally:
         trial.shell.reprise("up")
@@ -125,7 +126,7 @@ def test_the_worker_is_stopped(clean, trial, deployed):
     trial.crawl()
     run = trial.trigger(deployed)
     run.wait_for_step(CRAWLING)
-    daemon(deployed, "worker").terminate()
+    os.killpg(daemon(deployed, "worker").pid, signal.SIGTERM)
     try:
         wait_for(lambda: not daemon(deployed, "worker") and not run.flows(), "the worker and the flow to end")
         keeps_training(run)

@@ -1,101 +1,128 @@
-"""4 ranks on 2 nodes. Whatever happens to one of them, the result is that of the clean run."""
+"""4 ranks on 2 nodes. Whatever happens to one of them, the result is that of the clean run.
 
-import os
+The rows are the elements of one run, so that they share the time that it takes to start.
+"""
+
 import signal
 
-import psutil
 import pytest
 
-from tests.support.faulty import WORLD_SIZE, assert_same_training, history, planned
+from rank_runtime.record.entries import Note, Started
+from rank_runtime.record.files import read_yaml
+from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training, history, planned
 from tests.support.waiting import wait_for
 
-RESTARTED = [("crashed", "none", "restart"), ("succeeded", "none", "finish")]
-REQUEUED = [("interrupted", "none", "requeue"), ("succeeded", "none", "finish")]
+pytestmark = pytest.mark.xdist_group("rank faults")
+FINISHED = ("succeeded", "none", "finish")
+RESTARTED = [("crashed", "none", "restart"), FINISHED]
+REQUEUED = [("interrupted", "none", "requeue"), FINISHED]
+ROWS = {
+    "start-up": [],
+    "kill": [("kill", 3, 33)],
+    "kill in save": [("kill_in_next_save", 0, 25)],
+    "truncate": [("truncate_and_kill", 1, 21)],
+    "full disk": [("fill_disk_in_next_save", 2, 25), ("kill", 0, 35)],
+    "sleep": [("sleep", 2, 33)],
+    "stop": [("stop", 1, 33)],
+    "one signal": [("warn", 2, 13)],
+}
+FAULTS = [(*fault, element) for element, faults in enumerate(ROWS.values()) for fault in faults]
 
 
-def test_a_killed_rank(clean, trial):
-    run = trial.start(planned(("kill", 3, 53)))
-    said = trial.finish().stdout
+@pytest.fixture(scope="module")
+def trial(services, cluster, tmp_path_factory):
+    trial = Trial(services.with_(cwd=tmp_path_factory.mktemp("rank-faults") / "project", **cluster.env))
+    array = [f"job.scheduler.num_array_jobs={len(ROWS)}", "job.scheduler.max_parallel=1"]
+    run = trial.start(*array, planned(*FAULTS), "job.recovery.hang_timeout_s=15")
 
-    assert trial.has_fired()
-    assert history(run) == RESTARTED
-    assert "rank 3 on n2 at step 53: killed by SIGKILL" in said
-    assert len(run.job_ids()) == 1
-    assert_same_training(run, clean)
+    def importing_slots():
+        processes = cluster.processes(*run.job_ids()) if run.job_ids() else []
+        slots = [each for each in processes if each.info["environ"].get("RANK") == "1"]
+        return [each for each in slots if any("torch" in library.path for library in each.memory_maps())]
 
-
-def test_a_rank_killed_in_the_middle_of_a_checkpoint(clean, trial):
-    run = trial.start(planned(("kill_in_next_save", 0, 25)))
-    trial.finish()
-
-    assert trial.has_fired()
-    assert history(run) == RESTARTED
-    assert run.outcomes()[0].resume_point == "step-000000020"
-    assert not run.folder.checkpoints(0).all_unfinished()
-    assert_same_training(run, clean)
+    wait_for(importing_slots, "a slot to be importing torch")[0].send_signal(signal.SIGUSR2)
+    assert run.pulse().step is None
+    trial.said = trial.finish().stdout
+    return trial
 
 
-def test_a_truncated_checkpoint(clean, trial):
-    run = trial.start(planned(("truncate_and_kill", 1, 21)))
-    said = trial.finish().stdout
+@pytest.fixture
+def row(trial, clean):
+    """Checks what all rows have in common, and returns the row's element."""
 
-    assert trial.has_fired()
-    assert "the checkpoint of step 20 was set aside: rank-000000.pt" in said
-    assert history(run) == RESTARTED
-    assert_same_training(run, clean)
+    def check(name, expected_history):
+        element = list(ROWS).index(name)
+        assert all(trial.has_fired(number) for number, fault in enumerate(FAULTS) if fault[-1] == element)
+        assert history(trial.run, element) == expected_history
+        assert_same_training(trial.run, clean, element)
+        return element
 
-
-def test_a_full_disk_during_a_save(clean, trial):
-    run = trial.start(planned(("fill_disk_in_next_save", 2, 25), ("kill", 0, 35)))
-    said = trial.finish().stdout
-
-    assert trial.has_fired(0)
-    assert "the checkpoint of step 30 failed, and training goes on: rank 2: [Errno 28] No space left" in said
-    assert run.outcomes()[0].failure.step == 35
-    assert run.outcomes()[0].resume_point == "step-000000020"
-    assert_same_training(run, clean)
+    return check
 
 
-def test_a_signal_to_one_rank_only(clean, trial, slurm):
-    trial.crawl()
-    run = trial.start(planned(("warn", 2, 16)), "job.recovery.checkpoint_every_steps=null")
-    run.wait_for_outcome()
-    steps = {run.pulse(rank, attempt=0).step for rank in range(WORLD_SIZE)}
-    assert run.folder.checkpoints(0).steps() == [*steps]
-    trial.finish()
-
-    assert trial.has_fired()
-    assert history(run) == REQUEUED
-    assert slurm.job(*run.job_ids())["Restarts"] == "1"
-    assert_same_training(run, clean)
+def test_a_signal_during_start_up(row, trial):
+    assert trial.run.outcomes(row("start-up", REQUEUED))[0].resume_point == ""
 
 
-def test_a_signal_during_start_up(clean, trial):
-    run = trial.start()
-    pid = wait_for(lambda: run.pulse(rank=1).pid, "rank 1 to be importing")
-    slot = psutil.Process(pid).parent()
-    os.kill(pid, signal.SIGUSR2)
-    slot.send_signal(signal.SIGUSR2)
-    assert run.pulse(rank=1).step is None
-    trial.finish()
+def test_a_killed_rank(row, trial):
+    element = row("kill", RESTARTED)
 
-    assert history(run) == REQUEUED
-    assert_same_training(run, clean)
+    assert f"element {element} will restart: rank 3 on n2 at step 33: killed by SIGKILL" in trial.said
+
+
+def test_a_rank_killed_in_the_middle_of_a_checkpoint(row, trial):
+    element = row("kill in save", RESTARTED)
+
+    assert trial.run.outcomes(element)[0].resume_point == "step-000000020"
+    assert sorted(path.name for path in trial.run.folder.checkpoints(element).root.iterdir()) == [
+        "runner",
+        "step-000000080",
+        "step-000000090",
+    ]
+
+
+def test_a_truncated_checkpoint(row, trial):
+    element = row("truncate", RESTARTED)
+
+    assert f"element {element}: the checkpoint of step 20 was set aside: rank-000000.pt" in trial.said
+
+
+def test_a_full_disk_during_a_save(row, trial):
+    element = row("full disk", RESTARTED)
+
+    (note,) = [note.text for note in trial.run.ledger.all(Note) if "No space left" in note.text]
+    assert note.startswith(
+        f"element {element}: the checkpoint of step 30 failed, and training goes on: rank 2"
+    )
+    crash = trial.run.outcomes(element)[0]
+    assert (crash.failure.step, crash.resume_point) == (35, "step-000000020")
 
 
 @pytest.mark.parametrize(
-    ("kind", "rank", "words"), [("sleep", 2, "stalled"), ("stop", 1, "was stopped by a signal")]
+    ("name", "rank", "words"), [("sleep", 2, "stalled"), ("stop", 1, "was stopped by a signal")]
 )
-def test_a_stalled_rank(clean, trial, kind, rank, words):
-    run = trial.start(planned((kind, rank, 33)), "job.recovery.hang_timeout_s=20")
-    trial.finish()
+def test_a_stalled_rank(row, trial, name, rank, words):
+    element = row(name, [("stalled", "none", "restart"), FINISHED])
 
-    assert trial.has_fired()
-    assert history(run) == [("stalled", "none", "restart"), ("succeeded", "none", "finish")]
-    failure = run.outcomes()[0].failure
+    failure = trial.run.outcomes(element)[0].failure
     assert (failure.rank, failure.step) == (rank, 33)
     assert failure.message.startswith(words)
-    stacks = [run.folder.attempt(0, 0).stack(each).read_text() for each in range(WORLD_SIZE)]
+    stacks = [trial.run.folder.attempt(element, 0).stack(each).read_text() for each in range(WORLD_SIZE)]
     assert all("trainer.py" in stack for stack in stacks)
     assert ["faults.py" in stack for stack in stacks] == [each == rank for each in range(WORLD_SIZE)]
-    assert_same_training(run, clean)
+
+
+def test_a_signal_to_one_rank_only(row, trial):
+    element = row("one signal", REQUEUED)
+
+    (step,) = {trial.run.pulse(rank, element, attempt=0).step for rank in range(WORLD_SIZE)}
+    assert trial.run.outcomes(element)[0].resume_point == f"step-{step:09}"
+
+
+def test_crashes_stay_in_the_allocation_and_each_signal_costs_one_requeue(trial):
+    assert len(trial.run.job_ids()) == 1
+    assert [started.restart for started in trial.run.ledger.all(Started)] == [0, 1, 2]
+
+
+def test_these_ranks_were_warm_and_the_clean_runs_cold(trial, clean):
+    assert [read_yaml(run.folder.cluster_env(0, 3))["is_warm"] for run in (trial.run, clean)] == [True, False]

@@ -6,7 +6,7 @@ import shutil
 import psutil
 
 from rank_runtime.record.entries import Started
-from tests.support.faulty import CRAWLING, assert_same_training, history
+from tests.support.faulty import CRAWLING, assert_same_training, history, planned
 from tests.support.waiting import wait_for
 
 NO_RESTARTS = "job.recovery.max_restarts=0"
@@ -59,8 +59,8 @@ def test_preemption_by_a_higher_partition(clean, trial, slurm):
 
 def test_scontrol_requeue(clean, trial, slurm):
     trial.crawl()
-    run = trial.start(NO_RESTARTS)
-    run.wait_for_step(CRAWLING)
+    run = trial.start(NO_RESTARTS, planned(("outlast_the_signal", 1, CRAWLING)))
+    wait_for(trial.has_fired, "the long step")
     slurm.call("scontrol", "requeue", *run.job_ids())
     run.wait_for_outcome()
     trial.finish()

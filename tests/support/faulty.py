@@ -4,9 +4,9 @@ import shutil
 
 from tests.support.user import PROJECTS, Run, finish
 
-NUM_STEPS = 200
+NUM_STEPS = 90
 WORLD_SIZE = 4
-CRAWLING = 15
+CRAWLING = 12
 
 
 def planned(*faults):
@@ -24,7 +24,7 @@ class Trial:
         self.project = shell.cwd
         shutil.copytree(PROJECTS / "faulty", self.project, dirs_exist_ok=True)
         self.control = self.project.parent / "control"
-        self.control.mkdir()
+        self.control.mkdir(exist_ok=True)
         self.overrides = [f"runner.faults.folder={self.control}"]
 
     def start(self, *overrides):
@@ -53,14 +53,18 @@ class Trial:
         return (self.control / f"fired-{number}").exists()
 
 
-def assert_same_training(run, clean, element=0, world_size=WORLD_SIZE):
+def assert_same_training(run, clean, element=0, world_size=WORLD_SIZE, num_steps=NUM_STEPS):
     import torch
 
     assert run.ledger.run_state() == "succeeded"
     for rank in range(world_size):
         metrics = run.metrics(rank, element)
-        assert [row["step"] for row in metrics] == list(range(NUM_STEPS))
+        assert [row["step"] for row in metrics] == list(range(num_steps))
         assert metrics == clean.metrics(rank)
+        assert (
+            run.folder.fingerprints(element, rank).read_text()
+            == clean.folder.fingerprints(0, rank).read_text()
+        )
         weights = torch.load(run.folder.results / f"model-{element}-{rank}.pt")
         torch.testing.assert_close(
             weights, torch.load(clean.folder.results / f"model-0-{rank}.pt"), rtol=0, atol=0

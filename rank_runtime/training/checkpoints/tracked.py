@@ -53,9 +53,11 @@ class Tracked:
                 found += (parameter for group in each.param_groups for parameter in group["params"])
         return list(dict.fromkeys(found))
 
+    def root_modules(self) -> dict[str, torch.nn.Module]:
+        return {name: each for name, each in self._objects.items() if isinstance(each, torch.nn.Module)}
+
     def _modules(self) -> list[torch.nn.Module]:
-        roots = (each for each in self._objects.values() if isinstance(each, torch.nn.Module))
-        return [module for root in roots for module in root.modules()]
+        return [module for root in self.root_modules().values() for module in root.modules()]
 
     def capture(self) -> dict[str, Any]:
         """Refers to the live tensors."""

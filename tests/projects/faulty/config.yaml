@@ -13,3 +13,4 @@ runner:
     _target_: faults.Faults
     folder: ???
     plan: []
+    crawl_in: [0]

@@ -9,14 +9,14 @@ import torch
 
 import rank_runtime as rt
 
-CRAWL_FROM_STEP = 14
+CRAWL_FROM_STEP = 11
 
 
 class Faults:
     """While `folder` holds a file named `crawl`, steps are slow, which leaves a test the time to act."""
 
-    def __init__(self, folder, plan):
-        self.folder, self.plan = Path(folder), plan
+    def __init__(self, folder, plan, crawl_in):
+        self.folder, self.plan, self.crawl_in = Path(folder), plan, crawl_in
 
     def before_step(self, step):
         ctx = rt.context()
@@ -25,8 +25,8 @@ class Faults:
             fired = self.folder / f"fired-{number}"
             if is_here and not fired.exists():
                 getattr(self, fault.kind)(lambda fired=fired: fired.write_text(str(time.time())))
-        if step >= CRAWL_FROM_STEP and (self.folder / "crawl").exists():
-            time.sleep(1)
+        if step >= CRAWL_FROM_STEP and ctx.element in self.crawl_in and (self.folder / "crawl").exists():
+            time.sleep(1.5)
 
     def kill(self, fire):
         fire()
@@ -43,6 +43,14 @@ class Faults:
     def warn(self, fire):
         fire()
         os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(1)  # So that the steps which are left cannot outrun the ranks' agreement.
+
+    def outlast_the_signal(self, fire):
+        """A step that goes on for ten seconds after Slurm has begun to end the job."""
+        fire()
+        while "RUNNING" in os.popen("squeue -h -j $SLURM_JOB_ID -o %T").read():
+            time.sleep(0.5)
+        time.sleep(10)
 
     def error(self, fire):
         fire()

@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import rank_runtime as rt
 
-BATCHES_AN_EPOCH = 50
-NUM_EPOCHS = 4
+BATCHES_AN_EPOCH = 30
 ACCUMULATE = 3
 
 
@@ -26,8 +25,8 @@ class Noisy(Dataset):
 
 
 class Trainer:
-    def __init__(self, faults):
-        self.faults = faults
+    def __init__(self, faults, num_epochs=3):
+        self.faults, self.num_epochs = faults, num_epochs
 
     def run(self):
         ctx = rt.context()
@@ -48,7 +47,7 @@ class Trainer:
         rt.track(model=model, optimizer=optimizer, schedule=schedule, scaler=scaler)
         state = rt.state(total=0.0)
 
-        for _, step, (points, targets) in rt.batches(loader, epochs=NUM_EPOCHS):
+        for _, step, (points, targets) in rt.batches(loader, epochs=self.num_epochs):
             self.faults.before_step(step)
             loss = (ddp(points.to(ctx.device)).squeeze(1) - targets.to(ctx.device)).square().mean()
             scaler.scale(loss * (1 + random.random() + np.random.rand())).backward()

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS ?= 3
+
+.PHONY: demo test quick lint format lock services
+
+demo: .venv/ready
+	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
+
+test: .venv/ready services
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
+
+quick: .venv/ready
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+services:
+	tests/install-services
+
+lock: .venv/ready
+	$(BIN)/pip freeze --exclude-editable | sed 's/^\(torch==[^+]*\)+.*/\1/' > constraints.txt
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,286 @@
+"""One training run of 4 ranks on 2 nodes suffers many random faults, and must equal a run that suffered none.
+
+    python -m benchmarks.chaos [--faults 100] [--seed 0]
+
+It needs what the tests need, and prints the table of docs/faults.md.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from rank_runtime.record.entries import Note
+from rank_runtime.record.files import write_atomically
+from rank_runtime.record.presence import local_process
+from tests.conftest import LOOPBACK_ONLY
+from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training
+from tests.support.slurm import Slurm
+from tests.support.user import Run, Shell, finish
+from tests.support.waiting import wait_for
+
+HANG_TIMEOUT_S = 5
+STEPS_A_FAULT = 24
+STEPS_AN_EPOCH = 30
+WRAPPER = """#!/bin/bash
+[[ -e {flag} ]] || exec {real} "$@"
+{before}
+echo "Socket timed out on send/recv operation" >&2
+exit 1
+"""
+
+
+class Chaos:
+    """Each fault is a method that returns the moment at which it struck."""
+
+    def __init__(self, trial: Trial, slurm: Slurm, choices: random.Random) -> None:
+        self.trial, self.slurm, self.choices = trial, slurm, choices
+        self.run: Run = trial.run
+        self.control: Path = trial.control
+
+    def timeline(self) -> list[tuple[float, int, int]]:
+        path = self.control / "timeline"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def wait_for_steps(self, count: int) -> None:
+        target = len(self.timeline()) + count
+        wait_for(lambda: len(self.timeline()) >= target, "more steps")
+
+    def in_a_rank(self, kind: str) -> float:
+        fired = self.control / "fired"
+        fired.unlink(missing_ok=True)
+        write_atomically(self.control / f"order-{self.choices.randrange(WORLD_SIZE)}", kind)
+        return float(wait_for(lambda: fired.exists() and fired.read_text(), kind))
+
+    def at_once(self, act: Callable[[], object]) -> float:
+        struck = time.time()
+        act()
+        return struck
+
+    @property
+    def job(self) -> str:
+        return self.run.job_ids()[-1]
+
+    def resume(self) -> None:
+        self.trial.shell.reprise("resume", self.run.root, "--detach")
+
+    def requeue(self) -> float:
+        return self.at_once(lambda: self.slurm.call("scontrol", "requeue", self.job))
+
+    def warn_of_time_limit(self) -> float:
+        return self.at_once(lambda: self.slurm.call("scancel", "--signal=USR2", self.job))
+
+    def preempt(self) -> float:
+        struck, urgent = time.time(), self.slurm.occupy("urgent")
+        wait_for(lambda: self.slurm.queue()[urgent] == "RUNNING", "the urgent job")
+        self.slurm.call("scancel", urgent)
+        return struck
+
+    def signal_during_start_up(self) -> float:
+        attempt = self.run.ledger.num_attempts(0)
+        self.requeue()
+        wait_for(lambda: self.run.ledger.num_attempts(0) > attempt, "the next start")
+        slots = wait_for(
+            lambda: [each for each in self.slurm.processes(self.job) if "RANK" in each.info["environ"]],
+            "slots",
+        )
+        return self.at_once(lambda: slots[0].send_signal(signal.SIGUSR2))
+
+    def kill_node(self) -> float:
+        node = self.choices.choice(
+            self.slurm.call("scontrol", "show", "hostnames", self.slurm.job(self.job)["NodeList"]).split()
+        )
+        struck = self.at_once(lambda: self.slurm.kill_node(node))
+        self.slurm.revive_node(node)
+        return struck
+
+    def kill_dask_worker(self) -> float:
+        def workers() -> list:
+            return [
+                each for each in self.slurm.processes(self.job) if "prefect_reprise" in each.cmdline()[:4]
+            ]
+
+        if not workers():  # It has left with an earlier flow. A new start brings another.
+            attempt = self.timeline()[-1][1]
+            self.requeue()
+            wait_for(lambda: self.timeline()[-1][1] > attempt, "the next attempt")
+        return self.at_once(workers()[0].kill)
+
+    def end_flows(self, number: int) -> float:
+        struck = self.at_once(lambda: [flow.send_signal(number) for flow in self.run.flows()])
+        wait_for(lambda: not self.run.flows(), "the flow to end")
+        return struck
+
+    def end_flow_and_resume(self, number: int) -> float:
+        struck = self.end_flows(number)
+        self.resume()
+        return struck
+
+    def requeue_without_flow(self) -> float:
+        self.end_flows(signal.SIGKILL)
+        attempt, struck = self.timeline()[-1][1], self.requeue()
+        wait_for(lambda: self.timeline()[-1][1] > attempt, "the next attempt")
+        self.resume()
+        return struck
+
+    def kill_server(self) -> float:
+        (presence,) = Path(os.environ["REPRISE_HOME"]).glob("services/*/server.json")
+        struck = self.at_once(local_process(presence).kill)
+        self.wait_for_steps(20)
+        self.end_flow_and_resume(signal.SIGKILL)  # The next flow starts the server again.
+        return struck
+
+    def cancel(self) -> float:
+        struck = self.at_once(lambda: self.trial.shell.reprise("cancel", self.run.root))
+        wait_for(lambda: not self.run.flows(), "the flow to end")
+        return struck
+
+    def resume_twice(self) -> float:
+        struck = self.cancel()
+        for each in [
+            self.trial.shell.start("reprise", "resume", self.run.root, "--detach") for _ in range(2)
+        ]:
+            finish(each)
+        return struck
+
+    def time_out_sbatch(self) -> float:
+        struck = self.cancel()
+        (self.control / "break-sbatch").touch()
+        self.resume()
+        (self.control / "break-sbatch").unlink()
+        return struck
+
+    def fail_squeue(self) -> float:
+        struck = self.at_once((self.control / "break-squeue").touch)
+        self.wait_for_steps(20)
+        (self.control / "break-squeue").unlink()
+        return struck
+
+
+# For each fault: how to cause it, whether it ends an attempt, and its weight in the draw.
+FAULTS: dict[str, tuple[Callable[[Chaos], float], bool, int]] = {
+    "SIGKILL of a rank": (lambda chaos: chaos.in_a_rank("kill"), True, 30),
+    "SIGKILL in the middle of a checkpoint": (lambda chaos: chaos.in_a_rank("kill_in_next_save"), True, 20),
+    "truncated checkpoint, then SIGKILL": (lambda chaos: chaos.in_a_rank("truncate_and_kill"), True, 15),
+    "full disk during a save": (lambda chaos: chaos.in_a_rank("fill_disk_in_next_save"), False, 15),
+    "sleeping rank": (lambda chaos: chaos.in_a_rank("sleep"), True, 6),
+    "SIGSTOPped rank": (lambda chaos: chaos.in_a_rank("stop"), True, 6),
+    "signal to one rank": (lambda chaos: chaos.in_a_rank("warn"), True, 1),
+    "signal during start-up": (Chaos.signal_during_start_up, True, 0),
+    "preemption": (Chaos.preempt, True, 1),
+    "the time limit's warning": (Chaos.warn_of_time_limit, True, 1),
+    "`scontrol requeue`": (Chaos.requeue, True, 1),
+    "dead node": (Chaos.kill_node, True, 1),
+    "killed Dask worker": (Chaos.kill_dask_worker, False, 0),
+    "SIGTERM of the flow": (lambda chaos: chaos.end_flow_and_resume(signal.SIGTERM), False, 1),
+    "SIGKILL of the flow": (lambda chaos: chaos.end_flow_and_resume(signal.SIGKILL), False, 1),
+    "requeue while the flow is dead": (Chaos.requeue_without_flow, True, 0),
+    "Prefect server down": (Chaos.kill_server, False, 0),
+    "cancel, then two `resume`s at once": (Chaos.resume_twice, True, 0),
+    "cancel, then `sbatch` times out on `resume`": (Chaos.time_out_sbatch, True, 0),
+    "`squeue` failing": (Chaos.fail_squeue, False, 1),
+}
+
+
+def measure(chaos: Chaos, name: str) -> tuple[float | None, float | None, int]:
+    """Seconds until the fault is recorded, seconds until the next step begins, and steps that were run again."""
+    strike, ends_attempt, _ = FAULTS[name]
+    _, attempt, _ = chaos.timeline()[-1]
+    struck = strike(chaos)
+    if not ends_attempt:
+        chaos.wait_for_steps(2)
+        notes = (
+            note.time - struck
+            for note in chaos.run.ledger.all(Note)
+            if note.time > struck and note.is_warning
+        )
+        return min(notes, default=None), None, 0
+    wait_for(lambda: chaos.timeline()[-1][1] > attempt, "the next attempt")
+    last = max(row for row in chaos.timeline() if row[1] == attempt)
+    first = min(row for row in chaos.timeline() if row[1] > attempt)
+    recorded = min(outcome.time for outcome in chaos.run.outcomes() if outcome.time > struck)
+    return recorded - struck, first[0] - struck, last[2] + 1 - first[2]
+
+
+def start(folder: Path, slurm: Slurm, num_steps: int, *, crawls: bool) -> Trial:
+    trial = Trial(
+        Shell(folder / "project", slurm.env | {"PATH": f"{folder}/control/bin:{os.environ['PATH']}"})
+    )
+    shutil.copy(Path(__file__).with_name("chaos_faults.py"), trial.project)
+    for command, before in (("sbatch", f'{shutil.which("sbatch")} "$@"'), ("squeue", "")):
+        script = WRAPPER.format(
+            flag=trial.control / f"break-{command}", real=shutil.which(command), before=before
+        )
+        write_atomically(trial.control / "bin" / command, script, mode=0o755)
+    if crawls:
+        trial.crawl()
+    recovery = f"job.recovery={{max_restarts:9999,keep:3,hang_timeout_s:{HANG_TIMEOUT_S}}}"
+    size = f"+runner.num_epochs={num_steps // STEPS_AN_EPOCH}"
+    trial.start("runner.faults._target_=chaos_faults.OrderedFaults", recovery, size, "--detach")
+    finish(trial.command)
+    return trial
+
+
+def suffer(folder: Path, slurm: Slurm, num_faults: int, seed: int) -> None:
+    choices = random.Random(seed)
+    weights = [weight for _, _, weight in FAULTS.values()]
+    names = [*FAULTS, *choices.choices(list(FAULTS), weights, k=max(0, num_faults - len(FAULTS)))]
+    choices.shuffle(names)
+    num_steps = len(names) * STEPS_A_FAULT // STEPS_AN_EPOCH * STEPS_AN_EPOCH
+    chaos = Chaos(start(folder / "hurt", slurm, num_steps, crawls=True), slurm, choices)
+    measured = defaultdict(list)
+    furthest = 30
+    for number, name in enumerate(names):
+        # Beyond the last fault's step, since a fault that repeats at one step rightly ends the run.
+        wait_for(lambda past=furthest: chaos.timeline() and chaos.timeline()[-1][2] > past, "progress")
+        chaos.wait_for_steps(choices.randrange(1, 5))
+        measured[name].append(measure(chaos, name))
+        furthest = max(step for _, _, step in chaos.timeline()) + 1
+        print(number, name, measured[name][-1], flush=True)
+    chaos.trial.hurry()
+    clean = start(folder / "clean", slurm, num_steps, crawls=False).run
+    wait_for(lambda: not chaos.run.flows() and not clean.flows(), "both runs to end", 900)
+    assert_same_training(chaos.run, clean, num_steps=num_steps)
+
+    print(f"\n{len(names)} faults, {len(chaos.run.outcomes())} attempts, {num_steps} steps: identical\n")
+    print("| fault | times | detected, s | next step, s | steps lost | result |\n" + "| --- " * 6 + "|")
+    for name in FAULTS:
+        detected, resumed, lost = (
+            [each for each in column if each is not None] for column in zip(*measured[name], strict=True)
+        )
+        seconds = [f"{statistics.median(column):.1f}" if column else "-" for column in (detected, resumed)]
+        span = f"{min(lost)} to {max(lost)}" if min(lost) < max(lost) else lost[0]
+        print(f"| {name} | {len(lost)} | {seconds[0]} | {seconds[1]} | {span} | identical |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"Working in {folder}, which is kept if anything goes wrong.", flush=True)
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        del os.environ[name]
+    os.environ.update(LOOPBACK_ONLY, REPRISE_HOME=f"{folder}/home", PREFECT_HOME=f"{folder}/prefect")
+    (folder / "slurm").mkdir()
+    slurm = Slurm(folder / "slurm")
+    try:
+        slurm.start()
+        suffer(folder, slurm, arguments.faults, arguments.seed)
+    finally:
+        slurm.stop()
+        Shell(folder, {}).reprise("down")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

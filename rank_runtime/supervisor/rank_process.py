@@ -1,0 +1,123 @@
+"""One rank, as its slot sees it. Whether it was forked warm or started cold makes no difference after `start`."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from rank_runtime import signals
+from rank_runtime.record.folder import AttemptFolder
+from rank_runtime.record.pulse import Pulse, read_pulse
+from rank_runtime.record.secrets import StreamRedactor, secret_values
+from rank_runtime.supervisor.warmth import BecomeRank, place_variables
+
+RANK_MODULE = "rank_runtime.training"
+CANNOT_START = 127
+_PR_SET_PDEATHSIG = 1
+_HELD_BACK = {*signals.INTERRUPTING, signals.DUMP_STACKS}
+
+
+class RankProcess:
+    def __init__(self, order: dict[str, Any], rank: int, local_rank: int, *, is_warm: bool) -> None:
+        self.rank = rank
+        self.folder = AttemptFolder(Path(order["logs"]), Path(order["scratch"]))
+        self.was_killed = False
+        self._code: int | None = None
+        env = {**order["env"], **place_variables(rank, local_rank, order["ranks_per_node"])}
+        self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
+        self._log = self.folder.log(rank).open("ab", buffering=0)
+        self.output, into_output = os.pipe()
+        os.set_blocking(self.output, False)
+        # The mask survives fork and exec, so a signal during the rank's start-up waits for its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._become_rank(order, env, into_output, is_warm=is_warm)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_BACK)
+        with suppress(OSError):  # The child does the same, and either may be first.
+            os.setpgid(self._pid, self._pid)
+        os.close(into_output)
+
+    def _become_rank(
+        self, order: dict[str, Any], env: dict[str, str], output: int, *, is_warm: bool
+    ) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            for source, standard in ((nothing, 0), (output, 1), (output, 2)):
+                os.dup2(source, standard)
+            for descriptor in (nothing, output, self.output):
+                os.close(descriptor)
+            self._log.close()
+            os.chdir(order["cwd"])
+            os.environ.update(env)
+            if is_warm:
+                raise BecomeRank(order["arguments"])
+            argv = [*order["prefix"], sys.executable, "-P", "-u", "-m", RANK_MODULE, *order["arguments"]]
+            os.execvp(argv[0], argv)
+        except OSError as error:
+            print(f"{error.filename or order['prefix'][:1]}: {error.strerror}", file=sys.stderr)
+            os._exit(CANNOT_START)
+
+    def exit_code(self) -> int | None:
+        if self._code is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._code
+
+    def copy_output(self) -> bool:
+        """Move what the rank has printed into its log. False once nothing more can come."""
+        try:
+            piece = os.read(self.output, 1 << 20)
+        except BlockingIOError:
+            return True
+        self._write(piece)
+        return bool(piece)
+
+    def _write(self, piece: bytes) -> None:
+        with suppress(OSError):  # A full disk costs lines of the log, not the training.
+            self._log.write(self._redactor.feed(piece))
+
+    def pulse(self) -> Pulse:
+        return read_pulse(self.folder.pulse(self.rank)) or Pulse()
+
+    def _own_pid(self) -> int:
+        """`rank_prefix` may have put the rank below the process that was started."""
+        pid = self.pulse().pid
+        with suppress(OSError):
+            if pid and os.getpgid(pid) == self._pid:
+                return pid
+        return self._pid
+
+    def send(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._own_pid(), number)
+
+    def dump_stacks(self) -> bool:
+        """Returns whether the process had been stopped."""
+        was_stopped = False
+        with suppress(psutil.Error):
+            was_stopped = psutil.Process(self._own_pid()).status() == psutil.STATUS_STOPPED
+        self.send(signals.DUMP_STACKS)
+        self.send(signal.SIGCONT)
+        return was_stopped
+
+    def kill(self) -> None:
+        self.was_killed = self.exit_code() is None
+        with suppress(ProcessLookupError):
+            os.killpg(self._pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.copy_output()
+        self._write(b"")
+        self._log.close()
+        os.close(self.output)
+        with suppress(OSError):
+            if not self.folder.stack(self.rank).stat().st_size:
+                self.folder.stack(self.rank).unlink()

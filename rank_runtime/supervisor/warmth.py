@@ -1,0 +1,102 @@
+"""Warm ranks: a slot imports torch once, and forks a fresh rank for each attempt.
+
+The slot touches neither CUDA nor the user's code and starts no thread, so a fork of it is as good as new.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+REQUEST = "REPRISE_WARM_UP"
+PRELOADED = ("rank_runtime.training.start_up", "torch._dynamo", "torch._inductor.config")
+_READ_AFTER_START_UP = ("MASTER_ADDR", "MASTER_PORT", "PWD")
+_RESTARTED = "REPRISE_WARM_UP_RESTARTED"
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def _read_at_start_up(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in _READ_AFTER_START_UP}
+
+
+def request_for(order: dict[str, Any], more_modules: Iterable[str]) -> dict[str, str]:
+    """The variable that makes slots warm up for ranks like those of `order`."""
+    request = {
+        "env": _read_at_start_up(order["env"]),
+        "modules": [*PRELOADED, *more_modules],
+        "ranks_per_node": order["ranks_per_node"],
+    }
+    return {REQUEST: json.dumps(request)}
+
+
+def place_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str, str]:
+    return {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "GROUP_RANK": str(rank // ranks_per_node)}
+
+
+@dataclass(frozen=True)
+class Warmth:
+    env: dict[str, str]
+
+    def suits(self, order: dict[str, Any]) -> bool:
+        """Thread counts, hash seeds and the like cannot be changed in a running interpreter."""
+        return not order["prefix"] and _read_at_start_up(order["env"]) == self.env
+
+
+def restart_with_the_ranks_variables(rank: int, local_rank: int) -> None:
+    """They are for ranks only: `srun` and the supervisor must not run under the user's LD_PRELOAD, say."""
+    if REQUEST in os.environ and not os.environ.pop(_RESTARTED, None):
+        request = json.loads(os.environ[REQUEST])
+        place = place_variables(rank, local_rank, request["ranks_per_node"])
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, **request["env"], **place, _RESTARTED: "1"})
+
+
+def warm_up() -> Warmth | None:
+    if REQUEST not in os.environ:
+        return None
+    request = json.loads(os.environ.pop(REQUEST))
+    was_set = _ASK_NVML in os.environ
+    os.environ.setdefault(_ASK_NVML, "1")  # Or torch.cuda.is_available() would start the driver.
+    gc.disable()
+    try:
+        for module in request["modules"]:
+            importlib.import_module(module)
+    except Exception as error:
+        print(f"Ranks start cold, since preloading failed: {error!r}", file=sys.stderr)
+        return None
+    finally:
+        if not was_set:
+            del os.environ[_ASK_NVML]
+        gc.freeze()  # A rank's collector then never walks, and so never copies, what was imported.
+        gc.enable()
+    if _has_started_cuda():
+        print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
+        return None
+    return Warmth(request["env"])
+
+
+def _has_started_cuda() -> bool:
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}") in ("/dev/nvidia-uvm", "/dev/kfd"):
+                return True
+    return False
+
+
+class BecomeRank(BaseException):
+    """Unwinds a forked slot, so that the rank runs, and exits, as a main program does."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
+
+
+def run_rank(module: str, arguments: list[str]) -> None:
+    relative = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if not os.path.isabs(entry)]
+    sys.path[:0] = [os.path.abspath(entry) for entry in relative if entry]
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -1,0 +1,63 @@
+"""The rows that a rank leaves: its metrics and its fingerprints."""
+
+from typing import Any
+
+import torch
+
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.tracking.row_writer import RowWriter
+from rank_runtime.training import fingerprints
+from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.tracing import Tracer
+
+
+class Evidence:
+    def __init__(
+        self,
+        run: RunFolder,
+        element: int,
+        rank: int,
+        *,
+        tracked: Tracked,
+        device: torch.device,
+        every_steps: int,
+    ) -> None:
+        self._metrics = RowWriter(run.metrics(element, rank))
+        self._fingerprints = RowWriter(run.fingerprints(element, rank))
+        self._tracked = tracked
+        self._device = device
+        self._every_steps = every_steps
+        self._trace_from = run.facts.rerun.trace_from if run.facts.rerun else None
+        self._tracer: Tracer | None = None
+
+    def begin_at(self, step: int) -> None:
+        self._metrics.begin_at(step)
+        self._fingerprints.begin_at(step)
+
+    def add_values(self, step: int | None, values: dict[str, Any]) -> None:
+        self._metrics.add({"step": step, "values": values})
+
+    def before_step(self, step: int) -> None:
+        if self._trace_from is not None and step >= self._trace_from and not self._tracer:
+            self._tracer = Tracer(self._tracked.root_modules())
+
+    def after_step(self, step: int, *, is_last: bool) -> None:
+        row: dict[str, Any] = {"step": step, "generators": fingerprints.generator_digests(self._device)}
+        if is_last or fingerprints.wants_tensors(step + 1, self._every_steps):
+            row["tensors"] = fingerprints.tensor_fingerprints(self._tracked)
+        if self._tracer:
+            row["trace"] = self._tracer.take()
+        self._fingerprints.add(row)
+
+    def add_final_tensors(self) -> None:
+        """For code that has no loop of ours, or left it by `break`."""
+        if tensors := fingerprints.tensor_fingerprints(self._tracked):
+            self._fingerprints.add({"step": None, "tensors": tensors})
+
+    def flush(self) -> None:
+        self._metrics.flush()
+        self._fingerprints.flush()
+
+    def close(self) -> None:
+        self._metrics.close()
+        self._fingerprints.close()

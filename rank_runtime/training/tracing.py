@@ -1,0 +1,52 @@
+"""Hooks for `reprise rerun --locate`: a digest of each module's output and gradients, in the order they come."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from rank_runtime.training.checkpoints.trees import leaves, tensor_digest
+from rank_runtime.training.fingerprints import own_part
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value).values() if isinstance(leaf, torch.Tensor)]
+
+
+def _digest(value: Any) -> str:
+    return "".join(tensor_digest(own_part(tensor))[:12] for tensor in _tensors(value))
+
+
+class Tracer:
+    def __init__(self, roots: dict[str, torch.nn.Module]) -> None:
+        self._names = {
+            module: name
+            for prefix, root in roots.items()
+            for name, module in root.named_modules(prefix=prefix)
+        }
+        self._events: list[list[str]] = []
+        register_module_forward_pre_hook(self._before_forward)
+        register_module_forward_hook(self._after_forward)
+        for module in self._names:
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad:
+                    parameter.register_hook(partial(self._note, module, f"gradient of {name}"))
+
+    def take(self) -> list[list[str]]:
+        """[module, what, digest] for all that happened since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def _note(self, module: torch.nn.Module, what: str, value: Any) -> None:
+        self._events.append([self._names.get(module, type(module).__name__), what, _digest(value)])
+
+    def _before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
+        if next(module.children(), None) is None:
+            self._note(module, "input", inputs)
+            for tensor in _tensors(inputs):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(partial(self._note, module, "gradient of the input"))
+
+    def _after_forward(self, module: torch.nn.Module, _inputs: Any, output: Any) -> None:
+        self._note(module, "output", output)

@@ -1,0 +1,1 @@
+"""New runs that are made from the record of an old one."""

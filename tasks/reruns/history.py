@@ -1,0 +1,31 @@
+"""Finding the runs of a job: on S3 where it has a store, else in its `run_dir`."""
+
+from pathlib import Path
+
+from rank_runtime.record.history import HistoryEntry, entry_of, read_history
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.schema import Job
+from rank_runtime.record.store import Store
+from tasks.reruns.offspring import Unverifiable
+from tasks.runs import known_runs, runs_in
+
+
+def local_history(job_path: str | None) -> list[HistoryEntry]:
+    """Of every run in ./runs or launched by this user. A part of a job's path selects all jobs below it."""
+    wanted = (job_path or "").strip("/").split("/") if job_path else []
+    runs = (run for run in known_runs(Path("runs")) if run.facts.job_path.split("/")[: len(wanted)] == wanted)
+    return [entry_of(Ledger(run)) for run in runs if not (run.facts.rerun and run.facts.rerun.replay)]
+
+
+def history_of(job: Job) -> list[HistoryEntry]:
+    if job.store.url and (store := Store(job.store.credentials)).has_credentials:
+        return read_history(store, f"{job.store.url}/{job.path}")
+    return [entry_of(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path]
+
+
+def latest_success(job: Job) -> str:
+    """Its folder or address. A rerun is never chosen, or each night would check the night before."""
+    for entry in reversed(history_of(job)):
+        if entry.get("state") == "succeeded" and not entry.get("rerun_of"):
+            return str(entry["reproduce_dir"])
+    raise Unverifiable(f"{job.path} has no successful run in {job.store.url or job.run_dir}.")

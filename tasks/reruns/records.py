@@ -1,0 +1,168 @@
+"""Opening a run's record: in its folder, or fetched from S3 and checked."""
+
+import json
+import tarfile
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record import contents
+from rank_runtime.record.files import digest_of, digest_of_file, read_json, unstamped, write_json
+from rank_runtime.record.folder import RunFacts, RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.mirror import MANIFEST
+from rank_runtime.record.store import NoSuchObject, Store
+from tasks.report.status import summarize
+from tasks.runs import find_run
+
+_SUMMARY = "summary.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The files of a run, laid out as a run folder whether or not it ran here."""
+
+    folder: RunFolder
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        fetched = self.folder.root / _SUMMARY
+        return read_json(fetched) if fetched.exists() else summarize(Ledger(self.folder))
+
+    def check(self) -> None:
+        for name, digest in self.folder.facts.digests.items():
+            path = contents.path_in_folder(self.folder, name)
+            if not path.is_file() or digest_of_file(path) != digest:
+                raise _damaged(self.folder.facts.run_id, name, "is missing or differs from what was recorded")
+
+    def unpack_code(self, into: Path) -> None:
+        try:
+            with tarfile.open(self.folder.code_archive) as archive:
+                for member in archive:
+                    if member.name.startswith("/"):  # The filter would quietly make it relative.
+                        raise tarfile.AbsolutePathError(member)
+                archive.extractall(into, filter="data")
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise _damaged(
+                self.folder.facts.run_id, self.folder.code_archive.name, f"is refused: {error}"
+            ) from None
+
+
+def _damaged(record: str, name: str, problem: str) -> BadInput:
+    return BadInput(f"The record of {record} is damaged: {name} {problem}.")
+
+
+def is_address(name: str) -> bool:
+    return name.startswith("s3://")
+
+
+def is_needed_to_compare(name: str) -> bool:
+    return not name.startswith(("checkpoints/", "logs/"))
+
+
+class StoredRecord:
+    def __init__(self, address: str, credentials: str | None) -> None:
+        self.address = address.rstrip("/")
+        self._store = Store(credentials)
+        if not self._store.has_credentials:
+            raise BadInput(
+                f"There are no credentials for {address}. Pass --credentials FILE, or set AWS_ACCESS_KEY_ID, "
+                "AWS_SECRET_ACCESS_KEY and, for a store of your own, AWS_ENDPOINT_URL."
+            )
+        self.names = set(self._store.list(self.address))
+        if "run.json" not in self.names and MANIFEST not in self.names:
+            raise BadInput(f"There is no record at {address}. An address ends in job_runs/<run id>.")
+        self._manifest = self._read_json(MANIFEST) if MANIFEST in self.names else None
+        self.facts = RunFacts.from_json(self._read_json("run.json"))
+
+    def summary(self) -> dict[str, Any]:
+        if self._manifest:
+            return {key: value for key, value in self._manifest.items() if key != "digests"}
+        layout = RunFolder(Path())
+
+        def row(element: int) -> dict[str, Any]:
+            is_finished = str(layout.finished_marker(element)) in self.names
+            unknown = dict.fromkeys(["error", "step", "num_steps", "job_id"])
+            attempts = {
+                name.split("/")[2]
+                for name in self.names
+                if name.startswith(f"{layout.element_logs(element)}/")
+            }
+            state = "succeeded" if is_finished else "running" if attempts else "pending"
+            return {
+                "index": None if element < 0 else element,
+                "state": state,
+                "attempts": len(attempts),
+                **unknown,
+            }
+
+        return {
+            "run_id": self.facts.run_id,
+            "run_dir": None,
+            "job_path": self.facts.job_path,
+            "state": "running",
+            "record": self.address,
+            "reason": None,
+            "elements": [row(element) for element in range(self.facts.num_elements)],
+            "reducer": row(-1) if self.facts.has_reducer else None,
+            "warnings": ["The record has no manifest: the run is still going, or its machine was lost."],
+        }
+
+    def fetch(self, into: Path, wanted: Callable[[str], bool]) -> Record:
+        folder, expected = RunFolder(into), self._expected_digests()
+        # Beside the manifest's files there may be objects that the user's code put here.
+        names = sorted(filter(wanted, expected if self._manifest else expected.keys() | self.names))
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: self._fetch_one(folder, name, expected.get(name)), names))
+        write_json(into / _SUMMARY, self.summary())
+        return Record(folder)
+
+    def _expected_digests(self) -> dict[str, str]:
+        if self._manifest:
+            return dict(self._manifest["digests"])
+        markers = (self._read_json(name) for name in sorted(self.names) if name.startswith("finished/"))
+        return self.facts.digests | {
+            name: digest for marker in markers for name, digest in marker["digests"].items()
+        }
+
+    def _fetch_one(self, folder: RunFolder, name: str, expected: str | None) -> None:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise _damaged(self.address, name, "would land outside the run's folder")
+        url, path = f"{self.address}/{name}", contents.path_in_folder(folder, name)
+        if name.endswith("/"):
+            return
+        try:
+            self._store.get_file(url, path)
+        except NoSuchObject:
+            raise _damaged(self.address, name, "is missing") from None
+        if digest_of_file(path) != (expected or self._store.digest(url)):
+            raise _damaged(self.address, name, "differs from its digest")
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        url = f"{self.address}/{name}"
+        try:
+            content = self._store.get_bytes(url)
+            # A copy made by another tool has lost the digest that came with the object.
+            if self._store.digest(url) not in ("", digest_of(content)):
+                raise ValueError
+            return unstamped(json.loads(content), url)
+        except NoSuchObject:
+            raise _damaged(self.address, name, "is missing") from None
+        except (ValueError, AttributeError):
+            raise _damaged(self.address, name, "cannot be read") from None
+
+
+def open_record(
+    name: str, scratch: Path, credentials: str | None, wanted: Callable[[str], bool] = is_needed_to_compare
+) -> Record:
+    """An address is always read from S3, into `scratch`, even where the run's folder is at hand."""
+    record = (
+        StoredRecord(name, credentials).fetch(scratch, wanted) if is_address(name) else Record(find_run(name))
+    )
+    record.check()
+    return record

@@ -1,0 +1,93 @@
+"""What differs between the circumstances of two runs, as far as their records know."""
+
+import filecmp
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+from rank_runtime.record.files import digest_of, read_yaml
+from rank_runtime.record.folder import RunFolder
+from tasks.config.suggestions import dotted
+
+_OF_NO_CONSEQUENCE = ("job.run_dir", "job.store.", "job.tags", "job.inputs")
+_MOST_OF_A_KIND = 30
+
+
+def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
+    kinds = (
+        _surroundings(before, after),
+        _config(before, after),
+        _code(before, after),
+        _inputs(before, after),
+    )
+    changes = []
+    for kind in kinds:
+        lines = list(dict.fromkeys(kind))
+        rest = len(lines) - _MOST_OF_A_KIND
+        changes += [*lines[:_MOST_OF_A_KIND], *([f"and {rest} more of that kind"] if rest > 0 else [])]
+    return changes
+
+
+def _differences(label: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield f"{label} {key}: {old.get(key, 'none')} -> {new.get(key, 'none')}".strip()
+
+
+def _surroundings(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    """As the ranks saw them: setup lines and containers give them other packages than the login node has."""
+    packages: list[str] = []
+    for element in after.elements_and_reducer:
+        for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
+            if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():
+                old, new = read_yaml(earlier), read_yaml(path)
+                plain = (
+                    {"world size": facts["world_size"], "threads": facts["threads"]} for facts in (old, new)
+                )
+                yield from _differences("", *plain)
+                for key, label in (
+                    ("hardware", "hardware"),
+                    ("versions", "version of"),
+                    ("variables", "variable"),
+                ):
+                    yield from _differences(label, old[key], new[key])
+                packages += _differences("package", old.get("packages", {}), new.get("packages", {}))
+    yield from packages
+
+
+def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    def values(run: RunFolder) -> dict[str, Any]:
+        leaves = ((key, value) for key, value in dotted(run.config) if not isinstance(value, dict | list))
+        return {key: value for key, value in leaves if not key.startswith(_OF_NO_CONSEQUENCE)}
+
+    return _differences("config", values(before), values(after))
+
+
+def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    def digests(run: RunFolder) -> dict[str, str]:
+        with tarfile.open(run.code_archive) as archive:
+            files = ((member.name, archive.extractfile(member)) for member in archive if member.isfile())
+            return {name: digest_of(file.read()) for name, file in files if file}
+
+    if filecmp.cmp(before.code_archive, after.code_archive, shallow=False):
+        return
+    if before.facts.commit != after.facts.commit:
+        yield f"code commit: {before.facts.commit} -> {after.facts.commit}"
+    old, new = digests(before), digests(after)
+    for name in sorted(old | new):
+        if old.get(name) != new.get(name):
+            yield f"code {name}: {'added' if name not in old else 'removed' if name not in new else 'edited'}"
+
+
+def _inputs(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    old, new = (read_yaml(run.job_env_file)["inputs"] for run in (before, after))
+    for name in old | new:
+        was, now = old.get(name), new.get(name)
+        if not was or not now:
+            yield f"input {name}: {'removed' if was else 'added'}"
+        elif was["size"] != now["size"]:
+            yield f"input {name}: {was['size']} -> {now['size']} bytes"
+        elif was.get("digest") != now.get("digest"):
+            yield f"input {name}: other content of the same size"
+        elif was.get("modified") != now.get("modified"):
+            yield f"input {name}: modified since (it is too large to have a digest)"

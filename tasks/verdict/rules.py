@@ -1,0 +1,63 @@
+"""What counts as a difference."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Gap:
+    detail: str
+    size: float | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    ignore: Sequence[str] = ()
+    tolerance: float | None = None
+    """Relative to the larger value, or to an array's largest."""
+    evidence: Counter[str] = field(default_factory=Counter)
+    """How much of each kind has been compared."""
+
+    def ignores(self, name: str) -> bool:
+        """A pattern may match the whole name, or any run of its parts."""
+        patterns = (pattern.strip("/") for pattern in self.ignore)
+        return any(fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in patterns)
+
+    def gap(self, before: Any, after: Any) -> Gap | None:
+        if isinstance(before, np.ndarray) and isinstance(after, np.ndarray):
+            return self._gap_of_arrays(before, after)
+        if isinstance(before, bytes) or isinstance(after, bytes):
+            return None if before == after else Gap("its content differs")
+        if repr(before) == repr(after):  # Unlike ==, this tells 0.0 from -0.0, and finds NaN like NaN.
+            return None
+        if not all(type(value) in (int, float) and math.isfinite(value) for value in (before, after)):
+            return Gap(f"{before!r:.80} became {after!r:.80}")
+        size = abs(after - before)
+        if self._allows(size, max(abs(before), abs(after))):
+            return None
+        return Gap(f"{before!r} became {after!r}, a difference of {size:.3g}", size)
+
+    def _gap_of_arrays(self, before: np.ndarray, after: np.ndarray) -> Gap | None:
+        if (before.dtype, before.shape) != (after.dtype, after.shape):
+            return Gap(f"{before.dtype}{list(before.shape)} became {after.dtype}{list(after.shape)}")
+        if before.tobytes() == after.tobytes():
+            return None
+        if before.dtype.kind not in "biufc":
+            return Gap("its content differs")
+        wide = np.complex128 if before.dtype.kind == "c" else np.float64
+        with np.errstate(invalid="ignore"):
+            distances = np.where(before == after, 0, np.abs(after.astype(wide) - before.astype(wide)))
+        size = float(distances.max())
+        if self._allows(size, float(np.abs(before[np.isfinite(before)].astype(wide)).max(initial=0))):
+            return None
+        detail = f"{np.count_nonzero(distances)} of {before.size} values differ, by up to {size:.3g}"
+        return Gap(detail, size if math.isfinite(size) else None)
+
+    def _allows(self, size: float, scale: float) -> bool:
+        return self.tolerance is not None and size <= self.tolerance * scale

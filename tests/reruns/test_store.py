@@ -1,0 +1,221 @@
+"""The S3 copy, on a real server."""
+
+import io
+import json
+import random
+import shutil
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import yaml
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.entries import Cancel, Note
+from rank_runtime.record.files import digest_of
+from rank_runtime.record.store import JobStore, Store, StoreError, job_url
+from tasks import control
+from tasks.publish import open_record, publish
+from tasks.reruns.offspring import Origin, create_rerun
+from tasks.reruns.records import Record
+from tasks.verdict.compare import compare
+from tests.support.faulty import CRAWLING, Trial, assert_same_training
+from tests.support.user import Run
+from tests.support.waiting import wait_for
+from tests.support.without_prefect import carry_out, prepare, write_files, write_project
+
+ONE_RANK = ["job.scheduler.mode=local", "job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
+
+
+@pytest.fixture
+def stored(project, s3):
+    """A run that never trained, with its whole record in the bucket."""
+    write_project(project, "")
+    run = prepare(project, *s3.overrides())
+    write_files(run.folder.results, {"score.txt": "1"})
+    run.ledger.add(Cancel(generation=0))
+    publish(run.folder)
+    return run
+
+
+def rerun(run, s3, tmp_path):
+    origin = Origin(run.folder.facts.record, [], str(s3.credentials), str(tmp_path))
+    return create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False)
+
+
+def test_an_outage_changes_nothing_in_the_training_and_sync_repairs_it(s3, shell):
+    trial = Trial(shell)
+    clean = carry_out(prepare(trial.project, *trial.overrides, *ONE_RANK, "job.run_dir=../clean"))
+    trial.crawl()
+    run = trial.start(*ONE_RANK, *s3.overrides())
+    record = run.folder.facts.record
+    wait_for(
+        lambda: "checkpoints/element-000000/step-000000010/complete.json" in s3.listing(record), "an upload"
+    )
+    assert run.ledger.run_state() == "running"
+    s3.stop()
+    try:
+        wait_for(lambda: run.ledger.get(Note, "store"), "an upload to fail")
+        assert "`reprise sync` repairs it" in trial.finish().stdout
+        assert "results/model-0-0.pt" in shell.json("status", run.root)["unsynced"]
+        assert "Could not connect" in shell.reprise("sync", run.root, code=1).stderr
+    finally:
+        s3.start()
+
+    assert_same_training(run, clean, world_size=1)
+    assert shell.json("sync", run.root)["unsynced"] == []
+    listing = s3.listing(record)
+    assert {name.split("/")[2] for name in listing if name.startswith("checkpoints/")} == {
+        "step-000000080",
+        "step-000000090",
+    }
+    assert listing["manifest.json"]["LastModified"] == max(each["LastModified"] for each in listing.values())
+    for name, digest in json.loads(s3.read(f"{record}/manifest.json"))["digests"].items():
+        assert digest_of(s3.read(f"{record}/{name}")) == digest
+
+
+def test_resume_on_a_machine_that_never_had_the_folder(s3, shell, tmp_path):
+    trial = Trial(shell)
+    trial.crawl()
+    two = [
+        "job.scheduler.num_array_jobs=2",
+        "job.scheduler.max_parallel=1",
+        "+reducer._target_=trainer.Reducer",
+    ]
+    lost = trial.start(*ONE_RANK, *two, "runner.faults.crawl_in=[1]", *s3.overrides())
+    record = lost.folder.facts.record
+    lost.wait_for_step(CRAWLING, element=1)
+    wait_for(
+        lambda: "checkpoints/element-000001/step-000000010/complete.json" in s3.listing(record), "an upload"
+    )
+    for flow in lost.flows():
+        flow.kill()
+    control.cancel(lost.folder)
+    trial.finish(code=1)
+    shutil.rmtree(trial.project)
+    there = shell.with_(cwd=tmp_path)
+
+    seen = there.json("status", record, "--credentials", s3.credentials)
+    assert [element["state"] for element in seen["elements"]] == ["succeeded", "running"]
+    assert "keeps its config" in there.reprise("resume", record, "job.seed=1", code=2).stderr
+    summary = there.json("resume", record, "--credentials", s3.credentials)
+
+    run = Run(summary["run_dir"])
+    assert (summary["parent"], run.root.parent) == (record, tmp_path / "runs")
+    assert not run.folder.element_logs(0).exists()
+    assert run.pulse(element=1).num_beats < 90
+    assert_same_training(run, run, element=1, world_size=1)
+    assert (run.folder.results / "reduced.txt").read_text() == "model-0-0.pt model-1-0.pt\n"
+    assert compare(Record(run.folder), Record(run.folder)).covered.startswith(
+        "the whole run: steps 0 to 89 of 2"
+    )
+
+
+def test_twenty_launches_at_once_leave_twenty_entries_without_conditional_writes(project, s3, monkeypatch):
+    write_project(project, "")
+    overrides = s3.overrides()
+    runs = [prepare(project, *overrides) for _ in range(20)]
+    index = job_url(runs[0].folder.facts.record) + "/job_history.yaml"
+    s3.write(index, yaml.safe_dump({0: {"timestamp": "from another tool"}}).encode())
+    real_init = Store.__init__
+
+    def init_of_a_store_that_ignores_conditions(store, credentials):
+        def drop_conditions(request, **_):
+            del request.headers["If-Match"], request.headers["If-None-Match"]
+
+        real_init(store, credentials)
+        store._client.meta.events.register("before-sign.s3", drop_conditions)
+
+    monkeypatch.setattr(Store, "__init__", init_of_a_store_that_ignores_conditions)
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(open_record, [run.folder for run in runs]))
+
+    history = yaml.safe_load(s3.read(index))
+    assert list(history) == list(range(21))
+    assert [entry.get("run_id") for entry in history.values()] == [None, *(run.root.name for run in runs)]
+    assert {"timestamp", "reproduce_dir", "cmd", "args_cfg_path", "args_override"} <= history[20].keys()
+
+
+def test_throttling_is_retried_without_drawing_from_the_global_generator(s3, tmp_path):
+    requests = []
+
+    class Throttling(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(503 if len(requests) < 3 or "never" in self.path else 200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Throttling) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        (tmp_path / "keys").write_text(
+            json.dumps(s3.settings | {"endpoint_url": f"http://127.0.0.1:{server.server_port}"})
+        )
+        store, before = Store(str(tmp_path / "keys")), random.getstate()
+        assert store.get_bytes("s3://bucket/soon") == b""
+        with pytest.raises(StoreError, match="s3://bucket/never"):
+            store.get_bytes("s3://bucket/never")
+        server.shutdown()
+
+    assert len(requests) == 3 + 4
+    assert random.getstate() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "code.tar.gz", "results/score.txt", "run.json", "manifest.json"]
+)
+def test_a_damaged_record_is_refused_by_name_and_sync_mends_it(stored, s3, tmp_path, name):
+    url = f"{stored.folder.facts.record}/{name}"
+    s3.write(url, s3.read(url)[:-3] + b"x")
+    with pytest.raises(BadInput, match=f"is damaged: {name} "):
+        rerun(stored, s3, tmp_path)
+    if name != "manifest.json":
+        s3.delete(url)
+        with pytest.raises(BadInput, match=f"is damaged: {name} is missing"):
+            rerun(stored, s3, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["project"]
+
+    publish(stored.folder)
+    assert (rerun(stored, s3, tmp_path).code / "mine.py").exists()
+
+
+@pytest.mark.parametrize(("name", "link"), [("../escaped", None), ("/escaped", None), ("out", "../../..")])
+def test_an_archive_whose_paths_leave_its_folder_is_refused(stored, s3, tmp_path, name, link):
+    member, packed = tarfile.TarInfo(name), io.BytesIO()
+    if link:
+        member.type, member.linkname = tarfile.SYMTYPE, link
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        archive.addfile(member)
+    stored.folder.code_archive.write_bytes(packed.getvalue())
+    facts = json.loads(stored.folder.facts_file.read_text())
+    facts["digests"]["code.tar.gz"] = digest_of(packed.getvalue())
+    stored.folder.facts_file.write_text(json.dumps(facts))
+    publish(stored.folder)
+
+    with pytest.raises(BadInput, match=f"code.tar.gz is refused: .*'{name}'"):
+        rerun(stored, s3, tmp_path)
+    assert not list((tmp_path / "runs").iterdir())
+
+
+def test_the_users_own_objects_and_a_ready_made_archive(project, s3):
+    write_project(project, "")
+    write_files(project, {"codebase.zip": "zipped"})
+    run = prepare(project, *s3.overrides())
+    record, store = run.folder.facts.record, JobStore.of(run.folder, str(s3.credentials))
+    store.put("s3://rundir/shared.txt", "for every run")
+    store.put("s3://timestamps_rundir/own.py", project / "mine.py")
+    open_record(run.folder)
+
+    assert s3.read(f"{job_url(record)}/shared.txt") == store.get("s3://rundir/shared.txt") == b"for every run"
+    assert [store.exists(f"{record}/own.py"), store.exists("s3://rundir/own.py")] == [True, False]
+    assert s3.read(f"{record}/codebase.zip") == b"zipped"
+
+
+def test_without_credentials_it_warns_and_stays_local(project):
+    write_project(project, "")
+    run = prepare(project, "job.store.url=s3://bucket/prefix")
+
+    assert run.folder.facts.record is None
+    assert "no credentials" in run.ledger.get(Note, "local").text

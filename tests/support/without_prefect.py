@@ -1,0 +1,61 @@
+"""A local run through the same code as the flow's, with no Prefect and no server."""
+
+import textwrap
+
+from rank_runtime.record.files import to_yaml
+from rank_runtime.record.schema import merged
+from tasks.launchers.dispatcher import Dispatcher
+from tasks.launchers.launchers import LocalLauncher
+from tasks.plan import Request, make_plan
+from tasks.report.status import describe_failure
+from tasks.snapshot.create import create_run
+from tests.support.user import Run
+
+_PREAMBLE = """\
+import json, os, random, signal, sys, time
+from pathlib import Path
+import numpy as np, torch, torch.distributed as dist
+import rank_runtime as rt
+
+def report(**facts):
+    ctx = rt.context()
+    (ctx.results_dir / f"{ctx.element}-{ctx.rank}.json").write_text(json.dumps(facts))
+
+def first_attempt():
+    return rt.context().attempt == 0
+
+"""
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(content))
+
+
+def write_project(project, source, ranks=1, reducer=False, **job):
+    """`source` defines the class Runner, and Reducer if asked for. It can use what _PREAMBLE defines."""
+    config = {
+        "job": merged({"scheduler": {"ranks_per_node": ranks}}, job),
+        "runner": {"_target_": "mine.Runner"},
+    }
+    config |= {"reducer": {"_target_": "mine.Reducer"}} if reducer else {}
+    write_files(project, {"mine.py": _PREAMBLE + textwrap.dedent(source), "config.yaml": to_yaml(config)})
+
+
+def prepare(project, *overrides):
+    return Run(create_run(make_plan(Request("config.yaml", overrides, str(project)))).root)
+
+
+def carry_out(run, expect="succeeded"):
+    for for_reducer in (False, True):
+        if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
+            for _ in Dispatcher(run.folder, LocalLauncher(run.folder), for_reducer=for_reducer).ticks():
+                pass
+    assert run.ledger.run_state() == expect, describe_failure(run.ledger)
+    return run
+
+
+def train(project, source, *overrides, expect="succeeded", **options):
+    write_project(project, source, **options)
+    return carry_out(prepare(project, *overrides), expect)

@@ -1,0 +1,54 @@
+import sys
+from pathlib import Path
+
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.schema import Job
+from rank_runtime.slurm.commands import Partition
+from tasks.launchers.batch_script import render, submit_environment
+
+PARTITION = Partition(
+    "learn", is_default=True, max_minutes=2880, cpus_per_node=48, mem_mb=500_000, has_gpus=True
+)
+
+
+def script(device_type="cuda", for_reducer=False, reducer=None, **slurm):
+    scheduler = {"num_nodes": 2, "ranks_per_node": 8, "slurm": slurm, "reducer": reducer or {}}
+    job = Job(run_name="my run", device_type=device_type, scheduler=scheduler)
+    return render(RunFolder(Path("/my runs/100%/ID")), job, 3, for_reducer=for_reducer, partition=PARTITION)
+
+
+def test_the_two_node_script_is_unchanged(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "python")
+    extra = {"exclusive": True, "contiguous": False, "mail_user": "team@example.org"}
+
+    rendered = script(constraint="a100|h100", setup=["module load cuda"], additional_parameters=extra)
+    assert rendered == (Path(__file__).parent / "golden/two_nodes.sbatch").read_text()
+
+
+def test_defaults_give_way():
+    assert "--gpus-per-node" not in script(additional_parameters={"gres": "gpu:a100:8"})
+    assert "--mem=0\n" in script(mem_gb=0)
+    assert not any(option in script("cpu") for option in ("--mem", "--cpus", "--gpus"))
+
+
+def test_the_reducer_gets_one_node_and_keeps_the_rest():
+    rendered = script(
+        for_reducer=True, reducer={"slurm": {"time": "1:00:00"}}, additional_parameters={"nice": 0}
+    )
+
+    assert all(f"#SBATCH --{option}\n" in rendered for option in ("nodes=1", "time=60", "nice=0"))
+    assert "dask_worker" not in rendered
+
+
+def test_the_submitters_job_stays_out_of_the_new_one():
+    kept = {"SLURM_CONF": "a", "PATH": "b", "SBATCH_QOS": "c"}
+    leaking = [
+        "SLURM_CPU_BIND",
+        "SRUN_CPUS_PER_TASK",
+        "RANK",
+        "PREFECT_API_KEY",
+        "SBATCH_ACCOUNT",
+        "SBATCH_EXPORT",
+    ]
+
+    assert submit_environment(script(account="ours"), kept | dict.fromkeys(leaking, "x")) == kept

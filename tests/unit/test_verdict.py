@@ -1,0 +1,186 @@
+"""Verdicts on records that are written by hand."""
+
+import gzip
+import io
+import json
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
+from rank_runtime.record.files import write_atomically
+from rank_runtime.record.folder import Rerun
+from rank_runtime.supervisor.outcomes import close_claim
+from tasks.config.site import Site
+from tasks.plan import Request, draft_plan
+from tasks.reruns.history import latest_success
+from tasks.reruns.offspring import Origin, Unverifiable, create_rerun
+from tasks.reruns.records import Record
+from tasks.verdict.compare import compare
+from tests.support.user import Run
+from tests.support.without_prefect import prepare, write_project
+
+
+def end(run, ending=Ending.SUCCEEDED):
+    ledger, claim = run.ledger, Claim(element=0, attempt=0, allocation=0, restart=0)
+    ledger.add(Allocation(number=0, generation=0, for_reducer=False, lane=0))
+    ledger.add(claim)
+    close_claim(ledger, claim, ending, Cause.NONE, Failure("broke"))
+    return run
+
+
+@pytest.fixture
+def record(project):
+    write_project(project, "", ranks=2, verify={"ignore": ["*time*", "plots"]})
+
+    def make(*overrides, ranks=(), files=None, ending=Ending.SUCCEEDED):
+        """`ranks` holds, for each rank, what it logged at each step."""
+        run = end(prepare(project, *overrides), ending)
+        for rank, steps in enumerate(ranks):
+            rows = (json.dumps({"step": step, "values": values}) + "\n" for step, values in enumerate(steps))
+            write_atomically(run.folder.metrics(0, rank), "".join(rows))
+        for name, content in (files or {}).items():
+            write_atomically(run.folder.results / name, content)
+        return Record(run.folder)
+
+    return make
+
+
+def losses(*values):
+    return [{"loss": value} for value in values]
+
+
+def test_nothing_to_compare_is_unverifiable(record):
+    ignored = {"ranks": [[{"step_time": 1}]], "files": {"plots/a.png": "x", "empty": ""}}
+    verdict = compare(record(**ignored), record(**ignored))
+
+    assert verdict.answer == "unverifiable"
+    assert "nothing to compare" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "answer"),
+    [
+        (losses("nan", 0.1), losses("nan", 0.1), "identical"),
+        (losses(0.0), losses(-0.0), "diverged"),
+        (losses(0.1), losses(np.nextafter(0.1, 1)), "diverged"),
+        (losses(1, 2), losses(1), "diverged"),
+        ([{"loss": 1}], [{"loss": 1, "new": 2}], "diverged"),
+    ],
+)
+def test_values_are_compared_by_their_bits(record, before, after, answer):
+    assert compare(record(ranks=[before]), record(ranks=[after])).answer == answer
+
+
+def test_a_value_of_one_rank_says_more_than_one_that_all_share(record):
+    before = [[{"mean": 1, "own": 1}]] * 2
+    after = [[{"mean": 2, "own": 1}], [{"mean": 2, "own": 3}]]
+    found = compare(record(ranks=before), record(ranks=after)).first_divergence
+
+    assert (found.rank, found.name, found.size) == (1, "own", 2)
+
+
+def test_a_run_that_failed_can_diverge_but_never_be_identical(record):
+    whole = record(ranks=[losses(1, 2, 3)])
+
+    assert compare(whole, record(ranks=[losses(1, 2)], ending=Ending.REFUSED)).answer == "unverifiable"
+    assert compare(whole, record(ranks=[losses(1, 5)], ending=Ending.REFUSED)).first_divergence.step == 1
+
+
+def test_a_tolerance_is_never_called_identical(record):
+    first = record(ranks=[losses(100.0)])
+    answers = [
+        compare(first, record(ranks=[losses(value)]), 0.01).answer for value in (100.0, 100.5, 102.0, "nan")
+    ]
+
+    assert answers == ["close", "close", "diverged", "diverged"]
+
+
+def test_changes_to_config_and_code_are_named(record, project):
+    before = record(ranks=[losses(1)])
+    (project / "mine.py").write_text("# edited")
+    changes = compare(before, record("job.seed=3", ranks=[losses(2)])).changes
+
+    assert changes == ["config job.seed: 0 -> 3", "code mine.py: edited"]
+
+
+def packed(kind, value, variant):
+    """The same content gives other bytes for each `variant`."""
+    file = io.BytesIO()
+    text = f"score {value}".encode()
+    if kind == "gz":
+        return gzip.compress(text, mtime=variant)
+    if kind == "json":
+        return json.dumps({"score": value, "wall_time": variant}, indent=variant).encode()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("inner", (2000 + variant, 1, 1, 0, 0, 0)), text)
+    elif kind == "tar.gz":
+        with tarfile.open(fileobj=file, mode="w:gz") as archive:
+            member = tarfile.TarInfo("inner")
+            member.size, member.mtime = len(text), variant
+            archive.addfile(member, io.BytesIO(text))
+    elif kind == "npz":
+        (np.savez if variant == 1 else np.savez_compressed)(file, inner=np.array([1, value]))
+    else:
+        padded = torch.tensor([1, value, variant], dtype=torch.bfloat16)
+        torch.save({"inner": padded[:2]}, file, _use_new_zipfile_serialization=kind == "pt")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [
+        ("gz", ""),
+        ("json", "/score"),
+        ("zip", "/inner"),
+        ("tar.gz", "/inner"),
+        ("npz", "/inner.npy"),
+        ("pt", "/inner"),
+        ("old.pt", "/inner"),
+    ],
+)
+def test_files_are_compared_by_their_content(record, kind, part):
+    name = f"out.{kind}"
+    first, same, other = (record(files={name: packed(kind, *each)}) for each in ((2, 1), (2, 2), (4, 1)))
+
+    assert packed(kind, 2, 1) != packed(kind, 2, 2)
+    assert compare(first, same).answer == "identical"
+    assert compare(first, other).first_divergence.name == f"results/{name}{part}"
+
+
+def test_safetensors_name_their_tensor(record):
+    def file(value):
+        header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+        return {"m.safetensors": len(header).to_bytes(8, "little") + header + np.float32(value).tobytes()}
+
+    found = compare(record(files=file(1)), record(files=file(1.5))).first_divergence
+    assert (found.name, found.size) == ("results/m.safetensors/w", 0.5)
+
+
+def test_the_nightly_takes_the_latest_success_and_never_a_rerun(record, project):
+    job = draft_plan(Request("config.yaml", [], str(project)), Site()).job
+    with pytest.raises(Unverifiable, match="no successful run"):
+        latest_success(job)
+    _, latest, _, _ = record(), record(), record(ending=Ending.REFUSED), record("job.group=other")
+    rerun = create_rerun(
+        Origin(str(latest.folder.root)), steps=None, from_step=None, tolerance=None, locate=False
+    )
+    end(Run(rerun.root))
+
+    assert rerun.facts.rerun == Rerun(str(latest.folder.root), latest.folder.facts.run_id)
+    assert latest_success(job) == str(latest.folder.root)
+
+
+def test_a_rerun_takes_secrets_from_its_own_environment(record, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "the-first-token")
+    original = record("+runner.token=the-first-token", r"+runner.literal=\${kept}").folder
+    monkeypatch.setenv("HF_TOKEN", "the-second-token")
+    rerun = create_rerun(Origin(str(original.root)), steps=None, from_step=None, tolerance=None, locate=False)
+
+    assert rerun.config == original.config
+    assert rerun.config["runner"]["token"] == "${oc.env:HF_TOKEN}"
+    assert "-token" not in original.launch_info_file.read_text()
