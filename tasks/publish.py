@@ -20,8 +20,7 @@ def open_record(run: RunFolder) -> None:
     ledger = Ledger(run)
     store = _store_of(ledger)
     mirror = Mirror(run, store)
-    if ledger.generation:
-        mirror.reopen()
+    mirror.reopen()
     mirror.send(contents.launch_files(run))
     history.add_entry(store, history.entry_of(ledger))
 
@@ -30,8 +29,10 @@ def publish(run: RunFolder) -> None:
     """Bring the S3 copy level with the folder. A run that is over gets its manifest."""
     ledger = Ledger(run)
     store = _store_of(ledger)
+    mirror = Mirror(run, store)
     if ledger.run_state().is_final:
-        Mirror(run, store).complete(summarize(ledger))
+        mirror.complete(summarize(ledger))
     else:
-        Mirror(run, store).send(contents.all_files(run), trust_receipts=False)
+        mirror.reopen()
+        mirror.send(contents.all_files(run), trust_receipts=False)
     history.add_entry(store, history.entry_of(ledger))

@@ -4,6 +4,7 @@ A step's task run is identified by its name within the flow run. So any process 
 on it, and a retry goes on in the same node of the graph.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -12,6 +13,7 @@ from uuid import UUID, uuid5
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, StateDetails
+from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 from prefect.task_engine import run_task_sync
@@ -20,6 +22,17 @@ from rank_runtime.errors import RepriseError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Prefect repeats a state that we chose on purpose as an "unexpected exception", with a traceback of its own."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_repeat = record.getMessage().startswith("Task run failed with state")
+    return not is_repeat and not isinstance(error, FailedRun | CancelledRun)
+
+
+for _logger in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_logger).addFilter(_is_news)
 
 
 def step(function: Callable[P, R]) -> Task[P, R]:

@@ -71,8 +71,8 @@ def resume(
     """
     from flows.cli.watching import FlowProcess, follow
     from rank_runtime.record.ledger import Ledger
+    from rank_runtime.record.presence import local_process
     from tasks import control
-    from tasks.report.status import has_live_flow
     from tasks.runs import find_run, look_up_run
 
     output, began = Output(as_json), time.time()
@@ -84,6 +84,8 @@ def resume(
         return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
     folder = find_run(run)
     ledger = Ledger(folder)
-    is_attended = has_live_flow(folder) and not (ledger.run_state().is_final or ledger.is_cancelled)
+    # A flow on another host may have just died. A second flow does no harm.
+    has_flow_here = any(map(local_process, folder.flow_presences()))
+    is_attended = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
     control.reattach(folder, overrides)
     return follow(folder, None if is_attended else FlowProcess(folder), output, since=began, detach=detach)

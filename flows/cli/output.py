@@ -18,6 +18,8 @@ class Output:
         self.as_json = as_json
         # Names, paths and tracebacks are the user's text, never markup.
         self.console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if not self.console.is_terminal:
+            self.console.width = 10_000  # A folded run id cannot be searched for.
 
     def say(self, text: str) -> None:
         self.console.print(text)

@@ -14,6 +14,7 @@ _BAR_WIDTH = 20
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     result = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    result.columns[0].no_wrap = True
     for column in result.columns:
         column.overflow = "fold"
     for row in rows:

@@ -67,4 +67,8 @@ def all_files(run: RunFolder) -> list[Path]:
 
 
 def _regular(paths: Iterable[Path]) -> Iterator[Path]:
-    return (path for path in paths if path.is_file() and not path.name.startswith(DRAFT_PREFIX))
+    return (
+        path
+        for path in paths
+        if path.is_file() and not path.is_symlink() and not path.name.startswith(DRAFT_PREFIX)
+    )

@@ -2,12 +2,14 @@
 
 import re
 import socket
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from rank_runtime.record.files import read_json, read_yaml, stamped, unstamped, write_json
+from rank_runtime.errors import BadInput
+from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
 
 REDUCER = -1
 """Stands where an element's index does: the reducer is claimed, started and restarted like any element."""
@@ -33,7 +35,9 @@ class Rerun:
     tolerance: float | None = None
     locate: bool = False
     replay: int | None = None
-    """Numbers the replays that `locate` makes. Those have the next two set."""
+    """Numbers the replays that `locate` makes. Those have the next three set."""
+    store_address: str | None = None
+    """A replay has no record of its own, but its code may use `ctx.store`."""
     only_element: int | None = None
     trace_from: int | None = None
 
@@ -147,7 +151,10 @@ class CheckpointFolder:
     def resume_point(self) -> str:
         """Changes whenever a next attempt would start from somewhere else; empty for the very start."""
         places = [*map(self.at, self.steps()[-1:]), self.saved_preemption()]
-        return " ".join(place.name for place in places if place)
+        names = [place.name for place in places if place]
+        with suppress(FileNotFoundError, ValueError):
+            names.append(f"runner-{max(path.lstat().st_mtime_ns for path in files_under(self.runner))}")
+        return " ".join(names)
 
 
 class RunFolder:
@@ -192,7 +199,10 @@ class RunFolder:
 
     @cached_property
     def facts(self) -> RunFacts:
-        return RunFacts.from_json(unstamped(read_json(self.facts_file), self.facts_file))
+        try:
+            return RunFacts.from_json(unstamped(read_json(self.facts_file), self.facts_file))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise BadInput(f"{self.facts_file} is damaged: it cannot be read.") from None
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -67,7 +67,12 @@ class Mirror:
         return digests
 
     def send_element(self, element: int) -> dict[str, str]:
-        digests = self.send([*contents.element_files(self._run, element), *contents.results(self._run)])
+        run = self._run
+        self.reopen()
+        # The launch files cost nothing once they have arrived, and without them no record can be resumed.
+        digests = self.send(
+            [*contents.launch_files(run), *contents.element_files(run, element), *contents.results(run)]
+        )
         self._retire_checkpoints(element, digests)
         return digests
 
@@ -77,7 +82,7 @@ class Mirror:
 
     def complete(self, summary: dict[str, Any]) -> None:
         """Check every object against the folder, send what differs, and write the manifest last."""
-        (self._run.receipts / MANIFEST).unlink(missing_ok=True)
+        self.reopen()
         digests = self.send(contents.all_files(self._run), trust_receipts=False)
         self._put_json(MANIFEST, {**summary, "digests": digests})
         write_json(self._run.receipts / MANIFEST, summary)
@@ -86,8 +91,9 @@ class Mirror:
 
     def reopen(self) -> None:
         """Before a resumed run changes files that the manifest vouches for."""
-        (self._run.receipts / MANIFEST).unlink(missing_ok=True)
-        self._store.delete(f"{self._url}/{MANIFEST}")
+        if (receipt := self._run.receipts / MANIFEST).exists():
+            self._store.delete(f"{self._url}/{MANIFEST}")
+            receipt.unlink(missing_ok=True)
 
     def _name(self, path: Path) -> str:
         return contents.name_in_record(self._run, path)

@@ -1,9 +1,15 @@
-"""Files of one JSON row per line, each with a `step`: metrics and fingerprints."""
+"""Files of one JSON row per line, each with a `step`: metrics and fingerprints.
+
+A row from inside the loop has `loop_step` too, if the code gave it another step. A row from outside has the
+step None or, if the code gave it one, the `attempt` that wrote it.
+"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from rank_runtime.errors import BadInput
 
 Row = dict[str, Any]
 
@@ -15,7 +21,33 @@ def read_rows(path: Path) -> Iterator[Row]:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
     except FileNotFoundError:
         return
+    except ValueError:
+        raise BadInput(f"{path} is damaged: a line of it is not JSON.") from None
 
 
 def encode_row(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+
+
+def position(row: Row) -> int | None:
+    step: int | None = row.get("loop_step", row["step"])
+    return step
+
+
+def has_own_step(row: Row) -> bool:
+    return "attempt" in row
+
+
+def without_superseded(rows: Iterable[Row]) -> list[Row]:
+    """Where code that counts its own steps has logged a value again after a restart, the later one stands."""
+    rows = list(rows)
+    newest = {
+        (row["step"], name): row["attempt"] for row in filter(has_own_step, rows) for name in row["values"]
+    }
+
+    def stands(row: Row) -> bool:
+        return not has_own_step(row) or all(
+            newest[row["step"], name] == row["attempt"] for name in row["values"]
+        )
+
+    return list(filter(stands, rows))

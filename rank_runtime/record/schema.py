@@ -192,6 +192,11 @@ class Job(Section):
     def path(self) -> str:
         return f"{self.project}/{self.group}/{self.run_name}"
 
+    def device_for(self, *, for_reducer: bool) -> str:
+        """A reducer that asks for no GPU runs on the CPU."""
+        has_no_gpus = for_reducer and self.scheduler.for_reducer().slurm.gpus_per_node == 0
+        return "cpu" if has_no_gpus else self.device_type
+
     def shape(self, *, for_reducer: bool) -> Scheduler:
         return self.scheduler.for_reducer() if for_reducer else self.scheduler
 

@@ -11,7 +11,11 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)
-_URL_LOGIN = re.compile(r"(?:(?<=://)[^/\s:@]*:|(?<=http://)|(?<=https://))[^/\s@]+@")
+_URL_LOGIN = re.compile(
+    r"(?:(?<=://)[^/\s:@]*:|(?<=http://)|(?<=https://))[^/\s@]+@"
+    r"|(?<=[?&])(?:[\w-]*(?:token|signature|credential|password|secret|api_?key)|key|sig)=[^&\s'\"$]{8,}&?",
+    re.IGNORECASE,
+)
 # Replacing "1" or "true" wherever it occurs would wreck the text and hide nothing.
 _SHORTEST_SECRET = 8
 

@@ -1,6 +1,7 @@
 """Objects on S3, each carrying a digest of our own."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +55,10 @@ def _split(url: str) -> dict[str, str]:
     return {"Bucket": bucket, "Key": key}
 
 
+def _stored_digest(response: dict[str, Any]) -> str:
+    return str({key.lower(): value for key, value in response["Metadata"].items()}.get(_DIGEST, ""))
+
+
 def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
     """In place of boto3's own retries, which draw their delays from `random` and so would change the training."""
     may_pass = response is None or response[0].status_code in (408, 429, 500, 502, 503, 504)
@@ -91,7 +96,8 @@ class Store:
         return digest
 
     def put_file(self, url: str, path: Path) -> str:
-        if path.stat().st_size < _READ_WHOLE_BELOW:  # Logs grow, and the digest must be of what is sent.
+        # Logs and rows grow, and the digest must be of what is sent.
+        if path.stat().st_size < _READ_WHOLE_BELOW or path.suffix in (".log", ".jsonl"):
             return self.put_bytes(url, path.read_bytes())
         digest = digest_of_file(path)
         with _translated(url):
@@ -103,19 +109,22 @@ class Store:
             content: bytes = self._client.get_object(**_split(url))["Body"].read()
         return content
 
-    def get_file(self, url: str, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def get_file(self, url: str, path: Path) -> str:
+        """Returns the digest that was stored with this version of the object."""
         with _translated(url):
-            self._client.download_file(**_split(url), Filename=str(path))
+            response = self._client.get_object(**_split(url))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                shutil.copyfileobj(response["Body"], file, 1 << 20)
+        return _stored_digest(response)
 
     def digest(self, url: str) -> str | None:
         """The one that was stored with the object: empty if someone else wrote it, None if there is no object."""
         try:
             with _translated(url):
-                metadata = self._client.head_object(**_split(url))["Metadata"]
+                return _stored_digest(self._client.head_object(**_split(url)))
         except NoSuchObject:
             return None
-        return str({key.lower(): value for key, value in metadata.items()}.get(_DIGEST, ""))
 
     def list(self, folder_url: str) -> dict[str, str]:
         """The ETag of each object below `folder_url`, by relative name."""
@@ -158,7 +167,8 @@ class JobStore:
 
     @classmethod
     def of(cls, run: RunFolder, credentials_file: str | None) -> Self | None:
-        return cls(Store(credentials_file), run.facts.record) if run.facts.record else None
+        address = run.facts.record or (run.facts.rerun and run.facts.rerun.store_address)
+        return cls(Store(credentials_file), address) if address else None
 
     def put(self, url: str, content: bytes | str | Path) -> None:
         """Store bytes, text, or the file at a Path."""

@@ -11,7 +11,7 @@ from typing import Protocol
 from rank_runtime.record.schema import Scheduler
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError
-from rank_runtime.slurm.network import LOOPBACK
+from rank_runtime.slurm.network import LOOPBACK, address_facing
 from rank_runtime.supervisor.slots import SLOT_COMMAND
 
 
@@ -78,8 +78,8 @@ class SlurmJob:
     def _address(self) -> str:
         if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
             return LOOPBACK
-        with suppress(SlurmError, IndexError):
-            return commands.node_addresses(f"--nodes={os.environ['SLURMD_NODENAME']}")[0]
+        with suppress(SlurmError):  # The batch script runs on the first node, as rank 0 does.
+            return address_facing(commands.node_addresses(f"--nodes={self.nodes}")[-2:])
         return socket.getfqdn()
 
     def status(self) -> JobStatus | None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from rank_runtime.record.files import write_atomically
-from rank_runtime.record.rows import Row, encode_row, read_rows
+from rank_runtime.record.rows import Row, encode_row, has_own_step, position, read_rows, without_superseded
 
 _FLUSH_EVERY_S = 1.0
 
@@ -23,15 +24,16 @@ class RowWriter:
         self._waiting: deque[Row] = deque()
         self._unwritten = b""
         self._lock = threading.Lock()
-        self._first_step: float | None = None
-        self._size: int | None = None
-        """Of the file, once the rows that this attempt repeats are gone from it."""
+        self._size = 0
+        self._has_earlier_rows = path.exists()
+        self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))  # All that runs again.
         threading.Thread(target=self._keep_flushing, name="reprise-rows", daemon=True).start()
 
-    def begin_at(self, step: float) -> None:
-        """This attempt goes on from `step`. Only the first call counts."""
-        if self._first_step is None:
-            self._first_step = step
+    def loop_begins_at(self, step: int) -> None:
+        def stays(row: Row) -> bool:
+            return has_own_step(row) or (at := position(row)) is None or at < step
+
+        self._rewrite(lambda rows: filter(stays, rows))
 
     def add(self, row: Row) -> None:
         """Its values may be tensors, which are read later."""
@@ -39,33 +41,25 @@ class RowWriter:
 
     def flush(self) -> None:
         with self._lock:
-            if self._first_step is None and self._size is None and self._path.exists():
-                return  # Which of the earlier rows stay is not known yet.
             rows = [self._waiting.popleft() for _ in range(len(self._waiting))]
             self._unwritten += b"".join(encode_row(_plain(row)) for row in rows)
-            if self._size is None:
-                self._drop_repeated_rows()
             if self._unwritten:
                 self._append()
 
     def close(self) -> None:
         """At the end of an attempt that succeeded."""
-        self.begin_at(math.inf)
         self.flush()
+        self._rewrite(without_superseded)
 
-    def _drop_repeated_rows(self) -> None:
-        # Rows without a step come from outside the loop, which every attempt runs again.
-        kept = b"".join(
-            encode_row(row)
-            for row in read_rows(self._path)
-            if row["step"] is not None and row["step"] < (self._first_step or 0)
-        )
-        if self._path.exists():
-            write_atomically(self._path, kept)
-        self._size = len(kept)
+    def _rewrite(self, select: Callable[[Iterator[Row]], Iterable[Row]]) -> None:
+        if self._has_earlier_rows:
+            with self._lock:
+                kept = b"".join(map(encode_row, select(read_rows(self._path))))
+                if len(kept) != self._path.stat().st_size:
+                    write_atomically(self._path, kept)
+                self._size = len(kept)
 
     def _append(self) -> None:
-        assert self._size is not None
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(self._size)  # Over whatever a write that hit a full disk left.

@@ -15,9 +15,11 @@ _SEND_EVERY_S = 30
 
 
 @contextmanager
-def uploading(run: RunFolder, store: JobStore | None, element: int, rank: int) -> Iterator[None]:
+def uploading(
+    run: RunFolder, store: JobStore | None, element: int, rank: int, *, gives_up: Callable[[], bool]
+) -> Iterator[None]:
     """Each rank sends its own facts, and rank 0 all else that its element writes."""
-    if store is None:
+    if store is None or not run.facts.record:
         yield
         return
     mirror = Mirror(run, store.store)
@@ -44,11 +46,12 @@ def uploading(run: RunFolder, store: JobStore | None, element: int, rank: int) -
                     point,
                     time.monotonic() + max(_SEND_EVERY_S, 10 * (time.monotonic() - began)),
                 )
+        if rank == 0:
+            try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))
 
     thread = threading.Thread(target=keep_sending, name="reprise-upload", daemon=True)
     thread.start()
     yield
     is_over.set()
-    thread.join()
-    if rank == 0:
-        try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))
+    while thread.is_alive() and not gives_up():  # The flow sends what is left.
+        thread.join(0.2)

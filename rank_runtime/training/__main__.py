@@ -46,8 +46,9 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
         os._exit(farewell.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
     with suppress(OSError):
         farewell.write(folder.farewell(rank))
-    if farewell.ending is not Ending.SUCCEEDED:
-        os._exit(1)  # An orderly exit would wait for collectives that will never end.
+    if farewell.ending is not Ending.SUCCEEDED or interruption.signal:
+        # An orderly exit would wait for collectives that never end, or for an upload that there is no time for.
+        os._exit(farewell.ending is not Ending.SUCCEEDED)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import itertools
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -28,14 +28,15 @@ class Epochs(Generic[T]):
     def __init__(self, loader: Iterable[T], num_epochs: int, rank: int) -> None:
         if isinstance(loader, Iterator) and num_epochs > 1:
             raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
-        is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        self._source = (
-            _Indexed(loader, rank)
-            if isinstance(loader, DataLoader) and is_indexed
-            else _Streamed(loader, rank)
-        )
+        self._source: _Indexed | _Streamed
+        self.num_steps: int | None = None
+        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+            self._source = _Indexed(loader, rank)
+            with suppress(TypeError):  # A sampler need not know its length.
+                self.num_steps = num_epochs * len(loader)
+        else:
+            self._source = _Streamed(loader, rank)
         self._num_epochs = num_epochs
-        self.num_steps = num_epochs * len(loader) if is_indexed and isinstance(loader, Sized) else None
         self._position: dict[str, Any] = {}
         self._batches: Iterator[T] | None = None
         self._next: T = _END
@@ -83,13 +84,25 @@ class _Source:
         """The one that the user gave last, so that a shuffle is shared or not just as without Reprise."""
         return self._generators[0].initial_seed() if self._generators else torch.initial_seed()
 
-    def _begin(self, seed: int, epoch: int) -> None:
-        for part in self._parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-        for generator in self._generators:
-            generator.manual_seed(derive_seed(seed, epoch))
-        seed_host(derive_seed(seed, epoch))
+    def _read(self, source: Iterable[T], seed: int, epoch: int, num_taken: int) -> Iterator[T]:
+        """The rest of an epoch, drawn from generators of its own."""
+        with generators_set_aside():
+            for part in self._parts:
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch)
+            for generator in self._generators:
+                generator.manual_seed(derive_seed(seed, epoch))
+            seed_host(derive_seed(seed, epoch))
+            items = itertools.islice(iter(source), num_taken, None)
+            own_states = generator_states()
+        while True:
+            with generators_set_aside():
+                set_generator_states(own_states)
+                item = next(items, _END)
+                own_states = generator_states()
+            if item is _END:
+                return
+            yield item
 
     def close(self) -> None:
         pass
@@ -100,7 +113,7 @@ class _Indexed(_Source):
 
     def __init__(self, loader: DataLoader[Any], rank: int) -> None:
         super().__init__(loader, rank)
-        self._plan: list[tuple[int, Any]] = []
+        self._plan = _Plan()
         self._seeded: DataLoader[Any] | None = DataLoader(
             _SeededBatches(loader),  # type: ignore[arg-type]
             batch_size=None,
@@ -119,13 +132,11 @@ class _Indexed(_Source):
     def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
         assert self._seeded is not None
         loader = self._loader
-        with generators_set_aside():
-            self._begin(seed, epoch)
-            order = enumerate(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-            self._plan[:] = [
-                (derive_seed(seed, self._rank, epoch, number), indices)
-                for number, indices in itertools.islice(order, num_taken, None)
-            ]
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        order = enumerate(self._read(sampler, seed, epoch, num_taken), num_taken)
+        self._plan.batches = (
+            (derive_seed(seed, self._rank, epoch, number), indices) for number, indices in order
+        )
         self._seeded.generator.manual_seed(derive_seed(seed, self._rank, epoch))
         return iter(self._seeded)
 
@@ -145,18 +156,16 @@ class _Streamed(_Source):
         super().__init__(loader, rank)
 
     def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
-        with generators_set_aside():
-            self._begin(seed, epoch)
-            batches = itertools.islice(iter(self._loader), num_taken, None)
-            own_states = generator_states()
-        while True:
-            with generators_set_aside():
-                set_generator_states(own_states)
-                batch = next(batches, _END)
-                own_states = generator_states()
-            if batch is _END:
-                return
-            yield batch
+        return self._read(self._loader, seed, epoch, num_taken)
+
+
+class _Plan:
+    """A sampler that yields the seed and the indices of each batch that is left in this epoch."""
+
+    batches: Iterator[tuple[int, Any]]
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self.batches
 
 
 class _SeededBatches:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.rows import Row
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import fingerprints
 from rank_runtime.training.checkpoints.tracked import Tracked
@@ -30,12 +31,12 @@ class Evidence:
         self._trace_from = run.facts.rerun.trace_from if run.facts.rerun else None
         self._tracer: Tracer | None = None
 
-    def begin_at(self, step: int) -> None:
-        self._metrics.begin_at(step)
-        self._fingerprints.begin_at(step)
+    def loop_begins_at(self, step: int) -> None:
+        self._metrics.loop_begins_at(step)
+        self._fingerprints.loop_begins_at(step)
 
-    def add_values(self, step: int | None, values: dict[str, Any]) -> None:
-        self._metrics.add({"step": step, "values": values})
+    def add_metrics(self, row: Row) -> None:
+        self._metrics.add(row)
 
     def before_step(self, step: int) -> None:
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
@@ -50,7 +51,7 @@ class Evidence:
         self._fingerprints.add(row)
 
     def add_final_tensors(self) -> None:
-        """For code that has no loop of ours, or left it by `break`."""
+        """Code after the loop may have changed them."""
         if tensors := fingerprints.tensor_fingerprints(self._tracked):
             self._fingerprints.add({"step": None, "tensors": tensors})
 

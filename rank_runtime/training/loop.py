@@ -25,13 +25,11 @@ class EndOfWindow(BaseException):
 class Loop:
     def __init__(self, rank: "Rank") -> None:
         self._rank = rank
-        self._exchange = Exchange.on_new_group()
         self._checkpoints: Checkpoints | None = None
         self._every_steps = rank.recovery.checkpoint_every_steps
         self._every_s = rank.recovery.checkpoint_every_s or math.inf
         self._meetings: Meetings | None = None
         self.step = self._first_step = 0
-        self.has_ended = False
         self._position: dict[str, Any] = {}
         self._stop_called_at: int | None = None
         self._leave_at: int | None = None
@@ -63,12 +61,12 @@ class Loop:
     def _running(self, num_steps: int | None) -> Iterator[None]:
         rank = self._rank
         rank.tracked.is_sealed = True
-        self._checkpoints = rank.open_checkpoints(self._exchange)
+        self._checkpoints = rank.open_checkpoints()
         if self._checkpoints and (saved := self._checkpoints.restore()):
             self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
         self._first_step = self.step
         if rank.evidence:
-            rank.evidence.begin_at(self.step)
+            rank.evidence.loop_begins_at(self.step)
         rank.heart.pulse.num_steps = num_steps
         self._saved_at_time = time.monotonic()
         self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step)
@@ -94,24 +92,25 @@ class Loop:
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
         meets = self._meetings.is_due(self.step) or is_periodic or is_last or self.step == self._leave_at
         wants_save, is_signalled = self._meet(is_last=is_last) if meets else (False, False)
-        self.has_ended = is_last or self.step == self._leave_at
+        has_ended = is_last or self.step == self._leave_at
         if evidence := self._rank.evidence:
             if self.step > self._first_step:
-                evidence.after_step(self.step - 1, is_last=self.has_ended)
+                evidence.after_step(self.step - 1, is_last=has_ended)
             evidence.before_step(self.step)
-        if self.has_ended or is_periodic or wants_save:
+        if has_ended or is_periodic or wants_save:
             self._save()
-        if self.has_ended or is_signalled:
+        if has_ended or is_signalled:
             self._wait_for_save()
-        if is_signalled and not self.has_ended:
+        if is_signalled and not has_ended:
             raise Interrupted
-        return not self.has_ended
+        return not has_ended
 
     def _meet(self, *, is_last: bool) -> tuple[bool, bool]:
         """Returns whether any rank wants to save, and whether any was signalled."""
-        self._wait_for_save()  # It uses the same group.
         is_signalled = self._rank.interruption.signal is not None
-        votes = self._exchange.gather([self._stop_called_at, self._wants_to_save(), is_signalled, is_last])
+        votes = self._rank.exchange.gather(
+            [self._stop_called_at, self._wants_to_save(), is_signalled, is_last]
+        )
         stops, wishes, signalled, lasts = zip(*votes, strict=True)
         if any(lasts) and not all(lasts):
             raise RuntimeError(
@@ -129,6 +128,9 @@ class Loop:
             self._leave_at = self.step if len(called) == len(stops) else max(self.step, min(called) + 2)
 
     def _save(self) -> None:
+        self._saved_at_time = (
+            math.inf
+        )  # Or the ranks would book the next save while this one is being copied.
         if self._checkpoints:
             self._checkpoints.save(
                 {"step": self.step, "position": self._position, "leave_at": self._leave_at}

@@ -2,16 +2,18 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from rank_runtime.errors import BadInput
-from rank_runtime.slurm.network import is_loopback
+from rank_runtime.slurm.network import address_facing, is_loopback
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,17 @@ def choose_device(device_type: str, local_rank: int) -> torch.device:
     device = torch.device("cuda", device_index(local_rank, torch.cuda.device_count()))
     torch.cuda.set_device(device)
     return device
+
+
+def point_gloo_at_the_peers() -> None:
+    """Gloo offers its peers the address of this host's name, which may not resolve, or only to loopback."""
+    facing = address_facing([os.environ["MASTER_ADDR"]])
+    with suppress(OSError):
+        if not is_loopback(facing) and not is_loopback(socket.gethostbyname(socket.gethostname())):
+            return
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == facing for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def tcp_store(place: Placement, timeout: timedelta) -> dist.Store:

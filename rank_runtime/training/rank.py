@@ -53,6 +53,9 @@ class Rank:
         self.interruption = interruption
         self.tracked = Tracked(context.device)
         self.loop: Loop | None = None
+        self.exchange = Exchange.on_new_group()
+        """For the main thread."""
+        self._world = dist.group.WORLD
         self._home = home
         self._checkpoints: Checkpoints | None = None
         self.rerun = home.run.facts.rerun if home else None
@@ -77,7 +80,7 @@ class Rank:
         self.loop = Loop(self)
         return self.loop
 
-    def open_checkpoints(self, exchange: Exchange) -> Checkpoints | None:
+    def open_checkpoints(self) -> Checkpoints | None:
         # Skipping steps with nothing to restore would silently go on from fresh weights.
         if self._home and self.tracked:
             self._checkpoints = Checkpoints(
@@ -86,23 +89,23 @@ class Rank:
                 self._home.attempt,
                 tracked=self.tracked,
                 device=self.context.device,
-                exchange=exchange,
+                exchange=Exchange.on_new_group(),
                 keep=self.recovery.keep,
                 flush_rows=self.flush_evidence,
             )
         return self._checkpoints
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
-        frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
+        place: dict[str, int | None] = {"step": None if step is None else int(step)}
         if self.loop and self.loop.is_running:
-            step = self.loop.step if step is None else int(step)
+            place = {"step": self.loop.step} if step is None else place | {"loop_step": self.loop.step}
         elif step is not None:
-            step = self.heart.pulse.step = int(step)
+            place["attempt"] = self.context.attempt
+            self.heart.pulse.step = place["step"]
             self.heart.write()
-            if self.evidence:
-                self.evidence.begin_at(step)
+        frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
         if self.evidence:
-            self.evidence.add_values(step, frozen)
+            self.evidence.add_metrics({**place, "values": frozen})
 
     def flush_evidence(self) -> None:
         if self.evidence:
@@ -113,9 +116,13 @@ class Rank:
         assert self.evidence is not None
         if self._checkpoints:
             self._checkpoints.wait()
-        if not (self.loop and self.loop.has_ended):
+        self.heart.beat(is_watched=False)
+        has_its_group = dist.is_initialized() and dist.group.WORLD is self._world
+        if has_its_group:  # FSDP's state_dict() needs it.
             self.evidence.add_final_tensors()
         self.evidence.close()
+        if has_its_group:
+            self.exchange.largest(0)  # Rank 0 holds the rendezvous, and uploads what the others wrote.
 
 
 def current_rank() -> Rank:

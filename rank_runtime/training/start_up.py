@@ -30,7 +30,10 @@ def live(home: Home, heart: Heart, interruption: Interruption) -> None:
     stored_config = run.attempt(home.element, home.attempt).config.read_bytes()
     job = job_of(from_yaml(stored_config))
     place = process_group.Placement.from_environment()
-    device = process_group.choose_device(job.device_type, place.local_rank)
+    device = process_group.choose_device(
+        job.device_for(for_reducer=home.element == REDUCER), place.local_rank
+    )
+    process_group.point_gloo_at_the_peers()
     process_group.join(place, device, _store(home, job, place), _timeout(job))
     agree_on_run(Exchange(device=device), run.facts.run_id, digest_of(stored_config))
     heart.count_collectives(dist.group.WORLD)
@@ -49,12 +52,12 @@ def live(home: Home, heart: Heart, interruption: Interruption) -> None:
     )
     rank = Rank(context, home, job, heart, interruption)
     write_yaml(run.cluster_env(home.element, place.rank), describe_rank(context))
-    with uploading(run, context.store, home.element, place.rank):
+    with uploading(run, context.store, home.element, place.rank, gives_up=lambda: bool(interruption.signal)):
         seed_everything(job.seed)
         if job.deterministic:
             make_deterministic()
         _call(rank, home)
-    if dist.is_initialized():
+    if dist.is_initialized() and not interruption.signal:
         dist.destroy_process_group()
 
 
@@ -69,8 +72,6 @@ def _call(rank: Rank, home: Home) -> None:
         if rank.interruption.signal:
             raise Interrupted from None
     rank.finish()
-    if dist.is_initialized():
-        dist.barrier()  # Rank 0 holds the rendezvous, and uploads what the others wrote.
 
 
 def _bound(stored_config: bytes) -> DictConfig:

@@ -38,6 +38,8 @@ def _describe(error: ErrorDetails, prefix: str) -> str:
         )
     if error["type"] == "missing":
         return f"{key} is missing."
+    if error["input"] is None:
+        return f"{key} is empty. Give it a value, or leave the key out."
     rule = "It must be a mapping of keys" if error["type"] == "model_type" else error["msg"]
     return f"{key}={error['input']!r}: {rule.removeprefix('Value error, ')}."
 

@@ -25,6 +25,8 @@ _NUMBERS = {
     "tag:yaml.org,2002:float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
     r"|[0-9][0-9_]*[eE][-+]?[0-9]+|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
 }
+# Text that was copied from a web page has these in its indents and after its colons.
+_FALSE_SPACE = re.compile(r"^ *(?:[\w.-]+:|-)?([\u00a0\u2000-\u200b\u3000])\s*[^\s#]", re.MULTILINE)
 _NOT_GUESSED = {*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -73,17 +75,17 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, path: Path) -> Any:
-    if match := re.search(r"^ *([\u00a0\u2000-\u200b\u3000])\s*[^\s#]", text, re.MULTILINE):
+    if match := _FALSE_SPACE.search(text):
         line = text.count("\n", 0, match.start()) + 1
-        raise BadInput(f"{path}, line {line}: the indent holds U+{ord(match[1]):04X}. Use plain spaces.")
+        raise BadInput(f"{path}, line {line}: U+{ord(match[1]):04X} stands where YAML needs a plain space.")
     try:
         _check_limits(text, path)
         return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
-        problem = "YAML allows no tab here. Use spaces" if has_tab else error.problem
-        raise BadInput(f"{path}, line {number + 1}: {problem}.") from None
+        culprit = "".join(text.splitlines()[number : number + 1])
+        problem = "YAML allows no tab here. Use spaces" if "\t" in culprit else error.problem
+        raise BadInput(f"{path}, line {number + 1}: {problem}.\n  {culprit.strip()[:200]}".rstrip()) from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
 

@@ -51,6 +51,15 @@ def check_options(job: Job) -> None:
             raise BadInput(
                 f"job.scheduler.slurm.additional_parameters.{name} is Reprise's to set: {_NOT_THE_USERS[name]}."
             )
+    for for_reducer in (False, True):
+        shape = job.shape(for_reducer=for_reducer)
+        gpus = shape.slurm.gpus_per_node
+        is_on_gpus = shape.mode == "slurm" and job.device_for(for_reducer=for_reducer) == "cuda"
+        if is_on_gpus and gpus is not None and gpus < shape.ranks_per_node:
+            raise BadInput(
+                f"gpus_per_node={gpus}: each of the {shape.ranks_per_node} ranks on a node needs a GPU. "
+                "Ask for more, lower ranks_per_node, or set job.device_type=cpu."
+            )
     if job.scheduler.mode == "slurm" and re.search(r"[\\\x00-\x1f]", job.run_dir):
         raise BadInput(
             f"job.run_dir={job.run_dir!r}: Slurm cannot log to a path with a backslash or a newline."
@@ -88,7 +97,7 @@ def render(
         "job-name": job_name(run, job.run_name, allocation),
         "nodes": shape.num_nodes,
         "ntasks-per-node": shape.ranks_per_node,
-        **_resources(shape, job.device_type, partition),
+        **_resources(shape, job.device_for(for_reducer=for_reducer), partition),
         **{name: getattr(slurm, name) for name in ("partition", "account", "qos", "constraint", "exclude")},
         "signal": f"USR2@{slurm.signal_lead_s}",
         "requeue": True,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import current_job
-from rank_runtime.record.entries import Allocation, Ended, Halt, Retired, Started, Submitted
+from rank_runtime.record.entries import Allocation, Ended, Halt, Resume, Retired, Started, Submitted
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, State, leave_note
 from rank_runtime.slurm.commands import SlurmError, SlurmSilent
@@ -39,10 +39,9 @@ class Dispatcher:
         while True:
             if self.ledger.refresh():
                 self._last_news = time.monotonic()
-            states = Counter(self.ledger.state(element) for element in self._elements)
             if self._is_time_to_poll():
-                self._poll(has_waiting=states[State.PENDING] > 0)
-                states = Counter(self.ledger.state(element) for element in self._elements)
+                self._poll()
+            states = Counter(self.ledger.state(element) for element in self._elements)
             self._top_up(states)
             yield
             may_start = not self.ledger.halt or self._mine(self.ledger.working_allocations())
@@ -65,20 +64,28 @@ class Dispatcher:
             max((now - self._last_news) / 4, _SHORTEST_POLL_S), _LONGEST_POLL_S
         )
 
-    def _poll(self, *, has_waiting: bool) -> None:
+    def _poll(self) -> None:
         ledger = self.ledger
         try:
             jobs = reap(ledger)
-            halt = ledger.halt
-            is_refused = halt is not None and halt.exit_code == BadInput.exit_code
-            for each in self._mine(ledger.working_allocations()):
-                is_queued = each.number in jobs and jobs[each.number].state == "PENDING"
-                if is_queued and (is_refused or not has_waiting):
-                    ledger.add(Retired(allocation=each.number))
+            queued = {number for number, job in jobs.items() if job.state == "PENDING"}
+            self._retire_needless(
+                [each for each in self._mine(ledger.working_allocations()) if each.number in queued]
+            )
             stop_jobs(ledger.run, {n: job for n, job in jobs.items() if self._is_unwanted(n, job.state)})
         except SlurmError as error:
             leave_note(ledger.run, "slurm", f"Slurm did not answer, so the flow keeps asking: {error}")
         self._last_poll = time.monotonic()
+
+    def _retire_needless(self, queued: list[Allocation]) -> None:
+        ledger = self.ledger
+        has_waiting = any(ledger.state(element) is State.PENDING for element in self._elements)
+        is_refused = ledger.halt is not None and ledger.halt.exit_code == BadInput.exit_code
+        reshaping = (each for each in ledger.all(Resume) if "scheduler" in each.overrides.get("job", {}))
+        reshaped_in = max((each.generation for each in reshaping), default=0)
+        for each in queued:
+            if not has_waiting or is_refused or each.generation < reshaped_in:
+                ledger.add(Retired(allocation=each.number))
 
     def _is_unwanted(self, number: int, state: str) -> bool:
         allocation = self.ledger.get(Allocation, number)

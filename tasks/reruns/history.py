@@ -1,12 +1,15 @@
 """Finding the runs of a job: on S3 where it has a store, else in its `run_dir`."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from rank_runtime.errors import BadInput
 from rank_runtime.record.history import HistoryEntry, entry_of, read_history
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import Store
 from tasks.reruns.offspring import Unverifiable
+from tasks.reruns.records import StoredRecord, is_address
 from tasks.runs import known_runs, runs_in
 
 
@@ -26,6 +29,13 @@ def history_of(job: Job) -> list[HistoryEntry]:
 def latest_success(job: Job) -> str:
     """Its folder or address. A rerun is never chosen, or each night would check the night before."""
     for entry in reversed(history_of(job)):
-        if entry.get("state") == "succeeded" and not entry.get("rerun_of"):
+        if "run_id" in entry and not entry["rerun_of"] and _has_succeeded(entry, job):
             return str(entry["reproduce_dir"])
     raise Unverifiable(f"{job.path} has no successful run in {job.store.url or job.run_dir}.")
+
+
+def _has_succeeded(entry: HistoryEntry, job: Job) -> bool:
+    if entry["state"] in ("pending", "running") and is_address(entry["reproduce_dir"]):
+        with suppress(BadInput):  # It may have finished after losing its flow, which keeps the history.
+            entry = StoredRecord(entry["reproduce_dir"], job.store.credentials).summary()
+    return bool(entry["state"] == "succeeded")

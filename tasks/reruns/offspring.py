@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.binding import job_of
+from rank_runtime.record.binding import job_of, map_texts
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER, Rerun, RunFolder
@@ -139,18 +139,18 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
     """One element of a rerun once more, with hooks on its modules for the steps up to `last_step`."""
     assert rerun.facts.rerun is not None
     record, first_step = Record(rerun), rerun.facts.rerun.first_step
-    config = merged(rerun.config, {"job": {"store": {"url": None}}})
     window = replace(
         rerun.facts.rerun,
         end_step=last_step + 1,
         trace_from=max(first_step, last_step + 1 - _STEPS_TO_TRACE),
         only_element=element,
         replay=number,
+        store_address=rerun.facts.record and f"{rerun.facts.record}/replays/{number}",
     )
     inputs = {name: Path(facts["path"]) for name, facts in read_yaml(rerun.job_env_file)["inputs"].items()}
     with new_run_folder(rerun.replays) as run:
         _copy_checkpoints(original_of(rerun), run, first_step, [element])
-        _seal(run, record, config, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window)
+        _seal(run, record, rerun.config, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window)
     return run
 
 
@@ -187,24 +187,24 @@ def _carry_over_elements(record: Record, run: RunFolder) -> None:
             if row["state"] != "succeeded":
                 shutil.copytree(run.code, run.work(element), symlinks=True)
             shutil.copytree(outputs, run.work(element), dirs_exist_ok=True)
-        # The parent's attempts count as one, so that names which hold an attempt's number stay unique.
-        pointer = run.checkpoints(element).saved_preemption()
-        if row["state"] == "succeeded" or pointer:
-            has_succeeded = row["state"] == "succeeded"
-            for attempt in range(1 if has_succeeded else max(1, row["attempts"])):
-                ledger.add(Claim(element=element, attempt=attempt, allocation=NO_ALLOCATION, restart=0))
-                outcome = Outcome(
-                    element=element,
-                    attempt=attempt,
-                    generation=0,
-                    ending=Ending.SUCCEEDED if has_succeeded else Ending.INTERRUPTED,
-                    cause=Cause.NONE,
-                    action=Action.FINISH if has_succeeded else Action.STOP,
-                    resume_point=run.checkpoints(element).resume_point(),
-                    made_progress=True,
-                    failure=None,
-                )
-                ledger.add(outcome)
+        # The count of attempts goes on, since rows and saved states carry an attempt's number.
+        has_succeeded = row["state"] == "succeeded"
+        num_attempts = max(row["attempts"], has_succeeded)
+        for attempt in range(num_attempts):
+            is_final = has_succeeded and attempt == num_attempts - 1
+            ledger.add(Claim(element=element, attempt=attempt, allocation=NO_ALLOCATION, restart=0))
+            outcome = Outcome(
+                element=element,
+                attempt=attempt,
+                generation=0,
+                ending=Ending.SUCCEEDED if is_final else Ending.INTERRUPTED,
+                cause=Cause.NONE,
+                action=Action.FINISH if is_final else Action.STOP,
+                resume_point=run.checkpoints(element).resume_point(),
+                made_progress=True,
+                failure=None,
+            )
+            ledger.add(outcome)
 
 
 def _locate_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseError]) -> dict[str, Path]:
@@ -260,6 +260,7 @@ def _seal(
     by_place = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }
+    config = _with_moved_inputs(config, job_env["inputs"], inputs)
     seal_run(
         run,
         config,
@@ -273,3 +274,17 @@ def _seal(
         input_links={place: str(by_place[place]) for place in source.facts.input_links},
         **lineage,
     )
+
+
+def _with_moved_inputs(
+    config: dict[str, Any], recorded: dict[str, Any], places: dict[str, Path]
+) -> dict[str, Any]:
+    """A relative input is linked in where it was. An absolute one is named in the config, which must follow it."""
+    moves = {facts["path"]: str(places[name]) for name, facts in recorded.items()}
+
+    def moved(text: str) -> str:
+        old = next((old for old in moves if f"{text}/".startswith(f"{old}/")), None)
+        return text if old is None else moves[old] + text.removeprefix(old)
+
+    sections = {name: map_texts(moved, section) for name, section in config.items() if name != "job"}
+    return merged(config | sections, {"job": {"env": map_texts(moved, config["job"]["env"])}})

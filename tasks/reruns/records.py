@@ -13,7 +13,7 @@ from typing import Any
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
 from rank_runtime.record.files import digest_of, digest_of_file, read_json, unstamped, write_json
-from rank_runtime.record.folder import RunFacts, RunFolder
+from rank_runtime.record.folder import REDUCER, RunFacts, RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.mirror import MANIFEST
 from rank_runtime.record.store import NoSuchObject, Store
@@ -95,22 +95,27 @@ class StoredRecord:
             }
             state = "succeeded" if is_finished else "running" if attempts else "pending"
             return {
-                "index": None if element < 0 else element,
+                "index": None if element == REDUCER else element,
                 "state": state,
-                "attempts": len(attempts),
+                "attempts": max((int(name.rpartition("-")[2]) + 1 for name in attempts), default=0),
                 **unknown,
             }
 
+        elements = [row(element) for element in range(self.facts.num_elements)]
+        reducer = row(REDUCER) if self.facts.has_reducer else None
+        is_done = all(each["state"] == "succeeded" for each in filter(None, [*elements, reducer]))
         return {
             "run_id": self.facts.run_id,
             "run_dir": None,
             "job_path": self.facts.job_path,
-            "state": "running",
+            "state": "succeeded" if is_done else "running",
             "record": self.address,
             "reason": None,
-            "elements": [row(element) for element in range(self.facts.num_elements)],
-            "reducer": row(-1) if self.facts.has_reducer else None,
-            "warnings": ["The record has no manifest: the run is still going, or its machine was lost."],
+            "elements": elements,
+            "reducer": reducer,
+            "warnings": [
+                "The record has no manifest: the run is still going, or has lost its flow or its machine."
+            ],
         }
 
     def fetch(self, into: Path, wanted: Callable[[str], bool]) -> Record:
@@ -137,10 +142,12 @@ class StoredRecord:
         if name.endswith("/"):
             return
         try:
-            self._store.get_file(url, path)
+            stored = self._store.get_file(url, path)
         except NoSuchObject:
+            if expected is None:
+                return  # The run is going on, and has retired a checkpoint since the listing.
             raise _damaged(self.address, name, "is missing") from None
-        if digest_of_file(path) != (expected or self._store.digest(url)):
+        if digest_of_file(path) != (expected or stored):
             raise _damaged(self.address, name, "differs from its digest")
 
     def _read_json(self, name: str) -> dict[str, Any]:

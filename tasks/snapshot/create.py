@@ -11,7 +11,7 @@ from typing import Any
 from rank_runtime.record import environment
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.files import digest_of_file, stamped, write_atomically, write_yaml
-from rank_runtime.record.folder import RunFacts, RunFolder
+from rank_runtime.record.folder import Rerun, RunFacts, RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import RUNS_FOLDER, Store
@@ -20,7 +20,7 @@ from tasks.runs import new_run_folder, user_name
 from tasks.snapshot import git
 from tasks.snapshot.copying import copy_files, pack
 from tasks.snapshot.inputs import describe_input, input_links, locate_inputs
-from tasks.snapshot.selection import select_files
+from tasks.snapshot.selection import is_environment_or_run, private_files, select_files
 
 _LARGE_SNAPSHOT_MB = 500
 
@@ -30,14 +30,16 @@ def create_run(plan: Plan) -> RunFolder:
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
     with new_run_folder(Path(job.run_dir)) as run:
-        outward = copy_files(plan.tree, select_files(plan.tree, job.code, _left_out(plan, links)), run.code)
+        left_out = _left_out(plan, links)
+        outward = copy_files(plan.tree, select_files(plan.tree, job.code, left_out), run.code)
+        outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
         inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
         pack(run.code, run.code_archive)
         _warn_if_large(run)
         for name, kept in run.ready_made.items():
             if (plan.tree / name).is_file() and not git.work_tree(plan.tree):
                 shutil.copyfile(plan.tree / name, kept)
-        facts = git.read_facts(plan.tree)
+        facts = git.read_facts(plan.tree, private_files(plan.tree, job.code, left_out))
         write_atomically(run.git_diff_file, facts.diff)
         seal_run(
             run,
@@ -68,7 +70,8 @@ def seal_run(
     **facts: Any,
 ) -> None:
     """Write the records of a run whose code is in place. `facts` are further fields of RunFacts."""
-    record = _record_address(run, job)
+    rerun: Rerun | None = facts.get("rerun")
+    record = None if rerun and rerun.replay else _record_address(run, job)
     job_env = {
         "PWD": project_dir,
         **environment.job_variables(),
@@ -92,7 +95,7 @@ def seal_run(
             user=user_name(),
             mode=job.scheduler.mode,
             num_elements=job.scheduler.num_array_jobs,
-            has_reducer="reducer" in config and not (facts.get("rerun") and facts["rerun"].is_partial),
+            has_reducer="reducer" in config and not (rerun and rerun.is_partial),
             record=record,
             root=str(run.root),
             digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},
@@ -106,6 +109,11 @@ def _left_out(plan: Plan, links: dict[str, str]) -> set[Path]:
     job = plan.job
     others = [job.run_dir, job.store.credentials, os.environ.get("AWS_SHARED_CREDENTIALS_FILE")]
     return {plan.tree / place for place in links} | {Path(path).resolve() for path in others if path}
+
+
+def _is_data(target: Path, left_out: set[Path]) -> bool:
+    """On clusters, `runs` and `.venv` are often links to a scratch file system."""
+    return not is_environment_or_run(target) and not any(path.is_relative_to(target) for path in left_out)
 
 
 def _record_address(run: RunFolder, job: Job) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +53,8 @@ class GitFacts:
     diff: str
 
 
-def read_facts(root: Path) -> GitFacts:
+def read_facts(root: Path, is_private: Callable[[str], bool]) -> GitFacts:
+    """The diff leaves out the files for which `is_private` holds."""
     if not work_tree(root):
         # An image that was built without its repository may carry these instead.
         commit, branch, diff = (_text(root / f"git_{name}.txt") for name in ("commit", "branch", "diff"))
@@ -60,7 +62,11 @@ def read_facts(root: Path) -> GitFacts:
     commit = _ask(root, "rev-parse", "--verify", "-q", "HEAD") or ""
     branch = _ask(root, "symbolic-ref", "--short", "-q", "HEAD") or ""
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--submodule=diff")
-    diff = _ask(root, "diff", *plain, "HEAD", "--", ".", ":(exclude,glob)**/.env*") or ""
+    changed = (_ask(root, "diff", "--name-only", "--no-renames", "--relative", "-z", "HEAD") or "").split(
+        "\0"
+    )
+    left_out = [f":(exclude,literal){name}" for name in changed if name and is_private(name)]
+    diff = _ask(root, "diff", *plain, "HEAD", "--", ".", *left_out) or ""
     return GitFacts(
         commit.strip() or None, branch.strip() or None, redact(os.fsencode(diff).decode(errors="replace"))
     )

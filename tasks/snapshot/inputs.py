@@ -53,7 +53,12 @@ def describe_input(path: Path) -> dict[str, Any]:
 def _files_of(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
-    for folder, subfolders, names in os.walk(path):
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
         files = (Path(folder, name) for name in sorted(names))
         yield from (file for file in files if file.is_file() and os.access(file, os.R_OK))

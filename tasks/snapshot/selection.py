@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +20,6 @@ _NEVER_CODE = {
     ".ruff_cache",
     ".ipynb_checkpoints",
 }
-_MARKS_OF_OTHER_THINGS = ("pyvenv.cfg", "conda-meta", "canonical_config.yaml")
 _KEEPS_SECRETS = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
 
 
@@ -35,7 +34,7 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
         path = root / name
         if not is_wanted(os.path.dirname(name)) or path.name in _NEVER_CODE or path in left_out:
             return False
-        return not _is_environment_or_run(path)
+        return not is_environment_or_run(path)
 
     def walk(folder: str) -> Iterator[str]:
         for entry in os.scandir(root / folder):
@@ -64,9 +63,21 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
     )
 
 
-def _is_environment_or_run(folder: Path) -> bool:
-    pyvenv, conda, config = (os.path.lexists(folder / mark) for mark in _MARKS_OF_OTHER_THINGS)
-    return pyvenv or conda or (config and (folder / "ledger").is_dir())
+def private_files(root: Path, code: Code, left_out: Collection[Path]) -> Callable[[str], bool]:
+    """Tells the files whose edits must not reach the record through the diff either."""
+    excluded = GitIgnoreSpec.from_lines(code.exclude)
+    return lambda name: bool(
+        excluded.match_file(name)
+        or _KEEPS_SECRETS.search(name)
+        or any((root / name).is_relative_to(path) for path in left_out)
+    )
+
+
+def is_environment_or_run(folder: Path) -> bool:
+    def has(name: str) -> bool:
+        return os.path.lexists(folder / name)
+
+    return has("pyvenv.cfg") or has("conda-meta") or (has("canonical_config.yaml") and has("ledger"))
 
 
 def _known_to_git(root: Path, folder: str) -> tuple[set[str], set[str]]:

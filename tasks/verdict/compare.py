@@ -23,14 +23,23 @@ def compare(first: Record, second: Record, tolerance: float | None = None) -> Ve
 
     divergence: Divergence | None = None
     steps: set[float] = set()
+    silent = []
     for element in elements:
+        known = rules.evidence.total()
         num_ranks = min(job.shape(for_reducer=element == REDUCER).world_size for job in jobs)
         divergence, shared = compare_steps(before, after, element, num_ranks, window, rules)
-        steps |= shared
+        if not divergence and window.is_whole:
+            divergence = compare_files(before, after, element, rules)
         if divergence:
             break
+        steps |= shared
+        if element != REDUCER and rules.evidence.total() == known:
+            silent.append(element)
     if not divergence and window.is_whole:
-        divergence = compare_files(before, after, elements, rules)
+        known = rules.evidence.total()
+        divergence = compare_files(before, after, None, rules)
+        if rules.evidence.total() > known:  # Which element wrote which result is not known.
+            silent.clear()
 
     changes = find_changes(before, after)
     if divergence:
@@ -39,13 +48,13 @@ def compare(first: Record, second: Record, tolerance: float | None = None) -> Ve
     if unfinished:
         run = unfinished[-1]
         reason = f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
-    elif not rules.evidence.total():
-        reason = "there is nothing to compare. Log values with rt.log, track a model with rt.track, or write results"
-    elif (
-        len({(job.scheduler.num_array_jobs, job.scheduler.world_size) for job in jobs}) > 1
-        and tolerance is None
-    ):
-        reason = "the runs agree where both have elements and ranks, but one has more"
+    elif silent or not rules.evidence.total():
+        where = f" in element {silent[0]}" if rules.evidence.total() else ""
+        reason = f"there is nothing to compare{where}. Use rt.log or rt.track, or write results"
+    elif before.facts.num_elements != after.facts.num_elements:
+        reason = "the runs agree where both have elements, but one has more"
+    elif tolerance is None and len({job.scheduler.world_size for job in jobs}) > 1:
+        reason = "the runs agree where both have ranks, but one has more"
     elif window.is_whole and before.facts.has_reducer != after.facts.has_reducer:
         reason = "the elements agree, but only one run has a reducer"
     elif tolerance is None:

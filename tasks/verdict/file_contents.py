@@ -62,7 +62,11 @@ def _torch(name: str, data: bytes, _depth: int) -> Parts:
     if data.startswith(_LEGACY_TORCH) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
         import torch
 
-        for path, leaf in _leaves(name, torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)):
+        file = io.BytesIO(data)
+        content = torch.load(file, map_location="cpu", weights_only=True)
+        if data.startswith(_LEGACY_TORCH):
+            yield from _what_follows(name, file)
+        for path, leaf in _leaves(name, content):
             if isinstance(leaf, torch.Tensor):
                 dense = leaf.detach().to_dense()
                 # NumPy lacks the narrow types, and float32 holds each of their values exactly.
@@ -75,7 +79,15 @@ def _torch(name: str, data: bytes, _depth: int) -> Parts:
 
 def _numpy(name: str, data: bytes, _depth: int) -> Parts:
     if data.startswith(b"\x93NUMPY"):
-        yield name, np.load(io.BytesIO(data), allow_pickle=False)
+        file = io.BytesIO(data)
+        yield name, np.load(file, allow_pickle=False)
+        yield from _what_follows(name, file)
+
+
+def _what_follows(name: str, file: io.BytesIO) -> Parts:
+    """Several objects can be saved to one open file."""
+    if rest := file.read():
+        yield f"{name}/(the rest)", rest
 
 
 def _safetensors(name: str, data: bytes, _depth: int) -> Parts:

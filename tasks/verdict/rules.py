@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from rank_runtime.record.folder import RunFolder
+
 
 @dataclass(frozen=True)
 class Gap:
     detail: str
     size: float | None = None
+
+
+def only_in(*, is_first: bool) -> Gap:
+    return Gap(f"only the {'first' if is_first else 'second'} run has it")
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,11 @@ class Rules:
             return Gap("its content differs")
         wide = np.complex128 if before.dtype.kind == "c" else np.float64
         with np.errstate(invalid="ignore"):
-            distances = np.where(before == after, 0, np.abs(after.astype(wide) - before.astype(wide)))
+            distances = np.where(
+                (before == after) | (np.isnan(before) & np.isnan(after)),
+                0,
+                np.abs(after.astype(wide) - before.astype(wide)),
+            )
         size = float(distances.max())
         if self._allows(size, float(np.abs(before[np.isfinite(before)].astype(wide)).max(initial=0))):
             return None
@@ -61,3 +71,13 @@ class Rules:
 
     def _allows(self, size: float, scale: float) -> bool:
         return self.tolerance is not None and size <= self.tolerance * scale
+
+
+def anonymous(value: Any, run: RunFolder) -> Any:
+    """A run's own folder and id, which programs like to write down, differ by design."""
+    for word, stand_in in ((run.facts.root, "<run folder>"), (run.facts.run_id, "<run id>")):
+        if isinstance(value, str):
+            value = value.replace(word, stand_in)
+        elif isinstance(value, bytes):
+            value = value.replace(word.encode(), stand_in.encode())
+    return value

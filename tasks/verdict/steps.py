@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import read_rows
-from tasks.verdict.rules import Gap, Rules
+from rank_runtime.record.rows import has_own_step, position, read_rows, without_superseded
+from tasks.verdict.rules import Gap, Rules, anonymous, only_in
 from tasks.verdict.verdict import Divergence
 
 # After one all-reduce every rank's tensors differ, while a rank's own values still show where it began.
@@ -29,15 +29,17 @@ class Window:
 
 def _read_steps(run: RunFolder, element: int, rank: int, window: Window) -> dict[float, Step]:
     steps: dict[float, Step] = defaultdict(lambda: {"values": {}, "generators": {}, "tensors": {}})
-    for path in (run.metrics(element, rank), run.fingerprints(element, rank)):
-        for row in read_rows(path):
-            number = _OUTSIDE_THE_LOOP if row["step"] is None else row["step"]
-            if window.is_whole or window.first <= number < window.end:
-                step = steps[number]
-                for name, value in row.get("values", {}).items():
-                    step["values"].setdefault(name, []).append(value)
-                step["generators"] |= row.get("generators", {})
-                step["tensors"] |= row.get("tensors", {})
+    fingerprints = list(read_rows(run.fingerprints(element, rank)))
+    has_loop = any("generators" in row for row in fingerprints)
+    for row in [*without_superseded(read_rows(run.metrics(element, rank))), *fingerprints]:
+        at = None if has_loop and has_own_step(row) else position(row)
+        number = _OUTSIDE_THE_LOOP if at is None else at
+        if window.is_whole or window.first <= number < window.end:
+            step = steps[number]
+            for name, value in row.get("values", {}).items():
+                step["values"].setdefault(name, []).append(anonymous(value, run))
+            step["generators"] |= row.get("generators", {})
+            step["tensors"] |= row.get("tensors", {})
     return dict(steps)
 
 
@@ -67,15 +69,9 @@ def _first_differences(
         if bool(before["generators"]) != bool(after["generators"]):
             if not window.has_every_step:  # The step in which one of them was cut off.
                 continue
-            gaps = [
-                (
-                    "step",
-                    "count",
-                    Gap(f"only the {'first' if before['generators'] else 'second'} run finished it"),
-                )
-            ]
+            gaps = [("step", "count", only_in(is_first=bool(before["generators"])))]
         else:
-            gaps = list(_gaps(before, after, rules, tensors_agreed_at))
+            gaps = list(_gaps(before, after, window, rules, tensors_agreed_at))
         if gaps:
             step = None if number == _OUTSIDE_THE_LOOP else int(number)
             return [Divergence(name, kind, gap.detail, gap.size, step=step) for kind, name, gap in gaps]
@@ -85,13 +81,13 @@ def _first_differences(
 
 
 def _gaps(
-    before: Step, after: Step, rules: Rules, tensors_agreed_at: float | None
+    before: Step, after: Step, window: Window, rules: Rules, tensors_agreed_at: float | None
 ) -> Iterator[tuple[str, str, Gap]]:
     for name in before["values"] | after["values"]:
         if not rules.ignores(name):
             old, new = before["values"].get(name, []), after["values"].get(name, [])
             rules.evidence["logged values"] += min(len(old), len(new))
-            if len(old) != len(new):
+            if len(old) != len(new) and window.has_every_step:
                 yield "metric", name, Gap(f"logged {len(old)} time(s), then {len(new)}")
             elif gap := next(filter(None, map(rules.gap, old, new)), None):
                 yield "metric", name, gap
@@ -99,6 +95,9 @@ def _gaps(
         is_compared = rules.tolerance is None and not rules.ignores(f"generators/{name}")
         if is_compared and after["generators"].get(name, digest) != digest:
             yield "generator", name, Gap("its state differs")
+    for name in sorted(before["tensors"].keys() ^ after["tensors"].keys()):
+        if before["tensors"] and after["tensors"] and not rules.ignores(name):
+            yield "tensor", name, only_in(is_first=name in before["tensors"])
     since = "" if tensors_agreed_at is None else f"; it was last seen equal after step {tensors_agreed_at}"
     for name, old in before["tensors"].items():
         if (new := after["tensors"].get(name)) and not rules.ignores(name):
@@ -118,13 +117,14 @@ def _origin(found: list[Divergence]) -> Divergence | None:
     earliest = [each for each in found if step_of(each) == first_step]
     # A value that differs on every rank was probably averaged over them, and says less about where it began.
     spread = Counter((each.kind, each.name) for each in earliest)
+    # A rank that drew other random numbers than before is where it began, whichever rank logged the effect.
     drew_differently = {each.rank for each in earliest if each.kind == "generator"}
     return min(
         earliest,
         key=lambda each: (
+            each.rank not in drew_differently,
             _ORDER_IN_A_STEP.index(each.kind),
             spread[each.kind, each.name],
-            each.rank not in drew_differently,
         ),
         default=None,
     )

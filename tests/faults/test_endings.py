@@ -133,3 +133,12 @@ def test_ctrl_c_on_a_local_run_saves_and_says_how_to_resume(shell):
     assert shell.json("resume", run.root, "job.recovery.keep=1")["state"] == "succeeded"
     assert run.folder.checkpoints(0).steps() == [90]
     assert [row["step"] for row in run.metrics()] == list(range(90))
+
+
+def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):
+    run = trial.start(*SMALL, "job.scheduler.slurm.additional_parameters.begin=now+1days")
+    wait_for(run.job_ids, "the job to be queued")
+    trial.shell.reprise("resume", run.root, "job.scheduler.slurm.additional_parameters.begin=null")
+    trial.finish()
+
+    assert [slurm.job(job_id)["JobState"] for job_id in run.job_ids()] == ["CANCELLED", "COMPLETED"]

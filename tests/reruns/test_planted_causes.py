@@ -86,7 +86,7 @@ def test_an_honest_rerun_is_identical_and_joins_the_history(original, elsewhere,
     assert (verdict["verdict"], verdict["first_divergence"], verdict["changes"]) == ("identical", None, [])
     assert (
         verdict["covered"]
-        == "the whole run: steps 0 to 11 of 1 element(s); 49 logged values, 96 tensor digests, 2 files"
+        == "the whole run: steps 0 to 11 of 1 element(s); 49 logged values, 104 tensor digests, 2 files"
     )
     assert s3.listing(original.record) == before
     job = original.record.partition("/job_runs/")[0]

@@ -13,12 +13,15 @@ import pytest
 import yaml
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
+from rank_runtime.record.history import add_entry, entry_of
 from rank_runtime.record.store import JobStore, Store, StoreError, job_url
 from tasks import control
 from tasks.publish import open_record, publish
-from tasks.reruns.offspring import Origin, create_rerun
+from tasks.reruns.history import latest_success
+from tasks.reruns.offspring import Origin, create_rerun, original_of
 from tasks.reruns.records import Record
 from tasks.verdict.compare import compare
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
@@ -219,3 +222,23 @@ def test_without_credentials_it_warns_and_stays_local(project):
 
     assert run.folder.facts.record is None
     assert "no credentials" in run.ledger.get(Note, "local").text
+
+
+def test_a_run_without_a_flow_makes_its_record_whole_over_a_stale_manifest(project, s3, tmp_path):
+    write_project(
+        project, "class Runner:\n def run(self): rt.context().store.put('s3://rundir/x', 'y'); report()"
+    )
+    run = prepare(project, *s3.overrides())
+    run.ledger.add(Cancel(generation=0))
+    publish(run.folder)
+    record = run.folder.facts.record
+    s3.delete(f"{record}/code.tar.gz")
+    run.folder.code_archive.touch()  # As if its upload had failed at the launch.
+    control.reattach(run.folder)
+    add_entry(Store(str(s3.credentials)), entry_of(run.ledger))
+    carry_out(run)
+
+    assert "manifest.json" not in s3.listing(record)
+    assert latest_success(job_of(run.folder.config)) == record
+    assert original_of(rerun(run, s3, tmp_path)).summary["state"] == "succeeded"
+    assert s3.read(f"{job_url(record)}/x") == b"y"

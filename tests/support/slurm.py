@@ -20,6 +20,11 @@ def why_unavailable():
     return None if os.geteuid() == 0 else "slurmd needs root"
 
 
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 class Slurm:
     def __init__(self, folder):
         self.folder = folder
@@ -91,6 +96,7 @@ class Slurm:
                 with suppress(psutil.Error):
                     getattr(process, action)()
         self._daemons[node].wait()
+        wait_for(lambda: not any(map(_is_alive, doomed)), f"the end of {node}")
         # What the controller would conclude by itself after SlurmdTimeout.
         self.call("scontrol", "update", f"nodename={node}", "state=down", "reason=dead")
 

@@ -12,7 +12,7 @@ from tasks.snapshot.create import create_run
 from tests.support.user import Run
 
 _PREAMBLE = """\
-import json, os, random, signal, sys, time
+import json, os, random, signal, sys, threading, time
 from pathlib import Path
 import numpy as np, torch, torch.distributed as dist
 import rank_runtime as rt

@@ -32,7 +32,13 @@ def expects_its_own_dataset(_worker):
     assert type(torch.utils.data.get_worker_info().dataset) is Indexed
 
 
+class Unsized:
+    def __iter__(self):
+        return ([random.randrange(7)] for _ in range(4))
+
+
 LOADERS = {
+    "of unknown length": lambda: DataLoader(Indexed(), batch_sampler=Unsized(), num_workers=1),
     "shuffled": lambda: DataLoader(Indexed(), 2, shuffle=True),
     "workers": lambda: DataLoader(
         Indexed(), 2, shuffle=True, num_workers=2, worker_init_fn=expects_its_own_dataset

@@ -57,7 +57,9 @@ def test_seeds_context_and_file_rendezvous(project, monkeypatch):
     assert first.pop("draws")[0] == 0.32383276483316237
     out = f"{run.folder.results}/x"
     assert first == {"total": 3, "out": out, "has_token": True, "strict": True, "seed": 7, "foreign": []}
-    assert run.metrics(rank=1) == [{"step": 4, "values": {"nan": "nan", "third": 0.3333333432674408}}]
+    assert run.metrics(rank=1) == [
+        {"step": 4, "attempt": 0, "values": {"nan": "nan", "third": 0.3333333432674408}}
+    ]
     assert run.log(rank=1) == "the token is <HF_TOKEN>\n"
     assert run.log(element=REDUCER) == "mine.Runner 2\n"
     assert read_yaml(run.folder.cluster_env(0, 1))["backend"] == "gloo"

@@ -134,3 +134,38 @@ def test_interruptions_without_progress_do_not_go_on_for_ever(project):
 
     assert [outcome.action for outcome in run.outcomes()] == ["requeue", "requeue", "fail"]
     assert "without saving anything new" in run.outcomes()[-1].failure.message
+
+
+def test_a_slow_save_does_not_hold_up_the_steps_and_own_checkpoints_are_progress(project):
+    code = """
+    class Slow:
+        def state_dict(self):
+            time.sleep(0.6)
+            return {}
+
+        def load_state_dict(self, state): ...
+
+    class Runner:
+        def run(self):
+            ctx = rt.context()
+            if ctx.attempt < 3:
+                if ctx.rank == 0:
+                    Path(self.job_config.metadata.checkpoint_dir, "own").write_text(str(ctx.attempt))
+                    os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(600)
+            began, may_end, save = threading.Event(), threading.Event(), torch.save
+            torch.save = lambda *arguments: (began.set(), may_end.wait(), save(*arguments))
+            rt.track(slow=Slow())
+            state = rt.state(steps_during_the_save=0)
+            for _ in rt.steps(10**6):
+                time.sleep(0.01)
+                state.steps_during_the_save += began.is_set()
+                if state.steps_during_the_save == 5:
+                    may_end.set()
+                    rt.stop()
+                dist.barrier()
+    """
+    recovery = {"checkpoint_every_s": 5, "hang_timeout_s": 60, "max_restarts": 0}
+    run = train(project, code, ranks=2, recovery=recovery, verify={"every_steps": 10**6})
+
+    assert [outcome.action for outcome in run.outcomes()] == ["requeue"] * 3 + ["finish"]

@@ -1,14 +1,19 @@
 import io
-from collections import Counter
+import os
+import socket
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.rows import read_rows
+from rank_runtime.record.rows import encode_row, read_rows
 from rank_runtime.tracking.metrics import frozen_metric
 from rank_runtime.tracking.row_writer import RowWriter
+from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.staging import Stage
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
@@ -39,16 +44,52 @@ def test_state_that_would_need_pickle_is_refused_at_once():
 
 
 def test_steps_that_are_run_again_stand_once(tmp_path):
+    def baseline(attempt):
+        return {"step": 0, "attempt": attempt, "values": {"baseline": 1}}
+
+    own, by_epoch = {"step": 7, "attempt": 0, "values": {"x": 1}}, {"step": 0, "loop_step": 2}
+    earlier = [{"step": None}, baseline(0), own, {"step": 0}, {"step": 1}, {"step": 2}, by_epoch]
     path = tmp_path / "rows"
-    path.write_text('{"step":null}\n{"step":0}\n{"step":1}\n{"step":2}\n{"ste')
+    path.write_bytes(b"".join(map(encode_row, earlier)) + b'{"ste')
     writer = RowWriter(path)
-    writer.add({"step": None, "again": True})
+    writer.add(baseline(1))
     writer.flush()
-    writer.begin_at(1)
-    writer.add({"step": 1, "again": True})
+    writer.loop_begins_at(2)
+    writer.add({"step": 2, "again": True})
     writer.close()
 
-    assert list(read_rows(path)) == [{"step": 0}, {"step": None, "again": True}, {"step": 1, "again": True}]
+    assert list(read_rows(path)) == [own, {"step": 0}, {"step": 1}, baseline(1), {"step": 2, "again": True}]
+
+
+def test_a_defaultdict_comes_back_as_one():
+    def tracked():
+        tracked = Tracked(CPU)
+        return tracked, tracked.add_values({"seen": {"by_name": defaultdict(lambda: defaultdict(int))}})
+
+    (first, before), (second, after) = tracked(), tracked()
+    before.seen["by_name"]["a"]["x"] += 1
+    second.restore(map_leaves(from_storable, Stage(CPU).copy(first.capture()).state))
+    after.seen["by_name"]["a"]["y"] += 1
+
+    assert after.seen["by_name"] == {"a": {"x": 1, "y": 1}}
+
+
+@pytest.mark.parametrize(
+    ("own_address", "interface"), [("127.0.1.1", "far"), (None, "far"), ("192.0.2.7", None)]
+)
+def test_gloo_is_told_its_interface_where_the_hosts_name_is_of_no_use(monkeypatch, own_address, interface):
+    def resolve(_name):
+        if own_address is None:
+            raise socket.gaierror
+        return own_address
+
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "rank-0"})
+    monkeypatch.setattr(socket, "gethostbyname", resolve)
+    monkeypatch.setattr(process_group, "address_facing", lambda _hosts: "192.0.2.7")
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"far": [SimpleNamespace(address="192.0.2.7")]})
+    process_group.point_gloo_at_the_peers()
+
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
 
 
 def test_only_single_values_are_metrics():

@@ -52,3 +52,9 @@ def test_the_submitters_job_stays_out_of_the_new_one():
     ]
 
     assert submit_environment(script(account="ours"), kept | dict.fromkeys(leaking, "x")) == kept
+
+
+def test_a_reducer_can_do_without_gpus():
+    rendered = script(for_reducer=True, reducer={"slurm": {"gpus_per_node": 0}})
+
+    assert not any(option in rendered for option in ("--mem", "--cpus", "--gpus"))

@@ -129,3 +129,26 @@ def test_a_fresh_checkout_brings_its_own_code_and_config(project, tmp_path):
     with pytest.raises(BadInput, match="cannot check out nope"):
         prepare(project, "job.code.git.ref=nope")
     assert len(list(run.root.parent.iterdir())) == 1
+
+
+def test_private_files_stay_out_of_the_diff(project):
+    write_project(project, "", code={"exclude": ["local.yaml"]}, store={"credentials": "keys.json"})
+    names = ["keys.json", "local.yaml", "deploy/.env", "public.json"]
+    write_files(project, dict.fromkeys(names, "{}"))
+    commit(project)
+    write_files(project, {name: f'{{"region_name": "filled in {name}"}}' for name in names})
+    diff = prepare(project).folder.git_diff_file.read_text()
+
+    assert [name for name in names if name in diff] == ["public.json"]
+
+
+def test_links_to_runs_and_environments_are_no_inputs_but_links_within_an_input_count(project, tmp_path):
+    write_project(project, "", inputs=["data"])
+    write_files(tmp_path, {"scratch/runs/old": "", "scratch/env/pyvenv.cfg": "", "scratch/train/a": "123"})
+    (project / "data").mkdir()
+    for link, target in {"runs": "runs", ".venv": "env", "data/train": "train"}.items():
+        (project / link).symlink_to(tmp_path / "scratch" / target)
+    (project / "data/loop").symlink_to(".")
+    inputs = read_yaml(prepare(project).folder.job_env_file)["inputs"]
+
+    assert {name: facts["size"] for name, facts in inputs.items()} == {"data": 3}

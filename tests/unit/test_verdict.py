@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import Rerun
@@ -24,8 +25,8 @@ from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
 
 
-def end(run, ending=Ending.SUCCEEDED):
-    ledger, claim = run.ledger, Claim(element=0, attempt=0, allocation=0, restart=0)
+def end(run, ending=Ending.SUCCEEDED, element=0):
+    ledger, claim = run.ledger, Claim(element=element, attempt=0, allocation=0, restart=0)
     ledger.add(Allocation(number=0, generation=0, for_reducer=False, lane=0))
     ledger.add(claim)
     close_claim(ledger, claim, ending, Cause.NONE, Failure("broke"))
@@ -184,3 +185,65 @@ def test_a_rerun_takes_secrets_from_its_own_environment(record, monkeypatch):
     assert rerun.config == original.config
     assert rerun.config["runner"]["token"] == "${oc.env:HF_TOKEN}"
     assert "-token" not in original.launch_info_file.read_text()
+
+
+def write_rows(path, *rows):
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_evidence_is_needed_of_every_element_and_every_tensor(record):
+    def two_elements():
+        made = record("job.scheduler.num_array_jobs=2", ranks=[losses(1)])
+        end(Run(made.folder.root), element=1)
+        return made
+
+    assert "nothing to compare in element 1" in compare(two_elements(), two_elements()).reason
+    assert compare(record(ranks=[losses(1)]), two_elements(), tolerance=0.1).answer == "unverifiable"
+
+    first, second, same = record(), record(), {"digest": "0", "norm": 1}
+    write_rows(first.folder.fingerprints(0, 0), {"step": None, "tensors": {"a": same}})
+    write_rows(second.folder.fingerprints(0, 0), {"step": None, "tensors": {"a": same, "b": same}})
+    assert compare(first, second).first_divergence.name == "b"
+
+
+def test_the_rank_that_drew_differently_is_named_although_only_rank_0_logs(record):
+    runs = [record(ranks=[losses(value)]) for value in (1, 2)]
+    for run, digests in zip(runs, ("aa", "ab"), strict=True):
+        for rank, digest in enumerate(digests):
+            write_rows(run.folder.fingerprints(0, rank), {"step": 0, "generators": {"torch": digest}})
+
+    found = compare(*runs).first_divergence
+    assert (found.rank, found.kind, found.name) == (1, "generator", "torch")
+
+
+def test_every_array_of_a_file_counts_and_nan_is_like_nan(record):
+    def file(first, second):
+        saved = io.BytesIO()
+        for array in ([np.nan, first], [second]):
+            np.save(saved, array)
+        return record(files={"a.npy": saved.getvalue()})
+
+    assert compare(file(1, 1), file(1, 2)).answer == "diverged"
+    assert compare(file(1, 1), file(1.001, 1), tolerance=0.01).answer == "close"
+
+
+def test_a_runs_own_id_is_no_difference_and_damage_is_named(record):
+    runs = [record(), record()]
+    for run in (each.folder for each in runs):
+        write_rows(run.metrics(0, 0), {"step": 0, "values": {"saved": f"{run.results}/m"}})
+        (run.results / f"m-{run.facts.run_id}.txt").write_text(run.facts.run_id)
+    assert compare(*runs).answer == "identical"
+
+    runs[0].folder.metrics(0, 0).write_text("{\n")
+    with pytest.raises(BadInput, match=r"rank-000000\.jsonl is damaged"):
+        compare(*runs)
+
+
+def test_the_config_follows_an_absolute_input_that_has_moved(record, tmp_path):
+    (tmp_path / "old").mkdir()
+    original = record(f"job.inputs=[{tmp_path}/old]", f"+runner.data={tmp_path}/old/train").folder
+    (tmp_path / "old").rename(tmp_path / "new")
+    origin = Origin(str(original.root), [f"job.inputs=[{tmp_path}/new]"])
+    rerun = create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False)
+
+    assert rerun.config["runner"]["data"] == f"{tmp_path}/new/train"

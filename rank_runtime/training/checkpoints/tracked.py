@@ -1,11 +1,12 @@
 """Everything that one rank needs to go on as if it had never stopped."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from rank_runtime.training.checkpoints.trees import map_leaves, storable
+from rank_runtime.training.checkpoints.trees import leaves, map_leaves, storable
 from rank_runtime.training.randomness import generator_states, set_generator_states
 
 
@@ -61,8 +62,16 @@ class Tracked:
 
     def capture(self) -> dict[str, Any]:
         """Refers to the live tensors."""
+        states = self.object_states()
+        # Modules and optimizers move what they load to their device. The rest would keep it on the host.
+        movers = (torch.nn.Module, torch.optim.Optimizer)
+        others = {name: states[name] for name, each in self._objects.items() if not isinstance(each, movers)}
+        found = leaves({"tracked": others, "values": vars(self._values)})
         return {
-            "tracked": self.object_states(),
+            "on_device": [
+                path for path, leaf in found.items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu
+            ],
+            "tracked": states,
             "values": vars(self._values),
             # With gradient accumulation, a boundary can fall between two updates.
             "gradients": [parameter.grad for parameter in self.parameters()],
@@ -76,10 +85,12 @@ class Tracked:
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
                 f"{sorted(self._objects)}. Track the same objects in every attempt."
             )
+        on_device = set(saved["on_device"])
+        saved = map_leaves(lambda path, leaf: leaf.to(self._device) if path in on_device else leaf, saved)
         for name, each in self._objects.items():
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
             load(saved["tracked"][name])
-        vars(self._values).update(saved["values"])
+        vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
         for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
@@ -89,3 +100,15 @@ class Tracked:
 
 def _state_of(tracked: Any) -> Any:
     return tracked.get_state() if isinstance(tracked, torch.Generator) else tracked.state_dict()
+
+
+def _with_defaults_of(initial: Any, saved: Any) -> Any:
+    """A defaultdict is stored as a plain one, since its factory is code."""
+    if not isinstance(initial, dict) or type(saved) is not dict:
+        return saved
+    factory = getattr(initial, "default_factory", None)
+    items = {
+        key: _with_defaults_of(factory() if factory else initial.get(key), each)
+        for key, each in saved.items()
+    }
+    return defaultdict(factory, items) if isinstance(initial, defaultdict) else items
