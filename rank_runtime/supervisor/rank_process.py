@@ -16,7 +16,7 @@ from rank_runtime.record.pulse import Pulse, read_pulse
 from rank_runtime.record.secrets import StreamRedactor, secret_values
 from rank_runtime.supervisor.warmth import BecomeRank, place_variables
 
-RANK_MODULE = "rank_runtime.training"
+RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
 _PR_SET_PDEATHSIG = 1
 _HELD_BACK = {*signals.INTERRUPTING, signals.DUMP_STACKS}

@@ -45,8 +45,8 @@ class SnapshotFinder:
         if path is not None:
             return None
         if name in _OUR_PACKAGES:
-            ours = str(Path(__file__).parents[2])
-            if theirs := PathFinder.find_spec(name, [entry for entry in sys.path if entry != ours]):
+            in_snapshot = [entry for entry in sys.path if Path(entry).resolve().is_relative_to(self._copy)]
+            if theirs := PathFinder.find_spec(name, in_snapshot):
                 return theirs if theirs.loader else _fixed_namespace(name, theirs.submodule_search_locations)
         others = (finder.find_spec(name, None, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None)
@@ -66,6 +66,7 @@ class SnapshotFinder:
                 "If git ignores it, name it in job.code.include.",
                 name=spec.name,
             )
+        _hand_down([str(Path(origin).parents[1 if places else 0])])
         return spec_from_file_location(spec.name, origin) or spec
 
 
@@ -81,6 +82,11 @@ def import_from_snapshot(live_root: Path, copy: Path, start_folder: str) -> None
     roots = list(dict.fromkeys([*map(str, import_roots(copy, start_folder)), *moved]))
     sys.path[:] = dict.fromkeys([*roots, *map(finder.in_copy, sys.path)])
     sys.meta_path.insert(0, finder)
-    # For the Python processes that the user's code starts.
-    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*roots, *map(finder.in_copy, inherited)]))
+    inherited = filter(None, os.environ.pop("PYTHONPATH", "").split(os.pathsep))
+    _hand_down([*roots, *map(finder.in_copy, inherited)])
+
+
+def _hand_down(folders: list[str]) -> None:
+    """To the Python processes that the user's code starts, which have no finder of ours."""
+    current = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*current, *folders]))

@@ -7,10 +7,11 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm.network import LOOPBACK
+from rank_runtime.slurm.network import LOOPBACK, address_facing
 
 DASK_SETTINGS = {
     # A requeued job's worker comes back after any length of time, any number of times.
@@ -42,6 +43,8 @@ async def _serve(run: RunFolder, allocation: int) -> None:
         worker = await Worker(
             contact["scheduler"],
             name=worker_name(allocation),
+            host=address_facing([urlsplit(contact["scheduler"]).hostname or LOOPBACK]),
+            protocol="tls",
             security=Security(require_encryption=True, **contact["tls"]),
             nthreads=1,
             memory_limit=0,

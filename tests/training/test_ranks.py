@@ -71,11 +71,16 @@ def test_the_snapshot_wins_over_an_editable_install_and_our_own_packages(project
     code = """
     import by_finder, by_path, config, tasks.theirs, flows
 
+    def in_spawned_worker(_batch):
+        return [by_finder.WORD, tasks.theirs.WORD]
+
     class Runner:
         def run(self):
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": in_spawned_worker}
+            ((_, _, spawned),) = rt.batches(torch.utils.data.DataLoader([0], **options))
             child = os.popen(f"{sys.executable} -c 'import by_path; print(by_path.WORD)'").read().strip()
             words = [each.WORD for each in (by_finder, by_path, config, tasks.theirs, flows)]
-            report(words=[*words, child], asset=Path("assets/note.txt").read_text(), data=Path("data/big").read_text())
+            report(words=[*words, child, *spawned], asset=Path("assets/note.txt").read_text(), data=Path("data/big").read_text())
             Path("assets/note.txt").write_text("overwritten")
     """
     modules = [
@@ -103,7 +108,7 @@ def test_the_snapshot_wins_over_an_editable_install_and_our_own_packages(project
     write_files(project, dict.fromkeys(modules, "WORD = 'now'") | {"assets/note.txt": "now"})
     carry_out(run)
 
-    assert run.result("0-0.json") == {"words": ["then"] * 6, "asset": "then", "data": "big"}
+    assert run.result("0-0.json") == {"words": ["then"] * 8, "asset": "then", "data": "big"}
     assert (project / "assets/note.txt").read_text() == "now"
     assert (run.folder.code / "assets/note.txt").read_text() == "then"
     left = sorted(str(path.relative_to(run.folder.work(0))) for path in run.folder.work(0).rglob("*"))

@@ -1,4 +1,7 @@
-"""`python -m rank_runtime.training RUN_FOLDER ELEMENT ATTEMPT` is one rank."""
+"""`python -m rank_runtime.training.main RUN_FOLDER ELEMENT ATTEMPT` is one rank.
+
+It is not named `__main__`, which a process that `multiprocessing` spawns would skip.
+"""
 
 import faulthandler
 import os
