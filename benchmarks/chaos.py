@@ -108,10 +108,10 @@ class Chaos:
                 each for each in self.slurm.processes(self.job) if "prefect_reprise" in each.cmdline()[:4]
             ]
 
-        if not workers():  # It has left with an earlier flow. A new start brings another.
-            attempt = self.timeline()[-1][1]
-            self.requeue()
-            wait_for(lambda: self.timeline()[-1][1] > attempt, "the next attempt")
+        if not workers():  # It has left with an earlier flow, and only a job of this flow's own has one.
+            self.cancel()
+            self.resume()
+            self.wait_for_steps(2)
         return self.at_once(workers()[0].kill)
 
     def end_flows(self, number: int) -> float:

@@ -14,8 +14,9 @@ from rank_runtime.record.files import stamped, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, leave_note
 from tasks import control
+from tasks.config.request import Request
 from tasks.config.site import Site
-from tasks.plan import Request, draft_plan
+from tasks.plan import draft_plan
 from tasks.report.elements import SNAPSHOT_STEP
 from tasks.report.verdicts import announce_verdict
 from tasks.reruns.history import latest_success

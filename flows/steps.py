@@ -12,9 +12,10 @@ from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, leave_note
 from rank_runtime.record.store import StoreError
 from tasks import publish
+from tasks.config.request import Request
 from tasks.launchers.dispatcher import Dispatcher
 from tasks.launchers.launchers import LocalLauncher, plain_launcher
-from tasks.plan import Plan, Request, make_plan
+from tasks.plan import Plan, make_plan
 from tasks.report.elements import ElementLog, report_unreported, task_state_of
 from tasks.report.followers import Followers
 from tasks.runs import find_run

@@ -11,7 +11,7 @@ from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from tasks import control
-from tasks.plan import Request
+from tasks.config.request import Request
 from tasks.report.elements import SNAPSHOT_STEP, element_step
 from tasks.report.status import describe_failure, summarize
 from tasks.steps import call_step, run_step
@@ -22,6 +22,10 @@ def train(
     config: str,
     overrides: list[str] | None = None,
     project_dir: str | None = None,
+    config_files: list[str] | None = None,
+    array: str | None = None,
+    subset: list[int] | None = None,
+    tags: list[str] | None = None,
     run_folder: str | None = None,
 ) -> Any:
     """Train every element of a config, then reduce. A retry goes on with the same run.
@@ -30,11 +34,17 @@ def train(
         config: The YAML file, relative to the project.
         overrides: Changes to it, such as job.seed=1.
         project_dir: The user's project. By default, the folder in which the flow starts.
+        config_files: Further files, laid over the config in this order.
+        array: A sweep file, which sets the elements.
+        subset: Only these elements, counted from 0.
+        tags: Added to job.tags.
         run_folder: A run that `reprise run` or `reprise resume` has prepared. Leave it empty to start a new one.
     """
     earlier = folder_of_earlier_try()
     try:
-        request = Request(config, overrides or [], project_dir)
+        request = Request(
+            config, overrides or [], project_dir, tags or [], config_files or [], array, subset or []
+        )
         plan = call_step("resolve config", steps.resolve_config, request=request, known=earlier or run_folder)
         run = call_step(SNAPSHOT_STEP, steps.snapshot_code, after=["resolve config"], plan=plan)
     except RepriseError as error:

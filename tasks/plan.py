@@ -1,24 +1,22 @@
 """Everything about a run that is decided before its folder exists."""
 
 import re
-import shlex
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.schema import GitSource, Job
-from rank_runtime.record.secrets import redact
 from rank_runtime.record.store import read_credentials
 from rank_runtime.training.imports import import_roots
-from tasks.config.compose import compose
-from tasks.config.references import with_secret_values, with_secrets_as_references
-from tasks.config.resolve import resolve
+from tasks.config.references import with_secret_values
+from tasks.config.request import Request, read_configs
+from tasks.config.resolve import Resolver
 from tasks.config.site import Site, absolute
-from tasks.config.targets import check_target_keys, check_target_modules
+from tasks.config.targets import check_target_modules
 from tasks.launchers.batch_script import check_options
 from tasks.snapshot import git
 from tasks.snapshot.inputs import locate_inputs
@@ -26,18 +24,18 @@ from tasks.snapshot.inputs import locate_inputs
 
 @dataclass(frozen=True)
 class Plan:
-    config: dict[str, Any]
+    configs: Configs
+    warnings: list[str]
     launch_info: dict[str, Any]
     project_dir: Path
     live_root: Path
     source: GitSource | None
-    """`job.code.git` with its login, which the config must not hold."""
     checkout: tempfile.TemporaryDirectory[str] | None = None
     """With `job.code.git`, the tree to snapshot in place of the live one."""
 
     @property
     def job(self) -> Job:
-        return job_of(self.config)
+        return job_of(self.configs.first)
 
     @property
     def tree(self) -> Path:
@@ -49,36 +47,29 @@ class Plan:
         return str(self.project_dir.relative_to(self.live_root)) if is_inside else "."
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, on the command line or in a deployment's parameters."""
-
-    config: str
-    overrides: Sequence[str] = ()
-    project_dir: str | None = None
-    tags: Sequence[str] = ()
-
-    @property
-    def project(self) -> Path:
-        return Path(self.project_dir or ".").expanduser().resolve()
-
-    def launch_info(self) -> dict[str, Any]:
-        overrides = [redact(with_secrets_as_references(override)) for override in self.overrides]
-        tags = ["--tags", *self.tags] if self.tags else []
-        command = shlex.join(["reprise", "run", self.config, *overrides, *tags])
-        return {"cmd": command, "args_cfg_path": self.config, "args_override": overrides}
-
-
 def draft_plan(request: Request, site: Site) -> Plan:
     """Only resolves: it writes nothing, and needs neither a cluster nor the user's code."""
     if not request.project.is_dir():
         raise BadInput(f"project_dir={request.project_dir}: there is no such folder.")
-    canonical, source = _resolve(absolute(request.config, request.project), request, site)
-    named_root = job_of(canonical).code.root
-    root = absolute(named_root, request.project).resolve() if named_root else git.work_tree(request.project)
+    resolver = _resolver(request, site)
+    configs, warnings = read_configs(request, lambda name: absolute(name, request.project), resolver)
+    job = job_of(configs.first)
+    check_options(job)
+    root = (
+        absolute(job.code.root, request.project).resolve()
+        if job.code.root
+        else git.work_tree(request.project)
+    )
     if root and not root.is_dir():
-        raise BadInput(f"job.code.root={named_root}: there is no folder {root}.")
-    return Plan(canonical, request.launch_info(), request.project, root or request.project, source)
+        raise BadInput(f"job.code.root={job.code.root}: there is no folder {root}.")
+    return Plan(
+        configs,
+        warnings,
+        request.launch_info(),
+        request.project,
+        root or request.project,
+        resolver.git_source,
+    )
 
 
 def make_plan(request: Request) -> Plan:
@@ -87,43 +78,44 @@ def make_plan(request: Request) -> Plan:
     if plan.source:
         plan = _from_fresh_checkout(plan, plan.source, request, site)
     job = plan.job
-    site.check(job, has_reducer="reducer" in plan.config)
+    site.check(job, has_reducer="reducer" in plan.configs.first)
     read_credentials(job.store.credentials)
     locate_inputs(job.inputs, plan.project_dir)
     _check_run_dir(Path(job.run_dir))
+    if job.runner_state_path and not Path(job.runner_state_path).exists():
+        raise BadInput(f"job.runner_state_path={job.runner_state_path} does not exist.")
     # Setup lines and containers give the ranks packages that cannot be seen from here.
     shapes = (job.scheduler, job.scheduler.for_reducer())
     if not any(shape.rank_prefix or (shape.slurm.setup and shape.mode == "slurm") for shape in shapes):
-        check_target_modules(plan.config, import_roots(plan.tree, plan.start_folder))
+        changes = plan.configs.changes or {}
+        with_other_code = [
+            index for index in changes if re.search("'(_target_|file|module)'", repr(changes[index]))
+        ]
+        for config in [plan.configs.first, *map(plan.configs.of, with_other_code)]:
+            check_target_modules(config, import_roots(plan.tree, plan.start_folder))
     return plan
 
 
-def _resolve(path: Path, request: Request, site: Site) -> tuple[dict[str, Any], GitSource | None]:
-    sources = []
-
-    def settle(job: Job) -> Job:
-        sources.append(job.code.git)
-        return site.settle(job.model_copy(update={"tags": [*job.tags, *request.tags]}), request.project)
-
-    canonical = resolve(compose(path, request.overrides), path.stem, settle)
-    check_target_keys(canonical)
-    check_options(job_of(canonical))
-    return canonical, sources[0]
+def _resolver(request: Request, site: Site) -> Resolver:
+    return Resolver(Path(request.config).stem, lambda job: site.settle(job, request.project))
 
 
 def _from_fresh_checkout(plan: Plan, source: GitSource, request: Request, site: Site) -> Plan:
     plan = replace(plan, checkout=tempfile.TemporaryDirectory(prefix="reprise-checkout-"))
     git.check_out(with_secret_values(source.url), source.ref, plan.tree, relative_to=plan.project_dir)
-    # New code may need its new config.
-    config = absolute(request.config, plan.project_dir)
-    if (
-        config.is_relative_to(plan.live_root)
-        and (fresh := plan.tree / config.relative_to(plan.live_root)).is_file()
-    ):
-        canonical, _ = _resolve(fresh, request, site)
-        canonical["job"]["code"]["git"] = plan.config["job"]["code"]["git"]
-        return replace(plan, config=canonical)
-    return plan
+
+    def locate(name: str) -> Path:
+        """New code may need its new config."""
+        local = absolute(name, plan.project_dir)
+        fresh = (
+            plan.tree / local.relative_to(plan.live_root) if local.is_relative_to(plan.live_root) else local
+        )
+        return fresh if fresh.is_file() else local
+
+    configs, warnings = read_configs(request, locate, _resolver(request, site))
+    configs.first["job"]["code"]["git"] = plan.configs.first["job"]["code"]["git"]
+    check_options(job_of(configs.first))
+    return replace(plan, configs=configs, warnings=warnings)
 
 
 def _check_run_dir(run_dir: Path) -> None:

@@ -29,9 +29,13 @@ def user_name() -> str:
 
 
 @contextmanager
-def new_run_folder(run_dir: Path) -> Iterator[RunFolder]:
+def new_run_folder(run_dir: Path, run_id: str | None = None) -> Iterator[RunFolder]:
     """Removed again unless the block succeeds."""
-    run = RunFolder(run_dir.resolve() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    run = RunFolder(
+        run_dir.resolve() / (run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    )
+    if run.root.exists():
+        raise BadInput(f"job.timestamp_id={run_id}: {run.root} exists. Use `reprise resume`, or another id.")
     try:
         run.make()
     except OSError as error:

@@ -28,7 +28,9 @@ class Trainer:
     def run(self) -> None:
         ctx = rt.context()
         model = ByteTransformer(**self.model).to(ctx.device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=self.learning_rates[ctx.element])
+        optimizer = torch.optim.AdamW(
+            model.parameters(), lr=self.learning_rates[ctx.element % len(self.learning_rates)]
+        )
         ddp = rt.data_parallel(model)
         windows = load_text()[0].unfold(0, self.model["context"] + 1, 1)
         torch.manual_seed(ctx.rank_seed)
@@ -61,7 +63,7 @@ class HeldOutReport:
             model.load_state_dict(torch.load(ctx.results_dir / f"model-{element}.pt", map_location="cpu"))
             with torch.no_grad():
                 bits = bits_per_byte(model, windows).item()
-            rate = runner.learning_rates[element]
+            rate = runner.learning_rates[element % len(runner.learning_rates)]
             scores.append({"element": element, "learning_rate": rate, "bits_per_byte": bits})
             print(f"element {element} (lr {rate}): {bits:.2f} held-out bits per byte")
         (ctx.results_dir / "held_out.json").write_text(json.dumps(scores, indent=1))

@@ -1,22 +1,47 @@
 """`reprise run --dry-run`."""
 
 from pathlib import Path
+from typing import Any
 
-from flows.cli.output import Output
+from flows.cli.output import Output, complain
+from flows.cli.tables import table
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.folder import RunFolder
+from tasks.config.request import Request
 from tasks.config.site import Site
 from tasks.launchers import batch_script
-from tasks.plan import Request, draft_plan
+from tasks.plan import Plan, draft_plan
 
 
 def show_dry_run(request: Request, output: Output) -> None:
     site = Site()
     plan = draft_plan(request, site)
+    configs, scripts = plan.configs, _batch_scripts(plan, site)
+    for warning in plan.warnings:
+        complain(f"warning: {warning}")
+    if output.as_json:
+        each = ((index, configs.of(index)) for index in configs.indices)
+        elements = [
+            {"index": index, "tags": config["job"]["tags"], "config": config} for index, config in each
+        ]
+        output.result({"elements": elements, "scripts": scripts})
+        return
+    indices = list(configs.indices)
+    output.say(
+        f"# {len(indices)} element(s) of {plan.job.scheduler.world_size} rank(s). The first has this config:"
+    )
+    output.say(to_yaml(configs.first))
+    if configs.changes:
+        _show_differences(configs, output)
+    output.say("\n".join(scripts))
+
+
+def _batch_scripts(plan: Plan, site: Site) -> list[str]:
     job = plan.job
-    run = RunFolder(Path(job.run_dir, "RUN_ID"))
-    stages = [False, *([True] if "reducer" in plan.config else [])] if job.scheduler.mode == "slurm" else []
-    scripts = [
+    run = RunFolder(Path(job.run_dir, job.timestamp_id or "RUN_ID"))
+    stages = [False, True] if "reducer" in plan.configs.first else [False]
+    return [
         batch_script.render(
             run,
             job,
@@ -24,12 +49,26 @@ def show_dry_run(request: Request, output: Output) -> None:
             for_reducer=is_reducer,
             partition=site.partition(job.shape(for_reducer=is_reducer).slurm),
         )
-        for number, is_reducer in enumerate(stages)
+        for number, is_reducer in enumerate(stages if job.scheduler.mode == "slurm" else [])
     ]
-    indices = range(job.scheduler.num_array_jobs)
-    if output.as_json:
-        elements = [{"index": index, "tags": job.tags, "config": plan.config} for index in indices]
-        output.result({"elements": elements, "scripts": scripts})
-        return
-    output.say(f"# {len(indices)} element(s) of {job.scheduler.world_size} rank(s), each with this config:")
-    output.say("\n".join([to_yaml(plan.config), *scripts]))
+
+
+def _show_differences(configs: Configs, output: Output) -> None:
+    paths = dict.fromkeys(
+        tuple(change["path"]) for changes in (configs.changes or {}).values() for change in changes
+    )
+
+    def row(index: int) -> list[Any]:
+        return [index, *(_value_at(configs.of(index), path) for path in paths)]
+
+    columns = ["element", *(".".join(map(str, path)) for path in paths)]
+    output.console.print(table(columns, map(row, configs.indices)), soft_wrap=False)
+    output.say("")
+
+
+def _value_at(node: Any, path: tuple[Any, ...]) -> str:
+    for key in path:
+        if not isinstance(node, dict) or key not in node:
+            return "-"
+        node = node[key]
+    return str(node)

@@ -88,7 +88,9 @@ def logs(
     index = REDUCER if element == "reducer" else int(element) if element.isdecimal() else None
     if index is None or index not in folder.elements_and_reducer:
         reducer = " and reducer" if folder.facts.has_reducer else ""
-        raise BadInput(f"--element {element}: this run has 0 to {folder.elements[-1]}{reducer}.")
+        raise BadInput(
+            f"--element {element}: this run has {folder.facts.subset or f'0 to {folder.elements[-1]}'}{reducer}."
+        )
     if rank not in range(world_size := current_job(ledger).shape(for_reducer=index == REDUCER).world_size):
         raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
     attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))

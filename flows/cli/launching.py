@@ -8,11 +8,16 @@ from cyclopts import Parameter
 from flows.cli.output import CredentialsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
+Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+
 
 def run(
     *arguments: Annotated[str, Parameter(name="CONFIG OVERRIDE")],
     config: Annotated[str | None, Parameter(name=["--config", "-c"])] = None,
-    tags: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    config_files: Several = None,
+    array: str | None = None,
+    subset: Several = None,
+    tags: Several = None,
     dry_run: bool = False,
     detach: bool = False,
     as_json: JsonFlag = False,
@@ -25,6 +30,12 @@ def run(
         The config file, then overrides such as job.seed=1.
     config
         The config file, if it is not the first argument.
+    config_files
+        Further files, laid over the config in this order.
+    array
+        A sweep file, which sets the elements.
+    subset
+        Only these elements, counted from 0, as in 0,3.
     tags
         Added to job.tags.
     dry_run
@@ -34,13 +45,23 @@ def run(
     """
     from flows.cli.dry_run import show_dry_run
     from flows.cli.watching import FlowProcess, follow
-    from tasks.plan import Request, make_plan
+    from tasks.config.request import Request
+    from tasks.config.sweeps import parse_subset
+    from tasks.plan import make_plan
     from tasks.snapshot.create import create_run
 
     overrides = list(arguments)
     if config is None and not overrides:
         raise BadInput("Name a config file, as in `reprise run train.yaml`.")
-    request = Request(config or overrides.pop(0), overrides, tags=tags or [])
+    request = Request(
+        config or overrides.pop(0),
+        overrides,
+        None,
+        tags or [],
+        config_files or [],
+        array,
+        parse_subset(subset or []),
+    )
     output, began = Output(as_json), time.time()
     if dry_run:
         show_dry_run(request, output)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 _STYLE = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
@@ -13,7 +13,7 @@ _BAR_WIDTH = 20
 
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    result = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    result = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False, header_style="dim")
     result.columns[0].no_wrap = True
     for column in result.columns:
         column.overflow = "fold"

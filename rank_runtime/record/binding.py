@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.schema import Job, merged
+from rank_runtime.record.schema import Job, Script, merged
+from rank_runtime.record.splits import for_rank
 
 _SLURM_ENV = {
     "job_id": "SLURM_JOB_ID",
@@ -24,16 +27,19 @@ METADATA_KEYS: dict[str, Any] = {
 }
 
 
-def current_config(ledger: Ledger) -> dict[str, Any]:
+RESUMES_VARIABLE = "REPRISE_SCRIPT_RESUMES"
+
+
+def current_config(ledger: Ledger, element: int = REDUCER) -> dict[str, Any]:
     """The canonical config with the overrides of every resume so far."""
-    config = ledger.run.config
+    config = ledger.run.configs.of(element)
     for resume in sorted(ledger.all(Resume), key=lambda resume: resume.generation):
         config = merged(config, resume.overrides)
     return config
 
 
 def job_of(config: dict[str, Any]) -> Job:
-    """References stay as they are in `env`, the one place where `job` can have them."""
+    """References stay as they are in `env`."""
     fields = {key: value for key, value in config["job"].items() if key != "metadata"}
     return Job.model_validate(map_texts(_unescaped, fields) | {"env": fields["env"]})
 
@@ -50,8 +56,25 @@ def _unescaped(text: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
 
 
-def current_job(ledger: Ledger) -> Job:
-    return job_of(current_config(ledger))
+def current_job(ledger: Ledger, element: int = REDUCER) -> Job:
+    return job_of(current_config(ledger, element))
+
+
+def script_of(section: Any) -> Script:
+    return Script.model_validate(section)
+
+
+def element_script(ledger: Ledger, element: int) -> Script | None:
+    """For the supervisor, which needs no arguments: those may hold secrets, and differ between ranks."""
+    if element == REDUCER or "script" not in ledger.run.config:
+        return None
+    config = attempt_config(ledger, element, max(0, ledger.num_attempts(element) - 1))
+    section = for_rank(config["script"], 0) | {"args": [], "resume_args": []}
+    return script_of(
+        OmegaConf.to_container(
+            OmegaConf.create({"job": config["job"], "script": section}).script, resolve=True
+        )
+    )
 
 
 def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
@@ -75,4 +98,5 @@ def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
 
 def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]:
     """Still safe to store: secrets stay references until a rank resolves them."""
-    return merged(current_config(ledger), {"job": {"metadata": metadata(ledger.run, element, attempt)}})
+    bound = {"metadata": metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
+    return merged(current_config(ledger, element), {"job": bound})

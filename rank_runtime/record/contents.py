@@ -41,7 +41,7 @@ def results(run: RunFolder) -> list[Path]:
 def launch_files(run: RunFolder) -> list[Path]:
     """Those that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
-    return [*files, *_regular([*run.ready_made.values(), run.facts_file])]
+    return [*files, *_regular([run.sweep_file, *run.ready_made.values(), run.facts_file])]
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:

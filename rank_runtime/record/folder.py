@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
 
 REDUCER = -1
@@ -56,6 +58,8 @@ class RunFacts:
     user: str
     mode: str
     num_elements: int
+    subset: list[int] | None
+    """The elements that this run has, if not all."""
     has_reducer: bool
     record: str | None
     commit: str | None
@@ -72,6 +76,12 @@ class RunFacts:
     parent: str | None = None
     """The address of the run that this one goes on with."""
     rerun: Rerun | None = None
+
+    @property
+    def elements(self) -> Sequence[int]:
+        if self.rerun and self.rerun.only_element is not None:
+            return [self.rerun.only_element]
+        return range(self.num_elements) if self.subset is None else self.subset
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -162,6 +172,7 @@ class RunFolder:
         self.root = root
         self.facts_file = root / "run.json"
         self.config_file = root / "canonical_config.yaml"
+        self.sweep_file = root / "sweep.json"
         self.job_env_file = root / "job_env.yaml"
         self.launch_info_file = root / "launch_info.yaml"
         self.git_diff_file = root / "git_diff.txt"
@@ -209,11 +220,16 @@ class RunFolder:
         config: dict[str, Any] = read_yaml(self.config_file)
         return config
 
+    @cached_property
+    def configs(self) -> Configs:
+        if not self.sweep_file.exists():
+            return Configs(self.config)
+        elements = unstamped(read_json(self.sweep_file), self.sweep_file)["elements"]
+        return Configs(self.config, {int(index): changes for index, changes in elements.items()})
+
     @property
-    def elements(self) -> range:
-        if self.facts.rerun and (only := self.facts.rerun.only_element) is not None:
-            return range(only, only + 1)
-        return range(self.facts.num_elements)
+    def elements(self) -> Sequence[int]:
+        return self.facts.elements
 
     @property
     def elements_and_reducer(self) -> list[int]:

@@ -1,6 +1,7 @@
-"""The `job` section of a config."""
+"""The `job` and `script` sections of a config."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -167,6 +168,34 @@ class Telemetry(Section):
     backends: Texts = ["logger"]
 
 
+def _as_arguments(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else _as_list(value)
+
+
+def _signal_name(value: Any) -> Any:
+    return value.strip().upper().removeprefix("SIG") if isinstance(value, str) else value
+
+
+Arguments = Annotated[list[Variable], BeforeValidator(_as_arguments)]
+
+
+class Script(Section):
+    file: Line | None = None
+    module: Line | None = None
+    args: Arguments = []
+    resume_if: Line | None = None
+    resume_args: Arguments = []
+    signal: Annotated[Literal["USR1", "USR2", "TERM", "INT"], BeforeValidator(_signal_name)] | None = None
+
+    @model_validator(mode="after")
+    def _names_one_program(self) -> Self:
+        if (self.file is None) == (self.module is None):
+            raise ValueError("Give either `file` or `module`")
+        if self.resume_args and not self.resume_if:
+            raise ValueError("resume_args are added when resume_if exists, so give that too")
+        return self
+
+
 class Job(Section):
     project: PathPart = "demo"
     group: PathPart = "default"
@@ -181,6 +210,11 @@ class Job(Section):
     inputs: Texts = []
     verify: Verify = Verify()
     graph_parallel_group_size: PositiveInt | None = None
+    on_process_group: dict[str, Any] | None = None
+    timestamp_id: PathPart | None = None
+    runner_state_path: Line | None = None
+    logger: dict[str, Any] | None = None
+    debug: bool = False
     scheduler: Scheduler = Scheduler()
     recovery: Recovery = Recovery()
     code: Code = Code()

@@ -1,6 +1,7 @@
 """The order that starts the ranks of an attempt."""
 
 import os
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +9,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rank_runtime.record.binding import attempt_config, job_of
+from rank_runtime.record.binding import RESUMES_VARIABLE, attempt_config, element_script, job_of
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm.network import is_loopback
-from rank_runtime.supervisor import working_folder
+from rank_runtime.supervisor import scripts, working_folder
 
 
 @contextmanager
@@ -36,6 +37,8 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     job = job_of(config)
     shape = job.shape(for_reducer=claim.element == REDUCER)
     ranks_per_node = shape.world_size if shape.mode == "local" else shape.ranks_per_node
+    script = element_script(ledger, claim.element)
+    resumes = script is not None and scripts.settle_folder(run, claim, script)
     cwd = working_folder.prepare(run, claim.element)
     env = {
         **_read_at_start_up(job),
@@ -50,8 +53,16 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
         "MASTER_PORT": port,
         "WORLD_SIZE": shape.world_size,
         "LOCAL_WORLD_SIZE": ranks_per_node,
+        "GROUP_WORLD_SIZE": shape.world_size // ranks_per_node,
+        "ROLE_WORLD_SIZE": shape.world_size,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": run.facts.run_id,
+        "TORCHELASTIC_RESTART_COUNT": claim.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": job.recovery.max_restarts,
+        RESUMES_VARIABLE: int(resumes),
     }
     return {
+        "signal": script and script.signal and signal.Signals[f"SIG{script.signal}"],
         "prefix": shape.rank_prefix,
         "arguments": [str(run.root), str(claim.element), str(claim.attempt)],
         "cwd": str(cwd),
@@ -64,7 +75,7 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
 
 def _read_at_start_up(job: Job) -> dict[str, object]:
     return {
-        "PYTHONHASHSEED": job.seed,
+        "PYTHONHASHSEED": 0,
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
     }
 

@@ -1,8 +1,9 @@
 """Closing a claim: by its supervisor, or by whoever finds that supervisor gone."""
 
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job, element_script
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure, Outcome
 from rank_runtime.record.ledger import Ledger
+from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
 
 
@@ -18,6 +19,8 @@ def close_claim(
         cause = Cause.CANCEL
     earlier = ledger.outcomes(claim.element)
     resume_point = ledger.run.checkpoints(claim.element).resume_point()
+    if script := element_script(ledger, claim.element):
+        resume_point += scripts.resume_point(ledger.run, claim.element, script)
     made_progress = resume_point != (earlier[-1].resume_point if earlier else "")
     decision = decide(
         ending,
@@ -25,7 +28,7 @@ def close_claim(
         failure,
         made_progress=made_progress,
         earlier=[outcome for outcome in earlier if outcome.generation == ledger.generation],
-        max_restarts=current_job(ledger).recovery.max_restarts,
+        max_restarts=current_job(ledger, claim.element).recovery.max_restarts,
     )
     outcome = Outcome(
         element=claim.element,

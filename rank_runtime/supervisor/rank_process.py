@@ -28,6 +28,7 @@ class RankProcess:
         self.folder = AttemptFolder(Path(order["logs"]), Path(order["scratch"]))
         self.was_killed = False
         self._code: int | None = None
+        self._its_own_signal: int | None = order["signal"]
         env = {**order["env"], **place_variables(rank, local_rank, order["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
@@ -94,6 +95,14 @@ class RankProcess:
             if pid and os.getpgid(pid) == self._pid:
                 return pid
         return self._pid
+
+    def interrupt(self, number: int, *, has_reached_the_slot: bool) -> None:
+        """A script that names a signal gets that one, once: each may make it save and requeue."""
+        wanted, self._its_own_signal = self._its_own_signal, self._its_own_signal and 0
+        if wanted is None:
+            self.send(number)
+        elif wanted and not (wanted == number and has_reached_the_slot and "SLURM_STEP_ID" in os.environ):
+            self.send(wanted)  # Unless Slurm has just sent it to the whole step.
 
     def send(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -33,6 +33,7 @@ class Slot:
         self._warmth: warmth.Warmth | None = None
         self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
         self._unread = b""
+        self._caught: set[int] = set()
         self._last_told = Pulse()
         self._last_told_at = 0.0
 
@@ -75,7 +76,7 @@ class Slot:
                 case "start", None:
                     self._start(order)
                 case "signal", RankProcess() as child:
-                    child.send(order["number"])
+                    child.interrupt(order["number"], has_reached_the_slot=order["number"] in self._caught)
                 case "inspect", RankProcess() as child:
                     pulse = vars(child.pulse())
                     self._tell("inspected", pulse=pulse, was_stopped=child.dump_stacks(), host=_host())
@@ -98,6 +99,7 @@ class Slot:
 
     def _pass_on(self, caught: bytes) -> None:
         for number in signals.INTERRUPTING.intersection(caught):
+            self._caught.add(number)
             self._tell("signal", number=number)
 
     def _look_after(self, child: RankProcess) -> None:
@@ -131,6 +133,7 @@ class Slot:
             step=pulse.step,
             was_killed=was_killed,
             ending=farewell.ending if farewell else None,
+            handles_signals=bool(farewell and farewell.handles_signals),
         )
 
 

@@ -122,8 +122,13 @@ class Supervisor:
             return None
         _say(f"{element_label(element)}, attempt {claim.attempt}: starting")
         ending, failure = self._run_ranks(claim)
-        status = None if ending is Ending.SUCCEEDED else self._site.status()
-        outcome = close_claim(ledger, claim, ending, cause_of(status, claim.restart), failure)
+        is_script = element != REDUCER and "script" in ledger.run.config
+        cause = cause_of(
+            self._site.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
+        )
+        if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
+            ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
+        outcome = close_claim(ledger, claim, ending, cause, failure)
         _say(f"{element_label(element)}, attempt {claim.attempt}: {_summary(outcome)}")
         if outcome.action is Action.FINISH:
             working_folder.keep_only_output(ledger.run, element)
@@ -141,7 +146,7 @@ class Supervisor:
             self._slots = self._slots or self._open_slots(order)
             self._slots.order("start", **order)
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
-            hang_timeout_s = current_job(self._ledger).recovery.hang_timeout_s
+            hang_timeout_s = current_job(self._ledger, claim.element).recovery.hang_timeout_s
             return Watch(self._slots, folder, self._interruption, hang_timeout_s).until_the_end()
 
     def _open_slots(self, first_order: dict[str, Any]) -> Slots:

@@ -16,7 +16,14 @@ from typing import Any
 
 REQUEST = "REPRISE_WARM_UP"
 PRELOADED = ("rank_runtime.training.start_up", "torch._dynamo", "torch._inductor.config")
-_READ_AFTER_START_UP = ("MASTER_ADDR", "MASTER_PORT", "PWD")
+_READ_AFTER_START_UP = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PWD",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "REPRISE_SCRIPT_RESUMES",
+)
 _RESTARTED = "REPRISE_WARM_UP_RESTARTED"
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -36,7 +43,12 @@ def request_for(order: dict[str, Any], more_modules: Iterable[str]) -> dict[str,
 
 
 def place_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str, str]:
-    return {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "GROUP_RANK": str(rank // ranks_per_node)}
+    return {
+        "RANK": str(rank),
+        "ROLE_RANK": str(rank),
+        "LOCAL_RANK": str(local_rank),
+        "GROUP_RANK": str(rank // ranks_per_node),
+    }
 
 
 @dataclass(frozen=True)

@@ -40,13 +40,19 @@ class Watch:
         if self._interruption.signal:
             self._wait_until(lambda: False, _LAST_ROWS_WAIT_S)
         self._slots.order("kill")
-        self._wait_until(lambda: False, _SLOT_ANSWER_S)
+        # When Slurm is ending the job, it kills what is left, and waiting for a dead node only delays the requeue.
+        self._wait_until(
+            lambda: False, _CULPRIT_WAIT_S if self._interruption.is_terminated else _SLOT_ANSWER_S
+        )
         return self._conclude(stall)
 
     def _conclude(self, stall: Failure | None) -> tuple[Ending, Failure | None]:
         silent = sorted(set(range(self._slots.num_slots)) - self._exits.keys())
         if not silent and all(exit.has_succeeded for exit in self._exits.values()):
-            return Ending.SUCCEEDED, None
+            has_only_saved = self._interruption.signal and any(
+                exit.handles_signals for exit in self._exits.values()
+            )
+            return Ending.INTERRUPTED if has_only_saved else Ending.SUCCEEDED, None
         if silent:
             self._slots.are_lost = True
         if self._interruption.signal:

@@ -14,25 +14,25 @@ import torch.distributed as dist
 
 from rank_runtime.record import environment
 from rank_runtime.record.files import stamped
-from rank_runtime.training.context import Context
+from rank_runtime.training.process_group import Placement
 
 
-def describe_rank(context: Context) -> dict[str, Any]:
-    is_cuda = context.device.type == "cuda"
+def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[str, Any]:
+    is_cuda = device.type == "cuda"
     facts = {
-        "rank": context.rank,
-        "local_rank": context.local_rank,
-        "attempt": context.attempt,
+        "rank": place.rank,
+        "local_rank": place.local_rank,
+        "attempt": attempt,
         "host": socket.gethostname(),
         "node": os.environ.get("SLURMD_NODENAME", socket.gethostname()),
         "is_warm": gc.get_freeze_count() > 0,
-        "device": str(context.device),
-        "world_size": context.world_size,
-        "backend": str(dist.get_backend()),
+        "device": str(device),
+        "world_size": place.world_size,
+        "backend": str(dist.get_backend()) if dist.is_initialized() else None,
         "hardware": {
             "cpu": environment.cpu_model(),
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            "gpu": torch.cuda.get_device_name(context.device) if is_cuda else None,
+            "gpu": torch.cuda.get_device_name(device) if is_cuda else None,
         },
         "threads": torch.get_num_threads(),
         "versions": {
@@ -47,7 +47,7 @@ def describe_rank(context: Context) -> dict[str, Any]:
         "variables": environment.numerics_variables(),
         "job": environment.job_variables(),
     }
-    if context.rank == 0:
+    if place.rank == 0:
         facts |= {"torch_build": torch.__config__.show(), "packages": environment.packages()}
     return stamped(facts)
 

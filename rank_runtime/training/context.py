@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from omegaconf import DictConfig
 
 from rank_runtime.record.store import JobStore
@@ -26,3 +27,7 @@ class Context:
     config: DictConfig
     store: JobStore | None
     """None without `job.store.url`."""
+    graph_group: dist.ProcessGroup | None = None
+    """With `job.graph_parallel_group_size`: the consecutive ranks that share a graph."""
+    data_group: dist.ProcessGroup | None = None
+    """And the ranks at the same place in their graph groups."""

@@ -16,7 +16,7 @@ _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError|Socket Timeout"
     r"|Failed to recv|gloo/transport|NCCL communicator was aborted"
 )
-_MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/contextlib\.py$")
+_MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|/contextlib\.py$")
 
 
 def farewell_for(error: BaseException, run: RunFolder) -> Farewell:

@@ -15,6 +15,7 @@ class Interrupted(BaseException):
 
 class Interruption:
     def __init__(self, heart: Heart) -> None:
+        self.is_left_to_the_code = False
         self._heart = heart
         self._unwinding: Callable[[], Collection[int]] = tuple
 

@@ -35,11 +35,11 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
     try:
         # Before the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
         from rank_runtime.training.rank import Home
-        from rank_runtime.training.start_up import live
+        from rank_runtime.training.start_up import Life
 
         _import_from_snapshot(run, element)
-        live(Home(run, element, attempt), heart, interruption)
-        farewell = Farewell(Ending.SUCCEEDED, time.time())
+        Life(Home(run, element, attempt), heart, interruption).live()
+        farewell = Farewell(Ending.SUCCEEDED, time.time(), handles_signals=interruption.is_left_to_the_code)
     except Interrupted:
         farewell = Farewell(Ending.INTERRUPTED, time.time())
     except BaseException as error:

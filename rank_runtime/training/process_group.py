@@ -71,11 +71,15 @@ def file_store(place: Placement, path: Path) -> dist.Store:
     return dist.FileStore(str(path), place.world_size)
 
 
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
 def join(place: Placement, device: torch.device, store: dist.Store | None, timeout: timedelta) -> None:
     """Without a store, the ranks meet as torchrun's variables say."""
     is_cuda = device.type == "cuda"
     dist.init_process_group(
-        "nccl" if is_cuda else "gloo",
+        backend_for(device),
         store=store,
         rank=place.rank,
         world_size=place.world_size,

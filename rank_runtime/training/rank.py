@@ -3,10 +3,11 @@
 import atexit
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,8 @@ class Home:
 
 
 class Rank:
-    current: "Rank | None" = None
+    current: ClassVar["Rank | None"] = None
+    on_first_use: ClassVar[Callable[[], "Rank"] | None] = None
 
     def __init__(
         self,
@@ -126,7 +128,7 @@ class Rank:
 
 
 def current_rank() -> Rank:
-    return Rank.current or _outside_reprise()
+    return Rank.current or (Rank.on_first_use or _outside_reprise)()
 
 
 def _outside_reprise() -> Rank:

@@ -26,12 +26,13 @@ def call_runner(rank: Rank, home: Home) -> None:
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
     _offer(runner, "job_config", config.job)
     if home.element == REDUCER:
-        _offer(runner, "runner_config", config.runner)
+        _offer(runner, "runner_config", config.get("runner"))
     checkpoints = home.run.checkpoints(home.element)
     checkpoints.runner.mkdir(parents=True, exist_ok=True)
     if hasattr(runner, "load_state"):
         saved = checkpoints.saved_preemption()
-        runner.load_state(saved and str(saved))
+        first = None if home.element == REDUCER else config.job.runner_state_path
+        runner.load_state(str(saved) if saved else first)
     # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
         rank.interruption.unwind_on(lambda: _signals_that_unwind(rank, runner))

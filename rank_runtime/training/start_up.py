@@ -1,19 +1,23 @@
 """The life of a rank, from the process group to the tear-down."""
 
+import os
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
+import hydra.utils
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
-from rank_runtime.record.binding import job_of
+from rank_runtime.record.binding import RESUMES_VARIABLE, job_of, script_of
 from rank_runtime.record.files import digest_of, from_yaml, write_yaml
 from rank_runtime.record.folder import REDUCER
-from rank_runtime.record.schema import Job
+from rank_runtime.record.splits import for_rank
 from rank_runtime.record.store import JobStore
 from rank_runtime.tracking.cluster_env import describe_rank
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.uploader import uploading
-from rank_runtime.training import process_group
+from rank_runtime.training import graph_parallel, process_group
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, agree_on_run
 from rank_runtime.training.interruption import Interrupted, Interruption
@@ -21,71 +25,123 @@ from rank_runtime.training.loop import EndOfWindow
 from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.training.rank import Home, Rank
 from rank_runtime.training.runner import call_runner
+from rank_runtime.training.script import run_script
 
 _SHORTEST_COLLECTIVE_TIMEOUT_S = 1800
 
 
-def live(home: Home, heart: Heart, interruption: Interruption) -> None:
-    run = home.run
-    stored_config = run.attempt(home.element, home.attempt).config.read_bytes()
-    job = job_of(from_yaml(stored_config))
-    place = process_group.Placement.from_environment()
-    device = process_group.choose_device(
-        job.device_for(for_reducer=home.element == REDUCER), place.local_rank
-    )
-    process_group.point_gloo_at_the_peers()
-    process_group.join(place, device, _store(home, job, place), _timeout(job))
-    agree_on_run(Exchange(device=device), run.facts.run_id, digest_of(stored_config))
-    heart.count_collectives(dist.group.WORLD)
-    context = Context(
-        run_id=run.facts.run_id,
-        element=0 if home.element == REDUCER else home.element,
-        attempt=home.attempt,
-        rank=place.rank,
-        local_rank=place.local_rank,
-        world_size=place.world_size,
-        device=device,
-        rank_seed=derive_seed(job.seed, place.rank),
-        results_dir=run.results,
-        config=_bound(stored_config),
-        store=JobStore.of(run, job.store.credentials),
-    )
-    rank = Rank(context, home, job, heart, interruption)
-    write_yaml(run.cluster_env(home.element, place.rank), describe_rank(context))
-    with uploading(run, context.store, home.element, place.rank, gives_up=lambda: bool(interruption.signal)):
-        seed_everything(job.seed)
-        if job.deterministic:
-            make_deterministic()
-        _call(rank, home)
-    if dist.is_initialized() and not interruption.signal:
-        dist.destroy_process_group()
+class Life:
+    def __init__(self, home: Home, heart: Heart, interruption: Interruption) -> None:
+        self._home, self._heart, self._interruption = home, heart, interruption
+        self._is_reducer = home.element == REDUCER
+        self._place = process_group.Placement.from_environment()
+        self._stored_config = home.run.attempt(home.element, home.attempt).config.read_bytes()
+        self._unsplit = from_yaml(self._stored_config)
+        self._config = DictConfig(for_rank(self._unsplit, self._place.rank))
+        self._job = job_of(self._unsplit)
+        device_type = self._job.device_for(for_reducer=self._is_reducer)
+        self._device = process_group.choose_device(device_type, self._place.local_rank)
+        self._store = JobStore.of(home.run, self._job.store.credentials)
 
+    def live(self) -> None:
+        home, rank = self._home, self._place.rank
+        process_group.point_gloo_at_the_peers()
+        work = (
+            self._prepare_script()
+            if "script" in self._config and not self._is_reducer
+            else self._prepare_runner()
+        )
+        write_yaml(
+            home.run.cluster_env(home.element, rank), describe_rank(self._place, self._device, home.attempt)
+        )
+        with uploading(
+            home.run, self._store, home.element, rank, gives_up=lambda: bool(self._interruption.signal)
+        ):
+            seed_everything(self._job.seed)
+            if self._job.deterministic:
+                make_deterministic()
+            self._call(work)
+        if dist.is_initialized() and not self._interruption.signal:
+            dist.destroy_process_group()
 
-def _call(rank: Rank, home: Home) -> None:
-    try:
-        call_runner(rank, home)
-    except EndOfWindow:
-        pass
-    except SystemExit as request:
-        if request.code:
-            raise
-        if rank.interruption.signal:
-            raise Interrupted from None
-    rank.finish()
+    def _prepare_runner(self) -> Callable[[], None]:
+        rank, job = self._join(), self._job
+        if job.logger and not job.debug and rank.context.rank == rank.context.element == 0:
+            log_dir = self._config.job.metadata.log_dir
+            arguments = {
+                "config": self._unsplit,
+                "run_id": rank.context.run_id,
+                "run_name": job.run_name,
+                "log_dir": log_dir,
+            }
+            hydra.utils.instantiate(self._config.job.logger, _partial_=True)(**arguments)
+        return partial(call_runner, rank, self._home)
 
+    def _prepare_script(self) -> Callable[[], None]:
+        Rank.on_first_use = (
+            self._join
+        )  # The process group is the script's to make, unless it leaves that to `rt`.
+        script = script_of(OmegaConf.to_container(self._config.script, resolve=True))
+        return partial(
+            run_script, script, self._interruption, resumes=os.environ.pop(RESUMES_VARIABLE) == "1"
+        )
 
-def _bound(stored_config: bytes) -> DictConfig:
-    config = OmegaConf.create(from_yaml(stored_config))
-    assert isinstance(config, DictConfig)
-    return config
+    def _join(self) -> Rank:
+        home, job, place = self._home, self._job, self._place
+        if not dist.is_initialized():
+            process_group.join(place, self._device, self._rendezvous(), self._timeout())
+        exchange = (
+            Exchange.on_new_group()
+            if dist.get_backend() != process_group.backend_for(self._device)
+            else Exchange(device=self._device)
+        )
+        agree_on_run(exchange, home.run.facts.run_id, digest_of(self._stored_config))
+        self._heart.count_collectives(dist.group.WORLD)
+        graph_group, data_group = graph_parallel.make_groups(
+            None if self._is_reducer else job.graph_parallel_group_size
+        )
+        context = Context(
+            run_id=home.run.facts.run_id,
+            element=0 if self._is_reducer else home.element,
+            attempt=home.attempt,
+            rank=place.rank,
+            local_rank=place.local_rank,
+            world_size=place.world_size,
+            device=self._device,
+            rank_seed=derive_seed(job.seed, place.rank),
+            results_dir=home.run.results,
+            config=self._config,
+            store=self._store,
+            graph_group=graph_group,
+            data_group=data_group,
+        )
+        rank = Rank(context, home, job, self._heart, self._interruption)
+        if job.on_process_group:
+            hydra.utils.instantiate(self._config.job.on_process_group)
+        return rank
 
+    def _call(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except EndOfWindow:
+            pass
+        except SystemExit as request:
+            if request.code:
+                raise
+            if self._interruption.signal and "script" not in self._config:
+                raise Interrupted from None
+        if Rank.current:
+            Rank.current.finish()
 
-def _timeout(job: Job) -> timedelta:
-    # Longer than the supervisor's, whose report names the rank that stalled and not those that waited.
-    return timedelta(seconds=max(_SHORTEST_COLLECTIVE_TIMEOUT_S, 2 * (job.recovery.hang_timeout_s or 86400)))
+    def _timeout(self) -> timedelta:
+        # Longer than the supervisor's, whose report names the rank that stalled and not those that waited.
+        hang_timeout_s = self._job.recovery.hang_timeout_s or 86400
+        return timedelta(seconds=max(_SHORTEST_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 
-
-def _store(home: Home, job: Job, place: process_group.Placement) -> dist.Store:
-    if job.shape(for_reducer=home.element == REDUCER).distributed_init_method == "file":
-        return process_group.file_store(place, home.run.attempt(home.element, home.attempt).rendezvous)
-    return process_group.tcp_store(place, _timeout(job))
+    def _rendezvous(self) -> dist.Store:
+        home = self._home
+        if self._job.shape(for_reducer=self._is_reducer).distributed_init_method == "file":
+            return process_group.file_store(
+                self._place, home.run.attempt(home.element, home.attempt).rendezvous
+            )
+        return process_group.tcp_store(self._place, self._timeout())

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rank_runtime.errors import BadInput
-from tasks.config.overrides import Override, apply_overrides, parse_override
+from tasks.config.overrides import Override, parse_override
 from tasks.config.suggestions import did_you_mean
 from tasks.config.yaml_files import parse_yaml, read_text
 
@@ -54,8 +54,8 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def compose(path: Path, override_texts: Sequence[str]) -> dict[str, Any]:
-    """Interpolations are left as they are."""
+def compose(path: Path, override_texts: Sequence[str]) -> tuple[dict[str, Any], list[Override]]:
+    """Interpolations are left as they are. Also returns the overrides of values, which go above all layers."""
     if not path.is_file():
         neighbours = (str(each) for each in path.parent.glob("*.y*ml"))
         raise BadInput(f"There is no config file {path}.{did_you_mean(str(path), neighbours)}")
@@ -71,7 +71,7 @@ def compose(path: Path, override_texts: Sequence[str]) -> dict[str, Any]:
         raise BadInput(f"{path}: {str(error).partition('Config search path')[0].strip()}") from None
     content: Any = OmegaConf.to_container(config)
     del content["hydra"]
-    return apply_overrides(content, (each for each in overrides if each not in of_groups))
+    return content, [each for each in overrides if each not in of_groups]
 
 
 def _chooses_a_group(override: Override, config_folder: Path) -> bool:

@@ -3,14 +3,15 @@
 import copy
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.schema import merged
+from rank_runtime.record.splits import OPTIONS, REPEAT
+from tasks.config.layers import laid_over
 from tasks.config.suggestions import dotted, nearest_key
 
 
@@ -47,6 +48,9 @@ def apply_overrides(config: dict[str, Any], overrides: Iterable[Override]) -> di
 
 def _apply(config: dict[str, Any], override: Override) -> None:
     *sections, last = override.key.split(".")
+    if last in (OPTIONS, REPEAT) and sections and override.prefix != "~":
+        _apply(config, replace(override, key=".".join(sections), value={last: override.value}))
+        return
     # The schema judges the keys of `job`, so a file need not spell one out before it can be set.
     may_add = override.prefix in ("+", "++") or (override.prefix == "" and override.key.startswith("job."))
     node: Any = config
@@ -67,7 +71,5 @@ def _apply(config: dict[str, Any], override: Override) -> None:
             node = node[key]
         elif override.prefix == "~":
             del node[key]
-        elif exists and isinstance(node[key], dict) and isinstance(override.value, dict):
-            node[key] = merged(node[key], override.value)
         else:
-            node[key] = override.value
+            node[key] = laid_over(node[key] if exists else None, override.value)

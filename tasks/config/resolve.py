@@ -2,65 +2,95 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import map_texts
-from rank_runtime.record.schema import Job, merged
+from rank_runtime.record.schema import GitSource, Job, merged
 from rank_runtime.record.secrets import has_url_login, is_secret, secret_values, without_url_login
 from tasks.config import references
 from tasks.config.compose import first_line
+from tasks.config.fairchem import in_our_keys
 from tasks.config.suggestions import did_you_mean, dotted
-from tasks.config.validation import job_defaults, validate_job
+from tasks.config.validation import check_sections, job_defaults, validate_job
 
-SECTIONS = ("job", "runner", "reducer")
+SECTIONS = ("job", "runner", "script", "reducer")
+_MAY_HOLD_REFERENCES = ("job.env.", "job.logger.", "job.on_process_group.")
 
 
-def resolve(composed: dict[str, Any], default_name: str, settle: Callable[[Job], Job]) -> dict[str, Any]:
-    """`settle` makes the choices that depend on the site, before other sections read `${job...}`."""
-    _check_sections(composed)
-    job_fields = merged(job_defaults(default_name), composed.get("job") or {})
-    content = {**_variables_from_environment(composed), **composed, "job": job_fields}
-    content["job"]["metadata"] = references.held_metadata()
-    secrets = secret_values()
+class Resolver:
+    """One for all the elements of a run, so that `${now:}` is the same in each."""
 
-    def hold_secrets(tree: Any) -> Any:
-        return map_texts(lambda text: references.hold_secret_values(text, secrets), tree)
+    def __init__(self, default_name: str, settle: Callable[[Job], Job]) -> None:
+        """`settle` makes the choices that depend on the site, before other sections read `${job...}`."""
+        self.git_source: GitSource | None = None
+        """`job.code.git` with its login, which the config must not hold."""
+        self._defaults = job_defaults(default_name)
+        self._settle = settle
+        self._secrets = secret_values()
+        self._resolvers_cache: dict[str, Any] = {}
 
-    try:
+    def resolve(self, composed: dict[str, Any], more_tags: Sequence[str] = ()) -> dict[str, Any]:
+        _check_composed(composed)
+        held = {"metadata": references.held_metadata()}
+        fields = merged(self._defaults, in_our_keys(composed.get("job") or {}))
+        run_id = {"timestamp_id": fields["timestamp_id"] or held["metadata"]["run_id"]}
+        content = {**_variables_from_environment(composed), **composed, "job": fields | held | run_id}
+        try:
+            found = self._resolved(content, ["job"])["job"]
+            job = self._settled(
+                {key: found[key] for key in fields}
+                | ({} if fields["timestamp_id"] else {"timestamp_id": None}),
+                more_tags,
+            )
+            content["job"] = map_texts(references.escaped, job) | held | run_id
+            others = self._resolved(content, [name for name in SECTIONS[1:] if composed.get(name)])
+        except MissingMandatoryValue as error:
+            raise BadInput(
+                f"{error.full_key} is ???, so it needs a value. Add {error.full_key}=..."
+            ) from None
+        except OmegaConfBaseException as error:
+            raise BadInput(f"{error.full_key}: {first_line(error)}.") from None
+        canonical = {"job": job, **self._with_secrets_held(others)}
+        _check_for_written_secrets(canonical)
+        check_sections(canonical)
+        return dict(map_texts(references.released, canonical))
+
+    def _settled(self, fields: dict[str, Any], more_tags: Sequence[str]) -> dict[str, Any]:
+        fields.pop("metadata", None)
+        valid = validate_job(fields)
+        self.git_source = valid.code.git
+        job = _without_git_login(self._settle(valid).model_dump()) | {"tags": [*valid.tags, *more_tags]}
+        job |= {
+            key: self._with_secrets_held(job[key])
+            for key in ("env", "scheduler", "logger", "on_process_group")
+        }
+        _check_references_in_job(job)
+        return job
+
+    def _resolved(self, content: dict[str, Any], sections: list[str]) -> dict[str, Any]:
+        plain = {name: content[name] for name in sections}
+        if "${" not in repr(plain):  # OmegaConf takes milliseconds, and a sweep has thousands of elements.
+            return plain
         with references.secrets_held():
             config = OmegaConf.create(content)
-            job = settle(validate_job(_resolved_job(config))).model_dump()
-            job = _without_git_login(job) | {key: hold_secrets(job[key]) for key in ("env", "scheduler")}
-            _check_references_in_job(job)
-            config.job = map_texts(references.escaped, job) | {"metadata": references.held_metadata()}
-            others = {
-                name: hold_secrets(_resolved(config, name)) for name in SECTIONS[1:] if composed.get(name)
+            OmegaConf.set_cache(config, self._resolvers_cache or OmegaConf.get_cache(config))
+            nodes = {name: config[name] for name in sections}
+            resolved = {
+                name: OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+                if OmegaConf.is_config(node)
+                else node
+                for name, node in nodes.items()
             }
-    except MissingMandatoryValue as error:
-        raise BadInput(f"{error.full_key} is ???, so it needs a value. Add {error.full_key}=...") from None
-    except OmegaConfBaseException as error:
-        raise BadInput(f"{error.full_key}: {first_line(error)}.") from None
-    canonical = {"job": job, **others}
-    _check_for_written_secrets(canonical)
-    return dict(map_texts(references.released, canonical))
+            self._resolvers_cache = OmegaConf.get_cache(config)
+        return resolved
 
-
-def _resolved(config: DictConfig, section: str) -> Any:
-    node = config[section]
-    return (
-        OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-        if OmegaConf.is_config(node)
-        else node
-    )
-
-
-def _resolved_job(config: DictConfig) -> dict[str, Any]:
-    return {key: value for key, value in _resolved(config, "job").items() if key != "metadata"}
+    def _with_secrets_held(self, tree: Any) -> Any:
+        return map_texts(lambda text: references.hold_secret_values(text, self._secrets), tree)
 
 
 def _referenced_names(composed: dict[str, Any]) -> set[str]:
@@ -69,7 +99,7 @@ def _referenced_names(composed: dict[str, Any]) -> set[str]:
     return {name for text in texts for name in re.findall(pattern, text)}
 
 
-def _check_sections(composed: dict[str, Any]) -> None:
+def _check_composed(composed: dict[str, Any]) -> None:
     for name in composed.keys() - {*SECTIONS, *_referenced_names(composed)}:
         raise BadInput(
             f"{name} is not a known key.{did_you_mean(str(name), SECTIONS)} Beside {', '.join(SECTIONS)}, "
@@ -80,8 +110,13 @@ def _check_sections(composed: dict[str, Any]) -> None:
             raise BadInput(f"{key} is ???, so it needs a value. Add {key}=...")
     if not isinstance(composed.get("job") or {}, dict):
         raise BadInput(f"job={composed['job']!r}: it must be a mapping of keys.")
-    if not composed.get("runner"):
-        raise BadInput("The config has no runner. Add one, as in `runner: {_target_: my_module.Trainer}`.")
+    if not composed.get("runner") and not composed.get("script"):
+        raise BadInput(
+            "The config has no runner and no script. Add `runner: {_target_: my_module.Trainer}` "
+            "or `script: {file: train.py}`."
+        )
+    if composed.get("runner") and composed.get("script"):
+        raise BadInput("The config has both a runner and a script. Keep one.")
 
 
 def _variables_from_environment(composed: dict[str, Any]) -> dict[str, str]:
@@ -99,10 +134,15 @@ def _without_git_login(job: dict[str, Any]) -> dict[str, Any]:
 
 def _check_references_in_job(job: dict[str, Any]) -> None:
     for key, value in dotted(job, "job."):
-        if isinstance(value, str) and references.holds_reference(value) and not key.startswith("job.env."):
+        if (
+            isinstance(value, str)
+            and references.holds_reference(value)
+            and not key.startswith(_MAY_HOLD_REFERENCES)
+        ):
             raise BadInput(
                 f"{key}={references.released(value)}: secrets and job.metadata are known only inside a rank, "
-                "so in `job` only job.env can use them. A setup line can read a variable as $NAME."
+                "so in `job` only job.env can use them, or a logger or hook. "
+                "A setup line can read a variable as $NAME."
             )
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from rank_runtime.slurm.commands import Partition, SlurmError
 from tasks.config.suggestions import did_you_mean
 
 
+@cache
 def torch_has_cuda() -> bool:
     """Read from torch's files: importing it takes seconds."""
     spec = find_spec("torch")
@@ -45,6 +46,14 @@ class Site:
         except SlurmError as error:
             return error
 
+    @cached_property
+    def _num_gpus(self) -> int:
+        return num_local_gpus()
+
+    @cached_property
+    def _numerics(self) -> dict[str, str]:
+        return numerics_variables()
+
     @property
     def partitions(self) -> Mapping[str, Partition]:
         return {} if isinstance(self._answer, SlurmError) else self._answer
@@ -68,8 +77,9 @@ class Site:
         credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
         settled: dict[str, Any] = {
             "run_dir": str(absolute(job.run_dir, project_dir)),
+            "runner_state_path": job.runner_state_path and str(absolute(job.runner_state_path, project_dir)),
             "device_type": self._device_type(job, mode),
-            "env": threads | numerics_variables() | job.env,
+            "env": threads | self._numerics | job.env,
             "scheduler": {"mode": mode},
             "store": {"credentials": credentials},
         }
@@ -81,7 +91,7 @@ class Site:
         if not torch_has_cuda():
             return "cpu"
         if mode == "local":
-            return "cuda" if num_local_gpus() else "cpu"
+            return "cuda" if self._num_gpus else "cpu"
         partition = self.partition(job.scheduler.slurm)
         return (
             "cuda" if partition and partition.has_gpus and job.scheduler.slurm.gpus_per_node != 0 else "cpu"

@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.splits import for_rank
 from tasks.config.suggestions import did_you_mean, dotted
-
-
-def check_target_keys(config: dict[str, Any]) -> None:
-    for section in ("runner", "reducer"):
-        node = config.get(section)
-        if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
-            raise BadInput(f"{section} has no _target_. Name its class, as in `_target_: my_module.Trainer`.")
 
 
 def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
@@ -27,6 +21,14 @@ def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
                 f"job.scheduler.preload names {module}, which is in your project and must come from each "
                 "element's own copy. Preload only installed libraries."
             )
+    script = for_rank(config.get("script", {}), 0)
+    if (file := script.get("file")) and "${" not in file and not (roots[0] / file).is_file():
+        near = (str(path.relative_to(roots[0])) for path in roots[0].glob("*.py"))
+        raise BadInput(f"script.file={file}: there is no such file in {roots[0]}.{did_you_mean(file, near)}")
+    if (module := script.get("module")) and _missing_module(f"{module}.main", folders):
+        raise BadInput(
+            f"script.module={module}: there is no such module in {roots[0]} or this Python's packages."
+        )
     for key, target in dotted(config):
         is_target = key.endswith("._target_") and isinstance(target, str) and "${" not in target
         if is_target and (missing := _missing_module(target, folders)):

@@ -6,7 +6,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.schema import Job
+from rank_runtime.record.schema import Job, Script
+from rank_runtime.record.splits import for_rank
+from tasks.config.layers import check_splits
 from tasks.config.suggestions import dotted, nearest_key
 
 
@@ -26,13 +28,34 @@ def validate_job(fields: Any) -> Job:
             "\n".join(_describe(each, "job.scheduler.reducer") for each in error.errors())
         ) from None
     _refuse_what_is_not_built(job)
+    world_size, size = job.scheduler.world_size, job.graph_parallel_group_size
+    if size and world_size % size:
+        raise BadInput(
+            f"job.graph_parallel_group_size={size} does not divide the {world_size} ranks of an element."
+        )
     return job
+
+
+def check_sections(config: dict[str, Any]) -> None:
+    check_splits(config)
+    nodes = {name: config.get(name) for name in ("runner", "reducer")}
+    nodes |= {f"job.{name}": config["job"][name] for name in ("logger", "on_process_group")}
+    for name, node in for_rank(nodes, 0).items():
+        if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
+            raise BadInput(f"{name} has no _target_. Name its class, as in `_target_: my_module.Trainer`.")
+    if "script" in config:
+        try:
+            Script.model_validate(for_rank(config["script"], 0))
+        except ValidationError as error:
+            raise BadInput("\n".join(_describe(each, "script") for each in error.errors())) from None
 
 
 def _describe(error: ErrorDetails, prefix: str) -> str:
     key = ".".join([prefix, *(str(part) for part in error["loc"] if part != "[key]")])
     if error["type"] == "extra_forbidden":
-        known = [name for name, _ in dotted(job_defaults("any"), "job.")]
+        known = [name for name, _ in dotted(job_defaults("any"), "job.")] + [
+            f"script.{name}" for name in Script.model_fields
+        ]
         return (
             f"{key} is not a known key.{nearest_key(key, [*known, 'job.code.git.url', 'job.code.git.ref'])}"
         )
@@ -47,7 +70,6 @@ def _describe(error: ErrorDetails, prefix: str) -> str:
 def _refuse_what_is_not_built(job: Job) -> None:
     asked_for = {
         f"job.scheduler.launcher={job.scheduler.launcher}": job.scheduler.launcher != "dask",
-        "job.graph_parallel_group_size": job.graph_parallel_group_size not in (None, 1),
         "job.wandb": job.wandb is not None,
         "job.telemetry.enabled": job.telemetry.enabled,
     }

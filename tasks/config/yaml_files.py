@@ -31,8 +31,20 @@ _NOT_GUESSED = {*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:val
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
+def _keep_arguments_as_typed(mapping: yaml.MappingNode) -> None:
+    """A script gets `3e-4`, `1.10` and `no` as they stand, not as numbers and booleans are printed."""
+    for key, value in mapping.value:
+        in_section = value.value if key.value == "script" and isinstance(value, yaml.MappingNode) else []
+        lists = [each for name, each in in_section if name.value in ("args", "resume_args")]
+        for arguments in [*lists, *([value] if key.value in ("script.args", "script.resume_args") else [])]:
+            for argument in arguments.value if isinstance(arguments, yaml.SequenceNode) else ():
+                if isinstance(argument, yaml.ScalarNode):
+                    argument.tag = "tag:yaml.org,2002:str"
+
+
 class _Loader(_Base):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        _keep_arguments_as_typed(node)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":

@@ -12,6 +12,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import job_of, map_texts
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER, Rerun, RunFolder
@@ -20,7 +21,7 @@ from rank_runtime.record.schema import Job, merged
 from rank_runtime.record.secrets import redact
 from tasks.config.overrides import apply_overrides, parse_override
 from tasks.config.references import with_secrets_as_references
-from tasks.config.resolve import resolve
+from tasks.config.resolve import Resolver
 from tasks.config.site import Site, absolute
 from tasks.launchers.batch_script import check_options
 from tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
@@ -58,8 +59,8 @@ class Origin:
         return values[-1] if values else None
 
     @contextmanager
-    def opened(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, dict[str, Any]]]:
-        """The record, and the config of a run that is made from it."""
+    def opened(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, Configs]]:
+        """The record, and the configs of a run that is made from it."""
         named = self.setting("job.store.credentials") or self.credentials
         credentials = named and str(absolute(named, self.here))
         run_dir = absolute(str(self.setting("job.run_dir") or "runs"), self.here)
@@ -74,15 +75,17 @@ class Origin:
                 place = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
             elif credentials:
                 place["store"] = {"credentials": credentials}
-            yield record, self._config(merged(record.folder.config, {"job": place}))
+            yield record, self._configs(record.folder.configs, place | {"timestamp_id": None})
 
-    def _config(self, recorded: dict[str, Any]) -> dict[str, Any]:
-        site = Site()
-        changed = apply_overrides(recorded, map(parse_override, self.overrides))
-        config = resolve(changed, recorded["job"]["run_name"], lambda job: site.settle(job, self.here))
-        check_options(job_of(config))
-        site.check(job_of(config), has_reducer="reducer" in config)
-        return config
+    def _configs(self, recorded: Configs, place: dict[str, Any]) -> Configs:
+        site, overrides = Site(), [parse_override(text) for text in self.overrides]
+        resolver = Resolver(recorded.first["job"]["run_name"], lambda job: site.settle(job, self.here))
+        configs = recorded.mapped(
+            lambda each: resolver.resolve(apply_overrides(merged(each, {"job": place}), overrides))
+        )
+        check_options(job_of(configs.first))
+        site.check(job_of(configs.first), has_reducer="reducer" in configs.first)
+        return configs
 
     def command(self, verb: str, options: Sequence[str] = ()) -> str:
         overrides = (redact(with_secrets_as_references(each)) for each in self.overrides)
@@ -101,12 +104,12 @@ def create_rerun(
     def wanted(name: str) -> bool:
         return is_needed_to_compare(name) or name.endswith("/complete.json") or checkpoint in name
 
-    with origin.opened(wanted) as (record, config):
+    with origin.opened(wanted) as (record, configs):
         if record.folder.facts.rerun and record.folder.facts.rerun.is_partial:
             raise BadInput(
                 f"{origin.name} played only a part of {record.folder.facts.rerun.original}. Rerun that."
             )
-        inputs = _locate_inputs(record, job_of(config), origin, Unverifiable)
+        inputs = _locate_inputs(record, job_of(configs.first), origin, Unverifiable)
         rerun = Rerun(
             original=origin.name if is_address(origin.name) else str(record.folder.root),
             original_id=record.folder.facts.run_id,
@@ -119,9 +122,9 @@ def create_rerun(
         flags = [f"{name}={value}" for name, value in options.items() if value is not None] + [
             "--locate"
         ] * locate
-        with new_run_folder(Path(job_of(config).run_dir)) as run:
+        with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements)
-            _seal(run, record, config, inputs, origin.command("rerun", flags), rerun=rerun)
+            _seal(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
             if is_address(origin.name):
                 shutil.move(record.folder.root, run.original)
     return run
@@ -150,7 +153,7 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
     inputs = {name: Path(facts["path"]) for name, facts in read_yaml(rerun.job_env_file)["inputs"].items()}
     with new_run_folder(rerun.replays) as run:
         _copy_checkpoints(original_of(rerun), run, first_step, [element])
-        _seal(run, record, rerun.config, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window)
+        _seal(run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window)
     return run
 
 
@@ -161,11 +164,11 @@ def create_continuation(origin: Origin) -> RunFolder:
             raise BadInput(
                 f"{override.text}: a resumed run keeps its config. Only these can change: {allowed}."
             )
-    with origin.opened(lambda name: not name.startswith("logs/")) as (record, config):
+    with origin.opened(lambda name: not name.startswith("logs/")) as (record, configs):
         if record.folder.facts.rerun:
             raise BadInput(f"{origin.name} is a rerun. Start it again with `reprise rerun`.")
-        inputs = _locate_inputs(record, job_of(config), origin, BadInput)
-        with new_run_folder(Path(job_of(config).run_dir)) as run:
+        inputs = _locate_inputs(record, job_of(configs.first), origin, BadInput)
+        with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             for name in _CARRIED_OVER:
                 if (record.folder.root / name).is_dir():
                     shutil.copytree(
@@ -174,7 +177,7 @@ def create_continuation(origin: Origin) -> RunFolder:
                         copy_function=shutil.move,
                         dirs_exist_ok=True,
                     )
-            _seal(run, record, config, inputs, origin.command("resume"), parent=origin.name)
+            _seal(run, record, configs, inputs, origin.command("resume"), parent=origin.name)
             _carry_over_elements(record, run)
     return run
 
@@ -248,7 +251,7 @@ def _copy_checkpoints(record: Record, run: RunFolder, step: int, elements: Seque
 def _seal(
     run: RunFolder,
     record: Record,
-    config: dict[str, Any],
+    configs: Configs,
     inputs: dict[str, Path],
     command: str,
     **lineage: Any,
@@ -260,11 +263,9 @@ def _seal(
     by_place = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }
-    config = _with_moved_inputs(config, job_env["inputs"], inputs)
     seal_run(
         run,
-        config,
-        job_of(config),
+        configs.mapped(lambda config: _with_moved_inputs(config, job_env["inputs"], inputs)),
         git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
         inputs=inputs,
         launch_info=read_yaml(source.launch_info_file) | {"cmd": command},

@@ -101,7 +101,7 @@ class StoredRecord:
                 **unknown,
             }
 
-        elements = [row(element) for element in range(self.facts.num_elements)]
+        elements = [row(element) for element in self.facts.elements]
         reducer = row(REDUCER) if self.facts.has_reducer else None
         is_done = all(each["state"] == "succeeded" for each in filter(None, [*elements, reducer]))
         return {

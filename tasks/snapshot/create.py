@@ -1,5 +1,6 @@
 """From a plan to a whole run folder."""
 
+import json
 import os
 import platform
 import shutil
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.record import environment
+from rank_runtime.record.binding import job_of
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.files import digest_of_file, stamped, write_atomically, write_yaml
 from rank_runtime.record.folder import Rerun, RunFacts, RunFolder
@@ -29,7 +32,9 @@ def create_run(plan: Plan) -> RunFolder:
     job = plan.job
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
-    with new_run_folder(Path(job.run_dir)) as run:
+    with new_run_folder(Path(job.run_dir), job.timestamp_id) as run:
+        for number, warning in enumerate([*plan.warnings, *_about_the_shape(job)]):
+            leave_note(run, f"config-{number}", warning)
         left_out = _left_out(plan, links)
         outward = copy_files(plan.tree, select_files(plan.tree, job.code, left_out), run.code)
         outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
@@ -43,8 +48,7 @@ def create_run(plan: Plan) -> RunFolder:
         write_atomically(run.git_diff_file, facts.diff)
         seal_run(
             run,
-            plan.config,
-            job,
+            plan.configs,
             git_facts=facts,
             inputs=inputs,
             launch_info=plan.launch_info,
@@ -60,8 +64,7 @@ def create_run(plan: Plan) -> RunFolder:
 
 def seal_run(
     run: RunFolder,
-    config: dict[str, Any],
-    job: Job,
+    configs: Configs,
     *,
     git_facts: git.GitFacts,
     inputs: dict[str, Path],
@@ -70,6 +73,7 @@ def seal_run(
     **facts: Any,
 ) -> None:
     """Write the records of a run whose code is in place. `facts` are further fields of RunFacts."""
+    job, indices = job_of(configs.first), list(configs.indices)
     rerun: Rerun | None = facts.get("rerun")
     record = None if rerun and rerun.replay else _record_address(run, job)
     job_env = {
@@ -84,7 +88,9 @@ def seal_run(
         "packages": environment.packages(),
         "inputs": {name: describe_input(path) for name, path in inputs.items()},
     }
-    write_yaml(run.config_file, config)
+    write_yaml(run.config_file, configs.first)
+    if configs.changes is not None:
+        write_atomically(run.sweep_file, json.dumps(stamped({"elements": configs.changes})))
     write_yaml(run.job_env_file, stamped(job_env))
     write_yaml(run.launch_info_file, stamped(launch_info))
     run.seal(
@@ -95,7 +101,8 @@ def seal_run(
             user=user_name(),
             mode=job.scheduler.mode,
             num_elements=job.scheduler.num_array_jobs,
-            has_reducer="reducer" in config and not (rerun and rerun.is_partial),
+            subset=indices if len(indices) < job.scheduler.num_array_jobs else None,
+            has_reducer="reducer" in configs.first and not (rerun and rerun.is_partial),
             record=record,
             root=str(run.root),
             digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},
@@ -103,6 +110,14 @@ def seal_run(
             **facts,
         )
     )
+
+
+def _about_the_shape(job: Job) -> list[str]:
+    shape = job.scheduler
+    text = (
+        f"This is a local run, so the {shape.world_size} ranks of {shape.num_nodes} nodes share this machine."
+    )
+    return [text] if shape.mode == "local" and shape.num_nodes > 1 else []
 
 
 def _left_out(plan: Plan, links: dict[str, str]) -> set[Path]:

@@ -9,7 +9,7 @@ from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
 from tasks.config.suggestions import dotted
 
-_OF_NO_CONSEQUENCE = ("job.run_dir", "job.store.", "job.tags", "job.inputs")
+_OF_NO_CONSEQUENCE = ("job.run_dir", "job.store.", "job.tags", "job.inputs", "job.timestamp_id")
 _MOST_OF_A_KIND = 30
 
 
@@ -56,11 +56,13 @@ def _surroundings(before: RunFolder, after: RunFolder) -> Iterator[str]:
 
 
 def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
-    def values(run: RunFolder) -> dict[str, Any]:
-        leaves = ((key, value) for key, value in dotted(run.config) if not isinstance(value, dict | list))
+    def values(config: dict[str, Any]) -> dict[str, Any]:
+        leaves = ((key, value) for key, value in dotted(config) if not isinstance(value, dict | list))
         return {key: value for key, value in leaves if not key.startswith(_OF_NO_CONSEQUENCE)}
 
-    return _differences("config", values(before), values(after))
+    is_sweep = before.configs.changes or after.configs.changes
+    for element in sorted({*before.elements} & {*after.elements}) if is_sweep else [0]:
+        yield from _differences("config", *(values(run.configs.of(element)) for run in (before, after)))
 
 
 def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:

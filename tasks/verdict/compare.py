@@ -51,7 +51,7 @@ def compare(first: Record, second: Record, tolerance: float | None = None) -> Ve
     elif silent or not rules.evidence.total():
         where = f" in element {silent[0]}" if rules.evidence.total() else ""
         reason = f"there is nothing to compare{where}. Use rt.log or rt.track, or write results"
-    elif before.facts.num_elements != after.facts.num_elements:
+    elif (before.facts.num_elements, before.facts.subset) != (after.facts.num_elements, after.facts.subset):
         reason = "the runs agree where both have elements, but one has more"
     elif tolerance is None and len({job.scheduler.world_size for job in jobs}) > 1:
         reason = "the runs agree where both have ranks, but one has more"

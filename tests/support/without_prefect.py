@@ -4,9 +4,10 @@ import textwrap
 
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.schema import merged
+from tasks.config.request import Request
 from tasks.launchers.dispatcher import Dispatcher
 from tasks.launchers.launchers import LocalLauncher
-from tasks.plan import Request, make_plan
+from tasks.plan import make_plan
 from tasks.report.status import describe_failure
 from tasks.snapshot.create import create_run
 from tests.support.user import Run

@@ -80,7 +80,8 @@ def test_the_snapshot_wins_over_an_editable_install_and_our_own_packages(project
             ((_, _, spawned),) = rt.batches(torch.utils.data.DataLoader([0], **options))
             child = os.popen(f"{sys.executable} -c 'import by_path; print(by_path.WORD)'").read().strip()
             words = [each.WORD for each in (by_finder, by_path, config, tasks.theirs, flows)]
-            report(words=[*words, child, *spawned], asset=Path("assets/note.txt").read_text(), data=Path("data/big").read_text())
+            asset, data = (Path(name).read_text() for name in ("assets/note.txt", "data/big"))
+            report(words=[*words, child, *spawned], asset=asset, data=data)
             Path("assets/note.txt").write_text("overwritten")
     """
     modules = [

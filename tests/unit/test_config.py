@@ -7,7 +7,8 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.files import from_yaml, to_yaml
 from tasks.config import references
-from tasks.plan import Request, make_plan
+from tasks.config.request import Request
+from tasks.plan import make_plan
 from tests.support.without_prefect import write_files
 
 CONFIG = """\
@@ -30,7 +31,7 @@ def resolved(project):
     def resolve(*overrides, text=CONFIG):
         (project / "mine.py").touch()
         (project / "train.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
-        return make_plan(Request("train.yaml", overrides, str(project))).config
+        return make_plan(Request("train.yaml", overrides, str(project))).configs.first
 
     return resolve
 

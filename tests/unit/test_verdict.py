@@ -15,8 +15,9 @@ from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failur
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import Rerun
 from rank_runtime.supervisor.outcomes import close_claim
+from tasks.config.request import Request
 from tasks.config.site import Site
-from tasks.plan import Request, draft_plan
+from tasks.plan import draft_plan
 from tasks.reruns.history import latest_success
 from tasks.reruns.offspring import Origin, Unverifiable, create_rerun
 from tasks.reruns.records import Record

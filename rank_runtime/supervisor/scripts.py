@@ -1,0 +1,49 @@
+"""What a script needs of its supervisor: a fitting folder to start in, and credit for what it has saved."""
+
+import glob
+from contextlib import suppress
+from pathlib import Path
+
+from rank_runtime.record import contents
+from rank_runtime.record.entries import Claim
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.schema import Script
+
+
+def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
+    start = run.work(element) / run.facts.start_folder
+    matches = glob.glob(script.resume_if, root_dir=start, recursive=True) if script.resume_if else []
+    # One that came with the snapshot is from some earlier run of the user's, not from this one.
+    paths = (start / name for name in matches)
+    return [
+        path
+        for path in paths
+        if not (path.is_relative_to(run.work(element)) and contents.is_from_snapshot(run, element, path))
+    ]
+
+
+def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
+    """Sets the folder aside if the script would overwrite its progress. Returns whether it gets `resume_args`."""
+    element, work = claim.element, run.work(claim.element)
+    if claim.attempt == 0 or not work.exists():
+        return False
+    if _saved_files(run, element, script):
+        return True
+    if not (script.signal or run.checkpoints(element).steps()):
+        kept = work.rename(work.with_name(f"before-attempt-{claim.attempt:03}"))
+        why = (
+            f"there is no {script.resume_if}"
+            if script.resume_if
+            else "it has no resume_if, signal or rt checkpoint"
+        )
+        text = f"{element_label(element)} starts over, since {why}. What it had written is kept in {kept}."
+        leave_note(run, f"starts-over-{element}-{claim.attempt}", text)
+    return False
+
+
+def resume_point(run: RunFolder, element: int, script: Script) -> str:
+    saved = _saved_files(run, element, script) or (contents.outputs(run, element) if script.signal else [])
+    with suppress(FileNotFoundError, ValueError):
+        return f"script-{max(path.stat().st_mtime_ns for path in saved)}"
+    return ""

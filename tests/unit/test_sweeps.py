@@ -1,0 +1,189 @@
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rank_runtime.errors import BadInput
+from rank_runtime.record.configs import Configs
+from rank_runtime.record.files import to_yaml
+from rank_runtime.record.splits import for_rank
+from tasks.config.layers import laid_over, nested
+from tasks.config.request import Request
+from tasks.config.site import Site
+from tasks.config.suggestions import dotted
+from tasks.config.sweeps import Sweep, parse_subset
+from tasks.plan import draft_plan, make_plan
+from tasks.reruns.offspring import Origin, create_rerun
+from tasks.snapshot.create import create_run
+from tests.support.without_prefect import write_files
+
+BASE = {"job": {"tags": ["base"]}, "runner": {"_target_": "mine.Runner", "a": 0, "b": 0, "sizes": [1, 2]}}
+seeded = settings(derandomize=True, deadline=None, database=None)
+values = st.sampled_from([None, 0, 1, 1.0, True, "x", [], [1]])
+trees = st.dictionaries(
+    st.sampled_from("abc"),
+    st.recursive(
+        values, lambda below: st.dictionaries(st.sampled_from("abc"), below, min_size=1), max_leaves=6
+    ),
+)
+
+
+@pytest.fixture
+def request_for(project):
+    def make(sweep=None, *overrides, files=None, base=BASE, **options):
+        contents = {"base.yaml": base, "sweep.yaml": sweep, **(files or {})}
+        write_files(project, {"mine.py": ""} | {name: to_yaml(each) for name, each in contents.items()})
+        return Request("base.yaml", overrides, str(project), array="sweep.yaml" if sweep else None, **options)
+
+    return make
+
+
+def runners(request, *keys):
+    configs = draft_plan(request, Site()).configs
+    return {index: tuple(configs.of(index)["runner"][key] for key in keys) for index in configs.indices}
+
+
+def axis(key, *options):
+    return [{"tags": [f"{key}{each}"], "config": {f"runner.{key}": each}} for each in options]
+
+
+def test_the_first_axis_varies_fastest_and_tags_join_in_order(request_for):
+    request = request_for({"grid": [axis("a", 1, 2), axis("b", 3, 4, 5)]}, tags=["last"], subset=[4, 1])
+    configs = draft_plan(request, Site()).configs
+
+    assert runners(request, "a", "b") == {1: (2, 3), 4: (1, 5)}
+    assert configs.of(4)["job"]["tags"] == ["base", "a1", "b5", "last"]
+    assert configs.of(4)["job"]["scheduler"]["num_array_jobs"] == 6
+
+
+def test_each_layer_beats_those_below(request_for):
+    def layer(word, keys):
+        return {"runner": dict.fromkeys(keys, word)}
+
+    base = {"runner": {"_target_": "mine.Runner", **dict.fromkeys("abcde", "base")}}
+    files = {"shared.yaml": layer("shared", "bcde"), "own.yaml": layer("own file", "cde")}
+    sweep = {"array": [{"config_files": "own.yaml", "config": layer("entry", "de")}]}
+    request = request_for(sweep, "runner.e=command", base=base, files=files, config_files=["shared.yaml"])
+
+    assert runners(request, *"abcde") == {0: ("base", "shared", "own file", "entry", "command")}
+
+
+def test_a_new_key_draws_one_warning_and_a_list_is_replaced_whole(request_for):
+    request = request_for({"array": [{"config": {"runner": {"size": 1, "sizes": [9]}, "job.seed": 1}}] * 2})
+
+    assert draft_plan(request, Site()).warnings == [
+        "runner.size is set by a layer, but no layer below has it. Did you mean runner.sizes?"
+    ]
+    assert runners(request, "sizes")[1] == ([9],)
+
+
+def test_interpolations_see_the_elements_values_and_one_moment(request_for):
+    base = {"lr": 0, "runner": {"_target_": "mine.Runner", "name": "lr-${lr}", "at": "${now:%f}"}}
+    found = runners(
+        request_for({"array": [{"config": {"lr": lr}} for lr in (1, 2)]}, base=base), "name", "at"
+    )
+
+    assert [name for name, _ in found.values()] == ["lr-1", "lr-2"]
+    assert found[0][1] == found[1][1]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "by_rank"),
+    [
+        ([], [1, 2, 3, 1]),
+        (["runner.a.mpi_repeat=2"], [1, 1, 2, 2]),
+        (["runner.a=7"], [7] * 4),
+        (["runner.a=7", "runner.a.mpi_split=[{x:1},{x:2}]"], [{"x": 1}, {"x": 2}] * 2),
+    ],
+)
+def test_splits(request_for, overrides, by_rank):
+    request = request_for({"array": [{"config": {"runner.a.mpi_split": [1, 2, 3]}}]}, *overrides)
+    (value,) = runners(request, "a")[0]
+
+    assert [for_rank(value, rank) for rank in range(4)] == by_rank
+
+
+@pytest.mark.parametrize(
+    ("sweep", "words"),
+    [
+        ({"array": [{}, {"config": {"job.scheduler.num_nodes": 2}}]}, "changes job.scheduler.num_nodes"),
+        ({"array": [{"confg": {}}]}, "array.0.confg is not a known key. Did you mean config?"),
+        ({"array": []}, "array must be a list"),
+        ({"grid": axis("a", 1)}, "grid.0 must be a list"),
+        ({"sweep": []}, "either `array:` or `grid:`"),
+        ({"array": [{"config_files": ["none.yaml"]}]}, "none.yaml: No such file"),
+        ({"array": [{"config": {"runner.a": {"mpi_split": []}}}]}, "write {mpi_split: [a, b]}"),
+        ({"array": [{"config": {"runner.a.mpi_split": [1], "runner.b": "x${.a}"}}]}, "into a text"),
+        ({"grid": [axis("a", *range(10))] * 30}, "the limit is 100,000"),
+    ],
+)
+def test_bad_sweeps(request_for, sweep, words):
+    with pytest.raises(BadInput) as error:
+        draft_plan(request_for(sweep), Site())
+    assert words in str(error.value)
+
+
+def test_subsets(request_for):
+    assert parse_subset(["3,0", "3"]) == [0, 3]
+    assert list(runners(request_for(None, "job.scheduler.num_array_jobs=4", subset=[3]))) == [3]
+    with pytest.raises(BadInput, match="the elements are 0 to 0"):
+        runners(request_for(subset=[1]))
+    with pytest.raises(BadInput, match="numbers from 0"):
+        parse_subset(["-1"])
+
+
+def test_a_rerun_keeps_each_elements_values(request_for):
+    run = create_run(make_plan(request_for({"array": axis("a", 1, 2, 3)}, subset=[0, 2])))
+    rerun = create_rerun(
+        Origin(str(run.root), ["runner.b=5"]), steps=None, from_step=None, tolerance=None, locate=False
+    )
+
+    assert [(each, *map(rerun.configs.of(each)["runner"].get, "ab")) for each in rerun.elements] == [
+        (0, 1, 5),
+        (2, 3, 5),
+    ]
+
+
+@seeded
+@given(trees)
+def test_nested_and_dotted_keys_mean_the_same(tree):
+    assert (
+        nested(
+            {
+                key: value
+                for key, value in dotted(tree)
+                if not isinstance(value, dict) and not key[-1].isdigit()
+            }
+        )
+        == tree
+    )
+
+
+@seeded
+@given(trees, trees)
+def test_the_upper_layer_wins_and_the_lower_shows_through(lower, upper):
+    result = dict(dotted(laid_over(lower, upper)))
+
+    assert all(result[key] == value for key, value in dotted(upper) if not isinstance(value, dict))
+    assert all(result[key] == lower[key] for key in lower.keys() - upper.keys())
+
+
+@seeded
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4))
+def test_a_grid_has_each_combination_once(sizes):
+    sweep = Sweep([range(size) for size in sizes])
+    expected = [list(each[::-1]) for each in itertools.product(*map(range, sizes[::-1]))]
+
+    assert [sweep.entries_of(element) for element in range(len(sweep))] == expected
+
+
+@seeded
+@given(trees.filter(bool), st.lists(trees, max_size=3))
+def test_configs_come_back_from_their_differences(first, others):
+    def typed(tree):
+        return sorted((key, type(value).__name__) for key, value in dotted(tree))
+
+    configs = Configs.of_each(enumerate([first, *others]))
+    for index, config in enumerate([first, *others]):
+        assert (configs.of(index), typed(configs.of(index))) == (config, typed(config))
