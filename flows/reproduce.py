@@ -20,8 +20,9 @@ from tasks.plan import draft_plan
 from tasks.report.elements import SNAPSHOT_STEP
 from tasks.report.verdicts import announce_verdict
 from tasks.reruns.history import latest_success
-from tasks.reruns.offspring import Origin, Unverifiable, create_replay, create_rerun, original_of
+from tasks.reruns.origin import Origin, Unverifiable
 from tasks.reruns.records import Record
+from tasks.reruns.rerun import create_replay, create_rerun, original_of
 from tasks.runs import find_run
 from tasks.steps import call_step, step
 from tasks.verdict.compare import compare

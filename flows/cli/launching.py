@@ -98,7 +98,8 @@ def resume(
 
     output, began = Output(as_json), time.time()
     if run.startswith("s3://") and not look_up_run(run):
-        from tasks.reruns.offspring import Origin, create_continuation
+        from tasks.reruns.continuation import create_continuation
+        from tasks.reruns.origin import Origin
 
         folder = create_continuation(Origin(run, overrides, credentials))
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")

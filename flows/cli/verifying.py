@@ -40,7 +40,8 @@ def rerun(
         Return once the rerun is queued.
     """
     from flows.cli.watching import FlowProcess, follow
-    from tasks.reruns.offspring import Origin, Unverifiable, create_rerun
+    from tasks.reruns.origin import Origin, Unverifiable
+    from tasks.reruns.rerun import create_rerun
     from tasks.verdict.verdict import Answer, Verdict
 
     output, began = Output(as_json), time.time()

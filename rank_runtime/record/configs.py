@@ -56,7 +56,14 @@ def _changes(old: Config, new: Config, path: list[Any]) -> Iterator[Change]:
     for key in old | new:
         if key not in new:
             yield {"path": [*path, key]}
-        elif isinstance(old.get(key), dict) and isinstance(new[key], dict):
+        elif (
+            isinstance(old.get(key), dict) and isinstance(new[key], dict) and _keeps_order(old[key], new[key])
+        ):
             yield from _changes(old[key], new[key], [*path, key])
         elif key not in old or repr(old[key]) != repr(new[key]):  # To Python, 1 == 1.0 == True.
             yield {"path": [*path, key], "value": new[key]}
+
+
+def _keeps_order(old: Config, new: Config) -> bool:
+    """The order of keys can be what a sweep varies, as in a pipeline of transforms."""
+    return [key for key in old | new if key in new] == list(new)

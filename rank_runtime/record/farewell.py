@@ -15,7 +15,7 @@ class Farewell:
     traceback: str = ""
     lost_a_peer: bool = False
     handles_signals: bool = False
-    """A script that does, and exits 0 after one, has saved rather than finished."""
+    """Code that does, and returns after one, has saved rather than finished."""
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self))

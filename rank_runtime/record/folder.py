@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.configs import Configs
+from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
 
 REDUCER = -1
@@ -23,70 +24,6 @@ def element_label(element: int) -> str:
 
 def _element_folder(element: int) -> str:
     return "reducer" if element == REDUCER else f"element-{element:06}"
-
-
-@dataclass(frozen=True)
-class Rerun:
-    """What a run plays again, and how much of it."""
-
-    original: str
-    """A folder or an address."""
-    original_id: str
-    first_step: int = 0
-    end_step: int | None = None
-    tolerance: float | None = None
-    locate: bool = False
-    replay: int | None = None
-    """Numbers the replays that `locate` makes. Those have the next three set."""
-    store_address: str | None = None
-    """A replay has no record of its own, but its code may use `ctx.store`."""
-    only_element: int | None = None
-    trace_from: int | None = None
-
-    @property
-    def is_partial(self) -> bool:
-        return self.first_step > 0 or self.end_step is not None
-
-
-@dataclass(frozen=True)
-class RunFacts:
-    """What never changes about a run. It is written last, so a folder that has it is whole."""
-
-    run_id: str
-    job_path: str
-    created: float
-    user: str
-    mode: str
-    num_elements: int
-    subset: list[int] | None
-    """The elements that this run has, if not all."""
-    has_reducer: bool
-    record: str | None
-    commit: str | None
-    live_root: str
-    """The tree that the snapshot stands for. Imports that lead there are turned to the snapshot."""
-    start_folder: str
-    """Where ranks start, relative to the snapshot."""
-    input_links: dict[str, str]
-    """For each relative input: its place relative to the snapshot, and the real path."""
-    root: str
-    """Where the folder was made."""
-    digests: dict[str, str]
-    """Of the other files that exist before anything is queued."""
-    parent: str | None = None
-    """The address of the run that this one goes on with."""
-    rerun: Rerun | None = None
-
-    @property
-    def elements(self) -> Sequence[int]:
-        if self.rerun and self.rerun.only_element is not None:
-            return [self.rerun.only_element]
-        return range(self.num_elements) if self.subset is None else self.subset
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        rerun = fields.pop("rerun")
-        return cls(**fields, rerun=rerun and Rerun(**rerun))
 
 
 @dataclass(frozen=True)
@@ -172,7 +109,7 @@ class RunFolder:
         self.root = root
         self.facts_file = root / "run.json"
         self.config_file = root / "canonical_config.yaml"
-        self.sweep_file = root / "sweep.json"
+        self.sweep_file = root / "sweep.yaml"
         self.job_env_file = root / "job_env.yaml"
         self.launch_info_file = root / "launch_info.yaml"
         self.git_diff_file = root / "git_diff.txt"
@@ -224,8 +161,8 @@ class RunFolder:
     def configs(self) -> Configs:
         if not self.sweep_file.exists():
             return Configs(self.config)
-        elements = unstamped(read_json(self.sweep_file), self.sweep_file)["elements"]
-        return Configs(self.config, {int(index): changes for index, changes in elements.items()})
+        elements = unstamped(read_yaml(self.sweep_file), self.sweep_file)["elements"]
+        return Configs(self.config, elements)
 
     @property
     def elements(self) -> Sequence[int]:

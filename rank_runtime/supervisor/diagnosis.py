@@ -20,7 +20,7 @@ class Exit:
     time: float
     step: int | None = None
     ending: str | None = None
-    handles_signals: bool = False
+    has_only_saved: bool = False
     was_killed: bool = False
     """By the supervisor, after the attempt was over."""
     problem: str | None = None

@@ -1,9 +1,11 @@
 """One rank, as its slot sees it. Whether it was forked warm or started cold makes no difference after `start`."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,6 +29,7 @@ class RankProcess:
         self.rank = rank
         self.folder = AttemptFolder(Path(order["logs"]), Path(order["scratch"]))
         self.was_killed = False
+        self.signalled_at = math.inf
         self._code: int | None = None
         self._its_own_signal: int | None = order["signal"]
         env = {**order["env"], **place_variables(rank, local_rank, order["ranks_per_node"])}
@@ -96,8 +99,12 @@ class RankProcess:
                 return pid
         return self._pid
 
+    def note_signal(self) -> None:
+        self.signalled_at = min(self.signalled_at, time.time())
+
     def interrupt(self, number: int, *, has_reached_the_slot: bool) -> None:
         """A script that names a signal gets that one, once: each may make it save and requeue."""
+        self.note_signal()
         wanted, self._its_own_signal = self._its_own_signal, self._its_own_signal and 0
         if wanted is None:
             self.send(number)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rank_runtime.record import contents
 from rank_runtime.record.entries import Claim
+from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Script
@@ -14,13 +15,18 @@ from rank_runtime.record.schema import Script
 def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
     start = run.work(element) / run.facts.start_folder
     matches = glob.glob(script.resume_if, root_dir=start, recursive=True) if script.resume_if else []
-    # One that came with the snapshot is from some earlier run of the user's, not from this one.
-    paths = (start / name for name in matches)
-    return [
-        path
-        for path in paths
-        if not (path.is_relative_to(run.work(element)) and contents.is_from_snapshot(run, element, path))
+    files = [
+        file
+        for name in matches
+        for file in ([start / name] if (start / name).is_file() else files_under(start / name))
     ]
+
+    def is_from_this_run(path: Path) -> bool:
+        if path.resolve().is_relative_to(run.work(element)):
+            return not contents.is_from_snapshot(run, element, path.resolve())
+        return path.exists() and path.stat().st_mtime > run.facts.created
+
+    return list(filter(is_from_this_run, files))
 
 
 def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:

@@ -23,6 +23,7 @@ from rank_runtime.supervisor.rank_process import RANK_MODULE, RankProcess
 
 _PULSE_EVERY_S = 0.25
 _HEARTBEAT_EVERY_S = 1.0
+_SIGNAL_LAG_S = 0.2  # Slurm may reach a rank before its slot.
 
 
 class Slot:
@@ -100,6 +101,8 @@ class Slot:
     def _pass_on(self, caught: bytes) -> None:
         for number in signals.INTERRUPTING.intersection(caught):
             self._caught.add(number)
+            if self._child:
+                self._child.note_signal()
             self._tell("signal", number=number)
 
     def _look_after(self, child: RankProcess) -> None:
@@ -133,7 +136,9 @@ class Slot:
             step=pulse.step,
             was_killed=was_killed,
             ending=farewell.ending if farewell else None,
-            handles_signals=bool(farewell and farewell.handles_signals),
+            has_only_saved=bool(
+                farewell and farewell.handles_signals and child.signalled_at < farewell.time + _SIGNAL_LAG_S
+            ),
         )
 
 

@@ -24,7 +24,7 @@ _READ_AFTER_START_UP = (
     "TORCHELASTIC_MAX_RESTARTS",
     "REPRISE_SCRIPT_RESUMES",
 )
-_RESTARTED = "REPRISE_WARM_UP_RESTARTED"
+_ORIGINALS = "REPRISE_VARIABLES_BEFORE_WARM_UP"
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -62,18 +62,28 @@ class Warmth:
 
 def restart_with_the_ranks_variables(rank: int, local_rank: int) -> None:
     """They are for ranks only: `srun` and the supervisor must not run under the user's LD_PRELOAD, say."""
-    if REQUEST in os.environ and not os.environ.pop(_RESTARTED, None):
+    if REQUEST in os.environ and _ORIGINALS not in os.environ:
         request = json.loads(os.environ[REQUEST])
+        originals = json.dumps({name: os.environ.get(name) for name in [*request["env"], _ASK_NVML]})
         place = place_variables(rank, local_rank, request["ranks_per_node"])
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **request["env"], **place, _RESTARTED: "1"})
+        # Without the first, torch.cuda.is_available() would start the driver.
+        env = {_ASK_NVML: "1", **os.environ, **request["env"], **place, _ORIGINALS: originals}
+        os.execve(sys.executable, sys.orig_argv, env)
+
+
+def _restore_variables() -> None:
+    """Each rank is given its own, and must not inherit those of the allocation's first element."""
+    for name, value in json.loads(os.environ.pop(_ORIGINALS)).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def warm_up() -> Warmth | None:
     if REQUEST not in os.environ:
         return None
     request = json.loads(os.environ.pop(REQUEST))
-    was_set = _ASK_NVML in os.environ
-    os.environ.setdefault(_ASK_NVML, "1")  # Or torch.cuda.is_available() would start the driver.
     gc.disable()
     try:
         for module in request["modules"]:
@@ -82,8 +92,7 @@ def warm_up() -> Warmth | None:
         print(f"Ranks start cold, since preloading failed: {error!r}", file=sys.stderr)
         return None
     finally:
-        if not was_set:
-            del os.environ[_ASK_NVML]
+        _restore_variables()
         gc.freeze()  # A rank's collector then never walks, and so never copies, what was imported.
         gc.enable()
     if _has_started_cuda():

@@ -49,9 +49,7 @@ class Watch:
     def _conclude(self, stall: Failure | None) -> tuple[Ending, Failure | None]:
         silent = sorted(set(range(self._slots.num_slots)) - self._exits.keys())
         if not silent and all(exit.has_succeeded for exit in self._exits.values()):
-            has_only_saved = self._interruption.signal and any(
-                exit.handles_signals for exit in self._exits.values()
-            )
+            has_only_saved = any(exit.has_only_saved for exit in self._exits.values())
             return Ending.INTERRUPTED if has_only_saved else Ending.SUCCEEDED, None
         if silent:
             self._slots.are_lost = True

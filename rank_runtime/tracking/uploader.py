@@ -12,6 +12,8 @@ from rank_runtime.record.store import JobStore, StoreError
 
 _LOOK_EVERY_S = 1
 _SEND_EVERY_S = 30
+_LAST_CHANCE_S = 5
+_THREAD = "reprise-upload"
 
 
 @contextmanager
@@ -49,9 +51,14 @@ def uploading(
         if rank == 0:
             try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))
 
-    thread = threading.Thread(target=keep_sending, name="reprise-upload", daemon=True)
+    thread = threading.Thread(target=keep_sending, name=_THREAD, daemon=True)
     thread.start()
     yield
     is_over.set()
     while thread.is_alive() and not gives_up():  # The flow sends what is left.
         thread.join(0.2)
+    thread.join(_LAST_CHANCE_S)
+
+
+def is_uploading() -> bool:
+    return any(thread.name == _THREAD for thread in threading.enumerate())

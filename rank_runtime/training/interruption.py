@@ -23,6 +23,11 @@ class Interruption:
     def signal(self) -> int | None:
         return self._heart.pulse.signal
 
+    def may_have_been_answered(self) -> bool:
+        """If a signal was sent, whether the user's code may have taken it for a reason to return early."""
+        has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.INTERRUPTING)
+        return self.is_left_to_the_code or has_own_handler or self.signal is None
+
     def listen(self) -> None:
         for number in signals.INTERRUPTING:
             signal.signal(number, self._handle)
@@ -42,6 +47,7 @@ class Interruption:
         self._heart.write()
         if number in self._unwinding():
             self._unwinding = tuple
+            self.is_left_to_the_code = True  # A bare `except` may swallow this.
             raise Interrupted
 
 

@@ -15,6 +15,7 @@ from rank_runtime.record.entries import Ending
 from rank_runtime.record.farewell import Farewell
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.uploader import is_uploading
 from rank_runtime.training.failures import farewell_for
 from rank_runtime.training.imports import import_from_snapshot
 from rank_runtime.training.interruption import Interrupted, Interruption
@@ -39,7 +40,9 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
 
         _import_from_snapshot(run, element)
         Life(Home(run, element, attempt), heart, interruption).live()
-        farewell = Farewell(Ending.SUCCEEDED, time.time(), handles_signals=interruption.is_left_to_the_code)
+        farewell = Farewell(
+            Ending.SUCCEEDED, time.time(), handles_signals=rank == 0 and interruption.may_have_been_answered()
+        )
     except Interrupted:
         farewell = Farewell(Ending.INTERRUPTED, time.time())
     except BaseException as error:
@@ -49,7 +52,7 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
         os._exit(farewell.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
     with suppress(OSError):
         farewell.write(folder.farewell(rank))
-    if farewell.ending is not Ending.SUCCEEDED or interruption.signal:
+    if farewell.ending is not Ending.SUCCEEDED or is_uploading():
         # An orderly exit would wait for collectives that never end, or for an upload that there is no time for.
         os._exit(farewell.ending is not Ending.SUCCEEDED)
 

@@ -15,7 +15,7 @@ from rank_runtime.training.rank import Rank
 
 def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> None:
     arguments = [*script.args, *(script.resume_args if resumes else [])]
-    ours = [signal.getsignal(number) for number in signals.INTERRUPTING]
+    interruption.is_left_to_the_code = bool(script.signal)
 
     def signals_that_unwind() -> frozenset[signal.Signals]:
         is_in_our_loop = Rank.current and Rank.current.loop and Rank.current.loop.is_running
@@ -30,8 +30,6 @@ def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> 
         _run_as_main(script, arguments)
     finally:
         interruption.unwind_on(tuple)
-        handlers = [signal.getsignal(number) for number in signals.INTERRUPTING]
-        interruption.is_left_to_the_code = bool(script.signal) or handlers != ours
 
 
 def _run_as_main(script: Script, arguments: list[str]) -> None:

@@ -17,7 +17,10 @@ def in_our_keys(job: dict[str, Any]) -> dict[str, Any]:
             )
         job["scheduler"] = {key: value for key, value in scheduler.items() if key not in _NOT_NEEDED}
     if isinstance(section := job.get("graph_parallel"), dict) and section.keys() <= {"group_size"}:
-        job["graph_parallel_group_size"] = job.pop("graph_parallel").get("group_size") or job.get(
-            "graph_parallel_group_size"
-        )
+        sizes = {job.pop("graph_parallel").get("group_size"), job.get("graph_parallel_group_size")} - {None}
+        if len(sizes) > 1:
+            raise BadInput(
+                "job.graph_parallel.group_size and job.graph_parallel_group_size differ. Set only one."
+            )
+        job["graph_parallel_group_size"] = next(iter(sizes), None)
     return job

@@ -3,9 +3,11 @@
 import copy
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -27,7 +29,17 @@ def parse_override(text: str) -> Override:
     match = re.fullmatch(r"(\+\+|\+|~|)([\w$][\w$./@:-]*)(?:=(.*))?", text, re.DOTALL)
     if not match or (match[3] is None and match[1] != "~"):
         raise BadInput(f"{text!r} is no override. Write key=value, as in job.seed=1.")
-    return Override(text, match[1], match[2], _parse_value(match[3] or ""))
+    is_for_a_script = re.match(r"script\.(resume_)?args\b", match[2])
+    return Override(
+        text, match[1], match[2], (_as_typed if is_for_a_script else _parse_value)(match[3] or "")
+    )
+
+
+def _as_typed(text: str) -> Any:
+    with suppress(yaml.YAMLError):
+        if text.startswith("[") and "${" not in text:
+            return yaml.load(text, Loader=yaml.BaseLoader)
+    return _parse_value(text) if text.startswith("[") else text
 
 
 def _parse_value(text: str) -> Any:
@@ -72,4 +84,4 @@ def _apply(config: dict[str, Any], override: Override) -> None:
         elif override.prefix == "~":
             del node[key]
         else:
-            node[key] = laid_over(node[key] if exists else None, override.value)
+            node[key] = laid_over(node[key] if exists else None, override.value, override.key)

@@ -49,7 +49,7 @@ class Request:
             "--tags": self.tags,
         }
         flags = [word for flag, values in options.items() if values for word in (flag, *values)]
-        command = shlex.join(["reprise", "run", self.config, *overrides, *flags])
+        command = shlex.join(["reprise", "run", self.config, *overrides, *map(redact, flags)])
         return {"cmd": command, "args_cfg_path": self.config, "args_override": overrides}
 
 
@@ -92,11 +92,13 @@ def read_configs(
 
 def _check_variation(configs: Configs) -> None:
     for index, changes in (configs.changes or {}).items():
-        for path in (change["path"] for change in changes):
+        for change in changes:
+            section, *below = path = change["path"]
+            comes_or_goes = section not in configs.first or not (below or "value" in change)
             if (
-                len(path) == 1
-                or path[0] == "reducer"
-                or (path[0] == "job" and path[1] in _SAME_IN_ALL_ELEMENTS)
+                comes_or_goes
+                or section == "reducer"
+                or (section == "job" and below[0] in _SAME_IN_ALL_ELEMENTS)
             ):
                 raise BadInput(
                     f"Element {index} of the sweep changes {'.'.join(map(str, path))}, which all elements of a run "

@@ -39,6 +39,7 @@ class Resolver:
         held = {"metadata": references.held_metadata()}
         fields = merged(self._defaults, in_our_keys(composed.get("job") or {}))
         run_id = {"timestamp_id": fields["timestamp_id"] or held["metadata"]["run_id"]}
+        held["graph_parallel"] = {"group_size": fields["graph_parallel_group_size"]}
         content = {**_variables_from_environment(composed), **composed, "job": fields | held | run_id}
         try:
             found = self._resolved(content, ["job"])["job"]
@@ -67,7 +68,7 @@ class Resolver:
         job = _without_git_login(self._settle(valid).model_dump()) | {"tags": [*valid.tags, *more_tags]}
         job |= {
             key: self._with_secrets_held(job[key])
-            for key in ("env", "scheduler", "logger", "on_process_group")
+            for key in ("env", "tags", "scheduler", "logger", "on_process_group")
         }
         _check_references_in_job(job)
         return job

@@ -8,7 +8,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.schema import MAX_ELEMENTS
-from tasks.config.layers import nested
+from tasks.config.layers import as_layer
 from tasks.config.suggestions import did_you_mean
 from tasks.config.yaml_files import parse_yaml, read_text
 
@@ -75,7 +75,7 @@ def _entry(value: Any, place: str) -> Entry:
         hint = did_you_mean(str(key), _ENTRY_KEYS) or " Values go under `config`."
         raise BadInput(f"{place}.{key} is not a known key.{hint}")
     return Entry(
-        _texts(fields.get("tags")), _texts(fields.get("config_files")), nested(fields.get("config") or {})
+        _texts(fields.get("tags")), _texts(fields.get("config_files")), as_layer(fields.get("config") or {})
     )
 
 

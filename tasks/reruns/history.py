@@ -8,7 +8,7 @@ from rank_runtime.record.history import HistoryEntry, entry_of, read_history
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import Store
-from tasks.reruns.offspring import Unverifiable
+from tasks.reruns.origin import Unverifiable
 from tasks.reruns.records import StoredRecord, is_address
 from tasks.runs import known_runs, runs_in
 

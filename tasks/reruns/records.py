@@ -12,8 +12,9 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
+from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import digest_of, digest_of_file, read_json, unstamped, write_json
-from rank_runtime.record.folder import REDUCER, RunFacts, RunFolder
+from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.mirror import MANIFEST
 from rank_runtime.record.store import NoSuchObject, Store

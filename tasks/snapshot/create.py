@@ -1,6 +1,5 @@
 """From a plan to a whole run folder."""
 
-import json
 import os
 import platform
 import shutil
@@ -13,8 +12,9 @@ from rank_runtime.record import environment
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
+from rank_runtime.record.facts import Rerun, RunFacts
 from rank_runtime.record.files import digest_of_file, stamped, write_atomically, write_yaml
-from rank_runtime.record.folder import Rerun, RunFacts, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import RUNS_FOLDER, Store
@@ -90,7 +90,7 @@ def seal_run(
     }
     write_yaml(run.config_file, configs.first)
     if configs.changes is not None:
-        write_atomically(run.sweep_file, json.dumps(stamped({"elements": configs.changes})))
+        write_yaml(run.sweep_file, stamped({"elements": configs.changes}))
     write_yaml(run.job_env_file, stamped(job_env))
     write_yaml(run.launch_info_file, stamped(launch_info))
     run.seal(

@@ -138,3 +138,13 @@ def test_a_configured_server_is_used_and_never_stopped(deployed, shell, project,
     nobody = f"http://127.0.0.1:{free_ports(1)[0]}/api"
     refused = guest.with_(PREFECT_API_URL=nobody).reprise("run", "config.yaml", code=1)
     assert f"The Prefect server at {nobody} cannot be used" in refused.stderr
+
+
+def test_a_rerun_with_no_store_and_nothing_to_compare_is_unverifiable_and_joins_the_history(shell, project):
+    write_project(project, "class Runner:\n def run(self): print('hello')", group="quiet")
+    run_id = shell.json("run", "config.yaml")["run_id"]
+    verdict = shell.json("rerun", run_id, code=4)
+
+    assert (verdict["verdict"], verdict["first_divergence"]) == ("unverifiable", None)
+    runs = shell.json("history", "demo/quiet")["runs"]
+    assert [(each["rerun_of"], each["verdict"]) for each in runs] == [(None, None), (run_id, "unverifiable")]

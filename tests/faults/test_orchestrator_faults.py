@@ -6,11 +6,12 @@ import signal
 import psutil
 import pytest
 
-from rank_runtime.record.entries import Claim
+from rank_runtime.record.entries import Claim, Note
+from rank_runtime.record.files import to_yaml
 from rank_runtime.record.presence import local_process
 from tests.support.faulty import CRAWLING, assert_same_training, history
 from tests.support.user import finish
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_ports, wait_for
 
 UNBROKEN = [("succeeded", "none", "finish")]
 WITH_REDUCER = ["+reducer._target_=trainer.Reducer", "job.scheduler.reducer.ranks_per_node=1"]
@@ -137,3 +138,27 @@ def test_the_worker_is_stopped(clean, trial, deployed):
 
     assert history(run) == UNBROKEN
     assert_same_training(run, clean)
+
+
+@pytest.mark.parametrize(
+    ("blockade", "words"),
+    [
+        ("export http_proxy=http://127.0.0.1:{port} no_proxy= NO_PROXY=", "Prefect at http://127.0.0.1:"),
+        (
+            "sed -i -E 's/(tls:..127.0.0.1):[0-9]+/\\1:{port}/' private/dask.json",
+            "the Dask scheduler at tls://",
+        ),
+    ],
+    ids=["Prefect", "Dask"],
+)
+def test_a_node_with_no_way_back_costs_one_warning(trial, deployed, blockade, words):
+    line = blockade.format(port=free_ports(1)[0])
+    setup = {"job.scheduler": {"num_nodes": 1, "ranks_per_node": 1, "slurm.setup": [line]}}
+    (trial.project / "blocked.yaml").write_text(to_yaml(setup))
+    trial.crawl()
+    run = trial.start("--config-files", "blocked.yaml")
+    wait_for(lambda: run.ledger.get(Note, "route"), "the warning")
+    deployed.wait_for_tasks(deployed.flow_run_of(run), {"element 0": "RUNNING"})
+
+    assert trial.finish().stdout.count(f"warning: Compute nodes cannot reach {words}") == 1
+    assert history(run) == UNBROKEN

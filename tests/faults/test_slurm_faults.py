@@ -115,3 +115,13 @@ def test_squeue_failing_for_a_while(clean, trial):
     assert len(run.job_ids()) == 1
     assert history(run) == [FINISHED]
     assert_same_training(run, clean)
+
+
+def test_an_allocation_that_is_short_of_time_leaves_the_next_element_to_a_new_job(trial):
+    wrap(trial, "squeue", r""" "$REAL" "$@" | awk -F'|' -v OFS='|' '{$6 = "2:01"; print}' """)
+    small = ["num_nodes=1", "ranks_per_node=1", "num_array_jobs=2", "max_parallel=1"]
+    run = trial.start(*(f"job.scheduler.{each}" for each in small))
+    trial.finish()
+
+    assert [run.ledger.last_claim(element).allocation for element in (0, 1)] == [0, 1]
+    assert history(run, 1) == [FINISHED]

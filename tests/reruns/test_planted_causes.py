@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tasks.reruns.offspring import Origin, create_rerun, original_of
+from tasks.reruns.origin import Origin
 from tasks.reruns.records import Record
+from tasks.reruns.rerun import create_rerun, original_of
 from tasks.verdict.compare import compare
 from tests.support.user import PROJECTS, REPOSITORY, Run
 from tests.support.waiting import wait_for

@@ -21,8 +21,9 @@ from rank_runtime.record.store import JobStore, Store, StoreError, job_url
 from tasks import control
 from tasks.publish import open_record, publish
 from tasks.reruns.history import latest_success
-from tasks.reruns.offspring import Origin, create_rerun, original_of
+from tasks.reruns.origin import Origin
 from tasks.reruns.records import Record
+from tasks.reruns.rerun import create_rerun, original_of
 from tasks.verdict.compare import compare
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
 from tests.support.user import Run

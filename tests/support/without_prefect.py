@@ -44,8 +44,8 @@ def write_project(project, source, ranks=1, reducer=False, **job):
     write_files(project, {"mine.py": _PREAMBLE + textwrap.dedent(source), "config.yaml": to_yaml(config)})
 
 
-def prepare(project, *overrides):
-    return Run(create_run(make_plan(Request("config.yaml", overrides, str(project)))).root)
+def prepare(project, *overrides, **options):
+    return Run(create_run(make_plan(Request("config.yaml", overrides, str(project), **options))).root)
 
 
 def carry_out(run, expect="succeeded"):

@@ -213,3 +213,31 @@ def test_the_same_code_runs_without_reprise(project, launcher):
 
     world_size = 2 if launcher else 1
     assert (project / "results/0-0.json").read_text() == f'{{"step": 3, "world_size": {world_size}}}'
+
+
+def test_a_prefix_wraps_each_rank_and_nothing_leaks_from_one_warm_element_to_the_next(project):
+    code = """
+    class Runner:
+        def run(self):
+            marks = [os.environ.get("MARK"), getattr(torch, "mark", None), torch.get_default_dtype() == torch.float64]
+            report(marks=marks, draw=torch.rand(1).item())
+            os.environ["MARK"] = torch.mark = "left behind"
+            torch.set_default_dtype(torch.float64)
+    """
+    write_project(project, code, scheduler={"max_parallel": 1})
+    write_files(
+        project,
+        {
+            "sweep.yaml": "array: [{}, {config: {job.seed: 0}}]",
+            "env.yaml": "array: [{config: {job.env.MARK: first}}, {}]",
+        },
+    )
+    warm, varied = (carry_out(prepare(project, array=name)) for name in ("sweep.yaml", "env.yaml"))
+    wrapped = train(
+        project, code, scheduler={"rank_prefix": ["sh", "-c", 'MARK=wrapped "$@"; exit $?', "sh"]}
+    )
+
+    assert warm.result("0-0.json")["marks"] == warm.result("1-0.json")["marks"] == [None, None, False]
+    assert warm.result("1-0.json")["draw"] == wrapped.result("0-0.json")["draw"]
+    assert [varied.result(f"{element}-0.json")["marks"][0] for element in (0, 1)] == ["first", None]
+    assert wrapped.result("0-0.json")["marks"][0] == "wrapped"

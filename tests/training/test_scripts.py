@@ -134,3 +134,36 @@ def test_bad_scripts(project, script, words):
     with pytest.raises(BadInput) as error:
         prepare(project)
     assert words in str(error.value)
+
+
+def test_overrides_keep_arguments_as_typed(project):
+    write_script(project, "", "{file: tools/train.py, args: []}")
+    config = prepare(project, "script.args=[--v,1.10,1_000,True,x]", "script.args.4=2.50").folder.config
+
+    assert config["script"]["args"] == ["--v", "1.10", "1_000", "True", "2.50"]
+
+
+@pytest.mark.slow
+def test_returning_after_a_signal_is_success_only_if_the_script_ignored_it(project):
+    code = """
+    os.makedirs("saved", exist_ok=True)
+    last = open("saved/last", "w")
+    last.write(f"attempt {attempt}, {sys.argv[1:]}")
+    if attempt < 2:
+        caught = []
+        before = signal.signal(signal.SIGTERM, lambda *_: caught.append(1)) if attempt == 0 else None
+        try:
+            os.kill(os.getppid(), signal.SIGTERM)
+            while not caught:
+                time.sleep(0.1)
+            signal.signal(signal.SIGTERM, before)
+        except BaseException:
+            pass
+    else:
+        os.kill(os.getpid(), signal.SIGUSR2)
+    """
+    write_script(project, code, "{file: tools/train.py, resume_if: saved, resume_args: [-r]}")
+    run = carry_out(prepare(project))
+
+    assert [outcome.action for outcome in run.outcomes()] == ["requeue", "requeue", "finish"]
+    assert (run.folder.work(0) / "saved/last").read_text() == "attempt 2, ['-r']"

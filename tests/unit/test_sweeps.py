@@ -14,7 +14,8 @@ from tasks.config.site import Site
 from tasks.config.suggestions import dotted
 from tasks.config.sweeps import Sweep, parse_subset
 from tasks.plan import draft_plan, make_plan
-from tasks.reruns.offspring import Origin, create_rerun
+from tasks.reruns.origin import Origin
+from tasks.reruns.rerun import create_rerun
 from tasks.snapshot.create import create_run
 from tests.support.without_prefect import write_files
 
@@ -187,3 +188,43 @@ def test_configs_come_back_from_their_differences(first, others):
     configs = Configs.of_each(enumerate([first, *others]))
     for index, config in enumerate([first, *others]):
         assert (configs.of(index), typed(configs.of(index))) == (config, typed(config))
+
+
+@pytest.mark.parametrize(
+    ("below", "layer", "result"),
+    [
+        ([1, 2], {"runner.x.0": 5}, [5, 2]),
+        ({0: 1, 1: 1}, {"runner.x.0": 5}, {0: 5, 1: 1}),
+        ({"enc.w": 1}, {"runner": {"x": {"enc.w": 5}}}, {"enc.w": 5}),
+        (
+            {"mpi_split": [{"a": 1}, {"a": 2}]},
+            {"runner.x.b": 5},
+            {"mpi_split": [{"a": 1, "b": 5}, {"a": 2, "b": 5}]},
+        ),
+        (1, {"runner": None, "job": None}, 1),
+    ],
+)
+def test_a_layer_changes_only_what_it_names(request_for, below, layer, result):
+    base = {"job": {"seed": 5}, "runner": {"_target_": "mine.Runner", "x": below}}
+    plan = draft_plan(request_for({"array": [{"config": layer}]}, base=base), Site())
+
+    assert (plan.configs.first["runner"]["x"], plan.configs.first["job"]["seed"], plan.warnings) == (
+        result,
+        5,
+        [],
+    )
+
+
+def test_keys_below_an_interpolation_are_not_lost(request_for):
+    base = {"o": {"a": 1, "b": 2}, "runner": {"_target_": "mine.Runner", "x": "${o}"}}
+    with pytest.raises(BadInput, match="cannot be set one by one"):
+        draft_plan(request_for({"array": [{"config": {"runner.x.a": 5}}]}, base=base), Site())
+
+
+def test_the_order_and_the_type_of_keys_are_stored(request_for):
+    pipelines = [{"crop": 1, "flip": 1}, {"flip": 1, "crop": 1}, {"crop": {0: 1}}]
+    run = create_run(
+        make_plan(request_for({"array": [{"config": {"runner.a": each}} for each in pipelines]}))
+    )
+
+    assert repr([run.configs.of(element)["runner"]["a"] for element in run.elements]) == repr(pipelines)

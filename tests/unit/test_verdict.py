@@ -12,15 +12,16 @@ import torch
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
+from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
-from rank_runtime.record.folder import Rerun
 from rank_runtime.supervisor.outcomes import close_claim
 from tasks.config.request import Request
 from tasks.config.site import Site
 from tasks.plan import draft_plan
 from tasks.reruns.history import latest_success
-from tasks.reruns.offspring import Origin, Unverifiable, create_rerun
+from tasks.reruns.origin import Origin, Unverifiable
 from tasks.reruns.records import Record
+from tasks.reruns.rerun import create_rerun
 from tasks.verdict.compare import compare
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project

@@ -1,0 +1,69 @@
+"""The content of `run.json`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """What a run plays again, and how much of it."""
+
+    original: str
+    """A folder or an address."""
+    original_id: str
+    first_step: int = 0
+    end_step: int | None = None
+    tolerance: float | None = None
+    locate: bool = False
+    replay: int | None = None
+    """Numbers the replays that `locate` makes. Those have the next three set."""
+    store_address: str | None = None
+    """A replay has no record of its own, but its code may use `ctx.store`."""
+    only_element: int | None = None
+    trace_from: int | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.first_step > 0 or self.end_step is not None
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What never changes about a run. It is written last, so a folder that has it is whole."""
+
+    run_id: str
+    job_path: str
+    created: float
+    user: str
+    mode: str
+    num_elements: int
+    subset: list[int] | None
+    """The elements that this run has, if not all."""
+    has_reducer: bool
+    record: str | None
+    commit: str | None
+    live_root: str
+    """The tree that the snapshot stands for. Imports that lead there are turned to the snapshot."""
+    start_folder: str
+    """Where ranks start, relative to the snapshot."""
+    input_links: dict[str, str]
+    """For each relative input: its place relative to the snapshot, and the real path."""
+    root: str
+    """Where the folder was made."""
+    digests: dict[str, str]
+    """Of the other files that exist before anything is queued."""
+    parent: str | None = None
+    """The address of the run that this one goes on with."""
+    rerun: Rerun | None = None
+
+    @property
+    def elements(self) -> Sequence[int]:
+        if self.rerun and self.rerun.only_element is not None:
+            return [self.rerun.only_element]
+        return range(self.num_elements) if self.subset is None else self.subset
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        rerun = fields.pop("rerun")
+        return cls(**fields, rerun=rerun and Rerun(**rerun))

@@ -1,0 +1,152 @@
+"""What reruns and continuations share: the record that they start from, its inputs, and its code."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.binding import job_of, map_texts
+from rank_runtime.record.configs import Configs
+from rank_runtime.record.files import read_yaml
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.schema import Job, merged
+from rank_runtime.record.secrets import redact
+from tasks.config.overrides import apply_overrides, parse_override
+from tasks.config.references import with_secrets_as_references
+from tasks.config.resolve import Resolver
+from tasks.config.site import Site, absolute
+from tasks.launchers.batch_script import check_options
+from tasks.reruns.records import Record, is_address, open_record
+from tasks.snapshot.create import seal_run
+from tasks.snapshot.git import GitFacts
+
+
+class Unverifiable(RepriseError):
+    exit_code = 4
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a record is, and what the user wants changed on the way."""
+
+    name: str
+    overrides: Sequence[str] = ()
+    credentials: str | None = None
+    project_dir: str | None = None
+
+    @property
+    def here(self) -> Path:
+        return Path(self.project_dir or ".").resolve()
+
+    def setting(self, key: str) -> Any:
+        values = [each.value for each in map(parse_override, self.overrides) if each.key == key]
+        return values[-1] if values else None
+
+    @contextmanager
+    def opened(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, Configs]]:
+        """The record, and the configs of a run that is made from it."""
+        named = self.setting("job.store.credentials") or self.credentials
+        credentials = named and str(absolute(named, self.here))
+        run_dir = absolute(str(self.setting("job.run_dir") or "runs"), self.here)
+        # Next to where the new run will be: a record can be far larger than /tmp.
+        beside = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())
+        with tempfile.TemporaryDirectory(
+            prefix=".fetching-", dir=beside if is_address(self.name) else None
+        ) as scratch:
+            record = open_record(self.name, Path(scratch, "record"), credentials, wanted)
+            place: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
+            if is_address(self.name):
+                place = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
+            elif credentials:
+                place["store"] = {"credentials": credentials}
+            yield record, self._configs(record.folder.configs, place | {"timestamp_id": None})
+
+    def _configs(self, recorded: Configs, place: dict[str, Any]) -> Configs:
+        site, overrides = Site(), [parse_override(text) for text in self.overrides]
+        resolver = Resolver(recorded.first["job"]["run_name"], lambda job: site.settle(job, self.here))
+        configs = recorded.mapped(
+            lambda each: resolver.resolve(apply_overrides(merged(each, {"job": place}), overrides))
+        )
+        check_options(job_of(configs.first))
+        site.check(job_of(configs.first), has_reducer="reducer" in configs.first)
+        return configs
+
+    def command(self, verb: str, options: Sequence[str] = ()) -> str:
+        overrides = (redact(with_secrets_as_references(each)) for each in self.overrides)
+        return shlex.join(["reprise", verb, self.name, *overrides, *options])
+
+
+def find_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseError]) -> dict[str, Path]:
+    """By their recorded names. An override of `job.inputs` gives their new places, in the same order."""
+    recorded = {
+        name: Path(facts["path"]) for name, facts in read_yaml(record.folder.job_env_file)["inputs"].items()
+    }
+    if job.inputs != job_of(record.folder.config).inputs:
+        if len(job.inputs) != len(recorded):
+            raise BadInput(
+                f"job.inputs={job.inputs}: give one place for each of {list(recorded)}, in that order."
+            )
+        places = {
+            name: absolute(place, origin.here) for name, place in zip(recorded, job.inputs, strict=True)
+        }
+    else:
+        beside_us = {name: absolute(name, origin.here) for name in recorded}
+        places = {
+            name: path if path.exists() or not beside_us[name].exists() else beside_us[name]
+            for name, path in recorded.items()
+        }
+    for name, path in places.items():
+        if not path.exists():
+            raise missing(
+                f"The input {name} is no longer at {path}. Name its new place with job.inputs=[...]."
+            )
+    return places
+
+
+def seal_offspring(
+    run: RunFolder,
+    record: Record,
+    configs: Configs,
+    inputs: dict[str, Path],
+    command: str,
+    **lineage: Any,
+) -> None:
+    source, job_env = record.folder, read_yaml(record.folder.job_env_file)
+    record.unpack_code(run.code)
+    for name in ("code_archive", "git_diff_file"):
+        shutil.copyfile(getattr(source, name), getattr(run, name))
+    by_place = {
+        os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
+    }
+    seal_run(
+        run,
+        configs.mapped(lambda config: _with_moved_inputs(config, job_env["inputs"], inputs)),
+        git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
+        inputs=inputs,
+        launch_info=read_yaml(source.launch_info_file) | {"cmd": command},
+        project_dir=job_env["PWD"],
+        live_root=source.facts.live_root,
+        start_folder=source.facts.start_folder,
+        input_links={place: str(by_place[place]) for place in source.facts.input_links},
+        **lineage,
+    )
+
+
+def _with_moved_inputs(
+    config: dict[str, Any], recorded: dict[str, Any], places: dict[str, Path]
+) -> dict[str, Any]:
+    """A relative input is linked in where it was. An absolute one is named in the config, which must follow it."""
+    moves = {facts["path"]: str(places[name]) for name, facts in recorded.items()}
+
+    def moved(text: str) -> str:
+        old = next((old for old in moves if f"{text}/".startswith(f"{old}/")), None)
+        return text if old is None else moves[old] + text.removeprefix(old)
+
+    sections = {name: map_texts(moved, section) for name, section in config.items() if name != "job"}
+    return merged(config | sections, {"job": {"env": map_texts(moved, config["job"]["env"])}})
