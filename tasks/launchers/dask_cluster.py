@@ -60,7 +60,7 @@ class DaskLauncher(SlurmLauncher):
         self, run: RunFolder, cluster: SLURMCluster, client: PrefectDaskClient, api_url: str
     ) -> None:
         super().__init__(run)
-        self._cluster, self._client, self._api_url = cluster, client, api_url
+        self._cluster, self._client, self.api_url = cluster, client, api_url
 
     @property
     def address(self) -> str:
@@ -83,7 +83,7 @@ class DaskLauncher(SlurmLauncher):
 
     def follow(self, allocation: int) -> Any:
         """The future of the one long task that runs on the allocation's worker."""
-        with temporary_settings({PREFECT_API_URL: self._api_url}):
+        with temporary_settings({PREFECT_API_URL: self.api_url}):
             return self._client.submit(
                 allocation_on_worker.with_options(task_run_name=f"allocation {allocation}"),
                 key=f"allocation-{allocation}",

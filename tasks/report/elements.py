@@ -144,9 +144,6 @@ def allocation_in_flow(run: RunFolder, allocation: int, stop: threading.Event) -
 
 @step
 def allocation_on_worker(run: RunFolder, allocation: int) -> list[int]:
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise RepriseError(f"Compute nodes cannot reach Prefect at {client.api_url} ({error!r})")
     reported = follow_allocation(run, allocation, threading.Event())
     # The worker ends with its job, and would take unsent states and logs along.
     EventsWorker.drain_all()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from prefect.futures import PrefectFuture
@@ -70,7 +71,7 @@ class Followers:
                 self._warn(f"Compute nodes cannot reach the Dask scheduler at {dask.address}")
             if future.done() or is_overdue or self._ledger.get(Ended, number):
                 del self._on_workers[number]
-                if not self._take_result(future):
+                if not self._take_result(future, dask):
                     self._follow_in_flow(number)
                 future.release()  # While it is held, Dask would run it again after losing the worker.
         wanted = {worker_name(number) for number in self._on_workers}
@@ -78,16 +79,15 @@ class Followers:
         for name in (connected.keys() & known) - wanted:
             dask.dismiss(connected[name])
 
-    def _take_result(self, future: Any) -> bool:
-        try:
-            state = future.result(timeout=5) if future.status == "finished" else None
-        except (OSError, TimeoutError):
-            return False
-        if state and state.is_completed():
-            self._reported.update(state.result())
-            return True
-        if state and state.is_failed():
-            self._warn(str(state.message))
+    def _take_result(self, future: Any, dask: "DaskLauncher") -> bool:
+        if (
+            future.status == "error"
+        ):  # Prefect's engine asks the server for its version before the task starts.
+            self._warn(f"Compute nodes cannot reach Prefect at {dask.api_url}")
+        with suppress(OSError, TimeoutError):  # The worker may have gone with the result.
+            if future.status == "finished" and (state := future.result(timeout=5)).is_completed():
+                self._reported.update(state.result())
+                return True
         return False
 
     def _warn(self, problem: str) -> None:
