@@ -5,6 +5,7 @@ It is not named `__main__`, which a process that `multiprocessing` spawns would 
 
 import faulthandler
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -50,6 +51,8 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
         print(farewell.traceback or farewell.message, file=sys.stderr)
     if os.getpid() != heart.pulse.pid:
         os._exit(farewell.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
+    for number in signals.INTERRUPTING:  # Python's own shutdown would restore the default, which is to die.
+        signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
         farewell.write(folder.farewell(rank))
     if farewell.ending is not Ending.SUCCEEDED or is_uploading():

@@ -5,12 +5,17 @@ import runpy
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from rank_runtime import signals
 from rank_runtime.errors import BadInput
 from rank_runtime.record.schema import Script
 from rank_runtime.training.interruption import Interrupted, Interruption
 from rank_runtime.training.rank import Rank
+
+# A script's globals live as long as they would under `python`. Dropping a DDP right after
+# destroy_process_group() can deadlock: its destructor holds the GIL and joins a gloo thread that needs it.
+_kept_until_exit: list[object] = []
 
 
 def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> None:
@@ -27,16 +32,18 @@ def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> 
         if interruption.signal:
             raise Interrupted
     try:
-        _run_as_main(script, arguments)
+        _kept_until_exit.append(_run_as_main(script, arguments))
+    except SystemExit as request:
+        _kept_until_exit.append(request)  # Its traceback holds the globals.
+        raise
     finally:
         interruption.unwind_on(tuple)
 
 
-def _run_as_main(script: Script, arguments: list[str]) -> None:
+def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:
     if script.module:
         sys.argv = [script.module, *arguments]
-        runpy.run_module(script.module, run_name="__main__", alter_sys=True)
-        return
+        return runpy.run_module(script.module, run_name="__main__", alter_sys=True)
     assert script.file is not None
     if not os.path.isfile(script.file):
         raise BadInput(
@@ -44,4 +51,4 @@ def _run_as_main(script: Script, arguments: list[str]) -> None:
         )
     sys.argv = [script.file, *arguments]
     sys.path.insert(0, str(Path(script.file).resolve().parent))
-    runpy.run_path(script.file, run_name="__main__")
+    return runpy.run_path(script.file, run_name="__main__")

@@ -160,6 +160,7 @@ def test_returning_after_a_signal_is_success_only_if_the_script_ignored_it(proje
         except BaseException:
             pass
     else:
+        assert attempt == 2
         os.kill(os.getpid(), signal.SIGUSR2)
     """
     write_script(project, code, "{file: tools/train.py, resume_if: saved, resume_args: [-r]}")
