@@ -10,7 +10,7 @@ import pytest
 from tests.support import s3 as s3_server
 from tests.support import slurm as slurm_cluster
 
-_FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "OMP_NUM_THREADS")
+_FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "WANDB_", "OMP_", "PYTHONDONTWRITE")
 LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",

@@ -55,6 +55,7 @@ def test_the_flow_is_killed_and_retried(clean, trial, deployed, number):
     end_flow(run, number)
     keeps_training(run)
     assert deployed.final_state(trial.flow_run)["type"] == "CRASHED"
+    deployed.wait_until_the_worker_lets_go(trial.flow_run)
     deployed.retry(trial.flow_run)
     wait_for(run.flows, "the retry")
     trial.hurry()

@@ -18,7 +18,12 @@ class PrefectApi:
         self._auth = tuple(self.password.split(":"))
 
     def request(self, method, path, body=None):
-        response = httpx.request(method, self.url + path, json=body, auth=self._auth, timeout=60)
+        def answers():
+            response = httpx.request(method, self.url + path, json=body, auth=self._auth, timeout=60)
+            # With 503 the server asks its client to try again, as when SQLite is locked.
+            return [] if response.status_code == 503 else [response]
+
+        (response,) = wait_for(answers, f"an answer to {path}")
         return response.json() if response.raise_for_status().content else None
 
     def trigger(self, deployment="train/nightly", **parameters):
@@ -37,6 +42,14 @@ class PrefectApi:
     def final_state(self, flow_run_id):
         wait_for(lambda: self.flow_run(flow_run_id)["state_type"] in FINAL, "the end of the flow run")
         return self.flow_run(flow_run_id)["state"]
+
+    def wait_until_the_worker_lets_go(self, flow_run_id):
+        """It reports a crash twice, and the second report would undo a retry that came in between."""
+        wanted = {
+            "event": {"name": ["prefect.worker.executed-flow-run"]},
+            "related": {"id": [f"prefect.flow-run.{flow_run_id}"]},
+        }
+        wait_for(lambda: self.request("POST", "/events/filter", {"filter": wanted})["events"], "the worker")
 
     def _set_state(self, flow_run_id, **state):
         self.request("POST", f"/flow_runs/{flow_run_id}/set_state", {"state": state, "force": True})
