@@ -1,7 +1,5 @@
 """The tasks of the `train` flow, each a thin shell around a function in `tasks`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +7,12 @@ from prefect import get_run_logger
 
 from rank_runtime.record.entries import Note
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger, leave_note
-from rank_runtime.record.store import StoreError
+from rank_runtime.record.ledger import Ledger, State
 from tasks import publish
 from tasks.config.request import Request
+from tasks.launchers.arrays import plain_dispatcher
 from tasks.launchers.dispatcher import Dispatcher
-from tasks.launchers.launchers import LocalLauncher, plain_launcher
+from tasks.launchers.launchers import plain_launcher
 from tasks.plan import Plan, make_plan
 from tasks.report.elements import ElementLog, report_unreported, task_state_of
 from tasks.report.followers import Followers
@@ -38,8 +36,10 @@ def snapshot_code(plan: Plan | Path) -> RunFolder:
 
 def train_array(run: RunFolder) -> None:
     """Not a task itself: it runs one for each element, and returns when none can go on."""
-    if run.facts.mode == "local":
-        _dispatch(Dispatcher(run, LocalLauncher(run), for_reducer=False), None)
+    if run.facts.launcher != "dask" or not any(
+        Ledger(run).tally()[state] for state in (State.PENDING, State.RUNNING)
+    ):
+        _dispatch(plain_dispatcher(run), None)
         return
     from tasks.launchers.dask_cluster import dask_launcher
 
@@ -70,27 +70,19 @@ def reduce(run: RunFolder) -> Any:
 
 @step
 def open_record(run: RunFolder) -> None:
-    with _store_may_fail(run):
+    with publish.store_may_fail(run):
         publish.open_record(run)
 
 
 @step
 def publish_record(run: RunFolder) -> str | None:
     if run.facts.record:
-        with _store_may_fail(run):
+        with publish.store_may_fail(run):
             publish.publish(run)
+        if note := Ledger(run).get(Note, "store"):
+            get_run_logger().warning("%s", note.text)
     get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")
     return run.facts.record
-
-
-@contextmanager
-def _store_may_fail(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        text = f"The S3 copy is incomplete. `reprise sync {run.facts.run_id}` repairs it. {error}"
-        leave_note(run, "store", text)
-        get_run_logger().warning("%s", text)
 
 
 class NoteLog:

@@ -62,8 +62,7 @@ def carry_out(run: RunFolder) -> list[str]:
     steps.train_array(run)
     ledger = Ledger(run)
     last = [element_step(run, element) for element in run.elements]
-    all_succeeded = all(ledger.state(element) is State.SUCCEEDED for element in run.elements)
-    if all_succeeded and run.facts.has_reducer:
+    if ledger.array_has_succeeded and run.facts.has_reducer:
         run_step("reduce", steps.reduce, after=last, run=run)
         last = ["reduce"]
     if opening:

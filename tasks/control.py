@@ -43,7 +43,7 @@ def cancel(run: RunFolder) -> None:
             stop_jobs(run, jobs)
         except SlurmError as error:
             problem = str(error)
-        time.sleep(0.2 if run.facts.mode == "local" else 1)
+        time.sleep(1 if run.facts.has_jobs else 0.2)
     raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
 
 
@@ -71,5 +71,6 @@ def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:
     if overrides:
         job = validate_job(merged(current_job(ledger).model_dump(), changes["job"]))
         check_options(job)
-        Site().check(job, has_reducer=ledger.run.facts.has_reducer)
+        if ledger.run.facts.launcher != "external":
+            Site().check(job, has_reducer=ledger.run.facts.has_reducer)
     return changes

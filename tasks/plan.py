@@ -4,7 +4,6 @@ import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
@@ -26,8 +25,7 @@ from tasks.snapshot.inputs import locate_inputs
 class Plan:
     configs: Configs
     warnings: list[str]
-    launch_info: dict[str, Any]
-    project_dir: Path
+    request: Request
     live_root: Path
     source: GitSource | None
     checkout: tempfile.TemporaryDirectory[str] | None = None
@@ -36,6 +34,10 @@ class Plan:
     @property
     def job(self) -> Job:
         return job_of(self.configs.first)
+
+    @property
+    def project_dir(self) -> Path:
+        return self.request.project
 
     @property
     def tree(self) -> Path:
@@ -55,6 +57,8 @@ def draft_plan(request: Request, site: Site) -> Plan:
     configs, warnings = read_configs(request, lambda name: absolute(name, request.project), resolver)
     job = job_of(configs.first)
     check_options(job)
+    if job.code.live and job.code.git:
+        raise BadInput("job.code.live runs this tree, and job.code.git another. Keep one.")
     root = (
         absolute(job.code.root, request.project).resolve()
         if job.code.root
@@ -62,14 +66,7 @@ def draft_plan(request: Request, site: Site) -> Plan:
     )
     if root and not root.is_dir():
         raise BadInput(f"job.code.root={job.code.root}: there is no folder {root}.")
-    return Plan(
-        configs,
-        warnings,
-        request.launch_info(),
-        request.project,
-        root or request.project,
-        resolver.git_source,
-    )
+    return Plan(configs, warnings, request, root or request.project, resolver.git_source)
 
 
 def make_plan(request: Request) -> Plan:
@@ -78,7 +75,8 @@ def make_plan(request: Request) -> Plan:
     if plan.source:
         plan = _from_fresh_checkout(plan, plan.source, request, site)
     job = plan.job
-    site.check(job, has_reducer="reducer" in plan.configs.first)
+    if not request.world:
+        site.check(job, has_reducer="reducer" in plan.configs.first)
     read_credentials(job.store.credentials)
     locate_inputs(job.inputs, plan.project_dir)
     _check_run_dir(Path(job.run_dir))
@@ -86,7 +84,10 @@ def make_plan(request: Request) -> Plan:
         raise BadInput(f"job.runner_state_path={job.runner_state_path} does not exist.")
     # Setup lines and containers give the ranks packages that cannot be seen from here.
     shapes = (job.scheduler, job.scheduler.for_reducer())
-    if not any(shape.rank_prefix or (shape.slurm.setup and shape.mode == "slurm") for shape in shapes):
+    if not any(
+        shape.rank_prefix or shape.environment or (shape.slurm.setup and shape.mode == "slurm")
+        for shape in shapes
+    ):
         changes = plan.configs.changes or {}
         with_other_code = [
             index for index in changes if re.search("'(_target_|file|module)'", repr(changes[index]))
@@ -97,7 +98,7 @@ def make_plan(request: Request) -> Plan:
 
 
 def _resolver(request: Request, site: Site) -> Resolver:
-    return Resolver(Path(request.config).stem, lambda job: site.settle(job, request.project))
+    return Resolver(request.default_name, lambda job: site.settle(job, request.project))
 
 
 def _from_fresh_checkout(plan: Plan, source: GitSource, request: Request, site: Site) -> Plan:

@@ -1,12 +1,15 @@
 """The parts of the S3 copy that no rank writes: the launch files, the manifest and the history."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents, history
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, leave_note
 from rank_runtime.record.mirror import Mirror
-from rank_runtime.record.store import Store
+from rank_runtime.record.store import Store, StoreError
 from tasks.report.status import summarize
 
 
@@ -36,3 +39,13 @@ def publish(run: RunFolder) -> None:
         mirror.reopen()
         mirror.send(contents.all_files(run), trust_receipts=False)
     history.add_entry(store, history.entry_of(ledger))
+
+
+@contextmanager
+def store_may_fail(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        leave_note(
+            run, "store", f"The S3 copy is incomplete. `reprise sync {run.facts.run_id}` repairs it. {error}"
+        )

@@ -20,6 +20,11 @@ LOOPBACK_ONLY = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "DO_NOT_TRACK": "1",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "SLURM_PMIX_DIRECT_CONN": "false",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,tcp",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
 _SERVERS = {"cluster", "s3", "services"}
@@ -69,6 +74,12 @@ def cluster():
 def slurm(cluster):
     yield cluster
     cluster.cancel_all()
+
+
+@pytest.fixture(scope="session")
+def mpirun():
+    _require(None if shutil.which("mpirun") else "mpirun is not installed")
+    return [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 
 @pytest.fixture(scope="session")

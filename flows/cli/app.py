@@ -1,6 +1,5 @@
 """The `reprise` command. Each verb imports what it needs when it runs, so that the quick ones stay quick."""
 
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -9,9 +8,8 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from flows.cli import inspecting, launching, serving, verifying
-from flows.cli.output import complain
+from flows.cli.output import Output
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.secrets import redact
 
 app = App(
     name="reprise",
@@ -22,7 +20,8 @@ app = App(
     help_format="plaintext",
 )
 _COMMANDS: tuple[Callable[..., int], ...] = (
-    *(launching.run, inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
+    *(launching.run, launching.stool, launching.launch),
+    *(inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
     *(verifying.rerun, verifying.compare, verifying.history, inspecting.sync, serving.up, serving.down),
 )
 for _order, _command in enumerate(_COMMANDS):
@@ -33,19 +32,11 @@ def main(arguments: list[str]) -> int:
     try:
         return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
-        return _refuse(BadInput(f"{error} See `reprise --help`."), arguments)
+        return Output("--json" in arguments).refuse(BadInput(f"{error} See `reprise --help`."))
     except RepriseError as error:
-        return _refuse(error, arguments)
+        return Output("--json" in arguments).refuse(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `reprise logs RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-
-
-def _refuse(error: RepriseError, arguments: list[str]) -> int:
-    message = redact(str(error))
-    complain(f"reprise: {message}")
-    if "--json" in arguments:
-        print(json.dumps({"error": message}))
-    return error.exit_code

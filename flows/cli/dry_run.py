@@ -6,11 +6,13 @@ from typing import Any
 from flows.cli.output import Output, complain
 from flows.cli.tables import table
 from rank_runtime.record.configs import Configs
+from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.folder import RunFolder
 from tasks.config.request import Request
 from tasks.config.site import Site
 from tasks.launchers import batch_script
+from tasks.launchers.arrays import array_dependency, in_arrays, largest_array, reducer_dependency
 from tasks.plan import Plan, draft_plan
 
 
@@ -40,16 +42,27 @@ def show_dry_run(request: Request, output: Output) -> None:
 def _batch_scripts(plan: Plan, site: Site) -> list[str]:
     job = plan.job
     run = RunFolder(Path(job.run_dir, job.timestamp_id or "RUN_ID"))
-    stages = [False, True] if "reducer" in plan.configs.first else [False]
+    if job.scheduler.launcher_in_effect not in ("dask", "sbatch"):
+        return []
+    allocations, job_ids = [Allocation(number=0, generation=0, for_reducer=False)], list[str]()
+    if job.scheduler.launcher == "sbatch":
+        allocations, number = [], 0
+        for elements in in_arrays(list(plan.configs.indices), largest_array()):
+            dependency = array_dependency(job, job_ids)
+            allocations.append(
+                Allocation(
+                    number=number, generation=0, for_reducer=False, elements=elements, dependency=dependency
+                )
+            )
+            job_ids.append(f"ARRAY_{len(job_ids)}")
+            number += len(elements)
+    if "reducer" in plan.configs.first:
+        number = allocations[-1].number + len(allocations[-1].elements or [0])
+        dependency = reducer_dependency(job_ids) or None
+        allocations.append(Allocation(number=number, generation=0, for_reducer=True, dependency=dependency))
     return [
-        batch_script.render(
-            run,
-            job,
-            number,
-            for_reducer=is_reducer,
-            partition=site.partition(job.shape(for_reducer=is_reducer).slurm),
-        )
-        for number, is_reducer in enumerate(stages if job.scheduler.mode == "slurm" else [])
+        batch_script.render(run, job, each, site.partition(job.shape(for_reducer=each.for_reducer).slurm))
+        for each in allocations
     ]
 
 

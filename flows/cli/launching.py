@@ -1,5 +1,6 @@
 """The commands that start or continue a run."""
 
+import os
 import time
 from typing import Annotated
 
@@ -9,6 +10,11 @@ from flows.cli.output import CredentialsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+DryRunFlag = Annotated[
+    bool, Parameter(help="Show the config and the batch scripts. Writes nothing, and needs no cluster.")
+]
+DetachFlag = Annotated[bool, Parameter(help="Return once the run is queued.")]
+_TASK_ID = "SLURM_ARRAY_TASK_ID"
 
 
 def run(
@@ -18,8 +24,8 @@ def run(
     array: str | None = None,
     subset: Several = None,
     tags: Several = None,
-    dry_run: bool = False,
-    detach: bool = False,
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> int:
     """Train a config: snapshot the code, run every element, then the reducer.
@@ -38,17 +44,11 @@ def run(
         Only these elements, counted from 0, as in 0,3.
     tags
         Added to job.tags.
-    dry_run
-        Show the config and the batch scripts. Writes nothing, and needs no cluster.
-    detach
-        Return once the run is queued.
     """
-    from flows.cli.dry_run import show_dry_run
-    from flows.cli.watching import FlowProcess, follow
+    from flows.cli.starting import start
+    from rank_runtime.supervisor.world import find_world
     from tasks.config.request import Request
     from tasks.config.sweeps import parse_subset
-    from tasks.plan import make_plan
-    from tasks.snapshot.create import create_run
 
     overrides = list(arguments)
     if config is None and not overrides:
@@ -61,14 +61,89 @@ def run(
         config_files or [],
         array,
         parse_subset(subset or []),
+        find_world(),
     )
-    output, began = Output(as_json), time.time()
-    if dry_run:
-        show_dry_run(request, output)
-        return 0
-    folder = create_run(make_plan(request))
-    output.say(f"Run {folder.facts.run_id} is in {folder.root}")
-    return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
+    return start(request, Output(as_json), dry_run=dry_run, detach=detach)
+
+
+def stool(
+    *words: Annotated[str, Parameter(name="KEY=VALUE")],
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Launch a script from stool's command line, as in config=debug.yaml nodes=2.
+
+    Parameters
+    ----------
+    words
+        stool's keys, and any job.* key.
+    """
+    from flows.cli.output import confirm
+    from flows.cli.starting import start
+    from tasks.config.stool import StoolRequest
+    from tasks.dump_folders import make_way
+
+    request, output = StoolRequest.from_words(words), Output(as_json)
+
+    def before_creating() -> None:
+        if moved := make_way(request, confirm):
+            output.say(f"What was in {request.folder} is now in {moved}")
+
+    return start(request, output, dry_run=dry_run, detach=detach, before_creating=before_creating)
+
+
+def launch(
+    *,
+    config_files: Annotated[Several, Parameter(name=["--config_files", "--config-files"])] = None,
+    config: Several = None,
+    array: str | None = None,
+    subset: Several = None,
+    tags: Several = None,
+    job_type: Annotated[str | None, Parameter(name=["--job_type", "--job-type"])] = None,
+    entry: str = "experiment.Experiment",
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Run an experiment class from layered configs, as the MPI sweep launcher does.
+
+    Parameters
+    ----------
+    config_files
+        Files that are laid over configs/default.yaml, in this order.
+    config
+        KEY=VALUE, above all files.
+    array
+        A sweep file, which sets the elements.
+    subset
+        Only these elements, counted from 0.
+    tags
+        Added to job.tags.
+    job_type
+        For W&B.
+    entry
+        The class, if not experiment.Experiment.
+    """
+    from flows.cli.starting import start
+    from rank_runtime.supervisor.world import World, find_world, is_called_by_a_rank
+    from tasks.config.experiments import DEFAULT_FILE, ExperimentRequest
+    from tasks.config.sweeps import parse_subset
+
+    task_id = None if is_called_by_a_rank(_TASK_ID) else os.environ.get(_TASK_ID)
+    request = ExperimentRequest(
+        DEFAULT_FILE,
+        config or [],
+        tags=tags or [],
+        config_files=config_files or [],
+        array=array,
+        subset=parse_subset(subset or []),
+        world=find_world() or (World(key=f"alone-{os.getpid()}") if task_id else None),
+        entry=entry,
+        job_type=job_type,
+    )
+    request = request.as_task(int(task_id)) if task_id else request
+    return start(request, Output(as_json), dry_run=dry_run, detach=detach)
 
 
 def resume(
@@ -76,7 +151,7 @@ def resume(
     /,
     *overrides: str,
     credentials: CredentialsOption = None,
-    detach: bool = False,
+    detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> int:
     """Go on with a run: finished elements are kept, running ones adopted, and the rest started.
@@ -87,8 +162,6 @@ def resume(
         A run folder, a run id, or the record's s3:// address, which on another machine starts a new run.
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
-    detach
-        Return once the run is queued.
     """
     from flows.cli.watching import FlowProcess, follow
     from rank_runtime.record.ledger import Ledger
@@ -105,6 +178,10 @@ def resume(
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
         return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
     folder = find_run(run)
+    if folder.facts.launcher == "external":
+        from flows.cli.starting import resume_as_rank
+
+        return resume_as_rank(folder, overrides, output)
     ledger = Ledger(folder)
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_presences()))

@@ -7,6 +7,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from rich.console import Console
 
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.secrets import redact
+
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
 ]
@@ -26,7 +29,18 @@ class Output:
 
     def result(self, data: dict[str, Any]) -> None:
         if self.as_json:
-            print(json.dumps(data, default=str))
+            print(json.dumps(data, default=str), flush=True)
+
+    def refuse(self, error: RepriseError) -> int:
+        message = redact(str(error))
+        complain(f"reprise: {message}")
+        self.result({"error": message})
+        return error.exit_code
+
+
+def confirm(question: str) -> bool:
+    print(f"{question} [yes/no] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def complain(text: str) -> None:

@@ -11,13 +11,15 @@ from rich.live import Live
 
 from flows.cli.output import Output, complain
 from flows.cli.tables import elements_table
-from rank_runtime.record.entries import Action, Claim, Entry, Note, Outcome, Submitted
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
 from rank_runtime.record.files import read_json, unstamped
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.record.logs import tail
+from rank_runtime.record.logs import LogFollower, tail
 from rank_runtime.record.presence import record_process
 from tasks import control
+from tasks.launchers.arrays import plain_dispatcher
 from tasks.report.status import describe_failure, exit_code, has_live_flow, status, summarize
 from tasks.verdict.verdict import Answer, Verdict, describe, exit_code_of
 
@@ -28,6 +30,7 @@ _FLOW_EXIT_PATIENCE_S = 15
 
 class FlowProcess:
     def __init__(self, run: RunFolder) -> None:
+        plain_dispatcher(run).begin()  # Prefect takes seconds to load, in which the jobs can queue.
         with run.flow_log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "prefect_reprise", "flows.background", str(run.root)],
@@ -55,10 +58,16 @@ class Narrator:
     def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
         self._ledger, self._output, self._since = ledger, output, since
         self._num_told = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
+        self._echoes: dict[int, LogFollower] = {}
+        self._shows_output = current_job(ledger).echo and ledger.run.facts.launcher in ("local", "bash")
 
     def catch_up(self) -> None:
         for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
             if entry.time >= self._since and (line := self._line(entry)):
+                self._output.say(line)
+        for allocation in self._ledger.all(Allocation) if self._shows_output else ():
+            log = self._echoes.setdefault(allocation.number, LogFollower(self._ledger.run.log_of(allocation)))
+            for line in log.new_lines() if allocation.time >= self._since else ():
                 self._output.say(line)
 
     def _new_entries(self) -> Iterator[Entry]:
@@ -72,7 +81,7 @@ class Narrator:
         match entry:
             case Note():
                 return f"warning: {entry.text}" if entry.is_warning else entry.text
-            case Submitted() if self._ledger.run.facts.mode == "slurm":
+            case Submitted() if self._ledger.run.facts.has_jobs:
                 return f"queued Slurm job {entry.job_id}"
             case Claim() if not has_table:
                 return f"{element_label(entry.element)} running (attempt {entry.attempt})"
@@ -91,7 +100,7 @@ def follow(run: RunFolder, flow: FlowProcess | None, output: Output, *, since: f
     try:
         _watch(ledger, narrator, output, flow if detach else None, detach=detach)
     except KeyboardInterrupt:
-        detach = run.facts.mode == "slurm"
+        detach = run.facts.has_jobs
         if not detach:
             output.say("Saving and stopping. Press Ctrl-C again to leave that to go on in the background.")
             control.cancel(run)
@@ -129,7 +138,7 @@ def _watch(
 
 def _is_under_way(ledger: Ledger) -> bool:
     """Slurm has taken a job, so a rejected `sbatch` cannot go unseen."""
-    return any(ledger.get(Submitted, each.number) for each in ledger.working_allocations())
+    return any(ledger.job_id(each.number) for each in ledger.working_allocations())
 
 
 def _conclude(ledger: Ledger, output: Output) -> int:
@@ -138,7 +147,7 @@ def _conclude(ledger: Ledger, output: Output) -> int:
     again = f"`reprise resume {run.facts.run_id}`"
     if state is State.FAILED:
         complain(f"{describe_failure(ledger)}\n")
-    elif not state.is_final:
+    elif not state.is_final and run.facts.launcher != "external":
         complain(f"The flow ended before the run did. The end of {run.flow_log}:\n{tail(run.flow_log, 3)}\n")
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:

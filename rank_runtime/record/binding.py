@@ -22,11 +22,12 @@ _SLURM_ENV = {
 }
 METADATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["run_id", "commit", "cluster_name", "array_job_num", "config_path"]),
-    **dict.fromkeys(["log_dir", "results_dir", "checkpoint_dir", "preemption_checkpoint_dir"]),
+    **dict.fromkeys(["log_dir", "results_dir", "checkpoint_dir", "preemption_checkpoint_dir", "dump_dir"]),
     "slurm_env": dict.fromkeys(_SLURM_ENV),
 }
 
 
+EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
 RESUMES_VARIABLE = "REPRISE_SCRIPT_RESUMES"
 
 
@@ -83,6 +84,7 @@ def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
         "config_path": run.attempt(element, attempt).config,
         "log_dir": run.element_logs(element),
         "results_dir": run.results,
+        "dump_dir": run.dump.resolve(),
         "checkpoint_dir": checkpoints.runner,
         "preemption_checkpoint_dir": checkpoints.preemption(attempt),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rank_runtime.record import dump
 from rank_runtime.record.files import DRAFT_PREFIX, files_under
 from rank_runtime.record.folder import RunFolder
 
@@ -35,13 +36,16 @@ def outputs(run: RunFolder, element: int) -> list[Path]:
 
 
 def results(run: RunFolder) -> list[Path]:
-    return list(_regular(files_under(run.results)))
+    return list(_regular([*files_under(run.results), *dump.files(run)]))
 
 
 def launch_files(run: RunFolder) -> list[Path]:
     """Those that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
-    return [*files, *_regular([run.sweep_file, *run.ready_made.values(), run.facts_file])]
+    return [
+        *files,
+        *_regular([run.sweep_file, run.base_config_file, *run.ready_made.values(), run.facts_file]),
+    ]
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:

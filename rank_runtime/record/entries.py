@@ -1,7 +1,8 @@
 """What a ledger can hold. An entry's kind and key name its file, so each can exist only once."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -104,8 +105,25 @@ class Allocation(Entry):
     number: int
     generation: int
     for_reducer: bool
-    lane: int
-    """The lowest number that no other live allocation had. It picks the GPUs of a local run."""
+    lane: int = 0
+    """The lowest number that no other live allocation had. It picks the GPUs of a local run, and `bash`'s nodes."""
+    elements: list[int] | None = None
+    """A job array is one entry. It stands for an allocation per element, numbered from `number` on."""
+    array_index: int | None = None
+    """Set in the members that such an entry is read as."""
+    dependency: str | None = None
+    """As `sbatch` takes it."""
+
+    @property
+    def submission(self) -> int:
+        """The number under which it went to Slurm."""
+        return self.number - (self.array_index or 0)
+
+    def members(self) -> Iterator["Allocation"]:
+        if self.elements is None:
+            yield self
+        for index, element in enumerate(self.elements or ()):
+            yield replace(self, number=self.number + index, elements=[element], array_index=index)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,8 @@ class RunFacts:
     job_path: str
     created: float
     user: str
-    mode: str
+    launcher: str
+    """local, dask, sbatch or bash; or external, where torchrun, srun or mpirun has started the ranks."""
     num_elements: int
     subset: list[int] | None
     """The elements that this run has, if not all."""
@@ -56,6 +57,15 @@ class RunFacts:
     parent: str | None = None
     """The address of the run that this one goes on with."""
     rerun: Rerun | None = None
+    dump_dir: str | None = None
+    """Where a script of stool's kind was told to write."""
+    is_live: bool = False
+    """It runs the live tree, and has no snapshot."""
+
+    @property
+    def has_jobs(self) -> bool:
+        """Whether its supervisors run in Slurm jobs of their own, rather than beside the command."""
+        return self.launcher in ("dask", "sbatch")
 
     @property
     def elements(self) -> Sequence[int]:

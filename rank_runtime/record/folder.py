@@ -11,6 +11,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.configs import Configs
+from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
 
@@ -113,6 +114,8 @@ class RunFolder:
         self.job_env_file = root / "job_env.yaml"
         self.launch_info_file = root / "launch_info.yaml"
         self.git_diff_file = root / "git_diff.txt"
+        self.base_config_file = root / "base_config.yaml"
+        self.dump = root / "dump"
         self.code = root / "code"
         self.code_archive = root / "code.tar.gz"
         self.ready_made = {
@@ -127,6 +130,7 @@ class RunFolder:
         self.flow_log = self.logs / "flow.log"
         self.all_checkpoints = root / "checkpoints"
         self.results = root / "results"
+        self.telemetry = root / "telemetry"
         self.receipts = root / "receipts"
         self.presence = root / "presence"
         self.private = root / "private"
@@ -187,8 +191,11 @@ class RunFolder:
     def batch_script(self, allocation: int) -> Path:
         return self.logs / f"allocation-{allocation:04}.sbatch"
 
-    def allocation_log(self, allocation: int) -> Path:
-        return self.logs / f"allocation-{allocation:04}.log"
+    def allocation_log(self, submission: int, array_index: int | str | None = None) -> Path:
+        return self.logs / f"allocation-{submission:04}{'' if array_index is None else f'_{array_index}'}.log"
+
+    def log_of(self, allocation: Allocation) -> Path:
+        return self.allocation_log(allocation.submission, allocation.array_index)
 
     def element_logs(self, element: int) -> Path:
         return self.logs / _element_folder(element)
@@ -206,6 +213,12 @@ class RunFolder:
     def work(self, element: int) -> Path:
         """The element's copy of the snapshot. The extra level leaves room for inputs such as `../data`."""
         return self.root / "work" / _element_folder(element) / "project"
+
+    def code_of(self, element: int) -> Path:
+        return Path(self.facts.live_root) if self.facts.is_live else self.work(element)
+
+    def wandb(self, element: int) -> Path:
+        return self.root / "wandb" / _element_folder(element)
 
     def metrics(self, element: int, rank: int) -> Path:
         return self.root / "metrics" / _element_folder(element) / f"rank-{rank:06}.jsonl"

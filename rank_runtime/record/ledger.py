@@ -6,11 +6,11 @@ entry, but can never start an attempt, an allocation or a generation twice.
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import asdict
 from enum import StrEnum
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from rank_runtime.record.entries import (
     Action,
@@ -24,13 +24,20 @@ from rank_runtime.record.entries import (
     Outcome,
     Resume,
     Retired,
+    Started,
+    Submitted,
 )
 from rank_runtime.record.files import read_json, write_once
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.secrets import redact
 
 E = TypeVar("E", bound=Entry)
 _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
+_SHARDED: dict[type[Entry], str] = {
+    **dict.fromkeys([Claim, Outcome], "elements"),
+    **dict.fromkeys([Started, Retired, Ended], "allocations"),
+}
+_SHARD_SIZE = 256
 
 
 class State(StrEnum):
@@ -46,29 +53,64 @@ class State(StrEnum):
 
 
 class Ledger:
-    """One reader's view, as of its last `refresh`. Each thread needs its own."""
+    """One reader's view, as of its last `refresh`. Each thread needs its own.
 
-    def __init__(self, run: RunFolder) -> None:
+    Entries about elements and allocations lie in shards. One whose subjects are all over is not listed again,
+    so a refresh costs the same at the end of a large run as at its start.
+    """
+
+    def __init__(self, run: RunFolder, *, only_shards: Collection[str] | None = None) -> None:
         self.run = run
+        self._only_shards = only_shards
         self._seen: set[str] = set()
         self._tables: dict[type[Entry], dict[tuple[Any, ...], Any]] = defaultdict(dict)
         self._num_attempts: dict[int, int] = {}
+        self._unfinished: set[int] = set()
+        self._unended: dict[int, Allocation] = {}
+        self._claims_of: dict[int, list[Claim]] = defaultdict(list)
+        self._over_in: dict[str, set[int]] = defaultdict(set)
+        self._closed: set[str] = set()
+        self.next_allocation = 0
         self.refresh()
+
+    @classmethod
+    def of_element(cls, run: RunFolder, element: int) -> Self:
+        """Knows the run's own entries and this element's, and perhaps no others."""
+        return cls(run, only_shards=[_shard(Claim, element)])
+
+    @classmethod
+    def of_allocation(cls, run: RunFolder, number: int) -> Self:
+        """Knows what that allocation needs to, which for the member of an array is little."""
+        ledger = cls(run, only_shards=[])
+        elements = ledger.allocation(number).elements
+        ledger._only_shards = [_shard(Ended, number), _shard(Claim, elements[0])] if elements else None
+        ledger.refresh()
+        return ledger
 
     def refresh(self) -> bool:
         """Read what is new, and say whether there was anything."""
-        new = set(os.listdir(self.run.ledger)) - self._seen
-        entries = [(name, _KINDS[kind]) for name in new if (kind := name.partition(".")[0]) in _KINDS]
-        loaded = [(name, kind(**read_json(self.run.ledger / name))) for name, kind in entries]
+        # A listing can miss what is made during it, so a full shard is listed once more.
+        full = {shard for shard, over in self._over_in.items() if len(over) == _SHARD_SIZE}
+        names = os.listdir(self.run.ledger)
+        for shard in [name for name in names if "." not in name and name not in self._closed]:
+            if self._only_shards is None or shard in self._only_shards:
+                names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
+        kinds = {
+            name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
+        }
+        loaded = [(name, kind(**read_json(self.run.ledger / name))) for name, kind in kinds.items() if kind]
         for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
             self._remember(name, entry)
+        self._closed = full
         return bool(loaded)
 
     def add(self, entry: Entry) -> bool:
         """Record `entry`, unless one with its key exists. Either way, the one that stands is read."""
-        path = _path(self.run, type(entry), entry.key)
-        is_ours = write_once(path, json.dumps(asdict(entry)))
-        self._remember(path.name, entry if is_ours else type(entry)(**read_json(path)))
+        name = _name(type(entry), entry.key)
+        path = self.run.ledger / name
+        is_ours = not path.exists() and write_once(path, json.dumps(asdict(entry)))
+        if name not in self._seen:
+            self._remember(name, entry if is_ours else type(entry)(**read_json(path)))
         return is_ours
 
     def get(self, kind: type[E], *key: object) -> E | None:
@@ -80,8 +122,24 @@ class Ledger:
     def _remember(self, name: str, entry: Entry) -> None:
         self._seen.add(name)
         self._tables[type(entry)][entry.key] = entry
-        if isinstance(entry, Claim):
-            self._num_attempts[entry.element] = max(self.num_attempts(entry.element), entry.attempt + 1)
+        match entry:
+            case Allocation():
+                for member in entry.members():
+                    self._tables[Allocation][member.key] = member
+                    self.next_allocation = max(self.next_allocation, member.number + 1)
+                    if not self.get(Ended, member.number):
+                        self._unended[member.number] = member
+            case Ended():
+                self._unended.pop(entry.allocation, None)
+                self._over_in[_shard(Ended, entry.allocation)].add(entry.allocation)
+            case Claim():
+                self._num_attempts[entry.element] = max(self.num_attempts(entry.element), entry.attempt + 1)
+                self._claims_of[entry.allocation].append(entry)
+        if isinstance(entry, Claim | Outcome) and self.num_attempts(entry.element):
+            self._unfinished.add(entry.element)
+            if self.state(entry.element) is State.SUCCEEDED:
+                self._unfinished.remove(entry.element)
+                self._over_in[_shard(Claim, entry.element)].add(entry.element)
 
     @property
     def generation(self) -> int:
@@ -97,9 +155,9 @@ class Ledger:
 
     def was_cancelled_since(self, generation: int) -> bool:
         """Looks at the folder itself, and costs the same however large the ledger is."""
-        while not _path(self.run, Cancel, (generation,)).exists():
+        while not (self.run.ledger / _name(Cancel, (generation,))).exists():
             generation += 1
-            if not _path(self.run, Resume, (generation,)).exists():
+            if not (self.run.ledger / _name(Resume, (generation,))).exists():
                 return False
         return True
 
@@ -114,10 +172,24 @@ class Ledger:
         return [outcome for outcome in found if outcome]
 
     def open_claims(self) -> list[Claim]:
-        return [self._tables[Claim][key] for key in self._tables[Claim].keys() - self._tables[Outcome].keys()]
+        last = filter(None, map(self.last_claim, sorted(self._unfinished)))
+        return [claim for claim in last if not self.get(Outcome, *claim.key)]
+
+    def claims_of(self, allocation: int) -> list[Claim]:
+        return self._claims_of[allocation]
+
+    def allocation(self, number: int) -> Allocation:
+        allocation: Allocation = self._tables[Allocation][number,]
+        return allocation
+
+    def job_id(self, number: int) -> str | None:
+        allocation = self.get(Allocation, number)
+        if not allocation or not (submitted := self.get(Submitted, allocation.submission)):
+            return None
+        return submitted.job_id + ("" if allocation.array_index is None else f"_{allocation.array_index}")
 
     def unended_allocations(self) -> list[Allocation]:
-        return [each for each in self.all(Allocation) if not self.get(Ended, each.number)]
+        return list(self._unended.values())
 
     def working_allocations(self) -> list[Allocation]:
         """Those that are queued or running, and still take work."""
@@ -134,28 +206,48 @@ class Ledger:
             return State.FAILED
         return State.CANCELLED if self.is_cancelled else State.PENDING
 
+    def tally(self, *, for_reducer: bool = False) -> Counter[State]:
+        """How many are in each state, without a look at those that have finished or not begun."""
+        if for_reducer:
+            return Counter([self.state(REDUCER)] if self.run.facts.has_reducer else [])
+        tally = Counter(map(self.state, self._unfinished - {REDUCER}))
+        num_begun = len(self._num_attempts) - (REDUCER in self._num_attempts)
+        tally[State.SUCCEEDED] = num_begun - tally.total()
+        tally[State.CANCELLED if self.is_cancelled else State.PENDING] += len(self.run.elements) - num_begun
+        return +tally
+
+    @property
+    def array_has_succeeded(self) -> bool:
+        return set(self.tally()) == {State.SUCCEEDED}
+
     def run_state(self) -> State:
-        states = {self.state(element) for element in self.run.elements_and_reducer}
+        of_array = set(self.tally())
+        states = of_array | set(self.tally(for_reducer=True))
         if states == {State.SUCCEEDED}:
             return State.SUCCEEDED
         if State.RUNNING in states:
             return State.RUNNING
         if self.is_cancelled:
             return State.CANCELLED
-        array_is_over = all(self.state(element).is_final for element in self.run.elements)
+        array_is_over = all(state.is_final for state in of_array)
         if (State.FAILED in states and array_is_over) or (self.halt and not self.working_allocations()):
             return State.FAILED
         return State.RUNNING if self._num_attempts else State.PENDING
 
 
-def _path(run: RunFolder, kind: type[Entry], key: tuple[Any, ...]) -> Path:
-    return run.ledger / ".".join([kind.__name__.lower(), *map(str, key), "json"])
+def _shard(kind: type[Entry], subject: int) -> str:
+    return f"{_SHARDED[kind]}-{subject // _SHARD_SIZE:03}" if subject >= 0 else "reducer"
+
+
+def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
+    name = ".".join([kind.__name__.lower(), *map(str, key), "json"])
+    return f"{_shard(kind, key[0])}/{name}" if kind in _SHARDED else name
 
 
 def leave_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
     """Tell the user, once per topic. It never raises: the news may well be that the disk is full."""
     note = Note(topic=topic, text=redact(text), is_warning=is_warning)
     try:
-        write_once(_path(run, Note, note.key), json.dumps(asdict(note)))
+        write_once(run.ledger / _name(Note, note.key), json.dumps(asdict(note)))
     except OSError:
         print(note.text, flush=True)

@@ -77,7 +77,11 @@ class Mirror:
         return digests
 
     def mark_finished(self, element: int, digests: dict[str, str]) -> None:
-        own = {name: digest for name, digest in digests.items() if not name.startswith(("results/", "logs/"))}
+        own = {
+            name: digest
+            for name, digest in digests.items()
+            if not name.startswith(("results/", "dump/", "logs/"))
+        }
         self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
 
     def complete(self, summary: dict[str, Any]) -> None:

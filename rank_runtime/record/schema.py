@@ -119,6 +119,8 @@ class Scheduler(Section):
     max_parallel: PositiveInt | None = None
     distributed_init_method: Annotated[Literal["tcp", "file"], AnyCase] = "tcp"
     rank_prefix: Texts = []
+    environment: Line | None = None
+    mpi: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     warm: bool = True
     preload: Texts = []
     slurm: Slurm = Slurm()
@@ -127,6 +129,10 @@ class Scheduler(Section):
     @property
     def world_size(self) -> int:
         return self.num_nodes * self.ranks_per_node
+
+    @property
+    def launcher_in_effect(self) -> str:
+        return self.launcher if self.mode == "slurm" else "local"
 
     def for_reducer(self) -> Self:
         one_node = {"num_nodes": 1, "reducer": {}}
@@ -151,6 +157,7 @@ class Code(Section):
     include: Texts = []
     exclude: Texts = []
     git: GitSource | None = None
+    live: bool = False
 
 
 class Store(Section):
@@ -161,6 +168,21 @@ class Store(Section):
 class Verify(Section):
     ignore: Texts = []
     every_steps: PositiveInt = 100
+
+
+class Wandb(Section):
+    entity: Line | None = None
+    project: Line | None = None
+    mode: Annotated[Literal["online", "offline", "disabled"], AnyCase] | None = None
+    job_type: Line | None = None
+    name: Line | None = None
+    notes: Text | None = None
+    base_url: Line | None = None
+    timeout_s: PositiveFloat = 20
+
+
+def _as_section(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
 
 
 class Telemetry(Section):
@@ -215,11 +237,12 @@ class Job(Section):
     runner_state_path: Line | None = None
     logger: dict[str, Any] | None = None
     debug: bool = False
+    echo: bool = False
     scheduler: Scheduler = Scheduler()
     recovery: Recovery = Recovery()
     code: Code = Code()
     store: Store = Store()
-    wandb: dict[str, Any] | None = None
+    wandb: Annotated[Wandb | None, BeforeValidator(_as_section)] = None
     telemetry: Telemetry = Telemetry()
 
     @property

@@ -5,12 +5,14 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from rank_runtime.errors import RepriseError
 from rank_runtime.slurm.environment import without_job_variables
 from rank_runtime.slurm.units import parse_minutes, parse_seconds
 
+DEFAULT_LARGEST_ARRAY = 1001
 # Every state outside this set, unknown ones included, is a job that may still run.
 _FINAL_STATES = {
     "BOOT_FAIL",
@@ -41,12 +43,14 @@ class SlurmSilent(SlurmError):
 @dataclass(frozen=True)
 class JobStatus:
     job_id: str
+    """For the member of an array, as in 12_3. One member's plain id is also that of the whole array."""
     state: str
     """Slurm's word, or GONE for a job that it no longer lists."""
     reason: str = "None"
     restart_count: int = 0
     is_preempted: bool = False
     seconds_left: int | None = None
+    name: str = ""
 
     @property
     def is_final(self) -> bool:
@@ -96,36 +100,38 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     return match[1]
 
 
-def _squeue(selection: str, timeout_s: float) -> dict[str, JobStatus]:
-    fields = ["JobID", "State", "Reason", "RestartCnt", "PreemptTime", "TimeLeft", "Name"]
-    layout = ",".join(f"{field}:0|" for field in fields)
-    output = run_slurm(
-        "squeue", "--noheader", "--all", "--states=all", selection, f"--Format={layout}", timeout_s=timeout_s
-    )
-    jobs = {}
-    for line in output.splitlines():
+def _squeue(selection: str, timeout_s: float) -> list[JobStatus]:
+    fields = ["ArrayJobID", "ArrayTaskID", "State", "Reason", "RestartCnt", "TimeLeft", "PreemptTime", "Name"]
+    layout = "--Format=" + ",".join(f"{field}:0|" for field in fields)
+    options = ["--noheader", "--all", "--array", "--states=all", selection, layout]
+    jobs = []
+    for line in run_slurm("squeue", *options, timeout_s=timeout_s).splitlines():
         columns = [column.strip() for column in line.removesuffix("|").split("|", len(fields) - 1)]
-        if len(columns) == len(fields) and columns[3].isdigit():
-            job_id, state, reason, restarts, preempted_at, left, name = columns
+        if len(columns) == len(fields) and columns[4].isdigit():
+            job_id, index, state, reason, restarts, left, preempted_at, name = columns
             is_preempted = preempted_at not in ("N/A", "None", "Unknown")
-            jobs[name] = JobStatus(job_id, state, reason, int(restarts), is_preempted, parse_seconds(left))
+            job_id += f"_{index}" if index.isdigit() else ""
+            jobs.append(
+                JobStatus(job_id, state, reason, int(restarts), is_preempted, parse_seconds(left), name)
+            )
     return jobs
 
 
-def jobs_by_name(user: str) -> dict[str, JobStatus]:
-    """All of a user's jobs that the controller remembers, in one call."""
+def jobs_of(user: str) -> list[JobStatus]:
+    """All that the controller remembers, in one call."""
     return _squeue(f"--user={user}", timeout_s=60)
 
 
 def job_status(job_id: str) -> JobStatus:
-    for status in _squeue(f"--jobs={job_id}", timeout_s=10).values():
+    for status in _squeue(f"--jobs={job_id}", timeout_s=10):
         return status
     raise SlurmSilent(f"squeue does not list job {job_id}")
 
 
 def cancel(job_ids: Iterable[str]) -> None:
-    if job_ids := list(job_ids):
-        run_slurm("scancel", "--quiet", *job_ids)
+    remaining = iter(job_ids)
+    while some := list(islice(remaining, 1000)):
+        run_slurm("scancel", "--quiet", *some)
 
 
 def requeue(job_id: str) -> None:
@@ -152,8 +158,14 @@ def partitions() -> dict[str, Partition]:
     return {partition.name: partition for partition in found}
 
 
-def node_addresses(*selection: str) -> list[str]:
-    """The addresses by which Slurm reaches nodes. Their names need not resolve."""
-    return run_slurm(
-        "sinfo", "--noheader", "--all", "--Node", "--format=%o", *selection, timeout_s=30
-    ).split()
+def node_addresses(*selection: str) -> dict[str, str]:
+    """By name, in Slurm's order: the addresses by which it reaches nodes. Their names need not resolve."""
+    output = run_slurm("sinfo", "--noheader", "--all", "--Node", "--format=%N %o", *selection, timeout_s=30)
+    return {words[0]: words[1] for line in output.splitlines() if len(words := line.split()) == 2}
+
+
+def largest_array() -> int:
+    limits = re.findall(
+        r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", run_slurm("scontrol", "show", "config")
+    )
+    return min(map(int, limits), default=DEFAULT_LARGEST_ARRAY)

@@ -11,12 +11,18 @@ _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
 }
-_ABOUT_THE_SITE = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_ABOUT_THE_SITE = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
 
 
 def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if name in _ABOUT_THE_SITE or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
+        if name.startswith(_ABOUT_THE_SITE) or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
     }
+
+
+def allocation_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """What `srun` needs to start a step in the job that this process is in, and nothing of an enclosing step."""
+    wanted = ("SLURM_JOB_", "SLURM_ARRAY_", "SLURM_CLUSTER_NAME", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_")
+    return {name: value for name, value in env.items() if name.startswith(wanted)}

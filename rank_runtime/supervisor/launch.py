@@ -5,10 +5,12 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.record import dump
 from rank_runtime.record.binding import RESUMES_VARIABLE, attempt_config, element_script, job_of
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
@@ -36,17 +38,16 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     write_yaml(folder.config, config)
     job = job_of(config)
     shape = job.shape(for_reducer=claim.element == REDUCER)
-    ranks_per_node = shape.world_size if shape.mode == "local" else shape.ranks_per_node
+    is_local = run.facts.launcher == "local"
+    ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
+    dump.point_at(run)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.settle_folder(run, claim, script)
     cwd = working_folder.prepare(run, claim.element)
     env = {
         **_read_at_start_up(job),
-        **(
-            _gpus_of_lane(lane, shape.world_size)
-            if (shape.mode, job.device_type) == ("local", "cuda")
-            else {}
-        ),
+        **(_gpus_of_lane(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
+        **(_activated(Path(shape.environment)) if shape.environment else {}),
         **_users_variables(config),
         "PWD": cwd,
         "MASTER_ADDR": address,
@@ -64,6 +65,7 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     return {
         "signal": script and script.signal and signal.Signals[f"SIG{script.signal}"],
         "prefix": shape.rank_prefix,
+        "echo": job.echo,
         "arguments": [str(run.root), str(claim.element), str(claim.attempt)],
         "cwd": str(cwd),
         "env": {name: str(value) for name, value in env.items()},
@@ -78,6 +80,11 @@ def _read_at_start_up(job: Job) -> dict[str, object]:
         "PYTHONHASHSEED": 0,
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
     }
+
+
+def _activated(environment: Path) -> dict[str, object]:
+    kind = "CONDA_PREFIX" if (environment / "conda-meta").is_dir() else "VIRTUAL_ENV"
+    return {kind: environment, "PATH": f"{environment / 'bin'}:{os.environ.get('PATH', os.defpath)}"}
 
 
 def _users_variables(config: dict[str, Any]) -> dict[str, object]:

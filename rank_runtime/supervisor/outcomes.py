@@ -1,7 +1,7 @@
 """Closing a claim: by its supervisor, or by whoever finds that supervisor gone."""
 
 from rank_runtime.record.binding import current_job, element_script
-from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure, Outcome
+from rank_runtime.record.entries import Cause, Claim, Ending, Failure, Outcome
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
@@ -13,9 +13,7 @@ def close_claim(
     """Returns the outcome that stands, which is an earlier writer's if there was one."""
     if ending is not Ending.SUCCEEDED:
         ledger.refresh()
-    allocation = ledger.get(Allocation, claim.allocation)
-    assert allocation is not None
-    if ledger.was_cancelled_since(allocation.generation):
+    if ledger.was_cancelled_since(ledger.allocation(claim.allocation).generation):
         cause = Cause.CANCEL
     earlier = ledger.outcomes(claim.element)
     resume_point = ledger.run.checkpoints(claim.element).resume_point()

@@ -31,6 +31,7 @@ class RankProcess:
         self.was_killed = False
         self.signalled_at = math.inf
         self._code: int | None = None
+        self._echoes: bool = order["echo"]
         self._its_own_signal: int | None = order["signal"]
         env = {**order["env"], **place_variables(rank, local_rank, order["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
@@ -86,7 +87,10 @@ class RankProcess:
 
     def _write(self, piece: bytes) -> None:
         with suppress(OSError):  # A full disk costs lines of the log, not the training.
-            self._log.write(self._redactor.feed(piece))
+            text = self._redactor.feed(piece)
+            self._log.write(text)
+            if self._echoes:
+                os.write(2, text)
 
     def pulse(self) -> Pulse:
         return read_pulse(self.folder.pulse(self.rank)) or Pulse()

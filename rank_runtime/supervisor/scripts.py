@@ -4,7 +4,7 @@ import glob
 from contextlib import suppress
 from pathlib import Path
 
-from rank_runtime.record import contents
+from rank_runtime.record import contents, dump
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder, element_label
@@ -13,7 +13,7 @@ from rank_runtime.record.schema import Script
 
 
 def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
-    start = run.work(element) / run.facts.start_folder
+    start = run.code_of(element) / run.facts.start_folder
     matches = glob.glob(script.resume_if, root_dir=start, recursive=True) if script.resume_if else []
     files = [
         file
@@ -36,7 +36,7 @@ def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
         return False
     if _saved_files(run, element, script):
         return True
-    if not (script.signal or run.checkpoints(element).steps()):
+    if not (script.signal or run.checkpoints(element).steps() or run.facts.is_live):
         kept = work.rename(work.with_name(f"before-attempt-{claim.attempt:03}"))
         why = (
             f"there is no {script.resume_if}"
@@ -49,7 +49,9 @@ def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
 
 
 def resume_point(run: RunFolder, element: int, script: Script) -> str:
-    saved = _saved_files(run, element, script) or (contents.outputs(run, element) if script.signal else [])
+    saved = _saved_files(run, element, script)
+    if script.signal and not saved:
+        saved = [*contents.outputs(run, element), *dump.files(run)]
     with suppress(FileNotFoundError, ValueError):
         return f"script-{max(path.stat().st_mtime_ns for path in saved)}"
     return ""

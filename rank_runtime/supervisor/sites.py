@@ -1,64 +1,55 @@
-"""What differs between a supervisor in a Slurm job and one on a workstation."""
+"""What differs between the places in which a supervisor can find itself."""
 
 import math
 import os
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
 
 from rank_runtime.record.schema import Scheduler
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 from rank_runtime.slurm.network import LOOPBACK, address_facing
-from rank_runtime.supervisor.slots import SLOT_COMMAND
+from rank_runtime.supervisor.slots import Line, slot_command
 
 
-class Site(Protocol):
-    restart: int
-    nodes: str
+class Site:
+    """A workstation, unless a subclass says otherwise."""
 
-    def slot_commands(self, shape: Scheduler) -> list[list[str]]: ...
-
-    def first_node_address(self) -> str: ...
-
-    def status(self) -> JobStatus | None:
-        """None where there is no scheduler, or it does not answer."""
-
-    def seconds_left(self) -> float: ...
-
-    def requeue(self, *, patience_s: float) -> bool:
-        """Give the allocation up to be started again. False means that work can go on right here."""
-
-
-class Workstation:
     restart = 0
     nodes = socket.gethostname()
 
-    def slot_commands(self, shape: Scheduler) -> list[list[str]]:
-        return [[*SLOT_COMMAND, str(rank)] for rank in range(shape.world_size)]
+    def open_lines(self, shape: Scheduler, variables: dict[str, str]) -> list[Line]:
+        """Start the slots, with these variables added."""
+        return [Line.to([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)]
 
     def first_node_address(self) -> str:
         return LOOPBACK
 
     def status(self) -> JobStatus | None:
+        """None where there is no scheduler, or it does not answer."""
         return None
 
     def seconds_left(self) -> float:
         return math.inf
 
     def requeue(self, *, patience_s: float) -> bool:
+        """Give the allocation up to be started again. False means that work can go on right here."""
         return False
 
 
-class SlurmJob:
+class _InSlurm(Site):
     def __init__(self) -> None:
-        self._job_id = os.environ["SLURM_JOB_ID"]
-        self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.nodes = os.environ["SLURM_JOB_NODELIST"]
+        env = os.environ
+        is_member = "SLURM_ARRAY_TASK_ID" in env
+        self._job_id = (
+            f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if is_member else env["SLURM_JOB_ID"]
+        )
+        self.nodes = env["SLURM_JOB_NODELIST"]
 
-    def slot_commands(self, shape: Scheduler) -> list[list[str]]:
+    def _srun(self, shape: Scheduler, *more: str) -> list[str]:
         options = [
             f"--nodes={shape.num_nodes}",
             f"--ntasks={shape.world_size}",
@@ -66,26 +57,33 @@ class SlurmJob:
             "--export=ALL",
             "--input=all",
             "--kill-on-bad-exit=1",
+            *([f"--mpi={shape.mpi}"] if shape.mpi else []),
         ]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Since 22.05 srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
-        return [["srun", *options, *shape.slurm.srun_args, *SLOT_COMMAND]]
+        return ["srun", *options, *more, *shape.slurm.srun_args, *slot_command(shape)]
+
+    def status(self) -> JobStatus | None:
+        with suppress(SlurmError):
+            return commands.job_status(self._job_id)
+        return None
+
+
+class SlurmJob(_InSlurm):
+    def __init__(self) -> None:
+        super().__init__()
+        self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+    def open_lines(self, shape: Scheduler, variables: dict[str, str]) -> list[Line]:
+        return [Line.to(self._srun(shape), variables)]
 
     def first_node_address(self) -> str:
         return self._address
 
     @cached_property
     def _address(self) -> str:
-        if os.environ.get("SLURM_JOB_NUM_NODES") == "1":
-            return LOOPBACK
-        with suppress(SlurmError):  # The batch script runs on the first node, as rank 0 does.
-            return address_facing(commands.node_addresses(f"--nodes={self.nodes}")[-2:])
-        return socket.getfqdn()
-
-    def status(self) -> JobStatus | None:
-        with suppress(SlurmError):
-            return commands.job_status(self._job_id)
-        return None
+        # The batch script runs on the first node, as rank 0 does.
+        return LOOPBACK if os.environ.get("SLURM_JOB_NUM_NODES") == "1" else address_facing_job(self.nodes)
 
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
@@ -108,3 +106,35 @@ class SlurmJob:
             except SlurmError as error:
                 print(f"Could not requeue, so the flow will ask for a new job: {error}", flush=True)
         return True
+
+
+class UsersJob(_InSlurm):
+    """The user's own `salloc`. The supervisor may be on a login node, and the job is not its to requeue."""
+
+    def __init__(self, lane: int, num_nodes: int) -> None:
+        super().__init__()
+        nodes = list(commands.node_addresses(f"--nodes={self.nodes}").items())
+        self._addresses = dict(nodes[lane * num_nodes : (lane + 1) * num_nodes] or nodes[:num_nodes])
+        self.nodes = ",".join(self._addresses)
+
+    def open_lines(self, shape: Scheduler, variables: dict[str, str]) -> list[Line]:
+        cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
+        # The user's shell may itself be a step that holds all the resources.
+        return [Line.to(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
+
+    def first_node_address(self) -> str:
+        return next(iter(self._addresses.values()))
+
+    def status(self) -> JobStatus | None:
+        status = super().status()
+        return status and replace(status, restart_count=self.restart)
+
+    def requeue(self, *, patience_s: float) -> bool:
+        status = self.status()
+        return status is None or status.state != "RUNNING"
+
+
+def address_facing_job(node_list: str) -> str:
+    with suppress(SlurmError):
+        return address_facing(list(commands.node_addresses(f"--nodes={node_list}").values())[-2:])
+    return socket.getfqdn()

@@ -53,7 +53,7 @@ class Slot:
                     key.data()
                 if self._child:
                     self._look_after(self._child)
-        except (EOFError, BrokenPipeError):
+        except (EOFError, ConnectionError):
             # The element may be claimed again at once, and two attempts must never overlap.
             if self._child:
                 self._child.kill()
@@ -149,7 +149,7 @@ def _host() -> str:
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
     place = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
-    rank, local_rank = map(int, place)
+    rank, local_rank = map(int, place[:2])
     warmth.restart_with_the_ranks_variables(rank, local_rank)
     try:
         Slot(rank, local_rank).serve()

@@ -5,49 +5,71 @@ import os
 import selectors
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any, Self
 
-SLOT_COMMAND = [sys.executable, "-P", "-u", "-m", "rank_runtime.supervisor.slot"]
+from rank_runtime.record.schema import Scheduler
+
+
+def slot_command(shape: Scheduler) -> list[str]:
+    python = f"{shape.environment}/bin/python" if shape.environment else sys.executable
+    return [python, "-P", "-u", "-m", "rank_runtime.supervisor.slot"]
+
+
+@dataclass(frozen=True)
+class Line:
+    """To one slot, or to an `srun` that has them all."""
+
+    orders: IO[bytes]
+    events: IO[bytes]
+    finish: Callable[[], None]
+    """Called once the orders have ended."""
+
+    @classmethod
+    def to(cls, argv: Sequence[str], variables: dict[str, str]) -> Self:
+        # A session of its own keeps a signal to the supervisor's group from srun, which would kill the slots.
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | variables,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+
+        def finish() -> None:
+            try:
+                process.wait(timeout=5)
+            except subprocess.TimeoutExpired:
+                process.terminate()
+
+        return cls(process.stdin, process.stdout, finish)
 
 
 class Slots:
-    """`commands` is one `srun` for all the slots, or one command for each."""
-
-    def __init__(self, commands: Sequence[Sequence[str]], num_slots: int, variables: dict[str, str]) -> None:
+    def __init__(self, lines: Sequence[Line], num_slots: int) -> None:
         self.num_slots = num_slots
         self.are_lost = False
-        self._processes = [
-            # A session of their own keeps a signal to the supervisor's group from srun, which would kill them.
-            subprocess.Popen(
-                argv,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | variables,
-                start_new_session=True,
-            )
-            for argv in commands
-        ]
+        self._lines = lines
         self._selector = selectors.DefaultSelector()
-        for process in self._processes:
-            assert process.stdout is not None
-            self._selector.register(process.stdout, selectors.EVENT_READ, bytearray())
+        for line in lines:
+            self._selector.register(line.events, selectors.EVENT_READ, bytearray())
 
     def order(self, do: str, **details: Any) -> None:
-        line = json.dumps({"do": do, **details}).encode() + b"\n"
-        for process in self._processes:
-            assert process.stdin is not None
+        text = json.dumps({"do": do, **details}).encode() + b"\n"
+        for line in self._lines:
             try:
-                process.stdin.write(line)
-                process.stdin.flush()
-            except BrokenPipeError:
+                line.orders.write(text)
+                line.orders.flush()
+            except ConnectionError:
                 self.are_lost = True
 
     def events(self, timeout_s: float) -> list[dict[str, Any]]:
         events = []
         for key, _ in self._selector.select(timeout_s):
-            if not (data := os.read(key.fd, 1 << 16)):
+            if not (data := _read(key.fd)):
                 self._selector.unregister(key.fileobj)
                 self.are_lost = True
             *lines, key.data[:] = (key.data + data).split(b"\n")
@@ -63,12 +85,16 @@ class Slots:
         return events
 
     def close(self) -> None:
-        for process in self._processes:
-            assert process.stdin is not None
-            with suppress(BrokenPipeError):
-                process.stdin.close()
-        for process in self._processes:
-            try:
-                process.wait(timeout=5)
-            except subprocess.TimeoutExpired:
-                process.terminate()
+        for line in self._lines:
+            with suppress(ConnectionError):
+                line.orders.close()
+        for line in self._lines:
+            line.finish()
+            line.events.close()
+        self._selector.close()
+
+
+def _read(descriptor: int) -> bytes:
+    with suppress(ConnectionError):
+        return os.read(descriptor, 1 << 16)
+    return b""

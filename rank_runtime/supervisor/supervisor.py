@@ -88,7 +88,9 @@ class Supervisor:
     def _waiting_elements(self) -> Iterator[int]:
         """Those that were begun come first. A stale view is enough until the list runs out."""
         ledger = self._ledger
-        mine = [REDUCER] if self._allocation.for_reducer else ledger.run.elements
+        mine = self._allocation.elements or ledger.run.elements
+        if self._allocation.for_reducer:  # Slurm's dependency is no evidence.
+            mine = [REDUCER] if ledger.array_has_succeeded else []
         while True:
             ledger.refresh()
             waiting = [element for element in mine if ledger.state(element) is State.PENDING]
@@ -129,6 +131,8 @@ class Supervisor:
         if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
             ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
         outcome = close_claim(ledger, claim, ending, cause, failure)
+        if self._shape.mpi:  # MPI starts only once in a step.
+            self._close_slots()
         _say(f"{element_label(element)}, attempt {claim.attempt}: {_summary(outcome)}")
         if outcome.action is Action.FINISH:
             working_folder.keep_only_output(ledger.run, element)
@@ -151,10 +155,14 @@ class Supervisor:
 
     def _open_slots(self, first_order: dict[str, Any]) -> Slots:
         shape = self._shape
-        stores = ["boto3"] if self._ledger.run.facts.record else []
+        needed = {
+            "boto3": self._ledger.run.facts.record,
+            "wandb": current_job(self._ledger).wandb is not None,
+        }
         is_warm = shape.warm and not shape.rank_prefix
-        request = warmth.request_for(first_order, [*stores, *shape.preload]) if is_warm else {}
-        return Slots(self._site.slot_commands(shape), shape.world_size, request)
+        modules = [*(module for module, is_needed in needed.items() if is_needed), *shape.preload]
+        request = warmth.request_for(first_order, modules) if is_warm else {}
+        return Slots(self._site.open_lines(shape, request), shape.world_size)
 
     def _give_up_allocation(self) -> bool:
         self._close_slots()

@@ -24,7 +24,7 @@ def prepare(run: RunFolder, element: int) -> Path:
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             link.symlink_to(target)
-    start = work / run.facts.start_folder
+    start = run.code_of(element) / run.facts.start_folder
     start.mkdir(parents=True, exist_ok=True)
     return start
 

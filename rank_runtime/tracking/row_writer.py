@@ -19,8 +19,9 @@ _FLUSH_EVERY_S = 1.0
 
 
 class RowWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pass_on: Callable[[list[Row]], None] | None = None) -> None:
         self._path = path
+        self._pass_on = pass_on
         self._waiting: deque[Row] = deque()
         self._unwritten = b""
         self._lock = threading.Lock()
@@ -41,8 +42,10 @@ class RowWriter:
 
     def flush(self) -> None:
         with self._lock:
-            rows = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            self._unwritten += b"".join(encode_row(_plain(row)) for row in rows)
+            rows = [_plain(self._waiting.popleft()) for _ in range(len(self._waiting))]
+            self._unwritten += b"".join(map(encode_row, rows))
+            if self._pass_on:
+                self._pass_on(rows)
             if self._unwritten:
                 self._append()
 

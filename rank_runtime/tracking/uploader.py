@@ -13,7 +13,7 @@ from rank_runtime.record.store import JobStore, StoreError
 _LOOK_EVERY_S = 1
 _SEND_EVERY_S = 30
 _LAST_CHANCE_S = 5
-_THREAD = "reprise-upload"
+UPLOAD_THREAD = "reprise-upload"
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def uploading(
         if rank == 0:
             try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))
 
-    thread = threading.Thread(target=keep_sending, name=_THREAD, daemon=True)
+    thread = threading.Thread(target=keep_sending, name=UPLOAD_THREAD, daemon=True)
     thread.start()
     yield
     is_over.set()
@@ -61,4 +61,4 @@ def uploading(
 
 
 def is_uploading() -> bool:
-    return any(thread.name == _THREAD for thread in threading.enumerate())
+    return any(thread.name == UPLOAD_THREAD for thread in threading.enumerate())

@@ -1,5 +1,6 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ class Evidence:
         tracked: Tracked,
         device: torch.device,
         every_steps: int,
+        pass_on_metrics: Callable[[list[Row]], None] | None,
     ) -> None:
-        self._metrics = RowWriter(run.metrics(element, rank))
+        self._metrics = RowWriter(run.metrics(element, rank), pass_on_metrics)
         self._fingerprints = RowWriter(run.fingerprints(element, rank))
         self._tracked = tracked
         self._device = device

@@ -23,7 +23,7 @@ from rank_runtime.training.interruption import Interrupted, Interruption
 
 
 def _import_from_snapshot(run: RunFolder, element: int) -> None:
-    import_from_snapshot(Path(run.facts.live_root), run.work(element), run.facts.start_folder)
+    import_from_snapshot(Path(run.facts.live_root), run.code_of(element), run.facts.start_folder)
 
 
 def main(run: RunFolder, element: int, attempt: int) -> None:

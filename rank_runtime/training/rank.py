@@ -17,6 +17,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.metrics import frozen_metric
+from rank_runtime.tracking.wandb_run import WandbRun
 from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.checkpoints.tracked import Tracked
@@ -48,6 +49,7 @@ class Rank:
         job: Job,
         heart: Heart,
         interruption: Interruption,
+        tracker: WandbRun | None = None,
     ) -> None:
         self.context = context
         self.recovery = job.recovery
@@ -70,6 +72,7 @@ class Rank:
                 tracked=self.tracked,
                 device=context.device,
                 every_steps=job.verify.every_steps,
+                pass_on_metrics=tracker.add if tracker else None,
             )
         Rank.current = self
 

@@ -12,8 +12,10 @@ from omegaconf import DictConfig
 
 from rank_runtime import signals
 from rank_runtime.errors import BadInput
+from rank_runtime.record.binding import EXPERIMENT_RUNNER
 from rank_runtime.record.files import stamped, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder
+from rank_runtime.training.experiment import ExperimentRunner
 from rank_runtime.training.interruption import Interrupted
 from rank_runtime.training.rank import Home, Rank
 
@@ -21,7 +23,8 @@ from rank_runtime.training.rank import Home, Rank
 def call_runner(rank: Rank, home: Home) -> None:
     config = rank.context.config
     key, method = ("reducer", "reduce") if home.element == REDUCER else ("runner", config.job.call)
-    runner = _build(config[key], key)
+    # An experiment's config is not Hydra's to instantiate.
+    runner = ExperimentRunner() if config[key]._target_ == EXPERIMENT_RUNNER else _build(config[key], key)
     if not callable(getattr(runner, method, None)):
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
     _offer(runner, "job_config", config.job)

@@ -1,7 +1,8 @@
 """The life of a rank, from the process group to the tear-down."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -17,6 +18,7 @@ from rank_runtime.record.store import JobStore
 from rank_runtime.tracking.cluster_env import describe_rank
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.uploader import uploading
+from rank_runtime.tracking.wandb_run import WandbRun, stand_in
 from rank_runtime.training import graph_parallel, process_group
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, agree_on_run
@@ -42,6 +44,11 @@ class Life:
         device_type = self._job.device_for(for_reducer=self._is_reducer)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(home.run, self._job.store.credentials)
+        is_replay = home.run.facts.rerun and home.run.facts.rerun.replay
+        is_tracked = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
+        self._tracker = (
+            WandbRun(home.run, home.element, home.attempt, self._job, heart.pulse) if is_tracked else None
+        )
 
     def live(self) -> None:
         home, rank = self._home, self._place.rank
@@ -54,8 +61,11 @@ class Life:
         write_yaml(
             home.run.cluster_env(home.element, rank), describe_rank(self._place, self._device, home.attempt)
         )
-        with uploading(
-            home.run, self._store, home.element, rank, gives_up=lambda: bool(self._interruption.signal)
+        with (
+            uploading(
+                home.run, self._store, home.element, rank, gives_up=lambda: bool(self._interruption.signal)
+            ),
+            self._tracking(),
         ):
             seed_everything(self._job.seed)
             if self._job.deterministic:
@@ -63,6 +73,25 @@ class Life:
             self._call(work)
         if dist.is_initialized() and not self._interruption.signal:
             dist.destroy_process_group()
+
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
+        if not self._tracker:
+            if self._job.wandb:
+                stand_in(for_rank(self._unsplit, self._place.rank))
+            yield
+            return
+        self._tracker.start(self._unsplit, self._place.world_size)
+        has_returned = False
+        try:
+            yield
+            has_returned = True
+        finally:
+            with suppress(OSError):
+                if Rank.current:
+                    Rank.current.flush_evidence()
+            is_preempted = not has_returned and self._interruption.signal is not None
+            self._tracker.close(has_succeeded=has_returned, is_preempted=is_preempted)
 
     def _prepare_runner(self) -> Callable[[], None]:
         rank, job = self._join(), self._job
@@ -115,7 +144,7 @@ class Life:
             graph_group=graph_group,
             data_group=data_group,
         )
-        rank = Rank(context, home, job, self._heart, self._interruption)
+        rank = Rank(context, home, job, self._heart, self._interruption, self._tracker)
         if job.on_process_group:
             hydra.utils.instantiate(self._config.job.on_process_group)
         return rank

@@ -9,10 +9,12 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.configs import Config, Configs
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.secrets import redact
+from rank_runtime.supervisor.world import World
 from tasks.config.compose import compose
 from tasks.config.layers import laid_over, new_keys, read_layer
-from tasks.config.overrides import apply_overrides
+from tasks.config.overrides import Override, apply_overrides
 from tasks.config.references import with_secrets_as_references
 from tasks.config.resolve import Resolver
 from tasks.config.suggestions import dotted, nearest_key
@@ -22,6 +24,15 @@ _SAME_IN_ALL_ELEMENTS = (
     *("scheduler", "device_type", "project", "group", "run_name", "run_dir", "timestamp_id"),
     *("code", "inputs", "store"),
 )
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What lies below and above the files and the sweep."""
+
+    base: Config
+    overrides: Sequence[Override] = ()
+    top: Sequence[Config] = ()
 
 
 @dataclass(frozen=True)
@@ -35,22 +46,60 @@ class Request:
     config_files: Sequence[str] = ()
     array: str | None = None
     subset: Sequence[int] = ()
+    world: World | None = None
+    """The ranks that have been started for it, whose shape wins over the config's."""
 
     @property
     def project(self) -> Path:
         return Path(self.project_dir or ".").expanduser().resolve()
 
-    def launch_info(self) -> dict[str, Any]:
-        overrides = [redact(with_secrets_as_references(override)) for override in self.overrides]
+    @property
+    def default_name(self) -> str:
+        return Path(self.config).stem
+
+    def words(self) -> list[str]:
+        """The command line, after `reprise`."""
+        return ["run", self.config, *self.overrides, *self._options("--config-files")]
+
+    def _options(self, files_flag: str) -> list[str]:
         options = {
-            "--config-files": self.config_files,
+            files_flag: self.config_files,
             "--array": [self.array] if self.array else [],
             "--subset": list(map(str, self.subset)),
             "--tags": self.tags,
         }
-        flags = [word for flag, values in options.items() if values for word in (flag, *values)]
-        command = shlex.join(["reprise", "run", self.config, *overrides, *map(redact, flags)])
-        return {"cmd": command, "args_cfg_path": self.config, "args_override": overrides}
+        return [word for flag, values in options.items() if values for word in (flag, *values)]
+
+    def launch_info(self) -> dict[str, Any]:
+        def safe(words: Sequence[str]) -> list[str]:
+            return [redact(with_secrets_as_references(word)) for word in words]
+
+        command = shlex.join(["reprise", *safe(self.words())])
+        return {"cmd": command, "args_cfg_path": self.config, "args_override": safe(self.overrides)}
+
+    def read(self, locate: Callable[[str], Path]) -> Layers:
+        return Layers(*compose(locate(self.config), self.overrides))
+
+    def in_our_sections(self, config: Config, element: int) -> Config:
+        """For front doors whose files have another shape."""
+        return config
+
+    def furnish(self, run: RunFolder) -> None:
+        """Add to a new run folder what only this front door has."""
+
+    def output_folders(self) -> list[Path]:
+        """Beside `job.run_dir`. They are no code, even inside the project."""
+        return []
+
+
+def _shaped_by(world: World, config: Config) -> Config:
+    ranks_per_node = world.size // world.num_nodes
+    shape = {"mode": "local", "num_nodes": world.num_nodes, "ranks_per_node": ranks_per_node}
+    shaped: Config = laid_over(config, {"job": {"scheduler": shape}})
+    reducer = shaped["job"]["scheduler"].get("reducer")
+    if isinstance(reducer, dict) and isinstance(wanted := reducer.get("ranks_per_node"), int):
+        shaped["job"]["scheduler"]["reducer"] = reducer | {"ranks_per_node": min(wanted, ranks_per_node)}
+    return shaped
 
 
 def read_configs(
@@ -58,7 +107,7 @@ def read_configs(
 ) -> tuple[Configs, list[str]]:
     """Also returns warnings. Layers, lowest first: the config, its further files, an element's files, its own
     values, and the overrides."""
-    base, overrides = compose(locate(request.config), request.overrides)
+    layers = request.read(locate)
     layer_in = cache(lambda name: read_layer(locate(name)))
     sweep = read_sweep(locate(request.array)) if request.array else Sweep([])
     warnings: dict[str, str] = {}
@@ -66,13 +115,15 @@ def read_configs(
     def config_of(element: int) -> Config:
         entries = sweep.entries_of(element)
         files = [*request.config_files, *(name for entry in entries for name in entry.config_files)]
-        config = base
-        for layer in [*map(layer_in, files), *(entry.config for entry in entries)]:
+        config = layers.base
+        for layer in [*map(layer_in, files), *(entry.config for entry in entries), *layers.top]:
             for key in set(new_keys(config, layer)) - warnings.keys():
                 hint = nearest_key(key, (name for name, _ in dotted(config)))
                 warnings[key] = f"{key} is set by a layer, but no layer below has it.{hint}"
             config = laid_over(config, layer)
-        config = apply_overrides(config, overrides)
+        config = request.in_our_sections(apply_overrides(config, layers.overrides), element)
+        if request.world:
+            config = _shaped_by(request.world, config)
         if request.array:
             config = laid_over(config, {"job": {"scheduler": {"num_array_jobs": len(sweep)}}})
         return resolver.resolve(config, [*(tag for entry in entries for tag in entry.tags), *request.tags])

@@ -15,7 +15,7 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.environment import numerics_variables
 from rank_runtime.record.schema import Job, Scheduler, Slurm, merged
 from rank_runtime.slurm import commands
-from rank_runtime.slurm.commands import Partition, SlurmError
+from rank_runtime.slurm.commands import Partition, SlurmError, SlurmSilent
 from tasks.config.suggestions import did_you_mean
 
 
@@ -73,6 +73,7 @@ class Site:
         mode = job.scheduler.mode
         if mode == "auto":
             mode = "slurm" if self.partitions else "local"
+        environment = job.scheduler.environment
         threads = {"OMP_NUM_THREADS": str(job.scheduler.slurm.cpus_per_task or 1)}
         credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
         settled: dict[str, Any] = {
@@ -80,7 +81,10 @@ class Site:
             "runner_state_path": job.runner_state_path and str(absolute(job.runner_state_path, project_dir)),
             "device_type": self._device_type(job, mode),
             "env": threads | self._numerics | job.env,
-            "scheduler": {"mode": mode},
+            "scheduler": {
+                "mode": mode,
+                "environment": environment and str(absolute(environment, project_dir)),
+            },
             "store": {"credentials": credentials},
         }
         return Job.model_validate(merged(job.model_dump(), settled))
@@ -92,6 +96,12 @@ class Site:
             return "cpu"
         if mode == "local":
             return "cuda" if self._num_gpus else "cpu"
+        if job.scheduler.launcher == "bash":
+            return (
+                "cuda"
+                if any(name.startswith(("SLURM_JOB_GPUS", "SLURM_GPUS")) for name in os.environ)
+                else "cpu"
+            )
         partition = self.partition(job.scheduler.slurm)
         return (
             "cuda" if partition and partition.has_gpus and job.scheduler.slurm.gpus_per_node != 0 else "cpu"
@@ -99,7 +109,11 @@ class Site:
 
     def check(self, job: Job, *, has_reducer: bool) -> None:
         for shape in [job.scheduler, *([job.scheduler.for_reducer()] if has_reducer else [])]:
-            if job.scheduler.mode == "slurm":
+            if shape.environment:
+                check_environment(shape.environment)
+            if job.scheduler.launcher_in_effect == "bash":
+                check_users_job(shape)
+            elif job.scheduler.mode == "slurm":
                 self._check_slurm(shape.slurm)
             else:
                 _check_workstation(job, shape)
@@ -136,6 +150,39 @@ class Site:
                 f"job.scheduler.slurm.time is {minutes * 60} s, and signal_lead_s={slurm.signal_lead_s} would "
                 "interrupt the job as it starts. Raise the time, or lower job.scheduler.slurm.signal_lead_s."
             )
+
+
+@cache
+def check_environment(folder: str) -> None:
+    python = Path(folder, "bin/python")
+    if not os.access(python, os.X_OK):
+        raise BadInput(
+            f"job.scheduler.environment={folder}: there is no {python}. Name a venv or conda folder."
+        )
+    probe = "import importlib.util as u; print(*(m for m in ('torch', 'rank_runtime') if not u.find_spec(m)))"
+    done = subprocess.run([python, "-P", "-c", probe], capture_output=True, text=True)
+    if done.returncode != 0 or done.stdout.strip():
+        raise BadInput(
+            f"job.scheduler.environment={folder}: ranks need Python 3.11 or newer, with torch and Reprise. "
+            f"Install Reprise there, with `{python} -m pip install` and the path of its checkout."
+        )
+
+
+def check_users_job(shape: Scheduler) -> None:
+    """For the `bash` launcher."""
+    job_id, fix = os.environ.get("SLURM_JOB_ID"), f"Run it inside `salloc --nodes={shape.num_nodes}`."
+    if not job_id or "SLURM_JOB_NODELIST" not in os.environ:
+        raise BadInput(
+            f"The bash launcher starts ranks in a job of your own, and this shell is in none. {fix}"
+        )
+    if (num_nodes := int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) < shape.num_nodes:
+        raise BadInput(f"job.scheduler.num_nodes={shape.num_nodes}, but job {job_id} has {num_nodes}. {fix}")
+    try:
+        state = commands.job_status(job_id).state
+    except SlurmError as error:
+        state = "RUNNING" if isinstance(error, SlurmSilent) else "over"
+    if state != "RUNNING":
+        raise BadInput(f"Your Slurm job {job_id} is {state}, so the bash launcher has no nodes. {fix}")
 
 
 def _check_workstation(job: Job, shape: Scheduler) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.binding import EXPERIMENT_RUNNER
 from rank_runtime.record.splits import for_rank
 from tasks.config.suggestions import did_you_mean, dotted
 
@@ -29,8 +30,13 @@ def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
         raise BadInput(
             f"script.module={module}: there is no such module in {roots[0]} or this Python's packages."
         )
+    is_experiment = config.get("runner", {}).get("_target_") == EXPERIMENT_RUNNER
+
+    def names_code(key: str) -> bool:
+        return key == "runner.entry" if is_experiment else key.endswith("._target_")
+
     for key, target in dotted(config):
-        is_target = key.endswith("._target_") and isinstance(target, str) and "${" not in target
+        is_target = names_code(key) and isinstance(target, str) and "${" not in target
         if is_target and (missing := _missing_module(target, folders)):
             name, places = missing
             parent = name.rpartition(".")[0]

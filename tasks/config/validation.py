@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.schema import Job, Script
+from rank_runtime.record.schema import GitSource, Job, Script, Section, Wandb
 from rank_runtime.record.splits import for_rank
 from tasks.config.layers import check_splits
 from tasks.config.suggestions import dotted, nearest_key
@@ -27,7 +27,6 @@ def validate_job(fields: Any) -> Job:
         raise BadInput(
             "\n".join(_describe(each, "job.scheduler.reducer") for each in error.errors())
         ) from None
-    _refuse_what_is_not_built(job)
     world_size, size = job.scheduler.world_size, job.graph_parallel_group_size
     if size and world_size % size:
         raise BadInput(
@@ -53,26 +52,13 @@ def check_sections(config: dict[str, Any]) -> None:
 def _describe(error: ErrorDetails, prefix: str) -> str:
     key = ".".join([prefix, *(str(part) for part in error["loc"] if part != "[key]")])
     if error["type"] == "extra_forbidden":
-        known = [name for name, _ in dotted(job_defaults("any"), "job.")] + [
-            f"script.{name}" for name in Script.model_fields
-        ]
-        return (
-            f"{key} is not a known key.{nearest_key(key, [*known, 'job.code.git.url', 'job.code.git.ref'])}"
-        )
+        optional: dict[str, type[Section]] = {"script": Script, "job.code.git": GitSource, "job.wandb": Wandb}
+        known = [name for name, _ in dotted(job_defaults("any"), "job.")]
+        known += (f"{section}.{name}" for section, model in optional.items() for name in model.model_fields)
+        return f"{key} is not a known key.{nearest_key(key, known)}"
     if error["type"] == "missing":
         return f"{key} is missing."
     if error["input"] is None:
         return f"{key} is empty. Give it a value, or leave the key out."
     rule = "It must be a mapping of keys" if error["type"] == "model_type" else error["msg"]
     return f"{key}={error['input']!r}: {rule.removeprefix('Value error, ')}."
-
-
-def _refuse_what_is_not_built(job: Job) -> None:
-    asked_for = {
-        f"job.scheduler.launcher={job.scheduler.launcher}": job.scheduler.launcher != "dask",
-        "job.wandb": job.wandb is not None,
-        "job.telemetry.enabled": job.telemetry.enabled,
-    }
-    for key, is_asked_for in asked_for.items():
-        if is_asked_for:
-            raise BadInput(f"{key} is not supported by this version of Reprise. Leave it out.")

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job, Scheduler, Slurm
 from rank_runtime.slurm.commands import Partition
@@ -35,8 +36,17 @@ def job_name(run: RunFolder, run_name: str, allocation: int) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', run_name)[:40]}.{run.root.name}.{allocation}"
 
 
-def supervisor_command(run: RunFolder, allocation: int) -> list[str]:
-    return [sys.executable, "-P", "-m", "rank_runtime.supervisor", str(run.root), str(allocation)]
+def _python(module: str, run: RunFolder, allocation: Allocation) -> list[str]:
+    entry = ["prefect_reprise"] if module.startswith("tasks.") else []
+    return [sys.executable, "-P", "-m", *entry, module, str(run.root), str(allocation.number)]
+
+
+def supervisor_command(run: RunFolder, launcher: str, allocation: Allocation) -> list[str]:
+    if launcher == "sbatch":
+        return _python("tasks.launchers.array_job", run, allocation)
+    has_worker = launcher == "dask" and not allocation.for_reducer
+    companion = _python("tasks.launchers.dask_worker", run, allocation) if has_worker else []
+    return [*_python("rank_runtime.supervisor.main", run, allocation), *companion]
 
 
 def _extra_options(slurm: Slurm) -> dict[str, object]:
@@ -88,13 +98,15 @@ def _resources(shape: Scheduler, device_type: str, partition: Partition | None) 
     }
 
 
-def render(
-    run: RunFolder, job: Job, allocation: int, *, for_reducer: bool, partition: Partition | None
-) -> str:
+def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partition | None) -> str:
+    for_reducer = allocation.for_reducer
     shape = job.shape(for_reducer=for_reducer)
-    slurm = shape.slurm
+    slurm, extra = shape.slurm, _extra_options(shape.slurm)
+    throttle = f"%{shape.max_parallel}" if shape.max_parallel else ""
+    log = str(run.allocation_log(allocation.number, "\0" if allocation.elements else None))
     options = {
-        "job-name": job_name(run, job.run_name, allocation),
+        "job-name": job_name(run, job.run_name, allocation.number),
+        "array": allocation.elements and f"0-{len(allocation.elements) - 1}{throttle}",
         "nodes": shape.num_nodes,
         "ntasks-per-node": shape.ranks_per_node,
         **_resources(shape, job.device_for(for_reducer=for_reducer), partition),
@@ -103,20 +115,14 @@ def render(
         "requeue": True,
         "export": "ALL",
         "chdir": run.root,
-        "output": str(run.allocation_log(allocation)).replace("%", "%%"),
+        "output": log.replace("%", "%%").replace("\0", "%a"),
         "open-mode": "append",
-        **_extra_options(slurm),
+        "kill-on-invalid-dep": allocation.dependency and "yes",
+        **extra,
+        "dependency": ",".join(str(each) for each in (allocation.dependency, extra.get("dependency")) if each)
+        or None,
     }
-    command = supervisor_command(run, allocation)
-    if not for_reducer:
-        command += [
-            sys.executable,
-            "-P",
-            "-m",
-            "prefect_reprise",
-            "tasks.launchers.dask_worker",
-            *command[-2:],
-        ]
+    command = supervisor_command(run, job.scheduler.launcher, allocation)
     directives = [
         _directive(name, value) for name, value in options.items() if value is not None and value is not False
     ]

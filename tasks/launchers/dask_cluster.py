@@ -78,9 +78,6 @@ class DaskLauncher(SlurmLauncher):
             raise error
         return str(cluster.workers[name].job_id)
 
-    def has_started(self, allocation: int) -> bool:
-        return worker_name(allocation) in self._cluster.workers
-
     def follow(self, allocation: int) -> Any:
         """The future of the one long task that runs on the allocation's worker."""
         with temporary_settings({PREFECT_API_URL: self.api_url}):
@@ -106,7 +103,7 @@ async def _brought_to_its_spec(cluster: SLURMCluster) -> None:
 
 def _address_facing_nodes() -> str:
     with suppress(SlurmError):
-        return address_facing(list(dict.fromkeys(commands.node_addresses()))[:_NUM_NODES_TO_TRY])
+        return address_facing(list(dict.fromkeys(commands.node_addresses().values()))[:_NUM_NODES_TO_TRY])
     return LOOPBACK
 
 

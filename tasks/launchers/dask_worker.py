@@ -1,4 +1,4 @@
-"""The Dask worker beside a supervisor. It carries reports to Prefect, and leaves as soon as it cannot."""
+"""The Dask worker beside a supervisor. It carries reports to Prefect, for whichever flow is alive."""
 
 import asyncio
 import os
@@ -6,7 +6,10 @@ import signal
 import sys
 import tempfile
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from rank_runtime.record.files import read_json
@@ -25,17 +28,28 @@ DASK_SETTINGS = {
     "distributed.diagnostics.nvml": False,
 }
 _CONNECT_PATIENCE_S = 30
+_HEAD_START_S = 5  # For the ranks, whose imports the GPUs are waiting for.
+_TRIED = "REPRISE_LAST_DASK_SCHEDULER"
+_is_connected, _is_over = threading.Event(), threading.Event()
 
 
 def worker_name(allocation: int) -> str:
     return f"allocation-{allocation}"
 
 
-async def _serve(run: RunFolder, allocation: int) -> None:
-    contact = read_json(run.dask_contact)
-    if not all(map(os.path.exists, contact["tls"].values())):
-        return  # The flow has taken its keys along.
+def _next_contact(run: RunFolder, tried: str) -> Any:
+    """A job can start before its flow does, and can outlive it."""
+    pause_s = 0.2
+    while True:
+        with suppress(FileNotFoundError):
+            contact = read_json(run.dask_contact)
+            # A flow that has ended has taken its keys along.
+            if contact["scheduler"] != tried and all(map(os.path.exists, contact["tls"].values())):
+                return contact
+        time.sleep(pause_s := min(1.1 * pause_s, 10))
 
+
+async def _serve(contact: Any, allocation: int) -> None:
     import dask
     from distributed import Security, Worker
 
@@ -54,23 +68,38 @@ async def _serve(run: RunFolder, allocation: int) -> None:
             silence_logs=40,
         )
         worker.http_server.stop()
+        _is_connected.set()
         while worker.status.name in ("init", "running", "paused"):
             await asyncio.sleep(0.1)
-    os._exit(0)  # An orderly close would wait for the long task.
+    _start_over(contact)  # An orderly close would wait for the long task.
+
+
+def _start_over(contact: Any) -> None:
+    if _is_over.is_set():
+        os._exit(0)
+    os.execve(sys.executable, sys.orig_argv, os.environ | {_TRIED: contact["scheduler"]})
 
 
 def _leave_with_supervisor() -> None:
-    os.read(0, 1)
-    os._exit(0)
+    """It says when its work is over. The job's GPUs then wait only for reports that are under way."""
+    if not os.read(0, 16) or not _is_connected.is_set():
+        os._exit(0)
+    _is_over.set()
+
+
+def main(run: RunFolder, allocation: int) -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    os.nice(19)
+    threading.Thread(target=_leave_with_supervisor, daemon=True).start()
+    time.sleep(_HEAD_START_S)
+    contact = _next_contact(run, os.environ.get(_TRIED, ""))
+    try:
+        asyncio.run(_serve(contact, allocation))
+    except (OSError, RuntimeError) as error:
+        print(f"The Dask worker cannot reach the flow, and training goes on: {error}", flush=True)
+    _start_over(contact)
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    os.nice(5)
-    threading.Thread(target=_leave_with_supervisor, daemon=True).start()
-    try:
-        asyncio.run(_serve(RunFolder(Path(sys.argv[1])), int(sys.argv[2])))
-    except (OSError, RuntimeError) as error:
-        print(f"The Dask worker cannot reach the flow, and training goes on: {error}", flush=True)
-    os._exit(0)
+    main(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))

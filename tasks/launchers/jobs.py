@@ -18,20 +18,20 @@ def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[in
     if not allocations:
         return {}
     numbers = {each.number for each in allocations}
-    if run.facts.mode == "local":
+    if not run.facts.has_jobs:
         return {n: JobStatus("local", "RUNNING") for n in numbers if is_present(run.supervisor_presence(n))}
     # By name, since the id of a job is lost when `sbatch` times out after queueing it.
     marker = f".{run.facts.run_id}."
     ours = {
-        name.rpartition(marker)[2]: job
-        for name, job in commands.jobs_by_name(run.facts.user).items()
-        if marker in name
+        int(submission) + int(job.job_id.partition("_")[2] or 0): job
+        for job in commands.jobs_of(run.facts.user)
+        if marker in job.name and (submission := job.name.rpartition(marker)[2]).isdecimal()
     }
-    return {number: ours[str(number)] for number in numbers if str(number) in ours}
+    return {number: ours[number] for number in numbers & ours.keys()}
 
 
 def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
-    if run.facts.mode == "slurm":
+    if run.facts.has_jobs:
         commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
         return
     for number in jobs:

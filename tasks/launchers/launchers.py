@@ -10,8 +10,8 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.presence import record_process
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm import commands
-from rank_runtime.slurm.environment import without_job_variables
-from tasks.config.site import Site, num_local_gpus
+from rank_runtime.slurm.environment import allocation_variables, without_job_variables
+from tasks.config.site import Site, check_users_job, num_local_gpus
 from tasks.launchers import batch_script
 
 
@@ -36,13 +36,16 @@ class LocalLauncher:
         self._num_gpus = self._num_gpus or num_local_gpus()
         return min(max(1, self._num_gpus // shape.world_size), shape.max_parallel or shape.num_array_jobs)
 
+    def _environment(self) -> dict[str, str]:
+        return without_job_variables()
+
     def start(self, allocation: Allocation, job: Job) -> str:
         self._children = [child for child in self._children if child.poll() is None]
-        with self._run.allocation_log(allocation.number).open("ab") as log:
+        with self._run.log_of(allocation).open("ab") as log:
             child = subprocess.Popen(
-                batch_script.supervisor_command(self._run, allocation.number),
+                batch_script.supervisor_command(self._run, self._run.facts.launcher, allocation),
                 cwd=self._run.root,
-                env=without_job_variables(),
+                env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -51,6 +54,21 @@ class LocalLauncher:
         self._children.append(child)
         record_process(self._run.supervisor_presence(allocation.number), child.pid)
         return str(child.pid)
+
+
+class BashLauncher(LocalLauncher):
+    """Supervisors start here, and their ranks in the user's own job: side by side, where it has the nodes."""
+
+    def capacity(self, job: Job) -> int:
+        fitting = max(1, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) // job.scheduler.num_nodes)
+        return min(fitting, job.scheduler.max_parallel or fitting)
+
+    def _environment(self) -> dict[str, str]:
+        return without_job_variables() | allocation_variables()
+
+    def start(self, allocation: Allocation, job: Job) -> str:
+        check_users_job(job.shape(for_reducer=allocation.for_reducer))
+        return super().start(allocation, job)
 
 
 class SlurmLauncher:
@@ -63,9 +81,7 @@ class SlurmLauncher:
 
     def script(self, allocation: Allocation, job: Job) -> str:
         partition = self._site.partition(job.shape(for_reducer=allocation.for_reducer).slurm)
-        return batch_script.render(
-            self._run, job, allocation.number, for_reducer=allocation.for_reducer, partition=partition
-        )
+        return batch_script.render(self._run, job, allocation, partition)
 
     def submit(self, allocation: Allocation, script: str) -> str:
         path = self._run.batch_script(allocation.number)
@@ -77,4 +93,6 @@ class SlurmLauncher:
 
 
 def plain_launcher(run: RunFolder) -> Launcher:
-    return LocalLauncher(run) if run.facts.mode == "local" else SlurmLauncher(run)
+    if run.facts.has_jobs:
+        return SlurmLauncher(run)
+    return BashLauncher(run) if run.facts.launcher == "bash" else LocalLauncher(run)

@@ -5,11 +5,11 @@ import time
 from rank_runtime.record.entries import (
     Allocation,
     Cause,
-    Claim,
     Ended,
     Ending,
     Failure,
     Halt,
+    Outcome,
     Retired,
     Started,
     Submitted,
@@ -37,29 +37,28 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
     for allocation in allocations:
         number = allocation.number
         job = jobs.get(number)
-        submitted = ledger.get(Submitted, number)
-        if job and not submitted:
-            ledger.add(Submitted(allocation=number, job_id=job.job_id))
+        if job and not ledger.job_id(number):
+            ledger.add(Submitted(allocation=allocation.submission, job_id=job.job_id.partition("_")[0]))
         if job and not job.is_final:
             if job.state == "PENDING":
                 _close_claims(ledger, number, job, before_restart=job.restart_count)
         elif job or number in should_be_listed:
-            _end(ledger, allocation, job or JobStatus(submitted.job_id if submitted else "?", "GONE"))
+            _end(ledger, allocation, job or JobStatus(ledger.job_id(number) or "?", "GONE"))
     return {number: job for number, job in jobs.items() if not job.is_final}
 
 
 def _should_be_listed(ledger: Ledger, allocation: Allocation) -> bool:
     is_old = time.time() - allocation.time > _SUBMISSION_PATIENCE_S
-    return is_old or ledger.get(Submitted, allocation.number) is not None
+    return is_old or ledger.job_id(allocation.number) is not None
 
 
 def _name(ledger: Ledger, job: JobStatus) -> str:
-    return "the supervisor" if ledger.run.facts.mode == "local" else f"Slurm job {job.job_id}"
+    return f"Slurm job {job.job_id}" if ledger.run.facts.has_jobs else "the supervisor"
 
 
 def _close_claims(ledger: Ledger, allocation: int, job: JobStatus, before_restart: float) -> None:
-    for claim in ledger.open_claims():
-        if claim.allocation == allocation and claim.restart < before_restart:
+    for claim in ledger.claims_of(allocation)[-1:]:
+        if claim.restart < before_restart and not ledger.get(Outcome, *claim.key):
             failure = Failure(f"{_name(ledger, job)} went away ({job.state})")
             close_claim(ledger, claim, Ending.LOST, cause_of(job, claim.restart), failure)
 
@@ -68,8 +67,14 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
     number = allocation.number
     _close_claims(ledger, number, job, before_restart=float("inf"))
     was_expected = bool(ledger.get(Retired, number)) or ledger.was_cancelled_since(allocation.generation)
-    was_fruitless = not was_expected and not any(claim.allocation == number for claim in ledger.all(Claim))
-    if not was_expected and (reason := _reason_to_halt(ledger, number, job, was_fruitless)):
+    # Slurm cancels a reducer's job whose dependency has failed.
+    was_expected |= bool(allocation.for_reducer and allocation.dependency) and not ledger.array_has_succeeded
+    was_fruitless = not was_expected and not ledger.claims_of(number)
+    if (
+        not was_expected
+        and not ledger.halt
+        and (reason := _reason_to_halt(ledger, number, job, was_fruitless))
+    ):
         ledger.add(Halt(generation=ledger.generation, reason=redact(reason)))
     ledger.add(
         Ended(allocation=number, generation=ledger.generation, state=job.state, was_fruitless=was_fruitless)
@@ -79,11 +84,11 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
 def _reason_to_halt(ledger: Ledger, number: int, job: JobStatus, was_fruitless: bool) -> str | None:
     if cause_of(job, job.restart_count) is Cause.SCANCEL:
         return f"{_name(ledger, job)} was CANCELLED from outside Reprise (scancel)."
-    never_started = not any(started.allocation == number for started in ledger.all(Started))
+    never_started = not ledger.get(Started, number, job.restart_count)
     earlier = [ended for ended in ledger.all(Ended) if ended.generation == ledger.generation]
     keeps_failing = was_fruitless and all(ended.was_fruitless for ended in earlier[1 - _MAX_FRUITLESS :])
     if (never_started and job.state == "FAILED") or (keeps_failing and len(earlier) + 1 >= _MAX_FRUITLESS):
-        log = ledger.run.allocation_log(number)
+        log = ledger.run.log_of(ledger.allocation(number))
         evidence = (
             f"The end of {log}:\n{tail(log)}" if log.exists() else f"Can the nodes write to {log.parent}?"
         )

@@ -14,7 +14,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.states import Cancelled, Failed, Pending
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.entries import Action, Claim, Ended, Outcome, Retired
+from rank_runtime.record.entries import Action, Ended, Outcome, Retired
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower
@@ -120,14 +120,14 @@ def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
 
 def follow_allocation(run: RunFolder, allocation: int, stop: threading.Event) -> list[int]:
     """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
-    ledger = Ledger(run)
-    taken = (claim.element for claim in ledger.all(Claim) if claim.allocation == allocation)
+    ledger = Ledger.of_allocation(run, allocation)
+    taken = (claim.element for claim in ledger.claims_of(allocation))
     reported = completed_in_prefect(run, [each for each in taken if ledger.state(each) is State.SUCCEEDED])
     handled = {ledger.last_claim(element) for element in reported}
     while True:
         is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)
         ledger.refresh()
-        for claim in [claim for claim in ledger.all(Claim) if claim.allocation == allocation]:
+        for claim in [claim for claim in ledger.claims_of(allocation) if claim not in handled]:
             if claim not in handled and claim is ledger.last_claim(claim.element) and not stop.is_set():
                 if _report(ledger, claim.element, allocation, stop):
                     reported.add(claim.element)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefect.futures import PrefectFuture
 
-from rank_runtime.record.entries import Allocation, Ended, Started
+from rank_runtime.record.entries import Ended
 from rank_runtime.record.ledger import Ledger, leave_note
 from tasks.launchers.dask_worker import worker_name
 from tasks.report.elements import allocation_in_flow
@@ -23,7 +23,7 @@ class Followers:
         self._ledger = ledger
         self._dask = dask
         self._stop = threading.Event()
-        self._seen = {ended.allocation for ended in ledger.all(Ended)}
+        self._seen: set[int] = set()
         self._on_workers: dict[int, Any] = {}
         self._in_flow: list[PrefectFuture[list[int]]] = []
         self._last_fine: dict[int, float] = {}
@@ -31,12 +31,14 @@ class Followers:
         self._reported: set[int] = set()
 
     def look_after(self) -> None:
-        for number in {started.allocation for started in self._ledger.all(Started)} - self._seen:
-            self._seen.add(number)
-            if self._dask and self._dask.has_started(number):
-                self._on_workers[number] = self._dask.follow(number)
-            elif (allocation := self._ledger.get(Allocation, number)) and not allocation.for_reducer:
-                self._follow_in_flow(number)
+        for allocation in self._ledger.unended_allocations():
+            number = allocation.number
+            if number not in self._seen and not allocation.for_reducer and self._ledger.claims_of(number):
+                self._seen.add(number)
+                if self._dask:
+                    self._on_workers[number] = self._dask.follow(number)
+                else:
+                    self._follow_in_flow(number)
         if self._dask:
             self._look_after_workers(self._dask)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record import mirror
-from rank_runtime.record.entries import Ending, Failure, Note, Submitted
+from rank_runtime.record.entries import Ending, Failure, Note
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
@@ -45,7 +45,6 @@ def exit_code(ledger: Ledger) -> int:
 def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
     claim = ledger.last_claim(element)
     pulse = (claim and read_pulse(ledger.run.attempt(element, claim.attempt).pulse(0))) or Pulse()
-    submitted = claim and ledger.get(Submitted, claim.allocation)
     failure = failure_of(ledger, element)
     faults = [each for each in ledger.outcomes(element) if each.failure and each.failure is not failure]
     return {
@@ -56,7 +55,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
         "survived": [each.failure.headline for each in faults if each.failure],
         "step": pulse.step,
         "num_steps": pulse.num_steps,
-        "job_id": submitted.job_id if submitted and ledger.run.facts.mode == "slurm" else None,
+        "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.has_jobs else None,
     }
 
 

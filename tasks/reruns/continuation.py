@@ -16,7 +16,7 @@ from tasks.runs import new_run_folder
 # On another machine, a resumed run may also need another place for everything.
 _MOVABLE = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.", "job.store.")
 _MOVABLE_KEYS = ("job.run_dir", "job.inputs", "job.scheduler.mode", "job.scheduler.max_parallel")
-_CARRIED_OVER = ("checkpoints", "metrics", "fingerprints", "cluster_env", "results")
+_CARRIED_OVER = ("checkpoints", "metrics", "fingerprints", "cluster_env", "results", "dump")
 _NO_ALLOCATION = -1
 
 

@@ -60,6 +60,8 @@ class Origin:
             prefix=".fetching-", dir=beside if is_address(self.name) else None
         ) as scratch:
             record = open_record(self.name, Path(scratch, "record"), credentials, wanted)
+            if record.folder.facts.is_live:
+                raise Unverifiable(f"{self.name} ran the live tree, so the record does not hold its code.")
             place: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
             if is_address(self.name):
                 place = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
@@ -119,8 +121,8 @@ def seal_offspring(
 ) -> None:
     source, job_env = record.folder, read_yaml(record.folder.job_env_file)
     record.unpack_code(run.code)
-    for name in ("code_archive", "git_diff_file"):
-        shutil.copyfile(getattr(source, name), getattr(run, name))
+    for path in filter(Path.exists, [source.code_archive, source.git_diff_file, source.base_config_file]):
+        shutil.copyfile(path, run.root / path.name)
     by_place = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }

@@ -34,6 +34,11 @@ def create_rerun(
             raise BadInput(
                 f"{origin.name} played only a part of {record.folder.facts.rerun.original}. Rerun that."
             )
+        if record.folder.facts.dump_dir and "dump_dir=" not in repr(configs.first["script"]["args"]):
+            raise Unverifiable(
+                f"The script of {origin.name} takes its folder from its config, so a rerun would write into the "
+                "original. Launch with script_args=config,dump_dir to make a run that can be checked."
+            )
         inputs = find_inputs(record, job_of(configs.first), origin, Unverifiable)
         rerun = Rerun(
             original=origin.name if is_address(origin.name) else str(record.folder.root),

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record import environment
+from rank_runtime.record import dump, environment
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
@@ -33,10 +33,12 @@ def create_run(plan: Plan) -> RunFolder:
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
     with new_run_folder(Path(job.run_dir), job.timestamp_id) as run:
-        for number, warning in enumerate([*plan.warnings, *_about_the_shape(job)]):
+        for number, warning in enumerate([*plan.warnings, *_about_the_shape(plan)]):
             leave_note(run, f"config-{number}", warning)
         left_out = _left_out(plan, links)
-        outward = copy_files(plan.tree, select_files(plan.tree, job.code, left_out), run.code)
+        plan.request.furnish(run)
+        names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
+        outward = copy_files(plan.tree, names, run.code)
         outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
         inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
         pack(run.code, run.code_archive)
@@ -51,11 +53,13 @@ def create_run(plan: Plan) -> RunFolder:
             plan.configs,
             git_facts=facts,
             inputs=inputs,
-            launch_info=plan.launch_info,
+            launch_info=plan.request.launch_info(),
             project_dir=str(plan.project_dir),
             live_root=str(plan.live_root),
             start_folder=plan.start_folder,
             input_links=outward | links,
+            is_live=job.code.live,
+            is_external=plan.request.world is not None,
         )
     if plan.checkout:
         plan.checkout.cleanup()
@@ -70,6 +74,7 @@ def seal_run(
     inputs: dict[str, Path],
     launch_info: dict[str, Any],
     project_dir: str,
+    is_external: bool = False,
     **facts: Any,
 ) -> None:
     """Write the records of a run whose code is in place. `facts` are further fields of RunFacts."""
@@ -99,7 +104,7 @@ def seal_run(
             job_path=job.path,
             created=time.time(),
             user=user_name(),
-            mode=job.scheduler.mode,
+            launcher="external" if is_external else job.scheduler.launcher_in_effect,
             num_elements=job.scheduler.num_array_jobs,
             subset=indices if len(indices) < job.scheduler.num_array_jobs else None,
             has_reducer="reducer" in configs.first and not (rerun and rerun.is_partial),
@@ -107,22 +112,25 @@ def seal_run(
             root=str(run.root),
             digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},
             commit=git_facts.commit,
+            dump_dir=str(run.dump.resolve()) if run.base_config_file.exists() else None,
             **facts,
         )
     )
+    dump.point_at(run)
 
 
-def _about_the_shape(job: Job) -> list[str]:
-    shape = job.scheduler
+def _about_the_shape(plan: Plan) -> list[str]:
+    shape = plan.job.scheduler
     text = (
         f"This is a local run, so the {shape.world_size} ranks of {shape.num_nodes} nodes share this machine."
     )
-    return [text] if shape.mode == "local" and shape.num_nodes > 1 else []
+    return [text] if shape.mode == "local" and shape.num_nodes > 1 and not plan.request.world else []
 
 
 def _left_out(plan: Plan, links: dict[str, str]) -> set[Path]:
     job = plan.job
     others = [job.run_dir, job.store.credentials, os.environ.get("AWS_SHARED_CREDENTIALS_FILE")]
+    others += map(str, plan.request.output_folders())
     return {plan.tree / place for place in links} | {Path(path).resolve() for path in others if path}
 
 

@@ -48,6 +48,8 @@ def compare(first: Record, second: Record, tolerance: float | None = None) -> Ve
     if unfinished:
         run = unfinished[-1]
         reason = f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
+    elif before.facts.is_live or after.facts.is_live:
+        reason = "a run used the live tree, so its code is not known"
     elif silent or not rules.evidence.total():
         where = f" in element {silent[0]}" if rules.evidence.total() else ""
         reason = f"there is nothing to compare{where}. Use rt.log or rt.track, or write results"

@@ -75,7 +75,11 @@ class Rules:
 
 def anonymous(value: Any, run: RunFolder) -> Any:
     """A run's own folder and id, which programs like to write down, differ by design."""
-    for word, stand_in in ((run.facts.root, "<run folder>"), (run.facts.run_id, "<run id>")):
+    facts = run.facts
+    words = {facts.root: "<run folder>", facts.run_id: "<run id>"} | (
+        {facts.dump_dir: "<dump>"} if facts.dump_dir else {}
+    )
+    for word, stand_in in sorted(words.items(), key=lambda item: -len(item[0])):
         if isinstance(value, str):
             value = value.replace(word, stand_in)
         elif isinstance(value, bytes):

@@ -74,7 +74,7 @@ def test_from_a_wheel_on_slurm(source, tmp_path, slurm, shell):
         ]
     )
 
-    assert run.folder.facts.mode == "slurm"
+    assert run.folder.facts.launcher == "dask"
     assert_ran_as_installed(run, tmp_path)
 
 
@@ -96,5 +96,5 @@ def test_from_a_git_url_as_a_deployment_with_no_slurm(source, tmp_path):
     assert stopped == ["worker", "server"]
     assert api.password not in (tmp_path / "prefect/profiles.toml").read_text()
     run = Run.appearing_in(tmp_path / "my project/runs")
-    assert run.folder.facts.mode == "local"
+    assert run.folder.facts.launcher == "local"
     assert_ran_as_installed(run, tmp_path)

@@ -92,7 +92,7 @@ def test_the_next_deployment_plays_that_run_again_from_the_bucket(night, deploye
     assert state["type"] == "COMPLETED", state["message"]
     assert state["message"].startswith("identical\nCompared: the whole run: steps 0 to 149 of 2 element(s)")
     rerun = Run(deployed.flow_run(flow_run)["labels"]["reprise.run_folder"])
-    assert (rerun.folder.facts.rerun.original, rerun.folder.facts.mode) == (record, "slurm")
+    assert (rerun.folder.facts.rerun.original, rerun.folder.facts.launcher) == (record, "dask")
 
 
 @pytest.mark.parametrize(

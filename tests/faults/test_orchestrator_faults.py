@@ -3,24 +3,17 @@
 import os
 import signal
 
-import psutil
 import pytest
 
 from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.presence import local_process
-from tests.support.faulty import CRAWLING, assert_same_training, history
+from tests.support.faulty import CRAWLING, assert_same_training, end_flow, history
 from tests.support.user import finish
 from tests.support.waiting import free_ports, wait_for
 
 UNBROKEN = [("succeeded", "none", "finish")]
 WITH_REDUCER = ["+reducer._target_=trainer.Reducer", "job.scheduler.reducer.ranks_per_node=1"]
-
-
-def end_flow(run, number=signal.SIGKILL):
-    (flow,) = run.flows()
-    flow.send_signal(number)
-    wait_for(lambda: not flow.is_running() or flow.status() == psutil.STATUS_ZOMBIE, "the flow to end")
 
 
 def keeps_training(run):
@@ -146,6 +139,7 @@ def test_the_worker_is_stopped(clean, trial, deployed):
     [
         ("export http_proxy=http://127.0.0.1:{port} no_proxy= NO_PROXY=", "Prefect at http://127.0.0.1:"),
         (
+            "until [ -e private/dask.json ]; do sleep 0.2; done; "
             "sed -i -E 's/(tls:..127.0.0.1):[0-9]+/\\1:{port}/' private/dask.json",
             "the Dask scheduler at tls://",
         ),

@@ -1,9 +1,7 @@
 """Whatever Slurm does to the job, or fails to tell, the result is that of the clean run."""
 
-import os
-import shutil
-
 import psutil
+import pytest
 
 from rank_runtime.record.entries import Started
 from tests.support.faulty import CRAWLING, assert_same_training, history, planned
@@ -13,24 +11,19 @@ NO_RESTARTS = "job.recovery.max_restarts=0"
 FINISHED = ("succeeded", "none", "finish")
 
 
-def wrap(trial, command, script):
-    """Put a shell script in front of a Slurm command. It finds the real one in $REAL."""
-    folder = trial.control / "bin"
-    folder.mkdir()
-    (folder / command).write_text(
-        f"#!/bin/bash\nREAL={shutil.which(command)}\ncd {trial.control}\n{script}\n"
-    )
-    (folder / command).chmod(0o755)
-    trial.shell = trial.shell.with_(PATH=f"{folder}:{os.environ['PATH']}")
-
-
 def saved_where_it_stopped(run, attempt=0):
     return run.outcomes()[attempt].resume_point == f"step-{run.pulse(attempt=attempt).step:09}"
 
 
-def test_the_time_limit_several_times(clean, trial, slurm):
+@pytest.mark.parametrize("launcher", ["dask", "sbatch"])
+def test_the_time_limit_several_times(clean, trial, slurm, launcher):
     trial.crawl()
-    run = trial.start("job.scheduler.slurm.time=2", "job.scheduler.slurm.signal_lead_s=62", NO_RESTARTS)
+    run = trial.start(
+        f"job.scheduler.launcher={launcher}",
+        "job.scheduler.slurm.time=2",
+        "job.scheduler.slurm.signal_lead_s=62",
+        NO_RESTARTS,
+    )
     wait_for(lambda: sum(outcome.made_progress for outcome in run.outcomes()) == 2, "two requeues", 400)
     trial.finish()
 
@@ -90,7 +83,7 @@ def test_a_dead_node(clean, trial, slurm):
 
 def test_sbatch_that_times_out_after_queueing(clean, trial):
     timed_out = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
-    wrap(trial, "sbatch", f'"$REAL" "$@" >> queued; echo "{timed_out}" >&2; exit 1')
+    trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{timed_out}" >&2; exit 1')
     run = trial.start()
     trial.finish()
 
@@ -102,8 +95,8 @@ def test_sbatch_that_times_out_after_queueing(clean, trial):
 
 def test_squeue_failing_for_a_while(clean, trial):
     refusal = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
-    wrap(
-        trial, "squeue", f'[[ -e crawl ]] || exec "$REAL" "$@"; echo >> refused; echo "{refusal}" >&2; exit 1'
+    trial.wrap(
+        "squeue", f'[[ -e crawl ]] || exec "$REAL" "$@"; echo >> refused; echo "{refusal}" >&2; exit 1'
     )
     trial.crawl()
     run = trial.start()
@@ -118,7 +111,7 @@ def test_squeue_failing_for_a_while(clean, trial):
 
 
 def test_an_allocation_that_is_short_of_time_leaves_the_next_element_to_a_new_job(trial):
-    wrap(trial, "squeue", r""" "$REAL" "$@" | awk -F'|' -v OFS='|' '{$6 = "2:01"; print}' """)
+    trial.wrap("squeue", r""" "$REAL" "$@" | awk -F'|' -v OFS='|' '{$6 = "2:01"; print}' """)
     small = ["num_nodes=1", "ranks_per_node=1", "num_array_jobs=2", "max_parallel=1"]
     run = trial.start(*(f"job.scheduler.{each}" for each in small))
     trial.finish()

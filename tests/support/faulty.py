@@ -1,8 +1,13 @@
 """Driving the project in tests/projects/faulty, and comparing its runs."""
 
+import os
 import shutil
+import signal
+
+import psutil
 
 from tests.support.user import PROJECTS, Run, finish
+from tests.support.waiting import wait_for
 
 NUM_STEPS = 90
 WORLD_SIZE = 4
@@ -39,6 +44,16 @@ class Trial:
         self.run = Run.appearing_in(self.project / "runs")
         return self.run
 
+    def wrap(self, command, script):
+        """Put a shell script in front of a Slurm command. It finds the real one in $REAL."""
+        folder = self.control / "bin"
+        folder.mkdir(exist_ok=True)
+        (folder / command).write_text(
+            f"#!/bin/bash\nREAL={shutil.which(command)}\ncd {self.control}\n{script}\n"
+        )
+        (folder / command).chmod(0o755)
+        self.shell = self.shell.with_(PATH=f"{folder}:{os.environ['PATH']}")
+
     def crawl(self):
         (self.control / "crawl").touch()
 
@@ -73,3 +88,9 @@ def assert_same_training(run, clean, element=0, world_size=WORLD_SIZE, num_steps
 
 def history(run, element=0):
     return [(outcome.ending, outcome.cause, outcome.action) for outcome in run.outcomes(element)]
+
+
+def end_flow(run, number=signal.SIGKILL):
+    (flow,) = run.flows()
+    flow.send_signal(number)
+    wait_for(lambda: not flow.is_running() or flow.status() == psutil.STATUS_ZOMBIE, "the flow to end")

@@ -12,6 +12,7 @@ import psutil
 from tests.support.waiting import free_ports, wait_for
 
 NODES = ["n1", "n2", "n3", "n4"]
+LARGEST_ARRAY = 3
 
 
 def why_unavailable():
@@ -26,7 +27,8 @@ def _is_alive(process):
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, largest_array=LARGEST_ARRAY):
+        self._largest_array = largest_array
         self.folder = folder
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
         self._daemons = {}
@@ -62,7 +64,7 @@ class Slurm:
 
     def queue(self):
         """The state of each job that is not over, by id."""
-        return dict(line.split() for line in self.call("squeue", "-h", "-o", "%i %T").splitlines())
+        return dict(line.split() for line in self.call("squeue", "-h", "-r", "-o", "%i %T").splitlines())
 
     def job(self, job_id):
         words = self.call("scontrol", "-o", "show", "job", str(job_id)).split()
@@ -148,6 +150,7 @@ class Slurm:
             "SlurmdSpoolDir": folder / "spool-%n",
             "SlurmctldPidFile": folder / "slurmctld.pid",
             "SlurmdPidFile": folder / "%n.pid",
+            "TmpFS": folder / "spool-%n",  # PMIx makes a folder of one name there on each node.
             "SlurmdParameters": "config_overrides",
             "ProctrackType": "proctrack/linuxproc",
             "TaskPlugin": "task/none",
@@ -161,6 +164,7 @@ class Slurm:
             "PreemptMode": "REQUEUE",
             "ReturnToService": 2,
             "KillWait": 30,
+            "MaxArraySize": self._largest_array,
         }
         lines, gres = [f"{name}={value}" for name, value in settings.items()], []
         for node, port in zip(NODES, node_ports, strict=True):

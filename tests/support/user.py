@@ -27,12 +27,12 @@ class Shell:
     def with_(self, cwd=None, **env):
         return Shell(cwd or self.cwd, self.env | env, self.bin_folder)
 
-    def start(self, program, *arguments):
+    def start(self, program, *arguments, under=(), stdin=subprocess.DEVNULL):
         return subprocess.Popen(
-            [self.bin_folder / program, *map(str, arguments)],
+            [*under, self.bin_folder / program, *map(str, arguments)],
             cwd=self.cwd,
             env=os.environ | self.env,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -42,14 +42,14 @@ class Shell:
             ),  # A background job inherits SIG_IGN.
         )
 
-    def call(self, program, *arguments, code=0):
-        return finish(self.start(program, *arguments), code)
+    def call(self, program, *arguments, code=0, **options):
+        return finish(self.start(program, *arguments, **options), code)
 
-    def reprise(self, *arguments, code=0):
-        return self.call("reprise", *arguments, code=code)
+    def reprise(self, *arguments, **options):
+        return self.call("reprise", *arguments, **options)
 
-    def json(self, *arguments, code=0):
-        return json.loads(self.reprise(*arguments, "--json", code=code).stdout)
+    def json(self, *arguments, **options):
+        return json.loads(self.reprise(*arguments, "--json", **options).stdout)
 
 
 def finish(process, code=0):

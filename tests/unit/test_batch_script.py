@@ -1,6 +1,9 @@
 import sys
 from pathlib import Path
 
+from hypothesis import given, settings, strategies
+
+from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm.commands import Partition
@@ -14,7 +17,12 @@ PARTITION = Partition(
 def script(device_type="cuda", for_reducer=False, reducer=None, **slurm):
     scheduler = {"num_nodes": 2, "ranks_per_node": 8, "slurm": slurm, "reducer": reducer or {}}
     job = Job(run_name="my run", device_type=device_type, scheduler=scheduler)
-    return render(RunFolder(Path("/my runs/100%/ID")), job, 3, for_reducer=for_reducer, partition=PARTITION)
+    return render(
+        RunFolder(Path("/my runs/100%/ID")),
+        job,
+        Allocation(number=3, generation=0, for_reducer=for_reducer),
+        PARTITION,
+    )
 
 
 def test_the_two_node_script_is_unchanged(monkeypatch):
@@ -58,3 +66,26 @@ def test_a_reducer_can_do_without_gpus():
     rendered = script(for_reducer=True, reducer={"slurm": {"gpus_per_node": 0}})
 
     assert not any(option in rendered for option in ("--mem", "--cpus", "--gpus"))
+
+
+ONE_LINE = strategies.text(strategies.characters(exclude_categories=["Cc", "Cs"]), min_size=1, max_size=20)
+AWKWARD = ONE_LINE | strategies.text("a '\"\\#$`;%&|(){}*=-", min_size=1, max_size=12)
+
+
+@given(comment=AWKWARD, folder=AWKWARD.filter(lambda text: text != "." and "/" not in text))
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+def test_any_text_reaches_slurm_and_the_supervisor_as_it_is(cluster, tmp_path_factory, comment, folder):
+    """The real sbatch reads the directive, and the real bash the command."""
+    path, root = tmp_path_factory.mktemp("script") / "job.sbatch", Path("/runs", folder)
+    slurm = {"additional_parameters": {"comment": comment, "hold": True}}
+    job = Job(run_name="any", scheduler={"launcher": "sbatch", "slurm": slurm})
+    rendered = render(RunFolder(root), job, Allocation(number=0, generation=0, for_reducer=True), None)
+    path.write_text(rendered)
+    job_id = cluster.call("sbatch", "--parsable", path).strip()
+    queued = cluster.call("squeue", "-h", "-j", job_id, "-o", "%k\n%Z")
+    cluster.call("scancel", job_id)
+
+    assert queued == f"{comment}\n{root}\n"
+    assert cluster.call("bash", "-c", rendered.replace("\nexec ", "\nprintf '%s\\n' ")).endswith(
+        f"\n{root}\n0\n"
+    )

@@ -1,0 +1,91 @@
+"""The one path of every front door: plan, snapshot, start."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from flows.cli.output import Output
+from flows.cli.watching import FlowProcess, follow
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.supervisor.gathering import Gathering, serve_as_slot
+from rank_runtime.supervisor.world import World, find_world
+from tasks import control
+from tasks.config.experiments import ExperimentRequest
+from tasks.config.request import Request
+from tasks.launchers import external
+from tasks.plan import make_plan
+from tasks.runs import reprise_home
+from tasks.snapshot.create import create_run
+
+
+def start(
+    request: Request,
+    output: Output,
+    *,
+    dry_run: bool,
+    detach: bool,
+    before_creating: Callable[[], None] = lambda: None,
+) -> int:
+    began = time.time()
+
+    def create() -> RunFolder:
+        plan = make_plan(request)
+        if request.world and detach:
+            raise BadInput("--detach: these ranks were started for the run, so they cannot leave it.")
+        if isinstance(request, ExperimentRequest) and request.world and len(list(plan.configs.indices)) > 1:
+            raise BadInput(
+                "Ranks that mpirun or srun has started serve one element. Choose it with --subset or "
+                "SLURM_ARRAY_TASK_ID, or call `reprise launch` by itself to have them all submitted."
+            )
+        before_creating()
+        run = create_run(plan)
+        output.say(f"Run {run.facts.run_id} is in {run.root}")
+        return run
+
+    if dry_run:
+        from flows.cli.dry_run import show_dry_run
+
+        if not (request.world and request.world.rank):
+            show_dry_run(request, output)
+        return 0
+    if request.world:
+        return _act_as_rank(request.world, create, output)
+    run = create()
+    return follow(run, FlowProcess(run), output, since=began, detach=detach)
+
+
+def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:
+    size = current_job(Ledger(run)).scheduler.world_size
+    world = find_world() or World(key=run.facts.run_id)
+    if world.size != size:
+        raise BadInput(
+            f"Run {run.facts.run_id} ran on {size} ranks that torchrun, srun or mpirun had started. "
+            "Start `reprise resume` in the same way."
+        )
+
+    def reattach() -> RunFolder:
+        control.reattach(run, overrides)
+        return run
+
+    return _act_as_rank(world, reattach, output)
+
+
+def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output) -> int:
+    """Only rank 0 prepares and speaks. All exit with its code."""
+    contact = reprise_home() / "worlds" / f"{world.key}.json"
+    if world.rank:
+        return serve_as_slot(world, contact)
+    gathering, began, exit_code = Gathering(world, contact), time.time(), 1
+    threading.Thread(target=serve_as_slot, args=(world, contact), daemon=True).start()
+    try:
+        run = prepare()
+        external.carry_out(run, gathering)
+        exit_code = follow(run, None, output, since=began, detach=False)
+    except RepriseError as error:
+        exit_code = output.refuse(error)  # Now, since launchers kill all ranks once one has failed.
+    finally:
+        gathering.dismiss(exit_code)
+    return exit_code

@@ -1,0 +1,52 @@
+"""`python -m rank_runtime.supervisor.main RUN_FOLDER ALLOCATION [COMPANION COMMAND...]`
+
+The companion is the Dask worker. Training never depends on it, and it never outlives the supervisor.
+"""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Allocation
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.presence import announce
+from rank_runtime.supervisor.sites import Site, SlurmJob, UsersJob
+from rank_runtime.supervisor.supervisor import Supervisor
+
+_TIME_TO_FINISH_REPORTS_S = 3
+
+
+def _site(ledger: Ledger, allocation: Allocation) -> Site:
+    if ledger.run.facts.has_jobs:
+        return SlurmJob()
+    announce(ledger.run.supervisor_presence(allocation.number))
+    if ledger.run.facts.launcher == "bash":
+        return UsersJob(
+            allocation.lane, current_job(ledger).shape(for_reducer=allocation.for_reducer).num_nodes
+        )
+    return Site()
+
+
+def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[Ledger, Allocation]:
+    run = RunFolder(Path(run_folder))
+    number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
+    ledger = Ledger.of_allocation(run, number)
+    allocation = ledger.allocation(number)
+    supervisor = Supervisor(ledger, allocation, _site(ledger, allocation))
+    companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None
+    try:
+        if supervisor.serve() and companion:
+            with suppress(subprocess.TimeoutExpired):
+                companion.communicate(b"over", _TIME_TO_FINISH_REPORTS_S)
+    finally:
+        if companion:
+            companion.kill()  # A Dask worker that gets TERM while it closes often hangs.
+    return ledger, allocation
+
+
+if __name__ == "__main__":
+    supervise(*sys.argv[1:])

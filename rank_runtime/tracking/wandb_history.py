@@ -1,0 +1,59 @@
+"""Turning rank 0's metric rows into a W&B history in which each step stands once.
+
+The metrics file is the truth. Whatever W&B lacks of the steps before this attempt is filled in from there.
+"""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record.rows import Row, position, read_rows, without_superseded
+
+AXIS = "train_step"
+_NOT_FINITE = ("nan", "inf", "-inf")
+
+
+class History:
+    def __init__(self, metrics: Path, last_known: int | None, log: Callable[[dict[str, Any]], None]) -> None:
+        """`last_known` is the last step that W&B has already."""
+        self._metrics, self._log = metrics, log
+        self._last_known = -1 if last_known is None else last_known
+        self._has_filled_in = False
+        self._held: dict[str, Any] = {}
+
+    def add(self, rows: Iterable[Row], current_step: int | None) -> None:
+        for row in rows:
+            if (step := position(row)) is not None:
+                self._fill_in(before=step)
+            self._take(row)
+        if self._held and current_step is not None and self._held[AXIS] < current_step:
+            self.flush()
+
+    def finish(self) -> None:
+        self._fill_in(before=float("inf"))
+        self.flush()
+
+    def flush(self) -> None:
+        """The rows of one step are held until it is over, so that they arrive whole or not at all."""
+        held, self._held = self._held, {}
+        if held:
+            self._log(held)
+
+    def _fill_in(self, before: float) -> None:
+        if not self._has_filled_in:
+            self._has_filled_in = True
+            for row in without_superseded(read_rows(self._metrics)):
+                if (step := position(row)) is not None and step < before:
+                    self._take(row)
+
+    def _take(self, row: Row) -> None:
+        step = position(row)
+        values = {
+            name: float(value) if value in _NOT_FINITE else value for name, value in row["values"].items()
+        }
+        if step != self._held.get(AXIS):
+            self.flush()
+        if step is None:
+            self._log(values)
+        elif step > self._last_known:
+            self._held |= {**({"step": row["step"]} if "loop_step" in row else {}), **values, AXIS: step}

@@ -1,0 +1,176 @@
+"""The W&B run of an element. No failure or silence of W&B's reaches the training."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record.binding import EXPERIMENT_RUNNER
+from rank_runtime.record.files import read_yaml, write_atomically
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.ledger import Ledger, leave_note
+from rank_runtime.record.pulse import Pulse
+from rank_runtime.record.rows import Row
+from rank_runtime.record.schema import Job, Wandb
+from rank_runtime.tracking.uploader import UPLOAD_THREAD
+from rank_runtime.tracking.wandb_history import AXIS, History
+
+_NOT_JOB_INFO = ("format_version", "git_diff", "packages", "inputs")
+
+
+def _config_for_wandb(config: dict[str, Any]) -> dict[str, Any]:
+    is_experiment = config.get("runner", {}).get("_target_") == EXPERIMENT_RUNNER
+    return {**config["runner"]["config"], "job": config["job"]} if is_experiment else config
+
+
+def stand_in(config: dict[str, Any]) -> None:
+    """For other ranks, and with `debug`: `wandb.config` and `wandb.summary` work, and `wandb.log` does nothing."""
+    import wandb
+
+    wandb.init(mode="disabled", config=_config_for_wandb(config))
+
+
+class WandbRun:
+    def __init__(self, run: RunFolder, element: int, attempt: int, job: Job, pulse: Pulse) -> None:
+        self._folder, self._element, self._attempt = run, element, attempt
+        self._job, self._options, self._pulse = job, job.wandb or Wandb(), pulse
+        self._run: Any = None
+        self._history: History | None = None
+        self._defined = {AXIS}
+        self._lock = threading.Lock()
+
+    def start(self, config: dict[str, Any], world_size: int) -> None:
+        try:
+            self._open(config)
+            self._describe(world_size)
+        except Exception as error:
+            self._warn(f"W&B is off for now, and training goes on: {error}")
+            if not self._run:
+                stand_in(config)
+
+    def _open(self, config: dict[str, Any]) -> None:
+        import wandb
+
+        folder = self._folder.wandb(self._element)
+        folder.mkdir(parents=True, exist_ok=True)
+        arguments: dict[str, Any] = {**self._arguments(config), "dir": folder}
+        mode: Any = self._options.mode or os.environ.get("WANDB_MODE") or "online"
+        if mode == "online":
+            try:
+                self._run = wandb.init(**arguments, mode="online", resume="allow")
+            except Exception as error:
+                problem = str(error).strip().partition("\n")[0].rstrip(".")
+                self._warn(
+                    f"W&B cannot be used ({problem}), so it is logged offline. `wandb sync` sends that later."
+                )
+                mode = "offline"
+        if not self._run:
+            self._set_earlier_attempts_aside(folder)
+            self._run = wandb.init(**arguments, mode=mode)
+        last_known = self._run.summary.get(AXIS) if self._run.resumed else None
+        self._history = History(self._folder.metrics(self._element, 0), last_known, self._log)
+
+    def _arguments(self, config: dict[str, Any]) -> dict[str, Any]:
+        job, options, facts = self._job, self._options, self._folder.facts
+        is_reducer = self._element == REDUCER
+        suffix = "reducer" if is_reducer else str(self._element)
+        job_info = {
+            key: value
+            for key, value in read_yaml(self._folder.job_env_file).items()
+            if key not in _NOT_JOB_INFO
+        }
+        settings = {
+            **dict.fromkeys(["init_timeout", "login_timeout", "finish_timeout"], options.timeout_s),
+            **({"base_url": options.base_url} if options.base_url else {}),
+            # The log is attached whole, and the code is in the record.
+            "console": "off",
+            "silent": True,
+            "disable_git": True,
+            "save_code": False,
+            "symlink": False,
+        }
+        return {
+            "id": f"{facts.run_id}-{suffix}",
+            "group": facts.run_id,
+            "name": (options.name or job.run_name)
+            + (f"-{suffix}" if is_reducer or facts.num_elements > 1 else ""),
+            "entity": options.entity,
+            "project": options.project or os.environ.get("WANDB_PROJECT") or job.project,
+            "job_type": "reduce" if is_reducer else options.job_type or "train",
+            "notes": options.notes,
+            "tags": [tag[:64] for tag in job.tags if tag],
+            "config": _config_for_wandb(config)
+            | {f"JOB_INFO/{key}": value for key, value in job_info.items()},
+            "allow_val_change": True,
+            "settings": settings,
+        }
+
+    def _set_earlier_attempts_aside(self, folder: Path) -> None:
+        """This attempt's offline run gets the whole history, so it is the only one to sync."""
+        for earlier in folder.glob("wandb/offline-run-*"):
+            (folder / "earlier").mkdir(exist_ok=True)
+            earlier.rename(folder / "earlier" / f"before-attempt-{self._attempt:03}-{earlier.name}")
+
+    def _describe(self, world_size: int) -> None:
+        job_id = os.environ.get("SLURM_JOB_ID")
+        ids = {"slurm_jobid": job_id, "slurm_array_jobid": os.environ.get("SLURM_ARRAY_JOB_ID")}
+        self._run.summary.update({**ids, "mpi_size": world_size, "attempt": self._attempt})
+        folder = self._folder.wandb(self._element)
+        write_atomically(folder / f"wandb-run-{job_id or 'local'}", self._run.id)
+        if not self._run.offline and self._run.url:
+            write_atomically(folder / "url", self._run.url)
+
+    def add(self, rows: list[Row]) -> None:
+        with self._lock:
+            if history := self._history:
+                self._guarded(lambda: history.add(rows, self._pulse.step))
+
+    def _log(self, values: dict[str, Any]) -> None:
+        # An axis of our own, since W&B drops a row whose `step=` the user's own wandb.log calls have passed.
+        for name in values.keys() - self._defined if AXIS in values else ():
+            self._run.define_metric(name, step_metric=AXIS, step_sync=False)
+            self._defined.add(name)
+        self._run.log(values)
+
+    def close(self, *, has_succeeded: bool, is_preempted: bool) -> None:
+        def finish() -> None:
+            with self._lock:
+                history, self._history = self._history, None
+            if history and (has_succeeded or is_preempted):
+                history.finish() if has_succeeded else history.flush()
+            for log in filter(Path.exists, self._logs()):
+                self._run.save(log, base_path=self._folder.logs, policy="now", glob=False)
+            if is_preempted:
+                self._run.mark_preempting()
+            self._run.finish(exit_code=0 if has_succeeded else 1)
+
+        if self._run:
+            closing = threading.Thread(target=self._guarded, args=(finish,), name=UPLOAD_THREAD, daemon=True)
+            closing.start()
+            closing.join(2 * self._options.timeout_s)
+            if closing.is_alive():
+                self._warn(
+                    "W&B does not answer, so the end of a run may be missing. `wandb sync` sends it later."
+                )
+
+    def _logs(self) -> list[Path]:
+        run, ledger = self._folder, Ledger.of_element(self._folder, self._element)
+        claim = ledger.last_claim(self._element)
+        assert claim is not None
+        return [
+            run.attempt(self._element, self._attempt).log(0),
+            run.log_of(ledger.allocation(claim.allocation)),
+        ]
+
+    def _guarded(self, call: Callable[[], None]) -> None:
+        import wandb
+
+        try:
+            if wandb.run is self._run:  # The user's code may have finished it.
+                call()
+        except Exception as error:
+            self._warn(f"Logging to W&B failed, and training goes on: {error}")
+
+    def _warn(self, text: str) -> None:
+        leave_note(self._folder, "wandb", text)

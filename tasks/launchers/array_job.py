@@ -1,0 +1,26 @@
+"""What a job of the `sbatch` launcher runs: a supervisor, and then what no flow may be left to do."""
+
+import sys
+
+from rank_runtime.record.folder import REDUCER
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.supervisor.main import supervise
+from tasks.publish import publish, store_may_fail
+
+
+def main(run_folder: str, submission: str) -> int:
+    """The exit code is what the reducer's `afterok` goes by."""
+    ledger, allocation = supervise(run_folder, submission)
+    run = ledger.run
+    (element,) = allocation.elements or [REDUCER]
+    if run.facts.record and ledger.state(element).is_final:
+        # The cheap question comes first, or every member of a large array would read the whole ledger.
+        last = run.elements[-1]
+        if Ledger.of_element(run, last).state(last).is_final and Ledger(run).run_state().is_final:
+            with store_may_fail(run):
+                publish(run)
+    return 0 if ledger.state(element) is State.SUCCEEDED else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

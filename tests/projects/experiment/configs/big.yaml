@@ -1,0 +1,2 @@
+agent.size: 2
+agent.layers: [9]
