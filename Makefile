@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 3
 
-.PHONY: demo test quick lint format lock services
+.PHONY: bench demo test quick lint format lock schema services
 
 demo: .venv/ready
 	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
@@ -22,6 +22,13 @@ lint: .venv/ready
 format: .venv/ready
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+bench: .venv/ready services
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	$(BIN)/python -m benchmarks $(ROWS)
+
+schema: .venv/ready
+	$(BIN)/python docs/make_schema.py
 
 services:
 	tests/install-services

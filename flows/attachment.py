@@ -52,6 +52,10 @@ def attached(run: RunFolder) -> Iterator[None]:
     """Enter before anything is queued, so that a retry finds all that this try has started."""
     flow_run = _this_flow_run()
     with get_client(sync_client=True) as client:
+        tags = {*flow_run.tags, *run.configs.shared_tags()}
+        client.update_flow_run(
+            flow_run.id, name=f"{run.facts.job_path} {run.facts.run_id}", tags=sorted(tags)
+        )
         client.update_flow_run_labels(flow_run.id, {_LABEL: str(run.root)})
     presence = run.flow_presence(uuid.uuid4().hex)
     announce(presence)

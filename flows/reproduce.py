@@ -1,5 +1,6 @@
 """find the record → train again → compare → locate → report"""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from tasks.config.request import Request
 from tasks.config.site import Site
 from tasks.plan import draft_plan
 from tasks.report.elements import SNAPSHOT_STEP
-from tasks.report.verdicts import announce_verdict
+from tasks.report.verdicts import announce_verdict, plot_verdict
 from tasks.reruns.history import latest_success
 from tasks.reruns.origin import Origin, Unverifiable
 from tasks.reruns.records import Record
@@ -152,4 +153,6 @@ def report(rerun: RunFolder, verdict: dict[str, Any]) -> dict[str, Any]:
     }
     write_json(rerun.verdict_file, stamped(verdict))
     announce_verdict(verdict, rerun.facts.job_path)
+    with suppress(BadInput):  # The verdict has said that the original is gone.
+        plot_verdict(verdict, original_of(rerun).folder, rerun)
     return verdict

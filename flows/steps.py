@@ -14,8 +14,10 @@ from tasks.launchers.arrays import plain_dispatcher
 from tasks.launchers.dispatcher import Dispatcher
 from tasks.launchers.launchers import plain_launcher
 from tasks.plan import Plan, make_plan
+from tasks.report.artifacts import announce_run
 from tasks.report.elements import ElementLog, report_unreported, task_state_of
 from tasks.report.followers import Followers
+from tasks.report.waiting import Waiting
 from tasks.runs import find_run
 from tasks.snapshot.create import create_run
 from tasks.steps import step
@@ -49,9 +51,10 @@ def train_array(run: RunFolder) -> None:
 
 def _dispatch(dispatcher: Dispatcher, dask: Any) -> None:
     followers = Followers(dispatcher.ledger, dask)
-    notes = NoteLog()
+    notes, waiting = NoteLog(), Waiting(dispatcher.ledger)
     try:
         for _ in dispatcher.ticks():
+            waiting.show(dispatcher.jobs, as_of=dispatcher.refreshed_at)
             followers.look_after()
             notes.catch_up(dispatcher.ledger)
     finally:
@@ -82,6 +85,7 @@ def publish_record(run: RunFolder) -> str | None:
         if note := Ledger(run).get(Note, "store"):
             get_run_logger().warning("%s", note.text)
     get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")
+    announce_run(run)
     return run.facts.record
 
 

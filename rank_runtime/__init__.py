@@ -13,13 +13,25 @@ if TYPE_CHECKING:
         data_parallel,
         heartbeat,
         log,
+        span,
         state,
         steps,
         stop,
         track,
     )
 
-__all__ = ["batches", "context", "data_parallel", "heartbeat", "log", "state", "steps", "stop", "track"]
+__all__ = [
+    "batches",
+    "context",
+    "data_parallel",
+    "heartbeat",
+    "log",
+    "span",
+    "state",
+    "steps",
+    "stop",
+    "track",
+]
 
 
 def __getattr__(name: str) -> Any:

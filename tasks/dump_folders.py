@@ -6,11 +6,12 @@ from pathlib import Path
 from rank_runtime.errors import BadInput
 from rank_runtime.record import dump
 from rank_runtime.record.files import files_under
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 from tasks.config.stool import StoolRequest
 from tasks.launchers.jobs import job_statuses
 from tasks.report.status import has_live_flow
-from tasks.runs import runs_in
+from tasks.runs import add_to_index, known_runs
 
 
 def make_way(request: StoolRequest, confirm: Callable[[str], bool]) -> Path | None:
@@ -24,17 +25,28 @@ def make_way(request: StoolRequest, confirm: Callable[[str], bool]) -> Path | No
         raise BadInput(
             f"{folder} exists. Add dirs_exists_ok=true to go on in it, or override=true to move it aside."
         )
-    _refuse_if_in_use(folder)
+    refuse_if_in_use(folder)
     if not keys.override:
         return None
     if not confirm(f"Move {folder} aside?"):
         raise BadInput(f"override=true was not confirmed, so {folder} stays and nothing was started.")
-    _refuse_if_in_use(folder)
-    return dump.set_aside(folder)
+    refuse_if_in_use(folder)
+    real, runs = folder.resolve(), _runs_below(folder)
+    moved = dump.set_aside(folder)
+    for run in runs:
+        add_to_index(RunFolder(moved.resolve() / run.root.relative_to(real)))
+    return moved
 
 
-def _refuse_if_in_use(folder: Path) -> None:
-    for run in runs_in(folder / dump.RUNS):
+def _runs_below(folder: Path) -> list[RunFolder]:
+    """Those of other names too, such as evaluations that were launched into a subfolder."""
+    return [run for run in known_runs(folder / dump.RUNS) if run.root.is_relative_to(folder.resolve())]
+
+
+def refuse_if_in_use(folder: Path, *, except_by: RunFolder | None = None) -> None:
+    for run in _runs_below(folder):
+        if except_by and (run.root == except_by.root or run.root.parent != except_by.root.parent):
+            continue
         ledger = Ledger(run)
         jobs = job_statuses(run, ledger.unended_allocations()).values()
         if any(not job.is_final for job in jobs) or (has_live_flow(run) and not ledger.run_state().is_final):

@@ -47,8 +47,14 @@ def new_run_folder(run_dir: Path, run_id: str | None = None) -> Iterator[RunFold
     except BaseException:
         shutil.rmtree(run.root, ignore_errors=True)
         raise
+    add_to_index(run)
+
+
+def add_to_index(run: RunFolder) -> None:
     with suppress(OSError):  # The index only saves typing.
         _index().mkdir(parents=True, exist_ok=True)
+        if not (_index() / run.root.name).exists():
+            (_index() / run.root.name).unlink(missing_ok=True)
         (_index() / run.root.name).symlink_to(run.root)
 
 

@@ -12,11 +12,12 @@ from uuid import UUID, uuid5
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State, StateDetails
+from prefect.client.schemas.objects import State, StateDetails, TaskRun, TaskRunResult
 from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 from prefect.task_engine import run_task_sync
+from prefect.utilities.engine import emit_task_run_state_change_event
 
 from rank_runtime.errors import RepriseError
 
@@ -52,12 +53,14 @@ def step_id(name: str) -> UUID:
     return uuid5(UUID(flow_run.id), name)
 
 
-def run_step(name: str, task: Task[..., R], *, after: Iterable[str] = (), **parameters: Any) -> State[R]:
+def run_step(
+    name: str, task: Task[..., R], *, after: Iterable[str] = (), title: str | None = None, **parameters: Any
+) -> State[R]:
     upstream: list[Any] = [
         Completed(data=each, state_details=StateDetails(task_run_id=step_id(each))) for each in after
     ]
     state = run_task_sync(
-        task.with_options(task_run_name=name),
+        task.with_options(task_run_name=lambda: title or name),
         task_run_id=step_id(name),
         parameters=parameters,
         wait_for=upstream,
@@ -65,6 +68,23 @@ def run_step(name: str, task: Task[..., R], *, after: Iterable[str] = (), **para
     )
     assert isinstance(state, State)
     return state
+
+
+def set_step_state(
+    name: str, task: Task[..., Any], state: State[Any], *, title: str, after: Iterable[str]
+) -> None:
+    """For a step that is not running. The server learns of task runs from such events alone."""
+    state.state_details = StateDetails(task_run_id=step_id(name), flow_run_id=UUID(flow_run.id))
+    task_run = TaskRun(
+        id=step_id(name),
+        name=title,
+        flow_run_id=UUID(flow_run.id),
+        task_key=task.task_key,
+        dynamic_key=str(step_id(name)),
+        task_inputs={"wait_for": [TaskRunResult(id=step_id(each)) for each in after]},
+        state=state,
+    )
+    emit_task_run_state_change_event(task_run, None, state)
 
 
 def call_step(name: str, task: Task[..., R], *, after: Iterable[str] = (), **parameters: Any) -> R:

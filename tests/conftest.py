@@ -3,12 +3,14 @@
 import os
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.support import s3 as s3_server
 from tests.support import slurm as slurm_cluster
+from tests.support.network import Network
 
 _FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "WANDB_", "OMP_", "PYTHONDONTWRITE")
 LOOPBACK_ONLY = {
@@ -27,7 +29,7 @@ LOOPBACK_ONLY = {
     "OMPI_MCA_btl": "self,tcp",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-_SERVERS = {"cluster", "s3", "services"}
+_SERVERS = {"cluster", "distant_cluster", "s3", "services"}
 
 
 def pytest_collection_modifyitems(items):
@@ -58,11 +60,10 @@ def isolation(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def cluster():
-    _require(slurm_cluster.why_unavailable())
+@contextmanager
+def _running_slurm(**options):
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # Short, since it holds Unix sockets.
-        cluster = slurm_cluster.Slurm(Path(folder))
+        cluster = slurm_cluster.Slurm(Path(folder), **options)
         try:
             cluster.start()
             yield cluster
@@ -70,10 +71,46 @@ def cluster():
             cluster.stop()
 
 
+@pytest.fixture(scope="session")
+def cluster():
+    _require(slurm_cluster.why_unavailable())
+    with _running_slurm() as cluster:
+        yield cluster
+
+
 @pytest.fixture
 def slurm(cluster):
     yield cluster
     cluster.cancel_all()
+
+
+@pytest.fixture
+def distant_cluster():
+    """Loopback on a node does not lead to the login host."""
+    _require(slurm_cluster.why_unavailable() or (None if shutil.which("ip") else "iproute2 is not installed"))
+    with Network(["login", *slurm_cluster.NODES]) as network, _running_slurm(network=network) as cluster:
+        yield cluster, network.enter("login")
+
+
+@pytest.fixture
+def page(deployed):
+    """Chromium, logged in to the Prefect UI. It can resolve no name."""
+    from playwright.sync_api import sync_playwright
+
+    _require(None if shutil.which("chromium") else "chromium is not installed")
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page(
+            base_url=deployed.url.removesuffix("/api"), viewport={"width": 1400, "height": 1000}
+        )
+        page.set_default_timeout(120_000)
+        page.goto("/")
+        page.locator("input[type=password]").fill(deployed.password)
+        page.keyboard.press("Enter")
+        page.wait_for_url("**/dashboard**")
+        yield page
+        browser.close()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from flows.cli import inspecting, launching, serving, verifying
+from flows.cli import inspecting, launching, serving, setting_up, verifying
 from flows.cli.output import Output
 from rank_runtime.errors import BadInput, RepriseError
 
@@ -23,6 +23,7 @@ _COMMANDS: tuple[Callable[..., int], ...] = (
     *(launching.run, launching.stool, launching.launch),
     *(inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
     *(verifying.rerun, verifying.compare, verifying.history, inspecting.sync, serving.up, serving.down),
+    *(setting_up.init, setting_up.doctor),
 )
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)

@@ -14,6 +14,7 @@ from tasks.config.site import Site
 from tasks.launchers import batch_script
 from tasks.launchers.arrays import array_dependency, in_arrays, largest_array, reducer_dependency
 from tasks.plan import Plan, draft_plan
+from tasks.report.values import value_at
 
 
 def show_dry_run(request: Request, output: Output) -> None:
@@ -67,21 +68,11 @@ def _batch_scripts(plan: Plan, site: Site) -> list[str]:
 
 
 def _show_differences(configs: Configs, output: Output) -> None:
-    paths = dict.fromkeys(
-        tuple(change["path"]) for changes in (configs.changes or {}).values() for change in changes
-    )
+    paths = configs.varying_paths()
 
     def row(index: int) -> list[Any]:
-        return [index, *(_value_at(configs.of(index), path) for path in paths)]
+        return [index, *(value_at(configs.of(index), path) for path in paths)]
 
     columns = ["element", *(".".join(map(str, path)) for path in paths)]
     output.console.print(table(columns, map(row, configs.indices)), soft_wrap=False)
     output.say("")
-
-
-def _value_at(node: Any, path: tuple[Any, ...]) -> str:
-    for key in path:
-        if not isinstance(node, dict) or key not in node:
-            return "-"
-        node = node[key]
-    return str(node)

@@ -19,6 +19,7 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     """
     from flows.cli.tables import elements_table
     from tasks.report import status as report
+    from tasks.report.timing import describe_time
     from tasks.runs import find_run, look_up_run
 
     output = Output(as_json)
@@ -38,6 +39,10 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     output.say(f"Run {run_id} of {summary['job_path']}: {summary['state']}\nFolder: {summary['run_dir']}")
     output.say(f"Record: {summary['record'] or 'local only'}")
     output.console.print(elements_table(summary), soft_wrap=False)
+    if summary["time"]:
+        output.say(describe_time(summary["time"]))
+    if summary["wandb"]:
+        output.say(f"W&B: {summary['wandb']}")
     if summary.get("verdict"):
         output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
     for job in summary["jobs"]:

@@ -1,6 +1,7 @@
 """The commands that start or continue a run."""
 
 import os
+import re
 import time
 from typing import Annotated
 
@@ -53,6 +54,8 @@ def run(
     overrides = list(arguments)
     if config is None and not overrides:
         raise BadInput("Name a config file, as in `reprise run train.yaml`.")
+    for tag in (tag for tag in tags or () if re.match(r"[+~]*\w+(\.\w+)+=", tag)):
+        raise BadInput(f"--tags has taken {tag} for a tag. Put overrides before --tags.")
     request = Request(
         config or overrides.pop(0),
         overrides,
@@ -130,7 +133,8 @@ def launch(
     from tasks.config.experiments import DEFAULT_FILE, ExperimentRequest
     from tasks.config.sweeps import parse_subset
 
-    task_id = None if is_called_by_a_rank(_TASK_ID) else os.environ.get(_TASK_ID)
+    world = find_world()
+    task_id = os.environ.get(_TASK_ID) if world or not is_called_by_a_rank(_TASK_ID) else None
     request = ExperimentRequest(
         DEFAULT_FILE,
         config or [],
@@ -138,7 +142,7 @@ def launch(
         config_files=config_files or [],
         array=array,
         subset=parse_subset(subset or []),
-        world=find_world() or (World(key=f"alone-{os.getpid()}") if task_id else None),
+        world=world or (World(key=f"alone-{os.getpid()}") if task_id else None),
         entry=entry,
         job_type=job_type,
     )
@@ -167,6 +171,7 @@ def resume(
     from rank_runtime.record.ledger import Ledger
     from rank_runtime.record.presence import local_process
     from tasks import control
+    from tasks.dump_folders import refuse_if_in_use
     from tasks.runs import find_run, look_up_run
 
     output, began = Output(as_json), time.time()
@@ -182,6 +187,8 @@ def resume(
         from flows.cli.starting import resume_as_rank
 
         return resume_as_rank(folder, overrides, output)
+    if folder.dump.is_symlink():
+        refuse_if_in_use(folder.dump.resolve(), except_by=folder)
     ledger = Ledger(folder)
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_presences()))

@@ -7,9 +7,11 @@ from typing import Any
 from rich.table import Column, Table
 from rich.text import Text
 
+from tasks.report.values import describe_metrics
+
 _STYLE = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
 _MOST_ROWS = 20
-_BAR_WIDTH = 20
+_BAR_WIDTH = 16
 
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -37,19 +39,20 @@ def elements_table(summary: dict[str, Any]) -> Table:
         rows = sorted(rows, key=lambda row: (row["state"] != "failed", row["state"] != "running"))[
             :_MOST_ROWS
         ]
-    result = table(
-        ["element", "state", "attempts", "job", "progress"],
-        (
-            [
-                "reducer" if row["index"] is None else row["index"],
-                row["state"],
-                row["attempts"],
-                row["job_id"],
-                _progress(row),
-            ]
-            for row in [*rows, *filter(None, [summary["reducer"]])]
-        ),
-    )
+    cells = [
+        {
+            "element": "reducer" if row["index"] is None else row["index"],
+            "values": row["label"],
+            "state": row["state"],
+            "attempts": row["attempts"],
+            "job": row["job_id"],
+            "progress": _progress(row),
+            "metrics": describe_metrics(row["metrics"]),
+        }
+        for row in [*rows, *filter(None, [summary["reducer"]])]
+    ]
+    columns = [name for name in cells[0] if any(row[name] not in (None, "") for row in cells)]
+    result = table(columns, ([row[name] for name in columns] for row in cells))
     if is_cut:
         result.caption = "In all: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     return result

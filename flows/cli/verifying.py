@@ -125,6 +125,7 @@ def history(
         "state": "state",
         "rerun of": "rerun_of",
         "verdict": "verdict",
+        "command": "cmd",
     }
     if not entries:
         output.say(f"There are no runs{f' of {job_path}' if job_path else ''} yet.")

@@ -21,6 +21,7 @@ from rank_runtime.record.presence import record_process
 from tasks import control
 from tasks.launchers.arrays import plain_dispatcher
 from tasks.report.status import describe_failure, exit_code, has_live_flow, status, summarize
+from tasks.report.timing import describe_time
 from tasks.verdict.verdict import Answer, Verdict, describe, exit_code_of
 
 _TICK_S = 0.1
@@ -152,6 +153,7 @@ def _conclude(ledger: Ledger, output: Output) -> int:
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:
         _show_what_the_reducer_said(ledger, output)
+    output.say(describe_time(summary["time"]))
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
     output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
     if run.facts.record:
@@ -159,8 +161,12 @@ def _conclude(ledger: Ledger, output: Output) -> int:
             f"Record: {run.facts.record}"
             + (" (incomplete; see `reprise sync`)" if summary["unsynced"] else "")
         )
+    if summary["wandb"]:
+        output.say(f"W&B: {summary['wandb']}")
     if state is not State.SUCCEEDED:
         output.say(f"{again} goes on from where it stands.")
+    elif not run.facts.rerun and not run.facts.is_live:
+        output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
         return _conclude_rerun(ledger, summary, output)
     output.result(summary)

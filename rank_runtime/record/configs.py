@@ -46,6 +46,15 @@ class Configs:
                 del node[key]
         return config
 
+    def shared_tags(self) -> list[str]:
+        changes = (change for each in (self.changes or {}).values() for change in each)
+        of_others = [set(change["value"]) for change in changes if change["path"] == ["job", "tags"]]
+        return [tag for tag in self.first["job"]["tags"] if all(tag in tags for tags in of_others)]
+
+    def varying_paths(self) -> list[tuple[Any, ...]]:
+        of_each = (self.changes or {}).values()
+        return list(dict.fromkeys(tuple(change["path"]) for changes in of_each for change in changes))
+
     def mapped(self, change: Callable[[Config], Config]) -> Self:
         if self.changes is None:
             return type(self)(change(self.first))

@@ -130,7 +130,6 @@ class RunFolder:
         self.flow_log = self.logs / "flow.log"
         self.all_checkpoints = root / "checkpoints"
         self.results = root / "results"
-        self.telemetry = root / "telemetry"
         self.receipts = root / "receipts"
         self.presence = root / "presence"
         self.private = root / "private"
@@ -217,8 +216,14 @@ class RunFolder:
     def code_of(self, element: int) -> Path:
         return Path(self.facts.live_root) if self.facts.is_live else self.work(element)
 
+    def telemetry(self, element: int) -> Path:
+        return self.root / "telemetry" / ("" if element == 0 else _element_folder(element))
+
     def wandb(self, element: int) -> Path:
         return self.root / "wandb" / _element_folder(element)
+
+    def wandb_url(self, element: int) -> Path:
+        return self.wandb(element) / "url"
 
     def metrics(self, element: int, rank: int) -> Path:
         return self.root / "metrics" / _element_folder(element) / f"rank-{rank:06}.jsonl"

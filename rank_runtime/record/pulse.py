@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-_SIZE = 256
+_SIZE = 512
 
 
 @dataclass
@@ -17,6 +17,15 @@ class Pulse:
     num_steps: int | None = None
     num_collectives: int = 0
     signal: int | None = None
+    first_step: int = 0
+    work_began_at: float | None = None
+    loop_began_at: float | None = None
+    step_began_at: float | None = None
+    checkpoint_s: float = 0
+    """How long the loop has stalled for checkpoints."""
+    num_looks: int = 0
+    num_looks_behind: int = 0
+    """How often another rank had entered a collective that this one had not."""
 
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode().ljust(_SIZE)

@@ -100,6 +100,11 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     return match[1]
 
 
+def try_out(script: Path, env: Mapping[str, str]) -> None:
+    """Raises what `submit` would, and queues nothing."""
+    run_slurm("sbatch", "--test-only", str(script), env=env)
+
+
 def _squeue(selection: str, timeout_s: float) -> list[JobStatus]:
     fields = ["ArrayJobID", "ArrayTaskID", "State", "Reason", "RestartCnt", "TimeLeft", "PreemptTime", "Name"]
     layout = "--Format=" + ",".join(f"{field}:0|" for field in fields)
@@ -164,8 +169,11 @@ def node_addresses(*selection: str) -> dict[str, str]:
     return {words[0]: words[1] for line in output.splitlines() if len(words := line.split()) == 2}
 
 
+def settings() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= *(.*)$", run_slurm("scontrol", "show", "config"), re.MULTILINE))
+
+
 def largest_array() -> int:
-    limits = re.findall(
-        r"(?:MaxArraySize *= *|max_array_tasks=)(\d+)", run_slurm("scontrol", "show", "config")
-    )
-    return min(map(int, limits), default=DEFAULT_LARGEST_ARRAY)
+    found = settings()
+    limits = re.findall(r"max_array_tasks=(\d+)", found.get("SchedulerParameters", ""))
+    return min(map(int, [found.get("MaxArraySize", DEFAULT_LARGEST_ARRAY), *limits]))

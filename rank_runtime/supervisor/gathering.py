@@ -55,7 +55,10 @@ class Gathering(Site):
     def __init__(self, world: World, contact: Path) -> None:
         self._world, self._contact = world, contact
         self._address, self._token = _address_for(world), secrets.token_hex(16)
-        self._listener = socket.create_server((self._address, 0), backlog=4096)
+        # On many hosts their own name stands for loopback.
+        self._listener = socket.create_server(
+            (LOOPBACK if world.local_size == world.size else "", 0), backlog=4096
+        )
         self._waiting: dict[int, socket.socket] = {}
         self._changed = threading.Condition()
         threading.Thread(target=self._keep_accepting, name="gathering", daemon=True).start()

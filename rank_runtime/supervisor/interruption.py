@@ -14,6 +14,7 @@ _KEPT_FOR_REQUEUE_S = 5
 class Interruption:
     def __init__(self, is_cancelled: Callable[[], bool], lead_s: float) -> None:
         self.signal: int | None = None
+        self.first_signal: int | None = None
         self.is_terminated = False
         """The supervisor itself was told to end."""
         self._is_cancelled = is_cancelled
@@ -30,6 +31,7 @@ class Interruption:
             signal.signal(number, handle)
 
     def receive(self, number: int) -> None:
+        self.first_signal = self.first_signal or number
         if self.signal not in signals.ENDING:
             self.signal = number
         self._deadline = min(self._deadline, time.monotonic() + self._time_to_save_s)
@@ -45,4 +47,4 @@ class Interruption:
         return time.monotonic() > self._deadline
 
     def clear(self) -> None:
-        self.signal, self._deadline = None, math.inf
+        self.signal, self.first_signal, self._deadline = None, None, math.inf

@@ -51,7 +51,8 @@ def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
 def resume_point(run: RunFolder, element: int, script: Script) -> str:
     saved = _saved_files(run, element, script)
     if script.signal and not saved:
-        saved = [*contents.outputs(run, element), *dump.files(run)]
+        written = [*contents.outputs(run, element), *dump.files(run)]
+        saved = [path for path in written if path.suffix not in (".log", ".jsonl")]
     with suppress(FileNotFoundError, ValueError):
         return f"script-{max(path.stat().st_mtime_ns for path in saved)}"
     return ""

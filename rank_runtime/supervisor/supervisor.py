@@ -1,5 +1,6 @@
 """Claim an element, run it, record the outcome, claim the next."""
 
+import signal
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -130,6 +131,8 @@ class Supervisor:
         )
         if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
             ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
+        if is_script and cause is Cause.REQUEUE and self._interruption.first_signal == signal.SIGUSR2:
+            cause = Cause.TIME_LIMIT  # Such requeues must not go on for ever without progress.
         outcome = close_claim(ledger, claim, ending, cause, failure)
         if self._shape.mpi:  # MPI starts only once in a step.
             self._close_slots()

@@ -54,7 +54,8 @@ def find_world(env: Mapping[str, str] = os.environ) -> World | None:
 
 
 def _is_a_shell_on_a_node(env: Mapping[str, str], size: int) -> bool:
-    return "SLURM_PTY_PORT" in env or (size == 1 and env.get("SLURM_TASK_PID") != str(os.getpid()))
+    is_typed = "SLURM_PTY_PORT" in env and psutil.Process().terminal() is not None
+    return is_typed or (size == 1 and env.get("SLURM_TASK_PID") != str(os.getpid()))
 
 
 def is_called_by_a_rank(variable: str) -> bool:

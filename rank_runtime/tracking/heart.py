@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ class Heart:
     def __init__(self, path: Path | None) -> None:
         self.pulse = Pulse(pid=os.getpid())
         self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._count: Callable[[], int] | None = None
         self.write()
 
     def beat(self, *, is_watched: bool = True) -> None:
@@ -28,13 +30,21 @@ class Heart:
     def count_collectives(self, group: object) -> None:
         """In a stall, the rank that has entered the fewest is the one that the others wait for."""
         # Torch has no public name for this. Without it, a stall is placed by step alone.
-        count = getattr(group, "_get_sequence_number_for_group", None)
+        self._count = getattr(group, "_get_sequence_number_for_group", None)
 
         def keep_counting() -> None:
-            with suppress(RuntimeError):
-                while count:
-                    self.pulse.num_collectives = count()
-                    self.write()
-                    time.sleep(0.5)
+            while self._count:
+                self.pulse.num_collectives = self.num_collectives()
+                self.write()
+                time.sleep(0.5)
 
         threading.Thread(target=keep_counting, name="reprise-heart", daemon=True).start()
+
+    def num_collectives(self) -> int:
+        with suppress(RuntimeError):
+            return self._count() if self._count else 0
+        return 0
+
+    def note_lead(self, mine: int, furthest: int) -> None:
+        self.pulse.num_looks += 1
+        self.pulse.num_looks_behind += mine < furthest

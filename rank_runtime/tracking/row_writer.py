@@ -37,7 +37,7 @@ class RowWriter:
         self._rewrite(lambda rows: filter(stays, rows))
 
     def add(self, row: Row) -> None:
-        """Its values may be tensors, which are read later."""
+        """Its values may be tensors or functions, which are read later."""
         self._waiting.append(row)
 
     def flush(self) -> None:
@@ -82,5 +82,7 @@ def _plain(value: Any) -> Any:
         return {name: _plain(each) for name, each in value.items()}
     if isinstance(value, torch.Tensor):
         value = value.item()
+    elif callable(value):
+        value = value()
     # JSON has no spelling for these; float() reads the words back.
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

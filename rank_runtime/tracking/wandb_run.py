@@ -119,7 +119,7 @@ class WandbRun:
         folder = self._folder.wandb(self._element)
         write_atomically(folder / f"wandb-run-{job_id or 'local'}", self._run.id)
         if not self._run.offline and self._run.url:
-            write_atomically(folder / "url", self._run.url)
+            write_atomically(self._folder.wandb_url(self._element), self._run.url)
 
     def add(self, rows: list[Row]) -> None:
         with self._lock:

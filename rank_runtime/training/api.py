@@ -1,12 +1,14 @@
 """The functions behind `rt`. They also work under plain `python` and `torchrun`, where nothing is saved."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rank_runtime.tracking import telemetry
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.context import Context
 from rank_runtime.training.rank import current_rank
@@ -31,7 +33,8 @@ def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataPara
         "find_unused_parameters": True,
         "device_ids": [device] if device.type == "cuda" else None,
     }
-    return DistributedDataParallel(model, **fixed | options)
+    with telemetry.span("model_initialization"):
+        return DistributedDataParallel(model, **fixed | options)
 
 
 def track(**objects: Any) -> None:
@@ -59,7 +62,8 @@ def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]
     the batches, and the random augmentation, that an unbroken one would have had.
     """
     rank = current_rank()
-    return rank.new_loop().over_batches(Epochs(loader, epochs, rank.context.rank))
+    with telemetry.span("data_loader_initialization"):
+        return rank.new_loop().over_batches(Epochs(loader, epochs, rank.context.rank))
 
 
 def log(values: dict[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
@@ -85,3 +89,8 @@ def stop() -> None:
 def heartbeat() -> None:
     """Show that a long piece of work, such as an evaluation, has not stalled."""
     current_rank().heart.beat()
+
+
+def span(name: str, /, **metrics: Any) -> AbstractContextManager[object]:
+    """Time a block, as in `with rt.span("validation_loop"):`. It does nothing unless telemetry is on."""
+    return telemetry.span(name, **metrics)

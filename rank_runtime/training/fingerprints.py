@@ -1,6 +1,7 @@
 """The evidence from which a rerun is judged, beside the logged values."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,23 @@ def tensor_fingerprints(tracked: Tracked) -> dict[str, dict[str, Any]]:
                 else part.to(torch.complex64 if part.is_complex() else torch.float32)
             )
             norm = torch.linalg.vector_norm(real.abs() if real.is_complex() else real, dtype=torch.float64)
-            found[name] = {"digest": tensor_digest(part), "norm": norm.item()}
+            found[name] = {
+                "digest": tensor_digest(part) if part.is_cpu else _digest_later(part),
+                "norm": norm,
+            }
     return found
+
+
+def _digest_later(tensor: torch.Tensor) -> Callable[[], str]:
+    """The copy is queued behind the step's kernels, and only the thread that writes the rows waits for it."""
+    copy, has_arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    has_arrived.record()
+
+    def digest() -> str:
+        has_arrived.synchronize()
+        return tensor_digest(copy)
+
+    return digest
 
 
 def wants_tensors(num_steps_done: int, every_steps: int) -> bool:

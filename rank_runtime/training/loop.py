@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rank_runtime.tracking import model_spans, telemetry
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.exchange import Exchange
@@ -42,14 +43,16 @@ class Loop:
     def over_steps(self, num_steps: int) -> Iterator[int]:
         with self._running(num_steps):
             while self._cross_boundary(is_last=self.step >= num_steps):
-                yield self.step
+                with telemetry.span("iteration", step=self.step):
+                    yield self.step
                 self.step += 1
 
     def over_batches(self, epochs: Epochs[T]) -> Iterator[tuple[int, int, T]]:
         with self._running(epochs.num_steps), epochs.resumed(self._position):
-            while self._cross_boundary(is_last=epochs.are_over()):
+            while self._cross_boundary(is_last=_load_next(epochs)):
                 epoch, batch = epochs.take()
-                yield epoch, self.step, batch
+                with telemetry.span("iteration", step=self.step):
+                    yield epoch, self.step, batch
                 self.step += 1
 
     def stop(self) -> None:
@@ -67,11 +70,13 @@ class Loop:
         self._first_step = self.step
         if rank.evidence:
             rank.evidence.loop_begins_at(self.step)
-        rank.heart.pulse.num_steps = num_steps
+        pulse = rank.heart.pulse
+        pulse.num_steps, pulse.first_step, pulse.loop_began_at = num_steps, self.step, time.time()
         self._saved_at_time = time.monotonic()
-        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step)
+        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step, rank.heart)
         try:
-            yield
+            with telemetry.span("training_loop"), model_spans.timing(rank.tracked.objects()):
+                yield
             if rank.rerun and rank.rerun.is_partial:
                 raise EndOfWindow
         finally:
@@ -86,7 +91,7 @@ class Loop:
     def _cross_boundary(self, *, is_last: bool) -> bool:
         """Returns whether another step follows."""
         assert self._meetings is not None
-        self._rank.heart.pulse.step = self.step
+        self._rank.heart.pulse.step, self._rank.heart.pulse.step_began_at = self.step, time.time()
         self._rank.heart.beat()
         is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
@@ -98,10 +103,9 @@ class Loop:
                 evidence.after_step(self.step - 1, is_last=has_ended)
             evidence.before_step(self.step)
         if has_ended or is_periodic or wants_save:
-            self._save()
-        if has_ended or is_signalled:
-            self._wait_for_save()
+            self._save(waits=has_ended or is_signalled)
         if is_signalled and not has_ended:
+            telemetry.event("interruption", step=self.step)
             raise Interrupted
         return not has_ended
 
@@ -127,16 +131,20 @@ class Loop:
         if called and self._leave_at is None:
             self._leave_at = self.step if len(called) == len(stops) else max(self.step, min(called) + 2)
 
-    def _save(self) -> None:
-        self._saved_at_time = (
-            math.inf
-        )  # Or the ranks would book the next save while this one is being copied.
+    def _save(self, *, waits: bool) -> None:
+        # Or the ranks would book the next save while this one is being copied.
+        began, self._saved_at_time = time.monotonic(), math.inf
         if self._checkpoints:
             self._checkpoints.save(
                 {"step": self.step, "position": self._position, "leave_at": self._leave_at}
             )
+            if waits:
+                self._checkpoints.wait()
+            self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
 
-    def _wait_for_save(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.wait()
+
+def _load_next(epochs: Epochs[Any]) -> bool:
+    """Returns whether there was none."""
+    with telemetry.span("data_loading"):
+        return epochs.are_over()

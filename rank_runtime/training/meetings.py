@@ -7,13 +7,17 @@ holds at its next boundary for as long as it takes to find the furthest one, and
 import threading
 from collections.abc import Callable
 
+from rank_runtime.tracking.heart import Heart
 from rank_runtime.training.exchange import Exchange
 
 _ASK_EVERY_S = 0.25
 
 
 class Meetings:
-    def __init__(self, exchange: Exchange, wants_one: Callable[[], bool], first_boundary: int) -> None:
+    def __init__(
+        self, exchange: Exchange, wants_one: Callable[[], bool], first_boundary: int, heart: Heart
+    ) -> None:
+        self._heart = heart
         self._exchange = exchange
         self._wants_one = wants_one
         self._next_boundary = first_boundary
@@ -56,9 +60,12 @@ class Meetings:
         try:
             while True:
                 is_leaving = self._is_leaving.wait(_ASK_EVERY_S)
-                wanted, anyone_leaves = self._exchange.largest(
-                    self._is_requested or self._wants_one(), is_leaving
+                # The ranks ask at the same moments, which also shows whom the others are waiting for.
+                mine = self._heart.num_collectives()
+                wanted, anyone_leaves, furthest = self._exchange.largest(
+                    self._is_requested or self._wants_one(), is_leaving, mine
                 )
+                self._heart.note_lead(mine, furthest)
                 if anyone_leaves:
                     return
                 if wanted:

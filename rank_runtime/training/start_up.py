@@ -1,6 +1,8 @@
 """The life of a rank, from the process group to the tear-down."""
 
 import os
+import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -15,6 +17,7 @@ from rank_runtime.record.files import digest_of, from_yaml, write_yaml
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.splits import for_rank
 from rank_runtime.record.store import JobStore
+from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.cluster_env import describe_rank
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.uploader import uploading
@@ -51,6 +54,22 @@ class Life:
         )
 
     def live(self) -> None:
+        home, place, options = self._home, self._place, self._job.telemetry
+        if not options.enabled:
+            self._live()
+            return
+        telemetry_backends.turn_on(options.backends, home.run, home.element, place.rank)
+        with telemetry.span(
+            "main_function",
+            rank=place.rank,
+            world_size=place.world_size,
+            node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+            timezone=telemetry_backends.time_zone(),
+            checkpoint_strategy="async",
+        ):
+            self._live()
+
+    def _live(self) -> None:
         home, rank = self._home, self._place.rank
         process_group.point_gloo_at_the_peers()
         work = (
@@ -70,6 +89,8 @@ class Life:
             seed_everything(self._job.seed)
             if self._job.deterministic:
                 make_deterministic()
+            self._heart.pulse.work_began_at = time.time()
+            self._heart.write()
             self._call(work)
         if dist.is_initialized() and not self._interruption.signal:
             dist.destroy_process_group()
@@ -118,7 +139,8 @@ class Life:
     def _join(self) -> Rank:
         home, job, place = self._home, self._job, self._place
         if not dist.is_initialized():
-            process_group.join(place, self._device, self._rendezvous(), self._timeout())
+            with telemetry.span("distributed_code_initialization"):
+                process_group.join(place, self._device, self._rendezvous(), self._timeout())
         exchange = (
             Exchange.on_new_group()
             if dist.get_backend() != process_group.backend_for(self._device)

@@ -24,7 +24,7 @@ class ExperimentRequest(Request):
     entry: str = DEFAULT_ENTRY
     job_type: str | None = None
     task_id: int | None = None
-    """Within an array of the user's own."""
+    """In an array of the user's own that has no sweep file."""
 
     @property
     def default_name(self) -> str:
@@ -48,7 +48,7 @@ class ExperimentRequest(Request):
             raise BadInput(
                 f"SLURM_ARRAY_TASK_ID={task_id}: task ids count from 1. Use --array=1-{len(elements)}."
             )
-        return replace(self, task_id=task_id, subset=[elements[task_id - 1]])
+        return replace(self, subset=[elements[task_id - 1]])
 
     def read(self, locate: Callable[[str], Path]) -> Layers:
         path = locate(self.config)

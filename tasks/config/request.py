@@ -135,7 +135,7 @@ def read_configs(
     if alike and not request.subset:
         return Configs(alike), list(warnings.values())
     configs = Configs.of_each(
-        (index, alike or config_of(index)) for index in sorted(request.subset) or range(size)
+        (index, alike or config_of(index)) for index in sorted(set(request.subset)) or range(size)
     )
     _check_variation(configs)
     return configs, list(warnings.values())

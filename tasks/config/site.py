@@ -85,6 +85,7 @@ class Site:
                 "mode": mode,
                 "environment": environment and str(absolute(environment, project_dir)),
             },
+            "telemetry": _telemetry_from({**os.environ, **job.env}),
             "store": {"credentials": credentials},
         }
         return Job.model_validate(merged(job.model_dump(), settled))
@@ -96,13 +97,9 @@ class Site:
             return "cpu"
         if mode == "local":
             return "cuda" if self._num_gpus else "cpu"
-        if job.scheduler.launcher == "bash":
-            return (
-                "cuda"
-                if any(name.startswith(("SLURM_JOB_GPUS", "SLURM_GPUS")) for name in os.environ)
-                else "cpu"
-            )
         partition = self.partition(job.scheduler.slurm)
+        if job.scheduler.launcher == "bash":
+            partition = self.partitions.get(os.environ.get("SLURM_JOB_PARTITION", ""))
         return (
             "cuda" if partition and partition.has_gpus and job.scheduler.slurm.gpus_per_node != 0 else "cpu"
         )
@@ -150,6 +147,15 @@ class Site:
                 f"job.scheduler.slurm.time is {minutes * 60} s, and signal_lead_s={slurm.signal_lead_s} would "
                 "interrupt the job as it starts. Raise the time, or lower job.scheduler.slurm.signal_lead_s."
             )
+
+
+def _telemetry_from(env: Mapping[str, str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if switch := env.get("ENABLE_TELEMETRY"):
+        settings["enabled"] = switch.strip().lower() in ("true", "1", "yes", "on")
+    if names := env.get("TELEMETRY_BACKENDS"):
+        settings["backends"] = names.lower().replace(",", " ").split()
+    return settings
 
 
 @cache

@@ -87,4 +87,4 @@ def parse_subset(texts: Sequence[str]) -> list[int]:
     words = [word for text in texts for word in text.replace(",", " ").split()]
     if not all(word.isdecimal() for word in words) or (texts and not words):
         raise BadInput(f"--subset {' '.join(texts)}: list elements by their numbers from 0, as in 0,3.")
-    return sorted(set(map(int, words)))
+    return list(map(int, words))

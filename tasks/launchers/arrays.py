@@ -79,7 +79,7 @@ class ArrayDispatcher(Dispatcher):
 
     def _submit_reducer(self) -> None:
         ledger = self.ledger
-        if ledger.allocation(ledger.next_allocation - 1).for_reducer or not (live := self._live_arrays()):
+        if not (live := self._live_arrays()) or ledger.allocation(ledger.next_allocation - 1).for_reducer:
             return
         ends = (ledger.get(Ended, each.number) for each in ledger.all(Allocation) if each.submission in live)
         patched = {
@@ -108,7 +108,11 @@ class ArrayDispatcher(Dispatcher):
 
     def _after_rejection(self, allocation: Allocation, error: RepriseError) -> None:
         super()._after_rejection(allocation, error)
-        if QUEUE_IS_FULL.search(str(error)) and len(allocation.elements or ()) > 1:
+        if (
+            QUEUE_IS_FULL.search(str(error))
+            and len(allocation.elements or ()) > 1
+            and not self._live_arrays()
+        ):
             # The site's limit may be smaller than one array.
             self._largest, self._no_submits_before = len(allocation.elements or ()) // 2, 0
 

@@ -98,36 +98,49 @@ def _resources(shape: Scheduler, device_type: str, partition: Partition | None) 
     }
 
 
-def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partition | None) -> str:
-    for_reducer = allocation.for_reducer
+def request(job: Job, partition: Partition | None, *, for_reducer: bool) -> dict[str, object]:
+    """The options that say what a job needs."""
     shape = job.shape(for_reducer=for_reducer)
-    slurm, extra = shape.slurm, _extra_options(shape.slurm)
-    throttle = f"%{shape.max_parallel}" if shape.max_parallel else ""
-    log = str(run.allocation_log(allocation.number, "\0" if allocation.elements else None))
-    options = {
-        "job-name": job_name(run, job.run_name, allocation.number),
-        "array": allocation.elements and f"0-{len(allocation.elements) - 1}{throttle}",
+    return {
         "nodes": shape.num_nodes,
         "ntasks-per-node": shape.ranks_per_node,
         **_resources(shape, job.device_for(for_reducer=for_reducer), partition),
-        **{name: getattr(slurm, name) for name in ("partition", "account", "qos", "constraint", "exclude")},
-        "signal": f"USR2@{slurm.signal_lead_s}",
-        "requeue": True,
+        **{
+            name: getattr(shape.slurm, name)
+            for name in ("partition", "account", "qos", "constraint", "exclude")
+        },
         "export": "ALL",
+        **_extra_options(shape.slurm),
+    }
+
+
+def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partition | None) -> str:
+    shape = job.shape(for_reducer=allocation.for_reducer)
+    needs = request(job, partition, for_reducer=allocation.for_reducer)
+    throttle = f"%{shape.max_parallel}" if shape.max_parallel else ""
+    log = str(run.allocation_log(allocation.number, "\0" if allocation.elements else None))
+    dependencies = [str(each) for each in (allocation.dependency, needs.get("dependency")) if each]
+    options = {
+        "job-name": job_name(run, job.run_name, allocation.number),
+        "array": allocation.elements and f"0-{len(allocation.elements) - 1}{throttle}",
+        "signal": f"USR2@{shape.slurm.signal_lead_s}",
+        "requeue": True,
         "chdir": run.root,
         "output": log.replace("%", "%%").replace("\0", "%a"),
         "open-mode": "append",
         "kill-on-invalid-dep": allocation.dependency and "yes",
-        **extra,
-        "dependency": ",".join(str(each) for each in (allocation.dependency, extra.get("dependency")) if each)
-        or None,
+        **needs,
+        "dependency": ",".join(dependencies) or None,
     }
-    command = supervisor_command(run, job.scheduler.launcher, allocation)
-    directives = [
+    setup = ["set -e", *shape.slurm.setup] if shape.slurm.setup else []
+    return assemble(options, setup, supervisor_command(run, job.scheduler.launcher, allocation))
+
+
+def assemble(options: Mapping[str, object], lines: list[str], command: list[str]) -> str:
+    directives = (
         _directive(name, value) for name, value in options.items() if value is not None and value is not False
-    ]
-    setup = ["set -e", *slurm.setup] if slurm.setup else []
-    return "\n".join(["#!/bin/bash", *directives, "", *setup, f"exec {shlex.join(command)}", ""])
+    )
+    return "\n".join(["#!/bin/bash", *directives, "", *lines, f"exec {shlex.join(command)}", ""])
 
 
 def _directive(name: str, value: object) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,12 @@ from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import write_atomically, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
-from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError
-from rank_runtime.slurm.network import LOOPBACK, address_facing
+from rank_runtime.slurm.network import LOOPBACK
 from tasks.launchers.dask_worker import DASK_SETTINGS, worker_name
 from tasks.launchers.launchers import SlurmLauncher
-from tasks.launchers.relay import url_for_nodes
+from tasks.launchers.relay import address_facing_nodes, url_for_nodes
 from tasks.report.elements import allocation_on_worker
-
-_NUM_NODES_TO_TRY = 8
 
 
 class AllocationJob(SLURMJob):  # type: ignore[misc]
@@ -101,15 +98,9 @@ async def _brought_to_its_spec(cluster: SLURMCluster) -> None:
     await cluster
 
 
-def _address_facing_nodes() -> str:
-    with suppress(SlurmError):
-        return address_facing(list(dict.fromkeys(commands.node_addresses().values()))[:_NUM_NODES_TO_TRY])
-    return LOOPBACK
-
-
 @contextmanager
 def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
-    host = _address_facing_nodes()
+    host = address_facing_nodes()
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(DASK_SETTINGS))

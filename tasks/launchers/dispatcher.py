@@ -13,7 +13,7 @@ from rank_runtime.record.entries import Allocation, Cancel, Ended, Halt, Resume,
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, leave_note
 from rank_runtime.record.schema import Job
-from rank_runtime.slurm.commands import SlurmError, SlurmSilent
+from rank_runtime.slurm.commands import JobStatus, SlurmError, SlurmSilent
 from tasks.launchers.jobs import stop_jobs
 from tasks.launchers.launchers import Launcher
 from tasks.launchers.reaper import reap
@@ -30,6 +30,9 @@ class Dispatcher:
 
     def __init__(self, run: RunFolder, launcher: Launcher, *, for_reducer: bool) -> None:
         self.ledger = Ledger(run)
+        self.refreshed_at = time.time()
+        self.jobs: dict[int, JobStatus] = {}
+        """As of the last poll."""
         self._launcher = launcher
         self._for_reducer = for_reducer
         self._last_poll = self._last_news = self._no_submits_before = 0.0
@@ -42,7 +45,7 @@ class Dispatcher:
         """Yields a few times a second, until the elements are over and their jobs have left the queue."""
         last_busy = time.monotonic()
         while True:
-            began = time.monotonic()
+            began, self.refreshed_at = time.monotonic(), time.time()
             if self.ledger.refresh():
                 self._last_news = began
             if self._is_time_to_poll():
@@ -77,7 +80,7 @@ class Dispatcher:
     def _poll(self) -> None:
         ledger = self.ledger
         try:
-            jobs = reap(ledger)
+            jobs = self.jobs = reap(ledger)
             queued = {number for number, job in jobs.items() if job.state == "PENDING"}
             for each in self._needless(
                 [each for each in ledger.working_allocations() if each.number in queued]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import redirect_stdout
 
 from rank_runtime.record.entries import Allocation, Ended, Submitted
@@ -10,11 +11,19 @@ from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.presence import announce
 from rank_runtime.supervisor.sites import Site
 from rank_runtime.supervisor.supervisor import Supervisor
-from tasks.publish import publish, store_may_fail
+from tasks.launchers.reaper import reap
+from tasks.publish import open_record, publish, store_may_fail
 
 
 def carry_out(run: RunFolder, site: Site) -> None:
     ledger = Ledger(run)
+    while ledger.open_claims() and reap(
+        ledger
+    ):  # A supervisor that died on another host takes a while to show it.
+        time.sleep(1)
+    if run.facts.record:
+        with store_may_fail(run):
+            open_record(run)
     for for_reducer in (False, True):
         if ledger.tally(for_reducer=for_reducer)[State.PENDING] and (
             ledger.array_has_succeeded or not for_reducer

@@ -34,6 +34,7 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
     should_be_listed = {each.number for each in allocations if _should_be_listed(ledger, each)}
     jobs = job_statuses(ledger.run, allocations)
     ledger.refresh()
+    listed = {ledger.allocation(number).submission for number in jobs}
     for allocation in allocations:
         number = allocation.number
         job = jobs.get(number)
@@ -43,7 +44,10 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
             if job.state == "PENDING":
                 _close_claims(ledger, number, job, before_restart=job.restart_count)
         elif job or number in should_be_listed:
-            _end(ledger, allocation, job or JobStatus(ledger.job_id(number) or "?", "GONE"))
+            # Slurm keeps no record of a member that is cancelled while it waits.
+            was_cancelled = allocation.submission in listed and not ledger.get(Started, number, 0)
+            unlisted = JobStatus(ledger.job_id(number) or "?", "CANCELLED" if was_cancelled else "GONE")
+            _end(ledger, allocation, job or unlisted)
     return {number: job for number, job in jobs.items() if not job.is_final}
 
 
@@ -85,7 +89,9 @@ def _reason_to_halt(ledger: Ledger, number: int, job: JobStatus, was_fruitless: 
     if cause_of(job, job.restart_count) is Cause.SCANCEL:
         return f"{_name(ledger, job)} was CANCELLED from outside Reprise (scancel)."
     never_started = not ledger.get(Started, number, job.restart_count)
-    earlier = [ended for ended in ledger.all(Ended) if ended.generation == ledger.generation]
+    ends = (ended for ended in ledger.all(Ended) if ended.generation == ledger.generation)
+    by_submission = {ledger.allocation(ended.allocation).submission: ended for ended in ends}
+    earlier = [ended for each, ended in by_submission.items() if each != ledger.allocation(number).submission]
     keeps_failing = was_fruitless and all(ended.was_fruitless for ended in earlier[1 - _MAX_FRUITLESS :])
     if (never_started and job.state == "FAILED") or (keeps_failing and len(earlier) + 1 >= _MAX_FRUITLESS):
         log = ledger.run.log_of(ledger.allocation(number))

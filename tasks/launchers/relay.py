@@ -9,7 +9,17 @@ from urllib.parse import urlsplit
 
 from prefect.settings.models.api import APISettings
 
-from rank_runtime.slurm.network import LOOPBACK, is_loopback
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import SlurmError
+from rank_runtime.slurm.network import LOOPBACK, address_facing, is_loopback
+
+_NUM_NODES_TO_TRY = 8
+
+
+def address_facing_nodes() -> str:
+    with suppress(SlurmError):
+        return address_facing(list(dict.fromkeys(commands.node_addresses().values()))[:_NUM_NODES_TO_TRY])
+    return LOOPBACK
 
 
 @contextmanager

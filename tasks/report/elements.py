@@ -1,15 +1,19 @@
 """Elements as Prefect tasks. They only report: no element waits for its task, or stops with it."""
 
 import threading
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 import httpx
 from prefect import get_client, get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import PrefectException
 from prefect.logging.handlers import APILogWorker
 from prefect.states import Cancelled, Failed, Pending
 
@@ -18,18 +22,50 @@ from rank_runtime.record.entries import Action, Ended, Outcome, Retired
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower
-from tasks.report.status import element_summary, failure_of
+from tasks.report.status import element_summary, failure_of, latest_pulse
+from tasks.report.values import label_of
 from tasks.steps import run_step, step, step_id
 
 SNAPSHOT_STEP = "snapshot code"
 _TICK_S = 0.5
 _MAX_LINES_A_TICK = 20
+_PROGRESS_EVERY_S = 5
 _PAGE = 200
 
 
 def element_step(run: RunFolder, element: int) -> str:
     replay = run.facts.rerun and run.facts.rerun.replay
     return element_label(element) + (f", replay {replay}" if replay else "")
+
+
+def element_title(run: RunFolder, element: int) -> str:
+    label = label_of(run, element)
+    return element_step(run, element) + (f" ({label})" if label else "")
+
+
+class Progress:
+    """A progress bar on the current task, once it has lasted long enough to need one."""
+
+    def __init__(self, ledger: Ledger, element: int) -> None:
+        self._ledger, self._element = ledger, element
+        self._artifact: UUID | None = None
+        self._shown = 0.0
+        self._look_at = time.monotonic() + _PROGRESS_EVERY_S
+
+    def catch_up(self, *, is_last: bool = False) -> None:
+        if time.monotonic() < self._look_at and not (is_last and self._artifact):
+            return
+        pulse = latest_pulse(self._ledger, self._element)
+        percent = min(100.0, round(100 * (pulse.step or 0) / pulse.num_steps, 1)) if pulse.num_steps else 0.0
+        with suppress(httpx.HTTPError, PrefectException):
+            if self._artifact and percent != self._shown:
+                update_progress_artifact(self._artifact, percent)
+            elif not self._artifact and percent:
+                self._artifact = cast(
+                    UUID, create_progress_artifact(percent, description=element_label(self._element))
+                )
+            self._shown = percent
+        self._look_at = time.monotonic() + _PROGRESS_EVERY_S
 
 
 class ElementLog:
@@ -85,11 +121,13 @@ def _is_with(ledger: Ledger, element: int, allocation: int | None) -> bool:
 
 @step
 def train_element(ledger: Ledger, element: int, allocation: int | None, stop: threading.Event) -> Any:
-    log = ElementLog(ledger, element)
+    log, progress = ElementLog(ledger, element), Progress(ledger, element)
     while _is_with(ledger, element, allocation) and not stop.wait(_TICK_S):
         ledger.refresh()
         log.catch_up()
+        progress.catch_up()
     log.catch_up()
+    progress.catch_up(is_last=True)
     return task_state_of(ledger, element)
 
 
@@ -97,7 +135,11 @@ def _report(ledger: Ledger, element: int, allocation: int | None, stop: threadin
     """Returns whether that was the last word on the element."""
     parameters = {"ledger": ledger, "element": element, "allocation": allocation, "stop": stop}
     return run_step(
-        element_step(ledger.run, element), train_element, after=[SNAPSHOT_STEP], **parameters
+        element_step(ledger.run, element),
+        train_element,
+        after=[SNAPSHOT_STEP],
+        title=element_title(ledger.run, element),
+        **parameters,
     ).is_final()
 
 

@@ -1,5 +1,6 @@
 """A run's state as plain data: what `--json` prints."""
 
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +15,8 @@ from rank_runtime.record.presence import is_present
 from rank_runtime.record.pulse import Pulse, read_pulse
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 from tasks.launchers.jobs import job_statuses
+from tasks.report.timing import time_summary
+from tasks.report.values import label_of, latest_metrics
 
 
 def failure_of(ledger: Ledger, element: int) -> Failure | None:
@@ -42,19 +45,34 @@ def exit_code(ledger: Ledger) -> int:
     return ledger.halt.exit_code if ledger.halt else 1
 
 
-def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
+def latest_pulse(ledger: Ledger, element: int) -> Pulse:
     claim = ledger.last_claim(element)
-    pulse = (claim and read_pulse(ledger.run.attempt(element, claim.attempt).pulse(0))) or Pulse()
+    return (claim and read_pulse(ledger.run.attempt(element, claim.attempt).pulse(0))) or Pulse()
+
+
+def _wandb_address(run: RunFolder) -> str | None:
+    """Of the group that the elements' runs form."""
+    with suppress(FileNotFoundError):
+        return (
+            f"{run.wandb_url(run.elements[0]).read_text().rpartition('/runs/')[0]}/groups/{run.facts.run_id}"
+        )
+    return None
+
+
+def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
+    claim, pulse = ledger.last_claim(element), latest_pulse(ledger, element)
     failure = failure_of(ledger, element)
     faults = [each for each in ledger.outcomes(element) if each.failure and each.failure is not failure]
     return {
         "index": None if element == REDUCER else element,
+        "label": label_of(ledger.run, element),
         "state": str(ledger.state(element)),
         "attempts": ledger.num_attempts(element),
         "error": failure and asdict(failure),
         "survived": [each.failure.headline for each in faults if each.failure],
         "step": pulse.step,
         "num_steps": pulse.num_steps,
+        "metrics": latest_metrics(ledger.run, element) if claim else {},
         "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.has_jobs else None,
     }
 
@@ -74,6 +92,8 @@ def summarize(ledger: Ledger) -> dict[str, Any]:
         "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
         "elements": [element_summary(ledger, element) for element in run.elements],
         "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
+        "time": time_summary(ledger, time.time()),
+        "wandb": _wandb_address(run),
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
     }
 

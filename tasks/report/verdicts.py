@@ -1,20 +1,32 @@
 """Telling Prefect a verdict."""
 
-import re
 from typing import Any
 
-import httpx
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.events import emit_event
-from prefect.exceptions import PrefectException
 
+from rank_runtime.record.folder import REDUCER, RunFolder
+from tasks.report.artifacts import add_plot, as_block, server_may_fail
+from tasks.report.plots import line_plot
+from tasks.report.values import curve_of, main_metric
 from tasks.verdict.verdict import describe
 
 
-def _as_plain_text(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"
+def plot_verdict(verdict: dict[str, Any], original: RunFolder, rerun: RunFolder) -> None:
+    found = verdict["first_divergence"] or {}
+    element = {None: rerun.elements[0], "reducer": REDUCER}.get(found.get("element"), found.get("element"))
+    name = found["name"] if found.get("kind") == "metric" else main_metric(rerun)
+    if element is None or name is None:
+        return
+    rank = (found.get("kind") == "metric" and found["rank"]) or 0
+    curves = {
+        side: curve_of(run, element, name, rank) for side, run in (("original", original), ("rerun", rerun))
+    }
+    mark = None if found.get("step") is None else (found["step"], f"first difference: step {found['step']}")
+    if all(curves.values()):
+        with server_may_fail("The verdict's plot"):
+            add_plot("reprise-verdict-plot", "The original and the rerun.", line_plot(name, curves, mark))
 
 
 def announce_verdict(verdict: dict[str, Any], job_path: str) -> None:
@@ -29,10 +41,8 @@ def announce_verdict(verdict: dict[str, Any], job_path: str) -> None:
         for label, key in (("Original", "original"), ("Rerun", "run_dir"))
         if verdict.get(key)
     )
-    report = f"# {verdict['verdict'].capitalize()}\n\n{_as_plain_text(describe(verdict) + runs)}"
-    try:
+    report = f"# {verdict['verdict'].capitalize()}\n\n{as_block(describe(verdict) + runs)}"
+    with server_may_fail("The verdict"):
         create_markdown_artifact(
             report, key="reprise-verdict", description=f"The verdict: {verdict['verdict']}"
         )
-    except (httpx.HTTPError, PrefectException) as error:
-        get_run_logger().warning("The verdict could not be stored as an artifact: %r", error)

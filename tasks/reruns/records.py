@@ -88,7 +88,11 @@ class StoredRecord:
 
         def row(element: int) -> dict[str, Any]:
             is_finished = str(layout.finished_marker(element)) in self.names
-            unknown = dict.fromkeys(["error", "step", "num_steps", "job_id"])
+            unknown: dict[str, Any] = {
+                **dict.fromkeys(["error", "step", "num_steps", "job_id"]),
+                "label": "",
+                "metrics": {},
+            }
             attempts = {
                 name.split("/")[2]
                 for name in self.names
@@ -111,7 +115,7 @@ class StoredRecord:
             "job_path": self.facts.job_path,
             "state": "succeeded" if is_done else "running",
             "record": self.address,
-            "reason": None,
+            **dict.fromkeys(["reason", "time", "wandb"]),
             "elements": elements,
             "reducer": reducer,
             "warnings": [

@@ -9,7 +9,15 @@ from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
 from tasks.config.suggestions import dotted
 
-_OF_NO_CONSEQUENCE = ("job.run_dir", "job.store.", "job.tags", "job.inputs", "job.timestamp_id")
+_OF_NO_CONSEQUENCE = (
+    "job.run_dir",
+    "job.store.",
+    "job.tags",
+    "job.inputs",
+    "job.timestamp_id",
+    "job.telemetry.",
+    "job.wandb",
+)
 _MOST_OF_A_KIND = 30
 
 

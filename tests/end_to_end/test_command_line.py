@@ -45,6 +45,7 @@ def test_a_dry_run_needs_nothing_and_writes_nothing(shell, project):
             "Invalid feature specification",
         ),
         (["run", "config.yaml", "--detatch"], "--detatch"),
+        (["run", "config.yaml", "--tags", "a", "job.seed=1"], "Put overrides before --tags"),
         (["run"], "Name a config file"),
         (["status", "nowhere"], "There is no run nowhere"),
     ],

@@ -73,6 +73,7 @@ def test_a_rerun_gets_a_fresh_folder_and_an_override_deletes_nothing(slurm, shel
     (old,) = dump.parent.glob("debug.before-*")
     assert (seen(old), (old / "code/apps").is_dir(), "rank 0 is here" in said) == (seen(dump), True, True)
     assert (dump / "code").resolve() == project
+    assert shell.json("status", first["run_id"])["run_dir"].startswith(str(old))
     assert shell.json("rerun", Run.appearing_in(dump / "runs").root, code=4)["verdict"] == "unverifiable"
 
 

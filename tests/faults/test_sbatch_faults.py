@@ -24,7 +24,7 @@ def test_every_fault_in_turn_and_an_end_with_no_flow_and_no_server(clean, trial,
     silence = "error: Socket timed out on send/recv operation"
     trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{silence}" >&2; exit 1')
     trial.wrap("squeue", f'[[ -e deaf ]] || exec "$REAL" "$@"; echo >> refused; echo "{silence}" >&2; exit 1')
-    rank_faults = planned(("stop", 1, 3), ("kill", 3, 5), ("kill_in_next_save", 0, 7), ("warn", 2, 13))
+    rank_faults = planned(("kill", 3, 3), ("kill_in_next_save", 0, 7), ("stop", 1, 13), ("warn", 2, 15))
     recovery = ["job.recovery.max_restarts=3", "job.recovery.hang_timeout_s=15"]
     trial.crawl()
     run = trial.start(
@@ -55,8 +55,8 @@ def test_every_fault_in_turn_and_an_end_with_no_flow_and_no_server(clean, trial,
         slurm.revive_node("n2")
 
     assert [(ending, action) for ending, _, action in history(run)[:5]] == [
-        ("stalled", "restart"),
         *[("crashed", "restart")] * 2,
+        ("stalled", "restart"),
         *[("interrupted", "requeue")] * 2,
     ]
     assert (history(run)[4][1], history(run)[5][2], history(run)[6:]) == ("preemption", "requeue", [FINISHED])
@@ -99,11 +99,15 @@ def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slu
     assert len((run.folder.results / "reduced.txt").read_text().split()) == size
 
 
-def test_cancel_leaves_no_member_and_no_reducer(trial, slurm):
+def test_scancel_of_a_waiting_member_is_obeyed_and_cancel_leaves_no_job(trial, slurm):
     trial.crawl()
     run = trial.start(*SBATCH, *SMALL, "job.scheduler.num_array_jobs=5", "job.scheduler.max_parallel=1")
     run.wait_for_step(CRAWLING)
     assert sorted(slurm.queue().values()) == ["PENDING"] * 5 + ["RUNNING"]
+
+    slurm.call("scancel", run.ledger.job_id(2))
+    assert "CANCELLED from outside Reprise" in wait_for(lambda: run.ledger.halt, "the flow to notice").reason
+    assert len(run.job_ids()) == 3
 
     assert trial.shell.json("cancel", run.root)["state"] == "cancelled"
     trial.finish(code=1)

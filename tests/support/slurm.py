@@ -27,7 +27,9 @@ def _is_alive(process):
 
 
 class Slurm:
-    def __init__(self, folder, largest_array=LARGEST_ARRAY):
+    def __init__(self, folder, largest_array=LARGEST_ARRAY, network=None):
+        """With a `network`, the controller and each node get a namespace of their own in place of loopback."""
+        self._network = network
         self._largest_array = largest_array
         self.folder = folder
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
@@ -57,7 +59,11 @@ class Slurm:
 
     def call(self, *argv):
         done = subprocess.run(
-            argv, env=os.environ | self.env, capture_output=True, text=True, cwd=self.folder
+            [*self._on("login"), *argv],
+            env=os.environ | self.env,
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -120,7 +126,7 @@ class Slurm:
 
     def _wait_until_idle(self):
         def num_idle():
-            argv = ["sinfo", "-h", "-p", "learn", "-N", "-o", "%t"]
+            argv = [*self._on("login"), "sinfo", "-h", "-p", "learn", "-N", "-o", "%t"]
             return (
                 subprocess.run(argv, env=os.environ | self.env, capture_output=True)
                 .stdout.split()
@@ -129,10 +135,20 @@ class Slurm:
 
         wait_for(lambda: num_idle() == len(NODES), f"idle nodes; see {self.folder}")
 
+    def _on(self, host):
+        return self._network.enter(host) if self._network else []
+
+    def _address(self, host):
+        return self._network.address(host) if self._network else "127.0.0.1"
+
     def _spawn(self, name, *argv):
         with open(self.folder / f"{name}.out", "ab") as log:
             self._daemons[name] = subprocess.Popen(
-                argv, env=os.environ | self.env, stdout=log, stderr=log, start_new_session=True
+                [*self._on(name if name in NODES else "login"), *argv],
+                env=os.environ | self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def _write_config(self):
@@ -141,9 +157,9 @@ class Slurm:
         settings = {
             "ClusterName": "test",
             "SlurmUser": "root",
-            "SlurmctldHost": f"{host}(127.0.0.1)",
+            "SlurmctldHost": f"{host}({self._address('login')})",
             "SlurmctldPort": controller_port,
-            "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
+            "CommunicationParameters": "NoAddrCache" if self._network else "NoInAddrAny,NoCtldInAddrAny",
             # A requeued job waits until its credential has expired.
             "AuthInfo": f"socket={folder}/munge.sock,cred_expire=5",
             "StateSaveLocation": folder / "state",
@@ -169,7 +185,7 @@ class Slurm:
         lines, gres = [f"{name}={value}" for name, value in settings.items()], []
         for node, port in zip(NODES, node_ports, strict=True):
             (folder / f"spool-{node}").mkdir()
-            place = f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port}"
+            place = f"NodeName={node} NodeHostname={host} NodeAddr={self._address(node)} Port={port}"
             lines.append(f"{place} CPUs=8 RealMemory=64000 Gres=gpu:2 Features=test")
             for index in (0, 1):  # Slurm wants a device file for each GPU; these are copies of /dev/null.
                 os.mknod(folder / f"{node}-gpu{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))

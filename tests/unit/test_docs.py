@@ -1,7 +1,14 @@
+import json
 import re
+from pathlib import Path
 
+import jsonschema
+import pytest
+
+from docs.make_schema import TARGET, config_schema
 from tasks.config.suggestions import dotted
 from tasks.config.validation import job_defaults
+from tasks.config.yaml_files import parse_yaml
 from tests.support.user import REPOSITORY
 
 
@@ -29,3 +36,29 @@ def test_links_lead_somewhere():
                 page,
                 anchor,
             )
+
+
+def test_the_shipped_json_schema_is_current():
+    assert TARGET.read_text() == config_schema(), "run `make schema`"
+
+
+def problems(text):
+    return list(
+        jsonschema.Draft7Validator(json.loads(TARGET.read_text())).iter_errors(parse_yaml(text, Path()))
+    )
+
+
+def test_the_json_schema_takes_what_reprise_takes():
+    files = [*REPOSITORY.glob("examples/*/*.yaml"), TARGET.with_name("train.yaml")]
+    typed = (
+        "job: {seed: '${s}', wandb: true, scheduler: {mode: SLURM, slurm: {time: 12:00:00, partition: 100}}}"
+    )
+
+    assert [problems(text) for text in [typed, *(path.read_text() for path in files)]] == [[]] * (
+        len(files) + 1
+    )
+
+
+@pytest.mark.parametrize("text", ["job: {sed: 1}", "job: {scheduler: {mode: ray}}", "script: {file: {a: 1}}"])
+def test_the_json_schema_marks_mistakes(text):
+    assert problems(text)

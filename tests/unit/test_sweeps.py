@@ -126,7 +126,7 @@ def test_bad_sweeps(request_for, sweep, words):
 
 
 def test_subsets(request_for):
-    assert parse_subset(["3,0", "3"]) == [0, 3]
+    assert parse_subset(["3,0", "5"]) == [3, 0, 5]
     assert list(runners(request_for(None, "job.scheduler.num_array_jobs=4", subset=[3]))) == [3]
     with pytest.raises(BadInput, match="the elements are 0 to 0"):
         runners(request_for(subset=[1]))

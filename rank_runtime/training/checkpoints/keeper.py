@@ -9,6 +9,7 @@ import torch
 
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import leave_note
+from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
 from rank_runtime.training.checkpoints.staging import Stage, Staged
 from rank_runtime.training.checkpoints.tracked import Tracked
@@ -55,8 +56,9 @@ class Checkpoints:
                     self._warn(f"damaged-{step}", f"the checkpoint of step {step} was set aside: {damage}")
                 continue
             live = [*self._tracked.parameters(), *leaves(self._tracked.object_states()).values()]
-            saved = files.read(path, live, self._exchange)
-            self._tracked.restore(saved)
+            with telemetry.span("checkpoint_load", step=step):
+                saved = files.read(path, live, self._exchange)
+                self._tracked.restore(saved)
             self._newest_step = step
             loop: dict[str, Any] = saved["loop"]
             return loop
@@ -66,7 +68,8 @@ class Checkpoints:
         """Returns once the state is copied."""
         self.wait()
         if loop["step"] != self._newest_step:
-            staged = self._stage.copy({**self._tracked.capture(), "loop": loop})
+            with telemetry.span("checkpoint_save_sync", step=loop["step"]):
+                staged = self._stage.copy({**self._tracked.capture(), "loop": loop})
             self._writer = threading.Thread(
                 target=self._write, args=(staged, loop["step"]), name="reprise-checkpoint", daemon=True
             )
@@ -80,12 +83,15 @@ class Checkpoints:
 
     def _write(self, staged: Staged, step: int) -> None:
         try:
-            parts = self._exchange.gather(self._write_own_part(staged, step))
-            problem = next((part for part in parts if isinstance(part, str)), None)
-            if self._exchange.rank == 0:
-                problem = self._complete(step, parts, problem)
-            if not self._exchange.broadcast(problem):
-                self._newest_step = step
+            with telemetry.span("checkpoint_save_async", step=step):
+                own_part = self._write_own_part(staged, step)
+            with telemetry.span("checkpoint_save_finalization", step=step):
+                parts = self._exchange.gather(own_part)
+                problem = next((part for part in parts if isinstance(part, str)), None)
+                if self._exchange.rank == 0:
+                    problem = self._complete(step, parts, problem)
+                if not self._exchange.broadcast(problem):
+                    self._newest_step = step
         except BaseException as error:
             self._broke_with = error
 

@@ -42,6 +42,9 @@ class Tracked:
         if self.is_sealed:
             raise RuntimeError(f"{call} must come before the loop, which is where state is restored")
 
+    def objects(self) -> list[Any]:
+        return list(self._objects.values())
+
     def object_states(self) -> dict[str, Any]:
         return {name: _state_of(each) for name, each in self._objects.items()}
 

@@ -1,5 +1,10 @@
 #!/bin/bash
 #SBATCH --job-name=my_run.ID.3
+#SBATCH --signal=USR2@120
+#SBATCH --requeue
+#SBATCH --chdir="/my runs/100%/ID"
+#SBATCH --output="/my runs/100%%/ID/logs/allocation-0003.log"
+#SBATCH --open-mode=append
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --time=2880
@@ -7,12 +12,7 @@
 #SBATCH --mem=81920M
 #SBATCH --gpus-per-node=8
 #SBATCH --constraint="a100|h100"
-#SBATCH --signal=USR2@120
-#SBATCH --requeue
 #SBATCH --export=ALL
-#SBATCH --chdir="/my runs/100%/ID"
-#SBATCH --output="/my runs/100%%/ID/logs/allocation-0003.log"
-#SBATCH --open-mode=append
 #SBATCH --exclusive
 #SBATCH --mail-user=team@example.org
 

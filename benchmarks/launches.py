@@ -1,0 +1,104 @@
+"""Whole commands on Slurm."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.lab import Lab, Row, in_turn, seconds
+from tests.support.user import Run, Shell, finish
+from tests.support.waiting import free_ports
+
+
+def _timeline(shell: Shell) -> list[list[str]]:
+    return [line.split() for line in Path(shell.env["TIMELINE"]).read_text().splitlines()]
+
+
+def _sweep(lab: Lab, num_elements: int, num_nodes: int, times: int) -> Row:
+    def timed(*command: object) -> float:
+        shell = lab.project(num_array_jobs=num_elements, num_nodes=num_nodes, max_parallel=2)
+        elapsed = seconds(lambda: shell.call(*command))
+        assert len(_timeline(shell)) == num_elements * num_nodes
+        return elapsed
+
+    ours, peer = in_turn(
+        lambda: timed("reprise", "run", "config.yaml"),
+        lambda: timed("python", "submit.py", num_elements, num_nodes),
+        times,
+    )
+    shape = f" of {num_nodes} nodes" if num_nodes > 1 else ""
+    return Row(f"{num_elements} short elements{shape}", "s", ours, "submitit", peer)
+
+
+def sweep(lab: Lab) -> Iterator[Row]:
+    yield _sweep(lab, 64, 1, times=3)
+
+
+def long_sweep(lab: Lab) -> Iterator[Row]:
+    yield _sweep(lab, 256, 1, times=1)
+
+
+def two_nodes(lab: Lab) -> Iterator[Row]:
+    yield _sweep(lab, 32, 2, times=1)
+
+
+def first_step(lab: Lab) -> Iterator[Row]:
+    def timed(*command: object) -> float:
+        shell = lab.project()
+        began = time.time()
+        shell.call(*command)
+        return float(_timeline(shell)[0][0]) - began
+
+    ours, peer = in_turn(
+        lambda: timed("reprise", "run", "config.yaml"), lambda: timed("python", "submit.py", 1, 1), 5
+    )
+    yield Row("command to first step", "s", ours, "submitit", peer)
+
+
+def restart(lab: Lab) -> Iterator[Row]:
+    def gaps(shell: Shell) -> list[float]:
+        times = [float(at) for _, at in _timeline(shell)]
+        return [step - kill for kill, step in zip(times[1::2], times[2::2], strict=True)]
+
+    ours = lab.project("killed.ForReprise", ranks_per_node=2)
+    ours.reprise(
+        "run", "config.yaml", "job.recovery.max_restarts=5", "job.recovery.checkpoint_every_steps=10"
+    )
+    peer = lab.project()
+    options = [
+        "--nproc-per-node=2",
+        "--max-restarts=5",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_ports(1)[0]}",
+    ]
+    peer.call("torchrun", *options, "killed.py", under=["srun", "--cpus-per-task=2"])
+    yield Row("SIGKILL to the next step", "s", gaps(ours), "torchrun", gaps(peer))
+
+
+def scaling(lab: Lab) -> Iterator[Row]:
+    for num_elements in (100, 1000):
+        shell = lab.project(num_array_jobs=num_elements, max_parallel=2)
+        counter = shell.cwd.with_name("squeue")
+        counter.write_text(f'#!/bin/sh\necho "$@" >> "$0.calls"\nexec {shutil.which("squeue")} "$@"\n')
+        counter.chmod(0o755)
+        began, peak = time.perf_counter(), 0
+        command = shell.with_(PATH=f"{counter.parent}:{os.environ['PATH']}").start(
+            "reprise", "run", "config.yaml", "--json"
+        )
+        run = Run.appearing_in(shell.cwd / "runs")
+        with ThreadPoolExecutor() as pool:
+            ending = pool.submit(finish, command)
+            while not wait([ending], timeout=0.5).done:
+                with suppress(psutil.Error):
+                    peak = max([peak, *(flow.memory_info().rss for flow in run.flows())])
+        elapsed = time.perf_counter() - began
+        ending.result()
+        num_calls = len(counter.with_suffix(".calls").read_text().splitlines())
+        yield Row(f"{num_elements:,} elements: time", "s", [elapsed])
+        yield Row(f"{num_elements:,} elements: the flow's memory", "MB", [peak / 2**20])
+        yield Row(f"{num_elements:,} elements: `squeue` calls", "a second", [num_calls / elapsed])

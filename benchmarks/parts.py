@@ -1,0 +1,98 @@
+"""Single parts of Reprise, each beside what one would use without it."""
+
+import os
+import random
+import shutil
+import signal
+import statistics
+import subprocess
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.lab import Lab, Row, in_turn, seconds
+from rank_runtime.record.store import Store
+from tasks.config.request import Request
+from tasks.plan import make_plan
+from tasks.snapshot.create import create_run
+from tests.support.s3 import BUCKET
+from tests.support.user import Run, finish
+from tests.support.without_prefect import carry_out, prepare
+
+
+def _figures(lab: Lab, runner: str, *overrides: str, num_ranks: int = 1) -> dict[str, list[float]]:
+    project = lab.project(runner, mode="local", ranks_per_node=num_ranks).cwd
+    return carry_out(prepare(project, *overrides)).result("figures.json")
+
+
+def steps(lab: Lab) -> Iterator[Row]:
+    for num_ranks in (1, 4):
+        figures = _figures(lab, "inside.EmptySteps", num_ranks=num_ranks)
+        work, example_s = (
+            f"`rt.steps` and `rt.log`, {num_ranks} rank(s)",
+            statistics.median(figures["example"]),
+        )
+        yield Row(work, "µs a step", [1e6 * each for each in figures["ours"]])
+        yield Row(
+            f"{work}, share of the example's step", "%", [100 * each / example_s for each in figures["ours"]]
+        )
+
+
+def signals(lab: Lab) -> Iterator[Row]:
+    shell = lab.project("inside.Endless", mode="local", ranks_per_node=4)
+    command, delays = shell.start("reprise", "run", "config.yaml"), []
+    run = Run.appearing_in(shell.cwd / "runs")
+    for attempt in range(5):
+        run.wait_for_step((run.pulse(attempt=attempt - 1).step or 0) + 100, attempt=attempt)
+        time.sleep(random.random())
+        began = time.time()
+        os.kill(run.pulse(rank=3).pid, signal.SIGUSR2)
+        delays.append(run.wait_for_outcome(attempt).time - began)
+    shell.reprise("cancel", run.root)
+    finish(command, 1)
+    yield Row("signal to one of 4 ranks, until all have saved and left", "s", delays)
+
+
+def checkpoint(lab: Lab) -> Iterator[Row]:
+    # Not a multiple of a step at which tensors are fingerprinted.
+    figures = _figures(lab, "inside.LargeCheckpoints", "job.recovery.checkpoint_every_steps=7")
+    yield Row("stall for a checkpoint of 1 GB", "s", figures["ours"], "torch.save", figures["peer"])
+
+
+def snapshot(lab: Lab) -> Iterator[Row]:
+    project = lab.project(mode="local").cwd
+    sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))[:10_000]
+    assert len(sources) == 10_000
+    for number, source in enumerate(sources):
+        (folder := project / f"package{number // 500}/part{number // 20}").mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / f"module{number}.py")
+    plan = make_plan(Request("config.yaml", [f"job.run_dir={project.parent}/runs"], str(project)))
+    copies = (project.with_name(f"copy-{number}") for number in range(100))
+
+    def peer() -> None:
+        subprocess.run(["rsync", "-a", f"{project}/", copy := next(copies)], check=True)
+        subprocess.run(["tar", "czf", f"{copy}.tar.gz", "-C", copy, "."], check=True)
+
+    ours, theirs = in_turn(lambda: seconds(lambda: create_run(plan)), lambda: seconds(peer), 5)
+    yield Row("snapshot and archive of 10,000 files", "s", ours, "rsync, tar czf", theirs)
+
+
+def upload(lab: Lab) -> Iterator[Row]:
+    path, store = lab.folder / "large.bin", Store(str(lab.s3.credentials))
+    path.write_bytes(os.urandom(2**30))
+    ours, peer = in_turn(
+        lambda: seconds(lambda: store.put_file(f"s3://{BUCKET}/large", path)),
+        lambda: seconds(lambda: lab.s3.client.upload_file(str(path), BUCKET, "large")),
+        3,
+    )
+    path.unlink()
+    yield Row("upload of 1 GB", "s", ours, "boto3", peer)
+
+
+def commands(lab: Lab) -> Iterator[Row]:
+    shell = lab.project(num_array_jobs=8, max_parallel=1)
+    run_id = shell.json("run", "config.yaml")["run_id"]
+    for words in (["--help"], ["status", run_id]):
+        times = [seconds(lambda words=words: shell.reprise(*words)) for _ in range(9)]
+        yield Row(f"`reprise {words[0]}`", "s", times)

@@ -1,0 +1,74 @@
+"""Runners that time parts of Reprise from inside a rank."""
+
+import json
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import rank_runtime as rt
+from examples.language_model.model import ByteTransformer, bits_per_byte
+
+NUM_ROUNDS = 5
+STEPS_A_ROUND = 10_000
+
+
+def report(**figures: list[float]) -> None:
+    if rt.context().rank == 0:
+        (rt.context().results_dir / "figures.json").write_text(json.dumps(figures))
+
+
+class EmptySteps:
+    """The example's model is tracked, so its tensors are fingerprinted. The steps themselves do nothing."""
+
+    def run(self) -> None:
+        model = ByteTransformer(context=32, width=64, num_layers=2, dropout=0.1)
+        optimizer, ddp = torch.optim.AdamW(model.parameters()), rt.data_parallel(model)
+        example_s = []
+        for _ in range(50):
+            began = time.process_time()
+            loss = bits_per_byte(ddp, torch.randint(256, (16, 33)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            example_s.append(time.process_time() - began)
+        rt.track(model=model, optimizer=optimizer)
+        dist.barrier()
+        marks = []
+        for step in rt.steps(NUM_ROUNDS * STEPS_A_ROUND + 1):
+            if step % STEPS_A_ROUND == 0:
+                marks.append(time.process_time())
+            rt.log(loss=loss)
+        report(
+            ours=[(end - start) / STEPS_A_ROUND for start, end in pairwise(marks)],
+            example=example_s[10:],
+        )
+
+
+class Endless:
+    def run(self) -> None:
+        rt.track(model=torch.nn.Linear(64, 64))
+        for _ in rt.steps(10**9):
+            time.sleep(0.01)
+
+
+class LargeCheckpoints:
+    def run(self) -> None:
+        model = torch.nn.ParameterList(torch.nn.Parameter(torch.randn(2**22)) for _ in range(64))
+        rt.track(model=model)
+        checkpoints = Path(rt.context().config.job.metadata.checkpoint_dir).parent
+        every = rt.context().config.job.recovery.checkpoint_every_steps
+        stalls, saves, step_ended = [], [], 0.0
+        for step in rt.steps(every * NUM_ROUNDS + 1):
+            if step and step % every == 0:
+                stalls.append(time.perf_counter() - step_ended)
+                while not (checkpoints / f"step-{step:09}").exists():
+                    time.sleep(0.05)
+                began = time.perf_counter()
+                torch.save(model.state_dict(), "plain.pt")
+                saves.append(time.perf_counter() - began)
+                Path("plain.pt").unlink()
+            step_ended = time.perf_counter()
+        report(ours=stalls, peer=saves)

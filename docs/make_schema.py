@@ -1,0 +1,92 @@
+"""`make schema` writes the JSON Schema of a config, with the descriptions of docs/config.md and scripts.md."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record.schema import Job, Script
+from tasks.starter import FOLDER
+
+TARGET = FOLDER / "reprise.schema.json"
+_REFERENCE = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
+_ALSO_TEXT = ("time", "mem_gb", "signal")
+_OF_FAIRCHEM = {
+    "job": ["metadata", "graph_parallel"],
+    "job.scheduler": ["rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster"],
+}
+
+
+def _descriptions(page: str, section: str) -> dict[str, str]:
+    rows = re.findall(
+        r"^\| (`.*?) \|(?:.*\|)? ([^|]+) \|$", Path(__file__).with_name(page).read_text(), re.MULTILINE
+    )
+    return {
+        f"{section}.{key}": re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text)
+        for keys, text in rows
+        for key in re.findall("`(.*?)`", keys)
+    }
+
+
+def _as_typed(
+    node: dict[str, Any], key: str, definitions: dict[str, Any], texts: dict[str, str]
+) -> dict[str, Any]:
+    """Pydantic describes values after they are cleaned up. An editor sees them as they are typed."""
+    forms = [_REFERENCE]
+    for form in node.get("anyOf", [node]):
+        form = definitions[form["$ref"].rpartition("/")[2]] if "$ref" in form else form
+        if "properties" in form:
+            known = {
+                name: _as_typed(each, f"{key}.{name}", definitions, texts)
+                for name, each in form["properties"].items()
+            }
+            properties = known | {name: {} for name in _OF_FAIRCHEM.get(key, [])}
+            kinds = ["object", "null", *(["boolean"] if key == "job.wandb" else [])]
+            forms.append({"type": kinds, "properties": properties, "additionalProperties": False})
+        elif "enum" in form:
+            forms += [{"enum": form["enum"]}, {"type": "string", "pattern": _in_any_case(form["enum"])}]
+        elif form.get("type") in ("array", "object"):
+            forms.append({"type": [form["type"], "null", *(["string"] if form["type"] == "array" else [])]})
+        elif form.get("type") == "string":
+            forms.append(
+                {
+                    "type": [
+                        "string",
+                        "integer",
+                        *(["array"] if key.endswith(("partition", "exclude")) else []),
+                    ]
+                }
+            )
+        else:
+            forms.append({name: value for name, value in form.items() if name not in ("title", "default")})
+    if key.rpartition(".")[2] in _ALSO_TEXT:
+        forms.append({"type": "string"})
+    default = {} if isinstance(node.get("default"), dict | None) else {"default": node["default"]}
+    return {**({"description": texts[key]} if key in texts else {}), **default, "anyOf": forms}
+
+
+def _in_any_case(words: list[str]) -> str:
+    spelled = ("".join(f"[{letter.lower()}{letter.upper()}]" for letter in word) for word in words)
+    return f"^({'|'.join(spelled)})$"
+
+
+def config_schema() -> str:
+    texts = _descriptions("config.md", "job") | _descriptions("scripts.md", "script")
+    sections = {}
+    for name, model in (("job", Job), ("script", Script)):
+        schema = model.model_json_schema()
+        sections[name] = _as_typed(schema, name, schema.get("$defs", {}), texts)
+    target = {
+        "properties": {"_target_": {"type": "string", "description": "The class, as in my_module.Trainer."}}
+    }
+    whole = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A Reprise config",
+        "type": "object",
+        "properties": {**sections, "runner": target, "reducer": target},
+    }
+    return json.dumps(whole, separators=(",", ":")) + "\n"
+
+
+if __name__ == "__main__":
+    TARGET.write_text(config_schema())

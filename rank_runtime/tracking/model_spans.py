@@ -1,0 +1,66 @@
+"""Spans for the forward pass, the backward pass and the update, from hooks on what `rt.track` names.
+
+The hooks are plain functions, so that a model which has them can still be copied and pickled.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from rank_runtime.tracking import telemetry
+from rank_runtime.training.checkpoints.trees import leaves
+
+_open: dict[str, telemetry.Span] = {}
+
+
+def _start(name: str) -> bool:
+    if name in _open:
+        return False
+    _open[name] = telemetry.Span(name).__enter__()
+    return True
+
+
+def _stop(name: str) -> None:
+    if span := _open.pop(name, None):
+        span.__exit__()
+
+
+def _before_forward(*_: object) -> None:
+    _start("model_forward")
+
+
+def _after_forward(_module: object, _inputs: object, output: Any) -> None:
+    _stop("model_forward")
+    for leaf in leaves(output).values():
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(_before_backward)
+
+
+def _before_backward(_gradient: object) -> None:
+    if _start("model_backward"):
+        # Queued from a callback, it runs after DDP's own, which waits for the gradients' sums.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(lambda: _stop("model_backward")))
+
+
+@contextmanager
+def timing(tracked: Iterable[object]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for each in tracked if telemetry.is_on() else ():
+            if isinstance(each, torch.nn.Module) and not isinstance(each, torch.jit.ScriptModule):
+                hooks.enter_context(each.register_forward_pre_hook(_before_forward))
+                hooks.enter_context(each.register_forward_hook(_after_forward, always_call=True))
+            elif isinstance(each, torch.optim.Optimizer) and hasattr(each, "_optimizer_step_pre_hooks"):
+                hooks.enter_context(each.register_step_pre_hook(_before_update))
+                hooks.enter_context(each.register_step_post_hook(_after_update))
+        yield
+
+
+def _before_update(*_: object) -> None:
+    _start("optimizer_update")
+
+
+def _after_update(*_: object) -> None:
+    _stop("optimizer_update")

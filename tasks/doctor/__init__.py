@@ -1,0 +1,1 @@
+"""Finding, before the wait in the queue, what would fail after it."""

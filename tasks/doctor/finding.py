@@ -1,0 +1,12 @@
+"""What a check has found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    state: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    fix: str | None = None

@@ -1,0 +1,120 @@
+"""Where a run's time went. The figures are sums over its elements, from the ledger and the ranks' pulses."""
+
+from collections import Counter
+from typing import Any
+
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Action, Claim, Ending, Outcome, Started
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.pulse import Pulse, read_pulse
+
+PHASES = {
+    "queue_s": "queue",
+    "start_up_s": "start-up",
+    "training_s": "training",
+    "checkpoints_s": "checkpoints",
+    "lost_s": "lost to faults",
+}
+_MOST_PULSES = 4096
+_FEWEST_LOOKS = 8
+
+
+def time_summary(ledger: Ledger, now: float) -> dict[str, Any]:
+    spent: Counter[str] = Counter()
+    for element in ledger.run.elements:
+        claims = list(
+            filter(None, (ledger.get(Claim, element, n) for n in range(ledger.num_attempts(element))))
+        )
+        pulses = [_pulse(ledger, claim, 0) for claim in claims]
+        for number, claim in enumerate(claims):
+            later_starts = (each.first_step for each in pulses[number + 1 :] if each.loop_began_at)
+            spent.update(
+                _attempt(
+                    ledger.get(Outcome, *claim.key), claim, pulses[number], next(later_starts, None), now
+                )
+            )
+    allocated_s = spent.total()
+    return {
+        **{key: round(spent[key], 3) for key in PHASES},
+        "queue_s": round(_queue_s(ledger, now), 3),
+        "goodput": round(spent["training_s"] / allocated_s, 4) if allocated_s else None,
+        "slowest_rank": _slowest_rank(ledger),
+    }
+
+
+def _pulse(ledger: Ledger, claim: Claim, rank: int) -> Pulse:
+    return read_pulse(ledger.run.attempt(claim.element, claim.attempt).pulse(rank)) or Pulse()
+
+
+def _attempt(
+    outcome: Outcome | None, claim: Claim, pulse: Pulse, resumed_at: int | None, now: float
+) -> dict[str, float]:
+    if claim.allocation < 0:  # It ran in the parent of this run.
+        return {}
+    end = outcome.time if outcome else now
+    if outcome and outcome.ending is Ending.LOST:  # Its claim may have been closed days later.
+        end = pulse.step_began_at or pulse.work_began_at or claim.time
+    began = min(max(pulse.loop_began_at or pulse.work_began_at or end, claim.time), end)
+    working_s = max(0.0, end - began - pulse.checkpoint_s)
+    lost_s = 0.0
+    if outcome and outcome.action is not Action.FINISH:
+        if pulse.step is not None and pulse.step_began_at and pulse.loop_began_at:
+            stepping_s = min(working_s, max(0.0, pulse.step_began_at - began))
+            num_repeated = 0 if resumed_at is None else max(0, pulse.step - max(resumed_at, pulse.first_step))
+            lost_s = (
+                working_s - stepping_s + stepping_s * num_repeated / max(1, pulse.step - pulse.first_step)
+            )
+        elif not outcome.made_progress:
+            lost_s = working_s
+    return {
+        "start_up_s": began - claim.time,
+        "training_s": working_s - lost_s,
+        "checkpoints_s": pulse.checkpoint_s,
+        "lost_s": lost_s,
+    }
+
+
+def _queue_s(ledger: Ledger, now: float) -> float:
+    total = 0.0
+    for started in ledger.all(Started):
+        allocation = ledger.allocation(started.allocation)
+        before = [claim for claim in ledger.claims_of(allocation.number) if claim.restart < started.restart]
+        outcome = ledger.get(Outcome, *before[-1].key) if before else None
+        if not allocation.for_reducer:
+            total += max(0.0, started.time - (outcome or allocation).time)
+    waiting = (each for each in ledger.working_allocations() if not ledger.get(Started, each.number, 0))
+    return total + sum(max(0.0, now - each.time) for each in waiting if not each.for_reducer)
+
+
+def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
+    """The one that the others were most often found waiting for."""
+    world_size = current_job(ledger).scheduler.world_size
+    claims = filter(None, map(ledger.last_claim, ledger.run.elements[: max(1, _MOST_PULSES // world_size)]))
+    shares = [
+        (pulse.num_looks_behind / pulse.num_looks, claim.element, rank)
+        for claim in (claims if world_size > 1 else ())
+        for rank in range(world_size)
+        if (pulse := _pulse(ledger, claim, rank)).num_looks >= _FEWEST_LOOKS and pulse.num_looks_behind
+    ]
+    if not shares:
+        return None
+    share, element, rank = max(shares)
+    return {"element": element, "rank": rank, "behind": round(share, 3)}
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def describe_time(summary: dict[str, Any]) -> str:
+    text = "Time: " + ", ".join(f"{words} {_duration(summary[key])}" for key, words in PHASES.items()) + "."
+    if summary["goodput"] is not None:
+        text += f" Goodput {summary['goodput']:.0%}."
+    if slowest := summary["slowest_rank"]:
+        text += (
+            f" Slowest: rank {slowest['rank']} of element {slowest['element']}, "
+            f"behind the others {slowest['behind']:.0%} of the time."
+        )
+    return text

@@ -1,0 +1,120 @@
+import json
+import os
+import pty
+import re
+import subprocess
+from contextlib import suppress
+
+from rank_runtime.record.entries import Note
+from tests.support.faulty import Trial
+from tests.support.user import Run, Shell
+from tests.support.waiting import free_ports, wait_for
+
+ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
+
+
+def states(report):
+    return {check["name"]: check["state"] for check in report["checks"]}
+
+
+def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
+    distant_cluster, project, tmp_path, monkeypatch
+):
+    cluster, login = distant_cluster
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    homes = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
+    shell = Shell(project, cluster.env | homes)
+    assert shell.json("init")["kept"] == []
+    (project / "trainer.py").write_text(
+        (project / "trainer.py")
+        .read_text()
+        .replace(
+            "        if ctx.rank == 0:",
+            f"        while not __import__('os').path.exists('{tmp_path}/go'): __import__('time').sleep(0.2)\n"
+            "        if ctx.rank == 0:",
+        )
+    )
+    assert shell.json("init")["written"] == []
+    try:
+        found = states(shell.json("doctor", "train.yaml", under=login))
+        assert shell.json("up", under=login)["deployments"] == ["reproduce/nightly", "train/nightly"]
+        two_nodes = json.dumps(["job.scheduler.num_nodes=2"])
+        shell.call(
+            "prefect", "deployment", "run", "train/nightly", "-p", f"overrides={two_nodes}", under=login
+        )
+        run = Run.appearing_in(project / "runs")
+        log = run.folder.allocation_log(0)
+        wait_for(
+            lambda: log.exists() and "Task run 'element 0'" in log.read_text(), "the task on the Dask worker"
+        )
+        (tmp_path / "go").touch()
+        wait_for(lambda: not run.flows(), "the flow to end")
+    finally:
+        shell.reprise("down", under=login)
+
+    assert {name for name, state in found.items() if state != "ok"} == {"bucket", "W&B"}
+    assert {
+        "partition",
+        "request",
+        "shared folder",
+        "interpreter",
+        "way to Prefect",
+        "way to Dask",
+    } < found.keys()
+    assert (run.ledger.run_state(), run.ledger.get(Note, "route")) == ("succeeded", None)
+    assert run.metrics(rank=1)[-1]["values"]["loss"] < 0.05
+
+
+def test_doctor_names_each_fault_with_its_fix(slurm, shell, s3):
+    trial, nobody = Trial(shell), f"http://127.0.0.1:{free_ports(1)[0]}"
+    faults = [
+        "+reducer._target_=trainer.Reducer",
+        "job.scheduler.reducer.slurm.cpus_per_task=64",
+        "job.scheduler.rank_prefix=[env,PYTHONHOME=/nowhere]",
+        f"job.scheduler.slurm.setup=['export http_proxy={nobody} no_proxy= NO_PROXY=']",
+        *("job.store.url=s3://no-such-bucket", f"job.store.credentials={s3.credentials}"),
+        *("job.wandb.mode=online", f"job.wandb.base_url={nobody}", "job.wandb.timeout_s=10"),
+    ]
+    report = shell.json("doctor", "config.yaml", *trial.overrides, *faults, code=1)
+
+    assert {name: state for name, state in states(report).items() if state != "ok"} == {
+        **dict.fromkeys(["reducer's request", "interpreter", "bucket", "W&B"], "failed"),
+        "way to Prefect": "warning",
+    }
+    assert all(check["fix"] for check in report["checks"] if check["state"] != "ok")
+    assert (slurm.queue(), list((trial.project / "runs").iterdir())) == ({}, [])
+
+
+def test_doctor_finds_a_folder_that_the_nodes_do_not_share(slurm, shell, s3):
+    trial = Trial(shell)
+    trial.wrap("sbatch", 'sed -i "s|^cd |cd /not-mounted|" "$2"; exec "$REAL" "$@"')
+    store = s3.overrides()
+    found = states(trial.shell.json("doctor", *store, code=1))
+
+    assert (found["shared folder"], found["bucket"], "interpreter" in found) == ("failed", "ok", False)
+    assert not s3.listing(store[0].partition("=")[2])
+
+
+def test_a_terminal_gets_a_live_table_and_no_chatter(shell):
+    trial, (ours, theirs) = Trial(shell), pty.openpty()
+    trial.crawl()
+    words = ["run", "config.yaml", *trial.overrides, *ONE_RANK, "job.scheduler.mode=local"]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "140"}
+    command = subprocess.Popen(
+        [shell.bin_folder / "reprise", *words], cwd=shell.cwd, env=env, stdout=theirs, stderr=theirs
+    )
+    os.close(theirs)
+    shown = ""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while piece := terminal.read(4096):
+            shown += piece.decode(errors="replace")
+            if re.search(r"running.*#\.+ 1\d/90", shown):
+                trial.hurry()
+
+    run_id = Run.appearing_in(trial.project / "runs").root.name
+    assert command.wait() == 0
+    assert re.search(r"running.*#\.+ 1\d/90", shown)
+    assert re.search(r"90/90 +loss \d", shown)
+    assert "Goodput" in shown
+    assert shown.endswith(f"Repeat it with: reprise rerun {run_id}\r\n")
+    assert not re.search(r"INFO|Task run|distributed\.", shown)

@@ -1,0 +1,116 @@
+"""With the real `wandb` package: offline, and against endpoints on loopback."""
+
+import socket
+
+import pytest
+
+from rank_runtime.record.entries import Note
+from rank_runtime.record.folder import REDUCER
+from tasks.report.status import summarize
+from tests.support.faulty import history
+from tests.support.waiting import free_ports
+from tests.support.wandb_files import offline_run_of, read_offline_run
+from tests.support.wandb_server import WandbServer
+from tests.support.without_prefect import train
+
+pytestmark = pytest.mark.slow
+# Steps 4 and 5 are logged, lost in a crash and run again. Then the second attempt is preempted.
+HURT = """
+import wandb
+
+class Runner:
+    def run(self):
+        ctx = rt.context()
+        rt.track(model=torch.nn.Linear(1, 1))
+        for step in rt.steps(12):
+            rt.log(loss=step / 10)
+            rt.log(odd=float("nan"))
+            if (ctx.attempt, step) == (0, 6):
+                raise ValueError
+            if (ctx.attempt, step, ctx.rank) == (1, 9, 0):
+                os.kill(os.getpid(), signal.SIGUSR2)
+                time.sleep(1)
+        wandb.log({"mine": ctx.rank})
+        wandb.summary["seed"] = wandb.config["job"]["seed"]
+
+class Reducer:
+    def reduce(self):
+        rt.log(total=3)
+"""
+SHORT = """
+import wandb
+
+class Runner:
+    def run(self):
+        for step in rt.steps(3):
+            rt.log(loss=step)
+        wandb.log({"mine": 1})
+"""
+OFTEN = {"checkpoint_every_steps": 4}
+
+
+def steps_and_losses(rows):
+    return [(row["train_step"], row["loss"]) for row in rows if "loss" in row]
+
+
+def warnings(run):
+    return [note.text for note in run.ledger.all(Note) if note.is_warning]
+
+
+def test_offline_attempts_are_one_history(project):
+    options = {"wandb": {"entity": "team", "job_type": "trial"}, "tags": ["a"], "seed": 5, "recovery": OFTEN}
+    run = train(project, HURT, ranks=2, reducer=True, **options)
+    logged, run_id = offline_run_of(run), run.root.name
+
+    assert [ending for ending, _, _ in history(run)] == ["crashed", "interrupted", "succeeded"]
+    assert steps_and_losses(logged.history) == [(step, step / 10) for step in range(12)]
+    assert [row["mine"] for row in logged.history if "mine" in row] == [0]
+    facts = logged.run
+    assert (facts.run_id, facts.run_group, facts.entity, facts.job_type) == (
+        f"{run_id}-0",
+        run_id,
+        "team",
+        "trial",
+    )
+    assert (list(facts.tags), logged.summary["seed"], logged.summary["mpi_size"]) == (["a"], 5, 2)
+    assert logged.config["JOB_INFO/job_local_path"] == str(run.root)
+    assert "element-000000/attempt-002/rank-000000.log" in logged.files
+    earlier = [read_offline_run(path) for path in sorted(run.folder.wandb(0).glob("earlier/*/*.wandb"))]
+    assert [(each.run.run_id, each.was_preempted) for each in earlier] == [
+        (facts.run_id, False),
+        (facts.run_id, True),
+    ]
+    assert [row["total"] for row in offline_run_of(run, REDUCER).history] == [3]
+    assert warnings(run) == []
+
+
+def test_online_no_step_is_dropped_or_doubled(project, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    with WandbServer() as server:
+        run = train(project, HURT, wandb={"mode": "online", "base_url": server.url}, recovery=OFTEN)
+        server.shutdown()
+
+    assert warnings(run) == []
+    assert (server.run_ids, server.was_preempted) == ({f"{run.root.name}-0"}, True)
+    assert steps_and_losses(server.rows("history.jsonl")) == [(step, step / 10) for step in range(12)]
+    assert summarize(run.ledger)["wandb"] == f"{server.url}/team/demo/groups/{run.root.name}"
+
+
+@pytest.mark.parametrize("endpoint", ["refuses", "never answers"])
+def test_a_bad_endpoint_costs_one_warning(project, monkeypatch, endpoint):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = free_ports(1)[0] if endpoint == "refuses" else silent.getsockname()[1]
+        run = train(
+            project, SHORT, wandb={"mode": "online", "base_url": f"http://127.0.0.1:{port}", "timeout_s": 10}
+        )
+
+    (warning,) = warnings(run)
+    assert warning.startswith("W&B cannot be used")
+    assert steps_and_losses(offline_run_of(run).history) == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_debug_turns_it_off(project):
+    run = train(project, SHORT, wandb=True, debug=True)
+
+    assert not list(run.root.rglob("*.wandb"))
