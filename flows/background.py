@@ -40,4 +40,5 @@ if __name__ == "__main__":
     try:
         main(RunFolder(Path(sys.argv[1])))
     except RepriseError as error:
+        leave_note(RunFolder(Path(sys.argv[1])), "flow", f"The flow could not start. {error}")
         sys.exit(str(error))

@@ -1,8 +1,11 @@
 """The one path of every front door: plan, snapshot, start."""
 
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
 
 from flows.cli.output import Output
 from flows.cli.watching import FlowProcess, follow
@@ -53,8 +56,26 @@ def start(
         return 0
     if request.world:
         return _act_as_rank(request.world, create, output)
+    _refuse_a_server_that_is_not_there()
     run = create()
     return follow(run, FlowProcess(run), output, since=began, detach=detach)
+
+
+def _refuse_a_server_that_is_not_there() -> None:
+    """The first jobs are queued before Prefect is loaded, so this is asked without it."""
+    url = urlsplit(os.environ.get("PREFECT_API_URL", ""))
+    if url.hostname and not any(
+        os.environ.get(name) for name in (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY")
+    ):
+        try:
+            socket.create_connection(
+                (url.hostname, url.port or (443 if url.scheme == "https" else 80)), 30
+            ).close()
+        except (OSError, ValueError) as error:
+            raise RepriseError(
+                f"The Prefect server at {url.geturl()} cannot be used: {error}. "
+                "Check PREFECT_API_URL, or unset it to use a private server."
+            ) from None
 
 
 def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:

@@ -55,13 +55,17 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-class _Dumper(yaml.SafeDumper):
+_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+class _Dumper(_SafeDumper):  # type: ignore[misc]
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
     # PyYAML would leave "1e3" bare, which OmegaConf and YAML 1.2 read as a number.
+    text = text.encode(errors="backslashreplace").decode()  # A file name need not be valid UTF-8.
     looks_numeric = bool(text) and text[0] in "+-.0123456789"
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if looks_numeric else None)
 
@@ -70,7 +74,8 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def to_yaml(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1_000_000)
+    options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1_000_000}
+    return str(yaml.dump(data, Dumper=_Dumper, **options))
 
 
 def write_yaml(path: Path, data: Any) -> None:

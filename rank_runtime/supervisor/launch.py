@@ -88,7 +88,9 @@ def _activated(environment: Path) -> dict[str, object]:
 
 
 def _users_variables(config: dict[str, Any]) -> dict[str, object]:
-    env = OmegaConf.create({"job": config["job"]}).job.env
+    env = config["job"]["env"]
+    if "${" in repr(env):  # OmegaConf takes milliseconds.
+        env = OmegaConf.create({"job": config["job"]}).job.env
     return {str(name): "" if value is None else value for name, value in env.items()}
 
 

@@ -9,13 +9,17 @@ import json
 import os
 import runpy
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 REQUEST = "REPRISE_WARM_UP"
-PRELOADED = ("rank_runtime.training.start_up", "torch._dynamo", "torch._inductor.config")
+PRELOADED = (
+    *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports", "leaving")),
+    *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
+)
 _READ_AFTER_START_UP = (
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -26,6 +30,7 @@ _READ_AFTER_START_UP = (
 )
 _ORIGINALS = "REPRISE_VARIABLES_BEFORE_WARM_UP"
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_is_forked = False
 
 
 def _read_at_start_up(env: Mapping[str, str]) -> dict[str, str]:
@@ -95,6 +100,8 @@ def warm_up() -> Warmth | None:
         _restore_variables()
         gc.freeze()  # A rank's collector then never walks, and so never copies, what was imported.
         gc.enable()
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False  # What they clean up is the slot's, and no rank's.
     if _has_started_cuda():
         print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
         return None
@@ -116,7 +123,13 @@ class BecomeRank(BaseException):
         self.arguments = arguments
 
 
+def is_warm() -> bool:
+    return _is_forked
+
+
 def run_rank(module: str, arguments: list[str]) -> None:
+    global _is_forked
+    _is_forked = True
     relative = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if not os.path.isabs(entry)]
     sys.path[:0] = [os.path.abspath(entry) for entry in relative if entry]
     sys.argv = [module, *arguments]

@@ -1,6 +1,5 @@
 """What a rank records about where it ran."""
 
-import gc
 import os
 import platform
 import re
@@ -14,6 +13,7 @@ import torch.distributed as dist
 
 from rank_runtime.record import environment
 from rank_runtime.record.files import stamped
+from rank_runtime.supervisor.warmth import is_warm
 from rank_runtime.training.process_group import Placement
 
 
@@ -25,7 +25,7 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
         "attempt": attempt,
         "host": socket.gethostname(),
         "node": os.environ.get("SLURMD_NODENAME", socket.gethostname()),
-        "is_warm": gc.get_freeze_count() > 0,
+        "is_warm": is_warm(),
         "device": str(device),
         "world_size": place.world_size,
         "backend": str(dist.get_backend()) if dist.is_initialized() else None,

@@ -20,6 +20,7 @@ from rank_runtime.tracking.uploader import is_uploading
 from rank_runtime.training.failures import farewell_for
 from rank_runtime.training.imports import import_from_snapshot
 from rank_runtime.training.interruption import Interrupted, Interruption
+from rank_runtime.training.leaving import leave_early_if_harmless
 
 
 def _import_from_snapshot(run: RunFolder, element: int) -> None:
@@ -27,7 +28,7 @@ def _import_from_snapshot(run: RunFolder, element: int) -> None:
 
 
 def main(run: RunFolder, element: int, attempt: int) -> None:
-    rank = int(os.environ["RANK"])
+    rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = run.attempt(element, attempt)
     heart = Heart(folder.pulse(rank))
     faulthandler.enable()
@@ -58,6 +59,7 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
     if farewell.ending is not Ending.SUCCEEDED or is_uploading():
         # An orderly exit would wait for collectives that never end, or for an upload that there is no time for.
         os._exit(farewell.ending is not Ending.SUCCEEDED)
+    leave_early_if_harmless(preloaded)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ DASK_SETTINGS = {
     "distributed.diagnostics.nvml": False,
 }
 _CONNECT_PATIENCE_S = 30
-_HEAD_START_S = 5  # For the ranks, whose imports the GPUs are waiting for.
+# Loading Dask and Prefect takes seconds from the ranks as they start, and a short job would be over before it paid.
+_HEAD_START_S = 15
 _TRIED = "REPRISE_LAST_DASK_SCHEDULER"
 _is_connected, _is_over = threading.Event(), threading.Event()
 
@@ -90,9 +91,9 @@ def _leave_with_supervisor() -> None:
 def main(run: RunFolder, allocation: int) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    os.nice(19)
+    os.setpriority(os.PRIO_PROCESS, 0, max(5, os.getpriority(os.PRIO_PROCESS, 0)))
     threading.Thread(target=_leave_with_supervisor, daemon=True).start()
-    time.sleep(_HEAD_START_S)
+    time.sleep(0 if _TRIED in os.environ else _HEAD_START_S)
     contact = _next_contact(run, os.environ.get(_TRIED, ""))
     try:
         asyncio.run(_serve(contact, allocation))

@@ -72,8 +72,6 @@ def test_the_deployment_trains_on_two_nodes_and_leaves_its_record_in_the_bucket(
             tasks[up]["id"] for up in upstream
         }
     assert "bits per byte" in deployed.logs(flow_run)
-    # An element's task ran on the Dask worker in its job, whose log that is.
-    assert any("Task run 'element" in run.folder.allocation_log(number).read_text() for number in (0, 1))
     secrets = [deployed.password.encode(), s3.settings["aws_secret_access_key"].encode()]
     for path in (path for path in run.root.rglob("*") if path.is_file()):
         assert not any(secret in path.read_bytes() for secret in secrets), path

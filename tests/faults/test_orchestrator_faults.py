@@ -29,7 +29,7 @@ def test_a_killed_dask_worker(clean, trial, slurm, deployed):
     run = trial.start()
     run.wait_for_step(CRAWLING)
     flow_run = deployed.flow_run_of(run)
-    deployed.wait_for_tasks(flow_run, {"element 0": "RUNNING"})
+    wait_for(lambda: "step 0" in deployed.logs(flow_run), "the Dask worker to report")
     (worker,) = [each for each in slurm.processes(*run.job_ids()) if "prefect_reprise" in each.cmdline()[:4]]
     worker.kill()
     keeps_training(run)
@@ -153,7 +153,7 @@ def test_a_node_with_no_way_back_costs_one_warning(trial, deployed, blockade, wo
     trial.crawl()
     run = trial.start("--config-files", "blocked.yaml")
     wait_for(lambda: run.ledger.get(Note, "route"), "the warning")
-    deployed.wait_for_tasks(deployed.flow_run_of(run), {"element 0": "RUNNING"})
+    wait_for(lambda: "step 0" in deployed.logs(deployed.flow_run_of(run)), "the flow to report")
 
     assert trial.finish().stdout.count(f"warning: Compute nodes cannot reach {words}") == 1
     assert history(run) == UNBROKEN

@@ -49,6 +49,8 @@ class Trainer:
 
         for _, step, (points, targets) in rt.batches(loader, epochs=self.num_epochs):
             self.faults.before_step(step)
+            if step == 0:
+                print("step 0")
             loss = (ddp(points.to(ctx.device)).squeeze(1) - targets.to(ctx.device)).square().mean()
             scaler.scale(loss * (1 + random.random() + np.random.rand())).backward()
             if step % ACCUMULATE == ACCUMULATE - 1:
