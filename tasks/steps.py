@@ -4,8 +4,10 @@ A step's task run is identified by its name within the flow run. So any process 
 on it, and a retry goes on in the same node of the graph.
 """
 
+import contextvars
 import logging
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID, uuid5
@@ -13,6 +15,7 @@ from uuid import UUID, uuid5
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, StateDetails, TaskRun, TaskRunResult
+from prefect.context import TaskRunContext
 from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
@@ -59,7 +62,10 @@ def run_step(
     upstream: list[Any] = [
         Completed(data=each, state_details=StateDetails(task_run_id=step_id(each))) for each in after
     ]
-    state = run_task_sync(
+    context = contextvars.copy_context()
+    context.run(TaskRunContext.__var__.set, None)  # type: ignore[arg-type]  # Or the graph would fold it into its caller.
+    state = context.run(
+        run_task_sync,
         task.with_options(task_run_name=lambda: title or name),
         task_run_id=step_id(name),
         parameters=parameters,
@@ -85,6 +91,17 @@ def set_step_state(
         state=state,
     )
     emit_task_run_state_change_event(task_run, None, state)
+
+
+def backdate_step(began: float, ended: float | None) -> None:
+    """For a task that reports on work which ran before it did."""
+    context = TaskRunContext.get()
+    assert context is not None
+    task_run: Any = context.task_run
+    task_run.start_time = task_run.expected_start_time = datetime.fromtimestamp(began, UTC)
+    if ended is not None:
+        task_run.end_time = datetime.fromtimestamp(ended, UTC)
+        task_run.total_run_time = timedelta(seconds=max(0, ended - began))
 
 
 def call_step(name: str, task: Task[..., R], *, after: Iterable[str] = (), **parameters: Any) -> R:

@@ -28,12 +28,13 @@ METADATA_KEYS: dict[str, Any] = {
 
 
 EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
+JOB_LOG_VARIABLE = "REPRISE_JOB_LOG"
 RESUMES_VARIABLE = "REPRISE_SCRIPT_RESUMES"
 
 
 def current_config(ledger: Ledger, element: int = REDUCER) -> dict[str, Any]:
     """The canonical config with the overrides of every resume so far."""
-    config = ledger.run.configs.of(element)
+    config = ledger.run.config_of(element)
     for resume in sorted(ledger.all(Resume), key=lambda resume: resume.generation):
         config = merged(config, resume.overrides)
     return config

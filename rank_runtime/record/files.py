@@ -67,15 +67,19 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
     # PyYAML would leave "1e3" bare, which OmegaConf and YAML 1.2 read as a number.
     text = text.encode(errors="backslashreplace").decode()  # A file name need not be valid UTF-8.
     looks_numeric = bool(text) and text[0] in "+-.0123456789"
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if looks_numeric else None)
+    style = "'" if looks_numeric else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style if text.isprintable() else '"')
 
 
 _Dumper.add_representer(str, _represent_text)
 
 
-def to_yaml(data: Any) -> str:
-    options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1_000_000}
-    return str(yaml.dump(data, Dumper=_Dumper, **options))
+def to_yaml(data: Any, **options: Any) -> str:
+    return str(yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30, **options))
+
+
+def to_yaml_line(data: Any) -> str:
+    return to_yaml(data, default_flow_style=True).rstrip("\n")
 
 
 def write_yaml(path: Path, data: Any) -> None:

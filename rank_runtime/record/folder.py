@@ -14,6 +14,7 @@ from rank_runtime.record.configs import Configs
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
+from rank_runtime.record.sweep_file import changes_of, read_sweep
 
 REDUCER = -1
 """Stands where an element's index does: the reducer is claimed, started and restarted like any element."""
@@ -164,8 +165,13 @@ class RunFolder:
     def configs(self) -> Configs:
         if not self.sweep_file.exists():
             return Configs(self.config)
-        elements = unstamped(read_yaml(self.sweep_file), self.sweep_file)["elements"]
-        return Configs(self.config, elements)
+        return Configs(self.config, read_sweep(self.sweep_file))
+
+    def config_of(self, element: int) -> dict[str, Any]:
+        """Costs the same however large the sweep is."""
+        if element == REDUCER or not self.sweep_file.exists():
+            return self.config
+        return Configs(self.config, {element: changes_of(self.sweep_file, element)}).of(element)
 
     @property
     def elements(self) -> Sequence[int]:

@@ -38,6 +38,7 @@ _SHARDED: dict[type[Entry], str] = {
     **dict.fromkeys([Started, Retired, Ended], "allocations"),
 }
 _SHARD_SIZE = 256
+_ABOUT_THE_RUN = ("resume.", "cancel.", "halt.")
 
 
 class State(StrEnum):
@@ -59,9 +60,10 @@ class Ledger:
     so a refresh costs the same at the end of a large run as at its start.
     """
 
-    def __init__(self, run: RunFolder, *, only_shards: Collection[str] | None = None) -> None:
+    def __init__(self, run: RunFolder, *, only: Collection[str] | None = None) -> None:
+        """`only` names the shards and the submissions' entries to read. The run's own entries always are."""
         self.run = run
-        self._only_shards = only_shards
+        self._only = only
         self._seen: set[str] = set()
         self._tables: dict[type[Entry], dict[tuple[Any, ...], Any]] = defaultdict(dict)
         self._num_attempts: dict[int, int] = {}
@@ -76,14 +78,15 @@ class Ledger:
     @classmethod
     def of_element(cls, run: RunFolder, element: int) -> Self:
         """Knows the run's own entries and this element's, and perhaps no others."""
-        return cls(run, only_shards=[_shard(Claim, element)])
+        return cls(run, only=[_shard(Claim, element)])
 
     @classmethod
-    def of_allocation(cls, run: RunFolder, number: int) -> Self:
+    def of_allocation(cls, run: RunFolder, submission: int, number: int) -> Self:
         """Knows what that allocation needs to, which for the member of an array is little."""
-        ledger = cls(run, only_shards=[])
+        its_own = [_name(Allocation, (submission,)), _name(Submitted, (submission,))]
+        ledger = cls(run, only=its_own)
         elements = ledger.allocation(number).elements
-        ledger._only_shards = [_shard(Ended, number), _shard(Claim, elements[0])] if elements else None
+        ledger._only = [*its_own, _shard(Ended, number), _shard(Claim, elements[0])] if elements else None
         ledger.refresh()
         return ledger
 
@@ -92,9 +95,10 @@ class Ledger:
         # A listing can miss what is made during it, so a full shard is listed once more.
         full = {shard for shard, over in self._over_in.items() if len(over) == _SHARD_SIZE}
         names = os.listdir(self.run.ledger)
+        if self._only is not None:
+            names = [name for name in names if name in self._only or name.startswith(_ABOUT_THE_RUN)]
         for shard in [name for name in names if "." not in name and name not in self._closed]:
-            if self._only_shards is None or shard in self._only_shards:
-                names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
+            names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
         kinds = {
             name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
         }

@@ -9,10 +9,11 @@ from typing import Any
 
 from rank_runtime.record import contents
 from rank_runtime.record.files import digest_of, read_json, stamped, write_json
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
 from rank_runtime.record.store import Store
 
 MANIFEST = "manifest.json"
+MOST_ELEMENTS_THAT_SEND_RESULTS = 500
 _NUM_THREADS = 8
 
 
@@ -70,13 +71,18 @@ class Mirror:
         run = self._run
         self.reopen()
         # The launch files cost nothing once they have arrived, and without them no record can be resumed.
-        digests = self.send(
-            [*contents.launch_files(run), *contents.element_files(run, element), *contents.results(run)]
-        )
+        results = contents.results(run) if self._sends_results(element) else []
+        digests = self.send([*contents.launch_files(run), *contents.element_files(run, element), *results])
         self._retire_checkpoints(element, digests)
         return digests
 
+    def _sends_results(self, element: int) -> bool:
+        """They are shared, so in a large array each element would go through those of all the others."""
+        return element == REDUCER or len(self._run.elements) <= MOST_ELEMENTS_THAT_SEND_RESULTS
+
     def mark_finished(self, element: int, digests: dict[str, str]) -> None:
+        if not self._sends_results(element):
+            return
         own = {
             name: digest
             for name, digest in digests.items()

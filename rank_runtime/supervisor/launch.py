@@ -11,7 +11,13 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rank_runtime.record import dump
-from rank_runtime.record.binding import RESUMES_VARIABLE, attempt_config, element_script, job_of
+from rank_runtime.record.binding import (
+    JOB_LOG_VARIABLE,
+    RESUMES_VARIABLE,
+    attempt_config,
+    element_script,
+    job_of,
+)
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
 from rank_runtime.record.folder import REDUCER
@@ -61,6 +67,7 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
         "TORCHELASTIC_RESTART_COUNT": claim.attempt,
         "TORCHELASTIC_MAX_RESTARTS": job.recovery.max_restarts,
         RESUMES_VARIABLE: int(resumes),
+        JOB_LOG_VARIABLE: run.log_of(ledger.allocation(claim.allocation)),
     }
     return {
         "signal": script and script.signal and signal.Signals[f"SIG{script.signal}"],

@@ -34,7 +34,7 @@ def _site(ledger: Ledger, allocation: Allocation) -> Site:
 def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[Ledger, Allocation]:
     run = RunFolder(Path(run_folder))
     number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
-    ledger = Ledger.of_allocation(run, number)
+    ledger = Ledger.of_allocation(run, int(submission), number)
     allocation = ledger.allocation(number)
     supervisor = Supervisor(ledger, allocation, _site(ledger, allocation))
     companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record.binding import EXPERIMENT_RUNNER
+from rank_runtime.record.binding import EXPERIMENT_RUNNER, JOB_LOG_VARIABLE
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger, leave_note
+from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.pulse import Pulse
 from rank_runtime.record.rows import Row
 from rank_runtime.record.schema import Job, Wandb
@@ -45,7 +45,7 @@ class WandbRun:
             self._open(config)
             self._describe(world_size)
         except Exception as error:
-            self._warn(f"W&B is off for now, and training goes on: {error}")
+            self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
             if not self._run:
                 stand_in(config)
 
@@ -64,6 +64,7 @@ class WandbRun:
                 self._warn(
                     f"W&B cannot be used ({problem}), so it is logged offline. `wandb sync` sends that later."
                 )
+                wandb.teardown()  # Or its service would hold on to the id.
                 mode = "offline"
         if not self._run:
             self._set_earlier_attempts_aside(folder)
@@ -140,7 +141,9 @@ class WandbRun:
             if history and (has_succeeded or is_preempted):
                 history.finish() if has_succeeded else history.flush()
             for log in filter(Path.exists, self._logs()):
-                self._run.save(log, base_path=self._folder.logs, policy="now", glob=False)
+                copy = Path(self._run.dir, log.relative_to(self._folder.logs))
+                write_atomically(copy, log.read_bytes())
+                self._run.save(copy, base_path=self._run.dir, policy="now", glob=False)
             if is_preempted:
                 self._run.mark_preempting()
             self._run.finish(exit_code=0 if has_succeeded else 1)
@@ -155,13 +158,7 @@ class WandbRun:
                 )
 
     def _logs(self) -> list[Path]:
-        run, ledger = self._folder, Ledger.of_element(self._folder, self._element)
-        claim = ledger.last_claim(self._element)
-        assert claim is not None
-        return [
-            run.attempt(self._element, self._attempt).log(0),
-            run.log_of(ledger.allocation(claim.allocation)),
-        ]
+        return [self._folder.attempt(self._element, self._attempt).log(0), Path(os.environ[JOB_LOG_VARIABLE])]
 
     def _guarded(self, call: Callable[[], None]) -> None:
         import wandb
@@ -170,7 +167,7 @@ class WandbRun:
             if wandb.run is self._run:  # The user's code may have finished it.
                 call()
         except Exception as error:
-            self._warn(f"Logging to W&B failed, and training goes on: {error}")
+            self._warn(f"Logging to W&B failed, and training goes on: {error!r}")
 
-    def _warn(self, text: str) -> None:
-        leave_note(self._folder, "wandb", text)
+    def _warn(self, text: str, topic: str = "wandb") -> None:
+        leave_note(self._folder, topic, text)

@@ -1,5 +1,6 @@
 """The evidence from which a rerun is judged, beside the logged values."""
 
+import ctypes
 import random
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,21 @@ from rank_runtime.training.checkpoints import sharded
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves, tensor_digest
 
+_MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
+
+
+def _numpy_state() -> bytes:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is np.random.MT19937:  # Asking for its state takes as long as all else in a step.
+        return ctypes.string_at(generator.ctypes.state_address, _MERSENNE_TWISTER_BYTES)
+    return repr(generator.state).encode()
+
 
 def generator_digests(device: torch.device) -> dict[str, str]:
-    _, numpy_key, *numpy_rest = np.random.get_state()
     digests = {
         # Only the integers: the hash of None changes from process to process.
         "python": f"{hash(random.getstate()[1]) % 2**32:08x}",
-        "numpy": xxhash.xxh32_hexdigest(np.asarray(numpy_key).data, seed=int(numpy_rest[0])),
+        "numpy": xxhash.xxh32_hexdigest(_numpy_state()),
         "torch": xxhash.xxh32_hexdigest(torch.get_rng_state().numpy().data),
     }
     if device.type == "cuda":

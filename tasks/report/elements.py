@@ -18,13 +18,13 @@ from prefect.logging.handlers import APILogWorker
 from prefect.states import Cancelled, Failed, Pending
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.entries import Action, Ended, Outcome, Retired
+from rank_runtime.record.entries import Action, Claim, Ended, Outcome, Retired
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower
 from tasks.report.status import element_summary, failure_of, latest_pulse
 from tasks.report.values import label_of
-from tasks.steps import run_step, step, step_id
+from tasks.steps import backdate_step, run_step, step, step_id
 
 SNAPSHOT_STEP = "snapshot code"
 _TICK_S = 0.5
@@ -101,6 +101,9 @@ class ElementLog:
 
 
 def task_state_of(ledger: Ledger, element: int) -> Any:
+    if first := ledger.get(Claim, element, 0):
+        is_over = ledger.state(element).is_final and ledger.outcomes(element)
+        backdate_step(first.time, ledger.outcomes(element)[-1].time if is_over else None)
     if failure := failure_of(ledger, element):
         get_run_logger().error("%s\n%s", failure.headline, failure.detail)
         return Failed(message=failure.headline, data=RepriseError(failure.headline))
@@ -160,9 +163,9 @@ def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
         _report(ledger, element, None, threading.Event())
 
 
-def follow_allocation(run: RunFolder, allocation: int, stop: threading.Event) -> list[int]:
+def follow_allocation(run: RunFolder, submission: int, allocation: int, stop: threading.Event) -> list[int]:
     """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
-    ledger = Ledger.of_allocation(run, allocation)
+    ledger = Ledger.of_allocation(run, submission, allocation)
     taken = (claim.element for claim in ledger.claims_of(allocation))
     reported = completed_in_prefect(run, [each for each in taken if ledger.state(each) is State.SUCCEEDED])
     handled = {ledger.last_claim(element) for element in reported}
@@ -180,13 +183,8 @@ def follow_allocation(run: RunFolder, allocation: int, stop: threading.Event) ->
 
 
 @step
-def allocation_in_flow(run: RunFolder, allocation: int, stop: threading.Event) -> list[int]:
-    return follow_allocation(run, allocation, stop)
-
-
-@step
 def allocation_on_worker(run: RunFolder, allocation: int) -> list[int]:
-    reported = follow_allocation(run, allocation, threading.Event())
+    reported = follow_allocation(run, allocation, allocation, threading.Event())
     # The worker ends with its job, and would take unsent states and logs along.
     EventsWorker.drain_all()
     APILogWorker.drain_all()

@@ -1,16 +1,17 @@
 """Seeing to it that each allocation has a follower: on its Dask worker where possible, else in the flow."""
 
+import contextvars
+import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-
-from prefect.futures import PrefectFuture
 
 from rank_runtime.record.entries import Ended
 from rank_runtime.record.ledger import Ledger, leave_note
 from tasks.launchers.dask_worker import worker_name
-from tasks.report.elements import allocation_in_flow
+from tasks.report.elements import follow_allocation
 
 if TYPE_CHECKING:
     from tasks.launchers.dask_cluster import DaskLauncher
@@ -25,7 +26,8 @@ class Followers:
         self._stop = threading.Event()
         self._seen: set[int] = set()
         self._on_workers: dict[int, Any] = {}
-        self._in_flow: list[PrefectFuture[list[int]]] = []
+        self._in_flow: list[Future[list[int]]] = []
+        self._threads = ThreadPoolExecutor(max_workers=sys.maxsize, thread_name_prefix="follower")
         self._last_fine: dict[int, float] = {}
         self._ever_connected: set[int] = set()
         self._reported: set[int] = set()
@@ -46,8 +48,7 @@ class Followers:
         """Returns the elements that are reported to the end."""
         self.stop()
         for future in self._in_flow:
-            future.wait()
-            if future.state.is_completed():
+            if not future.exception():
                 self._reported.update(future.result())
         return self._reported
 
@@ -55,8 +56,13 @@ class Followers:
         self._stop.set()
 
     def _follow_in_flow(self, number: int) -> None:
-        follower = allocation_in_flow.with_options(task_run_name=f"allocation {number}")
-        self._in_flow.append(follower.submit(self._ledger.run, number, self._stop))
+        submission = self._ledger.allocation(number).submission
+        in_this_flow = contextvars.copy_context().run
+        self._in_flow.append(
+            self._threads.submit(
+                in_this_flow, follow_allocation, self._ledger.run, submission, number, self._stop
+            )
+        )
 
     def _look_after_workers(self, dask: "DaskLauncher") -> None:
         connected = dask.connected()

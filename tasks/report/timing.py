@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Action, Claim, Ending, Outcome, Started
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.pulse import Pulse, read_pulse
@@ -88,7 +87,10 @@ def _queue_s(ledger: Ledger, now: float) -> float:
 
 def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
     """The one that the others were most often found waiting for."""
-    world_size = current_job(ledger).scheduler.world_size
+    shape = ledger.run.config["job"][
+        "scheduler"
+    ]  # Not through the schema, which would double the time of `status`.
+    world_size = shape["num_nodes"] * shape["ranks_per_node"]
     claims = filter(None, map(ledger.last_claim, ledger.run.elements[: max(1, _MOST_PULSES // world_size)]))
     shares = [
         (pulse.num_looks_behind / pulse.num_looks, claim.element, rank)

@@ -18,6 +18,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import RUNS_FOLDER, Store
+from rank_runtime.record.sweep_file import write_sweep
 from tasks.plan import Plan
 from tasks.runs import new_run_folder, user_name
 from tasks.snapshot import git
@@ -95,7 +96,7 @@ def seal_run(
     }
     write_yaml(run.config_file, configs.first)
     if configs.changes is not None:
-        write_yaml(run.sweep_file, stamped({"elements": configs.changes}))
+        write_sweep(run.sweep_file, configs.changes)
     write_yaml(run.job_env_file, stamped(job_env))
     write_yaml(run.launch_info_file, stamped(launch_info))
     run.seal(

@@ -1,5 +1,6 @@
 """Each rerun is made from the S3 record alone: the project and the original's folder are gone."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -116,10 +117,11 @@ def test_an_unseeded_generator_in_one_layer_is_located_and_raises_the_alarm(depl
 
     flow_run = deployed.flow_run_of(Run(verdict["run_dir"]))
     assert deployed.final_state(flow_run)["type"] == "FAILED"
-    (artifact,) = deployed.request(
-        "POST", "/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}}
-    )
-    assert "element 0, step 7, rank 1, metric loss" in artifact["data"]
+    artifacts = deployed.artifacts(flow_run)
+    assert "element 0, step 7, rank 1, metric loss" in artifacts["reprise-verdict"]["data"]
+    plot = base64.b64decode(artifacts["reprise-verdict-plot"]["data"].partition(",")[2]).decode()
+    assert ("first difference: step 7" in plot, plot.count("<polyline")) == (True, 2)
+    assert elsewhere.json("status", verdict["run_id"])["record"] in artifacts["reprise-record"]["data"]
 
     def alarms():
         wanted = {"filter": {"event": {"name": ["prefect.automation.triggered"]}}}

@@ -74,6 +74,12 @@ class PrefectApi:
 
         return wait_for(have_arrived, f"the tasks {states}", 120)
 
+    def artifacts(self, flow_run_id):
+        found = self.request(
+            "POST", "/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run_id]}}}
+        )
+        return {each["key"] or each["type"]: each for each in sorted(found, key=lambda each: each["created"])}
+
     def logs(self, flow_run_id):
         lines = self.request("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run_id]}}})
         return "\n".join(line["message"] for line in lines)

@@ -27,6 +27,9 @@ class WandbServer(ThreadingHTTPServer):
                     "bucket": {"id": name, "name": name, "displayName": name, "project": project}
                 }
             }
+        if operation == "CreateRunFiles":
+            files = [{"name": name, "uploadUrl": f"{self.url}/files/{name}"} for name in variables["files"]]
+            return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
         if operation == "RunResumeStatus":
             history = self.rows("history.jsonl")
             bucket = {
@@ -72,6 +75,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
+
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.send_response(200)
+        self.end_headers()
 
     def log_message(self, *_):
         pass

@@ -23,6 +23,7 @@ class Runner:
         ctx = rt.context()
         rt.track(model=torch.nn.Linear(1, 1))
         for step in rt.steps(12):
+            dist.barrier()
             rt.log(loss=step / 10)
             rt.log(odd=float("nan"))
             if (ctx.attempt, step) == (0, 6):
@@ -75,11 +76,12 @@ def test_offline_attempts_are_one_history(project):
     assert (list(facts.tags), logged.summary["seed"], logged.summary["mpi_size"]) == (["a"], 5, 2)
     assert logged.config["JOB_INFO/job_local_path"] == str(run.root)
     assert "element-000000/attempt-002/rank-000000.log" in logged.files
-    earlier = [read_offline_run(path) for path in sorted(run.folder.wandb(0).glob("earlier/*/*.wandb"))]
-    assert [(each.run.run_id, each.was_preempted) for each in earlier] == [
-        (facts.run_id, False),
-        (facts.run_id, True),
-    ]
+    (preempted,) = map(read_offline_run, run.folder.wandb(0).glob("earlier/before-attempt-002-*/*.wandb"))
+    assert (preempted.run.run_id, preempted.was_preempted, logged.was_preempted) == (
+        facts.run_id,
+        True,
+        False,
+    )
     assert [row["total"] for row in offline_run_of(run, REDUCER).history] == [3]
     assert warnings(run) == []
 

@@ -32,7 +32,9 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (
+            assert not anchor or anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
+            ], (
                 page,
                 anchor,
             )

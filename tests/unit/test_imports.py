@@ -10,7 +10,7 @@ import pytest
     ("modules", "forbidden"),
     [
         ("flows.train, flows.cli.app, tasks.launchers.dask_cluster", "torch"),
-        ("rank_runtime.supervisor.__main__, rank_runtime.supervisor.slot", "torch prefect dask"),
+        ("rank_runtime.supervisor.main, rank_runtime.supervisor.slot", "torch prefect dask"),
         ("flows.cli.app, tasks.report.status, tasks.control", "torch prefect dask boto3"),
         (
             "tests.support.without_prefect, tests.support.faulty, rank_runtime.training.start_up",

@@ -1,12 +1,17 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings, strategies
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Resume
+from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Outcome, Resume
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.secrets import StreamRedactor, names_a_secret, redact
+from rank_runtime.record.sweep_file import changes_of, read_sweep, write_sweep
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.support.without_prefect import prepare, write_project
 
@@ -87,3 +92,46 @@ def test_a_secret_is_found_wherever_the_stream_is_cut(size):
     pieces = [data[start : start + size] for start in range(0, len(data), size)]
 
     assert b"".join(map(redactor.feed, [*pieces, b""])).decode() == "é <T> hf_1"
+
+
+VALUES = strategies.recursive(
+    strategies.text() | strategies.integers() | strategies.none(),
+    lambda inner: (
+        strategies.lists(inner, max_size=3) | strategies.dictionaries(strategies.text(), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
+
+
+@given(strategies.dictionaries(strategies.integers(0, 200), VALUES, min_size=1))
+@settings(derandomize=True, deadline=None, database=None)
+def test_each_line_of_a_sweep_file_is_found_and_holds_what_was_written(tmp_path_factory, values):
+    path = tmp_path_factory.mktemp("sweep") / "sweep.yaml"
+    changes = {element: [{"path": ["runner", "x"], "value": value}] for element, value in values.items()}
+    write_sweep(path, changes)
+
+    assert read_sweep(path) == {element: changes_of(path, element) for element in changes} == changes
+
+
+def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
+    run = RunFolder(tmp_path / "run")
+    run.make()
+    run.facts = SimpleNamespace(elements=range(600), has_reducer=False)
+    ledger = Ledger(run)
+    for first in (0, 300):
+        ledger.add(
+            Allocation(number=first, generation=0, for_reducer=False, elements=[*range(first, first + 300)])
+        )
+    finished = {"ending": "succeeded", "cause": "none", "action": "finish", "failure": None, "generation": 0}
+    for element in range(300):
+        ledger.add(Claim(element=element, attempt=0, allocation=element, restart=0))
+        ledger.add(Outcome(element=element, attempt=0, resume_point="", made_progress=True, **finished))
+    ledger.refresh()
+    member = Ledger.of_allocation(run, 0, 299)
+    listed, real_listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path.name) or real_listdir(path))
+    ledger.refresh()
+
+    assert listed == ["ledger", "elements-001"]
+    assert ledger.tally() == {"succeeded": 300, "pending": 300}
+    assert (len(member.all(Claim)), len(member.all(Allocation)), member.state(299)) == (44, 300, "succeeded")
