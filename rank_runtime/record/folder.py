@@ -41,6 +41,11 @@ class AttemptFolder:
     def rendezvous(self) -> Path:
         return self.scratch / "rendezvous"
 
+    @property
+    def signalled(self) -> Path:
+        """For ranks whose code has taken the signals for itself."""
+        return self.scratch / "signalled"
+
     def log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank:06}.log"
 

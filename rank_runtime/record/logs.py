@@ -1,5 +1,7 @@
 """Reading log files that are still being written."""
 
+import math
+import os
 from pathlib import Path
 
 
@@ -13,7 +15,9 @@ def tail(path: Path, num_lines: int = 15) -> str:
 
 
 class LogFollower:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, most_bytes: float = math.inf) -> None:
+        """If more than `most_bytes` are new, the older ones are skipped."""
+        self._most_bytes = most_bytes
         self._path = path
         self._offset = 0
 
@@ -21,6 +25,7 @@ class LogFollower:
         try:
             # Opened anew each time, because that is when NFS looks for new data.
             with self._path.open("rb") as file:
+                self._offset = int(max(self._offset, file.seek(0, os.SEEK_END) - self._most_bytes))
                 file.seek(self._offset)
                 data = file.read()
         except FileNotFoundError:

@@ -105,6 +105,9 @@ class RankProcess:
 
     def note_signal(self) -> None:
         self.signalled_at = min(self.signalled_at, time.time())
+        if self.rank == 0:
+            with suppress(OSError):
+                self.folder.signalled.touch()
 
     def interrupt(self, number: int, *, has_reached_the_slot: bool) -> None:
         """A script that names a signal gets that one, once: each may make it save and requeue."""

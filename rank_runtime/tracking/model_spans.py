@@ -16,14 +16,14 @@ _open: dict[str, telemetry.Span] = {}
 
 
 def _start(name: str) -> bool:
-    if name in _open:
+    if torch.compiler.is_compiling() or name in _open:
         return False
     _open[name] = telemetry.Span(name).__enter__()
     return True
 
 
 def _stop(name: str) -> None:
-    if span := _open.pop(name, None):
+    if not torch.compiler.is_compiling() and (span := _open.pop(name, None)):
         span.__exit__()
 
 
@@ -32,6 +32,8 @@ def _before_forward(*_: object) -> None:
 
 
 def _after_forward(_module: object, _inputs: object, output: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
     _stop("model_forward")
     for leaf in leaves(output).values():
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:

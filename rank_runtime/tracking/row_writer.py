@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.rows import Row, encode_row, has_own_step, position, read_rows, without_superseded
 
@@ -37,12 +35,14 @@ class RowWriter:
         self._rewrite(lambda rows: filter(stays, rows))
 
     def add(self, row: Row) -> None:
-        """Its values may be tensors or functions, which are read later."""
+        """Its values may be functions, which are called later."""
         self._waiting.append(row)
 
     def flush(self) -> None:
         with self._lock:
-            rows = [_plain(self._waiting.popleft()) for _ in range(len(self._waiting))]
+            rows = list(map(_plain, self._waiting.copy()))
+            for _ in rows:
+                self._waiting.popleft()
             self._unwritten += b"".join(map(encode_row, rows))
             if self._pass_on:
                 self._pass_on(rows)
@@ -73,16 +73,14 @@ class RowWriter:
     def _keep_flushing(self) -> None:
         while True:
             time.sleep(_FLUSH_EVERY_S)
-            with suppress(OSError):
+            with suppress(OSError, RuntimeError):  # The rows stay, and a later flush raises to the training.
                 self.flush()
 
 
 def _plain(value: Any) -> Any:
+    if callable(value):
+        value = value()
     if isinstance(value, dict):
         return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, torch.Tensor):
-        value = value.item()
-    elif callable(value):
-        value = value()
     # JSON has no spelling for these; float() reads the words back.
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

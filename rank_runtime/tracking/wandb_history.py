@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record.rows import Row, position, read_rows, without_superseded
+from rank_runtime.record.rows import Row, has_own_step, position, read_rows, without_superseded
 
 AXIS = "train_step"
 _NOT_FINITE = ("nan", "inf", "-inf")
@@ -18,19 +18,20 @@ class History:
         """`last_known` is the last step that W&B has already."""
         self._metrics, self._log = metrics, log
         self._last_known = -1 if last_known is None else last_known
-        self._has_filled_in = False
+        self._has_filled_in = {False: False, True: False}
         self._held: dict[str, Any] = {}
 
     def add(self, rows: Iterable[Row], current_step: int | None) -> None:
         for row in rows:
             if (step := position(row)) is not None:
-                self._fill_in(before=step)
+                self._fill_in(before=step, own_steps=has_own_step(row))
             self._take(row)
         if self._held and current_step is not None and self._held[AXIS] < current_step:
             self.flush()
 
     def finish(self) -> None:
-        self._fill_in(before=float("inf"))
+        for own_steps in (False, True):
+            self._fill_in(before=float("inf"), own_steps=own_steps)
         self.flush()
 
     def flush(self) -> None:
@@ -39,11 +40,12 @@ class History:
         if held:
             self._log(held)
 
-    def _fill_in(self, before: float) -> None:
-        if not self._has_filled_in:
-            self._has_filled_in = True
+    def _fill_in(self, before: float, *, own_steps: bool) -> None:
+        """Once for the loop's rows, and once for those whose steps the code counts itself."""
+        if not self._has_filled_in[own_steps]:
+            self._has_filled_in[own_steps] = True
             for row in without_superseded(read_rows(self._metrics)):
-                if (step := position(row)) is not None and step < before:
+                if (step := position(row)) is not None and step < before and has_own_step(row) == own_steps:
                     self._take(row)
 
     def _take(self, row: Row) -> None:

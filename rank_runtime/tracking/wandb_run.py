@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.pulse import Pulse
 from rank_runtime.record.rows import Row
 from rank_runtime.record.schema import Job, Wandb
+from rank_runtime.record.secrets import redact
 from rank_runtime.tracking.uploader import UPLOAD_THREAD
 from rank_runtime.tracking.wandb_history import AXIS, History
 
+_USERS_AXIS = "step"
 _NOT_JOB_INFO = ("format_version", "git_diff", "packages", "inputs")
 
 
@@ -28,7 +31,14 @@ def stand_in(config: dict[str, Any]) -> None:
     """For other ranks, and with `debug`: `wandb.config` and `wandb.summary` work, and `wandb.log` does nothing."""
     import wandb
 
-    wandb.init(mode="disabled", config=_config_for_wandb(config))
+    try:
+        wandb.init(mode="disabled", config=_config_for_wandb(config))
+    except Exception:  # A variable that W&B cannot read. Rank 0 says which.
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            del os.environ[name]
+        with suppress(Exception):
+            wandb.teardown()
+            wandb.init(mode="disabled", config=_config_for_wandb(config))
 
 
 class WandbRun:
@@ -37,12 +47,16 @@ class WandbRun:
         self._job, self._options, self._pulse = job, job.wandb or Wandb(), pulse
         self._run: Any = None
         self._history: History | None = None
-        self._defined = {AXIS}
+        self._send: Any = None
+        self._finish: Any = None
+        self._has_logged = self._is_closed = False
+        self._defined = {AXIS, _USERS_AXIS}
         self._lock = threading.Lock()
 
-    def start(self, config: dict[str, Any], world_size: int) -> None:
+    def start(self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None]) -> None:
         try:
             self._open(config)
+            self._share_with_the_users_code(flush_rows)
             self._describe(world_size)
         except Exception as error:
             self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
@@ -71,6 +85,26 @@ class WandbRun:
             self._run = wandb.init(**arguments, mode=mode)
         last_known = self._run.summary.get(AXIS) if self._run.resumed else None
         self._history = History(self._folder.metrics(self._element, 0), last_known, self._log)
+
+    def _share_with_the_users_code(self, flush_rows: Callable[[], None]) -> None:
+        import wandb
+
+        run: Any = self._run
+        self._send, self._finish = run.log, run.finish
+
+        def log(data: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+            # Our rows move W&B's own step on, and it would drop a row whose step it has passed.
+            if step is not None and self._has_logged:
+                self._log({**data, _USERS_AXIS: step}, _USERS_AXIS)
+            else:
+                self._send(data, step=step, commit=commit)
+
+        def finish(exit_code: int | None = None, **_: object) -> None:
+            flush_rows()
+            self.close(has_succeeded=not exit_code, is_preempted=False)
+
+        run.log, run.finish = log, finish
+        vars(wandb)["log"] = log
 
     def _arguments(self, config: dict[str, Any]) -> dict[str, Any]:
         job, options, facts = self._job, self._options, self._folder.facts
@@ -127,28 +161,30 @@ class WandbRun:
             if history := self._history:
                 self._guarded(lambda: history.add(rows, self._pulse.step))
 
-    def _log(self, values: dict[str, Any]) -> None:
-        # An axis of our own, since W&B drops a row whose `step=` the user's own wandb.log calls have passed.
-        for name in values.keys() - self._defined if AXIS in values else ():
-            self._run.define_metric(name, step_metric=AXIS, step_sync=False)
+    def _log(self, values: dict[str, Any], axis: str = AXIS) -> None:
+        self._has_logged = True
+        for name in values.keys() - self._defined if axis in values else ():
+            self._run.define_metric(name, step_metric=axis, step_sync=False)
             self._defined.add(name)
-        self._run.log(values)
+        self._send(values)
 
     def close(self, *, has_succeeded: bool, is_preempted: bool) -> None:
         def finish() -> None:
             with self._lock:
                 history, self._history = self._history, None
-            if history and (has_succeeded or is_preempted):
-                history.finish() if has_succeeded else history.flush()
+            # Online, the step that a crash has cut short is left to the next attempt, which has all of it.
+            if history and (has_succeeded or is_preempted or self._run.offline):
+                history.finish()
             for log in filter(Path.exists, self._logs()):
                 copy = Path(self._run.dir, log.relative_to(self._folder.logs))
-                write_atomically(copy, log.read_bytes())
+                write_atomically(copy, redact(log.read_text(errors="replace")))
                 self._run.save(copy, base_path=self._run.dir, policy="now", glob=False)
             if is_preempted:
                 self._run.mark_preempting()
-            self._run.finish(exit_code=0 if has_succeeded else 1)
+            self._finish(exit_code=0 if has_succeeded else 1)
 
-        if self._run:
+        if self._run and not self._is_closed:
+            self._is_closed = True
             closing = threading.Thread(target=self._guarded, args=(finish,), name=UPLOAD_THREAD, daemon=True)
             closing.start()
             closing.join(2 * self._options.timeout_s)
@@ -164,7 +200,7 @@ class WandbRun:
         import wandb
 
         try:
-            if wandb.run is self._run:  # The user's code may have finished it.
+            if wandb.run is self._run:  # The user's code may have begun another.
                 call()
         except Exception as error:
             self._warn(f"Logging to W&B failed, and training goes on: {error!r}")

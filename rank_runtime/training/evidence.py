@@ -1,6 +1,7 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,6 +48,9 @@ class Evidence:
     def after_step(self, step: int, *, is_last: bool) -> None:
         row: dict[str, Any] = {"step": step, "generators": fingerprints.generator_digests(self._device)}
         if is_last or fingerprints.wants_tensors(step + 1, self._every_steps):
+            if self._device.type == "cuda":  # So that the host holds only one copy of the tensors at a time.
+                with suppress(OSError):
+                    self._fingerprints.flush()
             row["tensors"] = fingerprints.tensor_fingerprints(self._tracked)
         if self._tracer:
             row["trace"] = self._tracer.take()

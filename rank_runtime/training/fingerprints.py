@@ -1,18 +1,20 @@
 """The evidence from which a rerun is judged, beside the logged values."""
 
 import ctypes
+import math
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from rank_runtime.tracking.metrics import later
 from rank_runtime.training.checkpoints import sharded
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves, tensor_digest
 
+_PIECE = 1 << 22
 _MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
 
 
@@ -40,35 +42,23 @@ def own_part(tensor: Any) -> torch.Tensor:
     return part.detach()
 
 
-def tensor_fingerprints(tracked: Tracked) -> dict[str, dict[str, Any]]:
-    """The norm gives a difference its size, and serves a tolerance."""
-    found = {}
-    for name, leaf in leaves(tracked.object_states()).items():
-        if isinstance(leaf, torch.Tensor):
-            part = own_part(leaf).to_dense()
-            real = (
-                part
-                if part.dtype in (torch.float32, torch.float64)
-                else part.to(torch.complex64 if part.is_complex() else torch.float32)
-            )
-            norm = torch.linalg.vector_norm(real.abs() if real.is_complex() else real, dtype=torch.float64)
-            found[name] = {
-                "digest": tensor_digest(part) if part.is_cpu else _digest_later(part),
-                "norm": norm,
-            }
-    return found
+def tensor_fingerprints(tracked: Tracked) -> dict[str, Any]:
+    states = leaves(tracked.object_states())
+    parts = {
+        name: own_part(leaf).to_dense() for name, leaf in states.items() if isinstance(leaf, torch.Tensor)
+    }
+    return {
+        name: later(part, _fingerprint) if part.is_cuda else _fingerprint(part)
+        for name, part in parts.items()
+    }
 
 
-def _digest_later(tensor: torch.Tensor) -> Callable[[], str]:
-    """The copy is queued behind the step's kernels, and only the thread that writes the rows waits for it."""
-    copy, has_arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    has_arrived.record()
-
-    def digest() -> str:
-        has_arrived.synchronize()
-        return tensor_digest(copy)
-
-    return digest
+def _fingerprint(tensor: torch.Tensor) -> dict[str, Any]:
+    """The norm gives a difference its size, and serves a tolerance. It is taken in pieces, to bound the memory."""
+    pieces = [tensor] if tensor.numel() <= _PIECE else tensor.reshape(-1).split(_PIECE)
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    norm = math.hypot(*(torch.linalg.vector_norm(piece.to(wide)).item() for piece in pieces))
+    return {"digest": tensor_digest(tensor), "norm": norm}
 
 
 def wants_tensors(num_steps_done: int, every_steps: int) -> bool:

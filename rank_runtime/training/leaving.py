@@ -1,4 +1,4 @@
-"""Ending a warm rank that has succeeded. Python takes half a second to unload torch, which nobody needs."""
+"""Ending a rank without Python's own shutdown, which is slow at best and may wait for ever."""
 
 import atexit
 import ctypes
@@ -8,11 +8,14 @@ import os
 import sys
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 from types import GeneratorType
+from typing import NoReturn
 
 from rank_runtime.supervisor.warmth import is_warm
 
+_TIME_TO_TIDY_S = 5
 _SIGNS_OF_A_PROFILER = ("LD_PRELOAD", "CUDA_INJECTION64_PATH")
 
 
@@ -36,8 +39,33 @@ def _has_loaded_native_code(preloaded: Collection[str]) -> bool:
     )
 
 
+def _flush_open_files() -> None:
+    for _ in range(2):  # A wrapper flushes into a file that may have come before it.
+        for thing in gc.get_objects():
+            if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+                with suppress(OSError, ValueError):
+                    thing.flush()
+
+
+def leave_now(*, has_succeeded: bool) -> NoReturn:
+    """An orderly exit would wait for collectives that never end, or for an upload that there is no time for."""
+
+    def tidy() -> None:
+        _flush_open_files()
+        if has_succeeded:
+            atexit._run_exitfuncs()
+
+    tidying = threading.Thread(target=tidy, daemon=True)
+    tidying.start()
+    tidying.join(_TIME_TO_TIDY_S)
+    os._exit(not has_succeeded)
+
+
 def leave_early_if_harmless(preloaded: Collection[str]) -> None:
-    """Returns if an orderly exit could still do something: close a file, or let a native library flush."""
+    """Spares a warm rank the half second of unloading torch.
+
+    Returns if an orderly exit could still do something: close a file, or let a native library flush.
+    """
     has_threads = any(
         not each.daemon and each is not threading.main_thread() for each in threading.enumerate()
     )

@@ -20,7 +20,7 @@ from rank_runtime.tracking.uploader import is_uploading
 from rank_runtime.training.failures import farewell_for
 from rank_runtime.training.imports import import_from_snapshot
 from rank_runtime.training.interruption import Interrupted, Interruption
-from rank_runtime.training.leaving import leave_early_if_harmless
+from rank_runtime.training.leaving import leave_early_if_harmless, leave_now
 
 
 def _import_from_snapshot(run: RunFolder, element: int) -> None:
@@ -57,8 +57,7 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
     with suppress(OSError):
         farewell.write(folder.farewell(rank))
     if farewell.ending is not Ending.SUCCEEDED or is_uploading():
-        # An orderly exit would wait for collectives that never end, or for an upload that there is no time for.
-        os._exit(farewell.ending is not Ending.SUCCEEDED)
+        leave_now(has_succeeded=farewell.ending is Ending.SUCCEEDED)
     leave_early_if_harmless(preloaded)
 
 

@@ -35,6 +35,12 @@ from rank_runtime.training.script import run_script
 _SHORTEST_COLLECTIVE_TIMEOUT_S = 1800
 
 
+def _flush_rows() -> None:
+    with suppress(OSError):
+        if Rank.current:
+            Rank.current.flush_evidence()
+
+
 class Life:
     def __init__(self, home: Home, heart: Heart, interruption: Interruption) -> None:
         self._home, self._heart, self._interruption = home, heart, interruption
@@ -102,17 +108,19 @@ class Life:
                 stand_in(for_rank(self._unsplit, self._place.rank))
             yield
             return
-        self._tracker.start(self._unsplit, self._place.world_size)
+        self._tracker.start(self._unsplit, self._place.world_size, _flush_rows)
         has_returned = False
         try:
             yield
             has_returned = True
         finally:
-            with suppress(OSError):
-                if Rank.current:
-                    Rank.current.flush_evidence()
-            is_preempted = not has_returned and self._interruption.signal is not None
-            self._tracker.close(has_succeeded=has_returned, is_preempted=is_preempted)
+            _flush_rows()
+            home, interruption = self._home, self._interruption
+            was_signalled = (
+                interruption.signal or home.run.attempt(home.element, home.attempt).signalled.exists()
+            )
+            is_preempted = bool(was_signalled) and (not has_returned or interruption.may_have_been_answered())
+            self._tracker.close(has_succeeded=has_returned and not is_preempted, is_preempted=is_preempted)
 
     def _prepare_runner(self) -> Callable[[], None]:
         rank, job = self._join(), self._job

@@ -10,7 +10,8 @@ from rank_runtime.record.files import read_json, write_json
 
 _PATIENCE_S = 10
 _WHAT_A_RANK_NEEDS = (
-    "import platform, torch, rank_runtime.training.start_up;"
+    "import platform, sys, torch, rank_runtime.training.start_up;"
+    "assert sys.argv[1] == 'cpu' or torch.cuda.is_available(), 'torch finds no usable GPU';"
     "print(f'Python {platform.python_version()}, torch {torch.__version__}, {torch.cuda.device_count()} GPU(s)')"
 )
 
@@ -20,7 +21,9 @@ def main(folder: Path) -> None:
 
     def interpreter() -> str:
         done = subprocess.run(
-            [*asked["python"], "-P", "-c", _WHAT_A_RANK_NEEDS], capture_output=True, text=True
+            [*asked["python"], "-P", "-c", _WHAT_A_RANK_NEEDS, asked["device"]],
+            capture_output=True,
+            text=True,
         )
         if done.returncode != 0:
             raise OSError(done.stderr.strip().rpartition("\n")[2])

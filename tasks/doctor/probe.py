@@ -32,7 +32,13 @@ def probe(job: Job, site: Site, host: str, api_url: str | None, patience_s: floa
         with socket.create_server((host, 0)) as in_place_of_dask:
             python = [*job.scheduler.rank_prefix, slot_command(job.scheduler)[0]]
             port = in_place_of_dask.getsockname()[1]
-            asked = {"python": python, "api_url": api_url and redact(api_url), "host": host, "port": port}
+            asked = {
+                "python": python,
+                "device": job.device_type,
+                "api_url": api_url and redact(api_url),
+                "host": host,
+                "port": port,
+            }
             write_json(folder / "asked.json", asked)
             unfinished = _run(job, site, folder, patience_s)
         yield from [unfinished] if unfinished else _read_answers(folder, host)
@@ -47,7 +53,13 @@ def probe(job: Job, site: Site, host: str, api_url: str | None, patience_s: floa
 
 
 def _run(job: Job, site: Site, folder: Path, patience_s: float) -> Finding | None:
-    tiny = {"time": _MINUTES, "cpus_per_task": 1, "mem_gb": 4, "gpus_per_node": None}
+    extra = repr(list(job.scheduler.slurm.additional_parameters)).replace("_", "-")
+    tiny = {
+        "time": _MINUTES,
+        "cpus_per_task": None if "cpus-per-" in extra else 1,
+        "mem_gb": None if "mem-per-" in extra else 4,
+        "gpus_per_node": None,
+    }
     job = Job.model_validate(
         merged(job.model_dump(), {"scheduler": {"num_nodes": 1, "ranks_per_node": 1, "slurm": tiny}})
     )
@@ -62,15 +74,15 @@ def _run(job: Job, site: Site, folder: Path, patience_s: float) -> Finding | Non
     script = batch_script.assemble(options, lines, command)
     (folder / "probe.sbatch").write_text(script)
     job_id = commands.submit(folder / "probe.sbatch", batch_script.submit_environment(script))
-    deadline, reason = time.monotonic() + patience_s, "Slurm does not answer"
+    deadline, reason, has_started = time.monotonic() + patience_s, "Slurm does not answer", False
     try:
         while True:
             with suppress(SlurmSilent):
                 status = commands.job_status(job_id)
                 if status.is_final:
                     return None
-                if status.state != "PENDING":
-                    deadline = time.monotonic() + 60
+                if status.state == "RUNNING" and not has_started:
+                    has_started, deadline = True, time.monotonic() + 60 * (_MINUTES + 1)
                 reason = status.reason
             if time.monotonic() > deadline:
                 detail = f"it did not start within {patience_s:g} s ({reason})"
@@ -95,7 +107,10 @@ def _read_answers(folder: Path, host: str) -> Iterator[Finding]:
         )
         return
     checks = {
-        "interpreter": ("interpreter", "Install torch and Reprise in the ranks' environment or container."),
+        "interpreter": (
+            "interpreter",
+            "Install Reprise, and a torch that fits the device, where the ranks run.",
+        ),
         "prefect": ("way to Prefect", _NO_WAY_BACK + "Exempt the server from the nodes' proxy or firewall."),
         "dask": (
             "way to Dask",

@@ -29,7 +29,7 @@ DASK_SETTINGS = {
 }
 _CONNECT_PATIENCE_S = 30
 # Loading Dask and Prefect takes seconds from the ranks as they start, and a short job would be over before it paid.
-_HEAD_START_S = 15
+HEAD_START_S = 15
 _TRIED = "REPRISE_LAST_DASK_SCHEDULER"
 _is_connected, _is_over = threading.Event(), threading.Event()
 
@@ -93,7 +93,7 @@ def main(run: RunFolder, allocation: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     os.setpriority(os.PRIO_PROCESS, 0, max(5, os.getpriority(os.PRIO_PROCESS, 0)))
     threading.Thread(target=_leave_with_supervisor, daemon=True).start()
-    time.sleep(0 if _TRIED in os.environ else _HEAD_START_S)
+    time.sleep(0 if _TRIED in os.environ else HEAD_START_S)
     contact = _next_contact(run, os.environ.get(_TRIED, ""))
     try:
         asyncio.run(_serve(contact, allocation))

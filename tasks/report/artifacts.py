@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
-import httpx
 from prefect import get_run_logger
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
-from prefect.exceptions import PrefectException
 
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import Ledger
@@ -23,10 +21,10 @@ _MOST_ROWS = 500
 
 
 @contextmanager
-def server_may_fail(what: str) -> Iterator[None]:
+def report_may_fail(what: str) -> Iterator[None]:
     try:
         yield
-    except (httpx.HTTPError, PrefectException) as error:
+    except Exception as error:
         get_run_logger().warning("%s could not be stored in Prefect: %r", what, error)
 
 
@@ -76,16 +74,16 @@ def _plot_curves(run: RunFolder) -> None:
             add_plot("reprise-curves", "Rank 0's curve, for the first elements.", line_plot(name, curves))
 
 
+@report_may_fail("The run's artifacts")
 def announce_run(run: RunFolder) -> None:
     summary = summarize(Ledger(run))
     places = f"Folder: {run.root}\nRecord: {run.facts.record or 'local only'}"
     report = f"{_table(summary)}\n\n{describe_time(summary['time'])}\n\n{as_block(places)}"
-    with server_may_fail("The run's artifacts"):
-        create_markdown_artifact(
-            report, key="reprise-elements", description="The elements, and where the time went."
-        )
-        _plot_curves(run)
-        links = {"record": run.facts.record, "wandb": summary["wandb"]}
-        for name, address in links.items():
-            if address:
-                create_link_artifact(quote(address, safe=":/"), as_cell(address), key=f"reprise-{name}")
+    create_markdown_artifact(
+        report, key="reprise-elements", description="The elements, and where the time went."
+    )
+    _plot_curves(run)
+    links = {"record": run.facts.record, "wandb": summary["wandb"]}
+    for name, address in links.items():
+        if address:
+            create_link_artifact(quote(address, safe=":/"), as_cell(address), key=f"reprise-{name}")

@@ -73,11 +73,17 @@ class ElementLog:
 
     def __init__(self, ledger: Ledger, element: int) -> None:
         self._ledger, self._element = ledger, element
-        self._attempt = max(0, ledger.num_attempts(element) - 1)
+        last = ledger.last_claim(element)
+        claims = filter(None, (ledger.get(Claim, element, n) for n in range(ledger.num_attempts(element))))
+        self._attempt = min(
+            (each.attempt for each in claims if last and each.allocation == last.allocation), default=0
+        )
         self._follow()
 
     def _follow(self) -> None:
-        self._output = LogFollower(self._ledger.run.attempt(self._element, self._attempt).log(0))
+        self._output = LogFollower(
+            self._ledger.run.attempt(self._element, self._attempt).log(0), most_bytes=1 << 16
+        )
 
     def catch_up(self) -> None:
         logger = get_run_logger()
@@ -85,7 +91,7 @@ class ElementLog:
             outcome = self._ledger.get(Outcome, self._element, self._attempt)
             if lines := self._output.new_lines(is_finished=outcome is not None):
                 skipped = len(lines) - _MAX_LINES_A_TICK
-                gap = [f"[{skipped} lines left out; see `reprise logs`]"] if skipped > 0 else []
+                gap = [f"[{skipped} or more lines left out; see `reprise logs`]"] if skipped > 0 else []
                 logger.info("%s", "\n".join([*gap, *(line[:1000] for line in lines[-_MAX_LINES_A_TICK:])]))
             if outcome is None:
                 return

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from rank_runtime.record.entries import Ended
 from rank_runtime.record.ledger import Ledger, leave_note
-from tasks.launchers.dask_worker import worker_name
+from tasks.launchers.dask_worker import HEAD_START_S, worker_name
 from tasks.report.elements import follow_allocation
 
 if TYPE_CHECKING:
     from tasks.launchers.dask_cluster import DaskLauncher
 
-_WORKER_PATIENCE_S = 60
+_WORKER_PATIENCE_S = HEAD_START_S + 60
 
 
 class Followers:

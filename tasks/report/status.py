@@ -1,6 +1,7 @@
 """A run's state as plain data: what `--json` prints."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -77,7 +78,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
     }
 
 
-def summarize(ledger: Ledger) -> dict[str, Any]:
+def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
     """From the folder alone."""
     run, state = ledger.run, ledger.run_state()
     return {
@@ -92,7 +93,7 @@ def summarize(ledger: Ledger) -> dict[str, Any]:
         "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
         "elements": [element_summary(ledger, element) for element in run.elements],
         "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
-        "time": time_summary(ledger, time.time()),
+        "time": time_summary(ledger, time.time(), gone),
         "wandb": _wandb_address(run),
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
     }
@@ -110,8 +111,8 @@ def status(run: RunFolder) -> dict[str, Any]:
     with suppress(SlurmError):
         jobs = {number: job for number, job in job_statuses(run, asked_about).items() if not job.is_final}
     ledger.refresh()
-    summary = summarize(ledger)
     lost = {each.number for each in asked_about} - jobs.keys() if jobs is not None else set()
+    summary = summarize(ledger, lost)
     for claim in ledger.open_claims():
         job = (jobs or {}).get(claim.allocation)
         if claim.allocation in lost or (job and job.state == "PENDING"):

@@ -1,6 +1,7 @@
 """Where a run's time went. The figures are sums over its elements, from the ledger and the ranks' pulses."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from rank_runtime.record.entries import Action, Claim, Ending, Outcome, Started
@@ -18,7 +19,8 @@ _MOST_PULSES = 4096
 _FEWEST_LOOKS = 8
 
 
-def time_summary(ledger: Ledger, now: float) -> dict[str, Any]:
+def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict[str, Any]:
+    """`gone` are allocations that have ended without the ledger knowing."""
     spent: Counter[str] = Counter()
     for element in ledger.run.elements:
         claims = list(
@@ -26,16 +28,18 @@ def time_summary(ledger: Ledger, now: float) -> dict[str, Any]:
         )
         pulses = [_pulse(ledger, claim, 0) for claim in claims]
         for number, claim in enumerate(claims):
+            outcome = ledger.get(Outcome, *claim.key)
+            # A claim whose job has died may be closed days later, or never.
+            is_lost = outcome.ending is Ending.LOST if outcome else claim.allocation in gone
+            pulse = pulses[number]
+            last_sign = pulse.step_began_at or pulse.work_began_at or claim.time
+            end = last_sign if is_lost else outcome.time if outcome else now
             later_starts = (each.first_step for each in pulses[number + 1 :] if each.loop_began_at)
-            spent.update(
-                _attempt(
-                    ledger.get(Outcome, *claim.key), claim, pulses[number], next(later_starts, None), now
-                )
-            )
+            spent.update(_attempt(outcome, claim, pulse, next(later_starts, None), end))
     allocated_s = spent.total()
     return {
         **{key: round(spent[key], 3) for key in PHASES},
-        "queue_s": round(_queue_s(ledger, now), 3),
+        "queue_s": round(_queue_s(ledger, now, gone), 3),
         "goodput": round(spent["training_s"] / allocated_s, 4) if allocated_s else None,
         "slowest_rank": _slowest_rank(ledger),
     }
@@ -46,19 +50,17 @@ def _pulse(ledger: Ledger, claim: Claim, rank: int) -> Pulse:
 
 
 def _attempt(
-    outcome: Outcome | None, claim: Claim, pulse: Pulse, resumed_at: int | None, now: float
+    outcome: Outcome | None, claim: Claim, pulse: Pulse, resumed_at: int | None, end: float
 ) -> dict[str, float]:
     if claim.allocation < 0:  # It ran in the parent of this run.
         return {}
-    end = outcome.time if outcome else now
-    if outcome and outcome.ending is Ending.LOST:  # Its claim may have been closed days later.
-        end = pulse.step_began_at or pulse.work_began_at or claim.time
     began = min(max(pulse.loop_began_at or pulse.work_began_at or end, claim.time), end)
     working_s = max(0.0, end - began - pulse.checkpoint_s)
     lost_s = 0.0
     if outcome and outcome.action is not Action.FINISH:
         if pulse.step is not None and pulse.step_began_at and pulse.loop_began_at:
-            stepping_s = min(working_s, max(0.0, pulse.step_began_at - began))
+            until_noticed_s = 0 if outcome.ending is Ending.INTERRUPTED else end - pulse.step_began_at
+            stepping_s = min(working_s, max(0.0, working_s - until_noticed_s))
             num_repeated = 0 if resumed_at is None else max(0, pulse.step - max(resumed_at, pulse.first_step))
             lost_s = (
                 working_s - stepping_s + stepping_s * num_repeated / max(1, pulse.step - pulse.first_step)
@@ -73,7 +75,7 @@ def _attempt(
     }
 
 
-def _queue_s(ledger: Ledger, now: float) -> float:
+def _queue_s(ledger: Ledger, now: float, gone: Collection[int]) -> float:
     total = 0.0
     for started in ledger.all(Started):
         allocation = ledger.allocation(started.allocation)
@@ -81,8 +83,13 @@ def _queue_s(ledger: Ledger, now: float) -> float:
         outcome = ledger.get(Outcome, *before[-1].key) if before else None
         if not allocation.for_reducer:
             total += max(0.0, started.time - (outcome or allocation).time)
-    waiting = (each for each in ledger.working_allocations() if not ledger.get(Started, each.number, 0))
-    return total + sum(max(0.0, now - each.time) for each in waiting if not each.for_reducer)
+    for each in ledger.working_allocations():
+        last = [ledger.get(Outcome, *claim.key) for claim in ledger.claims_of(each.number)[-1:]]
+        requeued = [outcome for outcome in last if outcome and outcome.action is Action.REQUEUE]
+        since = requeued if ledger.get(Started, each.number, 0) else [each]
+        if not each.for_reducer and each.number not in gone:
+            total += sum(max(0.0, now - entry.time) for entry in since)
+    return total
 
 
 def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:

@@ -7,12 +7,13 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.events import emit_event
 
 from rank_runtime.record.folder import REDUCER, RunFolder
-from tasks.report.artifacts import add_plot, as_block, server_may_fail
+from tasks.report.artifacts import add_plot, as_block, report_may_fail
 from tasks.report.plots import line_plot
 from tasks.report.values import curve_of, main_metric
 from tasks.verdict.verdict import describe
 
 
+@report_may_fail("The verdict's plot")
 def plot_verdict(verdict: dict[str, Any], original: RunFolder, rerun: RunFolder) -> None:
     found = verdict["first_divergence"] or {}
     element = {None: rerun.elements[0], "reducer": REDUCER}.get(found.get("element"), found.get("element"))
@@ -25,8 +26,7 @@ def plot_verdict(verdict: dict[str, Any], original: RunFolder, rerun: RunFolder)
     }
     mark = None if found.get("step") is None else (found["step"], f"first difference: step {found['step']}")
     if all(curves.values()):
-        with server_may_fail("The verdict's plot"):
-            add_plot("reprise-verdict-plot", "The original and the rerun.", line_plot(name, curves, mark))
+        add_plot("reprise-verdict-plot", "The original and the rerun.", line_plot(name, curves, mark))
 
 
 def announce_verdict(verdict: dict[str, Any], job_path: str) -> None:
@@ -42,7 +42,7 @@ def announce_verdict(verdict: dict[str, Any], job_path: str) -> None:
         if verdict.get(key)
     )
     report = f"# {verdict['verdict'].capitalize()}\n\n{as_block(describe(verdict) + runs)}"
-    with server_may_fail("The verdict"):
+    with report_may_fail("The verdict"):
         create_markdown_artifact(
             report, key="reprise-verdict", description=f"The verdict: {verdict['verdict']}"
         )

@@ -1,5 +1,7 @@
 """The Prefect UI, in a real browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -20,7 +22,7 @@ def press(page, action, confirmation):
     page.get_by_role("alertdialog").get_by_role("button", name=confirmation, exact=True).click()
 
 
-def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page, tmp_path):
+def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     trial = Trial(shell)
     sweep = {"array": [{"config": {"job.env.NOTE": note}} for note in ("plain", MARKUP)]}
     (trial.project / "sweep.yaml").write_text(to_yaml(sweep))
@@ -40,12 +42,11 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page, tmp_pa
 
     page.goto(f"/v2/runs/flow-run/{flow_run}?tab=Details")
     expect(page.get_by_role("navigation", name="breadcrumb")).to_contain_text(
-        f"demo/default/config {run.root.name}first"
+        re.compile(f"demo/default/config {run.root.name}.*first")
     )
     expect(page.get_by_role("main")).to_contain_text(
         "element 1 failed: rank 0 on n1 at step 12: ValueError: a planted error"
     )
-    page.screenshot(path=tmp_path / "failed.png")
     press(page, "Retry", "Retry")
     wait_for(lambda: deployed.flow_run(flow_run)["state_type"] == "COMPLETED", "the retry to succeed")
     page.reload()
@@ -63,7 +64,7 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page, tmp_pa
     )
 
 
-def test_watch_a_run_wait_and_train_and_cancel_it(slurm, shell, deployed, page, tmp_path):
+def test_watch_a_run_wait_and_train_and_cancel_it(slurm, shell, deployed, page):
     trial, blocker = Trial(shell), slurm.occupy("urgent")
     trial.crawl()
     run = trial.trigger(deployed, *SMALL)
@@ -80,12 +81,12 @@ def test_watch_a_run_wait_and_train_and_cancel_it(slurm, shell, deployed, page, 
 
     page.goto(f"/v2/runs/flow-run/{trial.flow_run}")
     expect(page.get_by_role("log")).to_contain_text("step 0")
-    page.screenshot(path=tmp_path / "running.png")
     press(page, "Cancel", "Cancel Flow Run")
 
     assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
     wait_for(lambda: not run.flows() and not slurm.queue(), "the job and the flow to end")
     assert history(run) == [("interrupted", "cancel", "stop")]
+    assert (run.folder.checkpoints(0).steps()[-1], len(run.job_ids())) == (run.pulse().step, 1)
 
 
 @pytest.mark.parametrize("name", ["train/nightly", "reproduce/nightly"])

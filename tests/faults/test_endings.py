@@ -1,4 +1,4 @@
-"""Runs that must end, and end with the right words."""
+"""Runs that must end, and end with the right words. Cancel of a running one is tested in the browser."""
 
 import signal
 
@@ -27,19 +27,6 @@ def test_cancel_while_pending(trial, slurm, deployed):
     assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
     assert_nothing_comes_back(run, slurm)
     assert history(run) == []
-
-
-def test_cancel_while_running(trial, slurm, deployed):
-    trial.crawl()
-    run = trial.trigger(deployed, *SMALL)
-    run.wait_for_step(CRAWLING)
-    deployed.cancel(trial.flow_run)
-
-    assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
-    wait_for(lambda: not run.flows() and not slurm.queue(), "the job and the flow to end")
-    assert history(run) == [("interrupted", "cancel", "stop")]
-    assert run.folder.checkpoints(0).steps()[-1] == run.pulse().step
-    assert len(run.job_ids()) == 1
 
 
 def test_cancel_while_requeueing(trial, slurm, deployed):

@@ -151,7 +151,7 @@ def test_a_node_with_no_way_back_costs_one_warning(trial, deployed, blockade, wo
     setup = {"job.scheduler": {"num_nodes": 1, "ranks_per_node": 1, "slurm.setup": [line]}}
     (trial.project / "blocked.yaml").write_text(to_yaml(setup))
     trial.crawl()
-    run = trial.start("--config-files", "blocked.yaml")
+    run = trial.start("+runner.num_epochs=8", "--config-files", "blocked.yaml")
     wait_for(lambda: run.ledger.get(Note, "route"), "the warning")
     wait_for(lambda: "step 0" in deployed.logs(deployed.flow_run_of(run)), "the flow to report")
 

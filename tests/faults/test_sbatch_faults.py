@@ -101,7 +101,7 @@ def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slu
 
 def test_scancel_of_a_waiting_member_is_obeyed_and_cancel_leaves_no_job(trial, slurm):
     trial.crawl()
-    run = trial.start(*SBATCH, *SMALL, "job.scheduler.num_array_jobs=5", "job.scheduler.max_parallel=1")
+    run = trial.start(*SBATCH, *SMALL[:2], "job.scheduler.num_array_jobs=5", "job.scheduler.max_parallel=1")
     run.wait_for_step(CRAWLING)
     assert sorted(slurm.queue().values()) == ["PENDING"] * 5 + ["RUNNING"]
 

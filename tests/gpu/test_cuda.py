@@ -38,7 +38,7 @@ def test_steps_fingerprints_and_nvtx_never_wait_for_the_gpu(project):
             rt.track(model=model)
             for step in rt.steps(5):
                 rt.log(loss=model(torch.ones(8, device="cuda")).sum())
-                if step == 1:
+                if step == 2:
                     torch.cuda._sleep(20 * 10**9)
                     is_done = torch.cuda.Event()
                     is_done.record()

@@ -1,5 +1,6 @@
 """What a rank sees, in real processes on this machine."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -220,7 +221,11 @@ def test_a_prefix_wraps_each_rank_and_nothing_leaks_from_one_warm_element_to_the
     class Runner:
         def run(self):
             marks = [os.environ.get("MARK"), getattr(torch, "mark", None), torch.get_default_dtype() == torch.float64]
-            report(marks=marks, draw=torch.rand(1).item())
+            held = [len(os.listdir("/proc/self/fd")), threading.active_count(), "wave" in sys.modules]
+            report(marks=marks, draw=torch.rand(1).item(), held=held, numpy=np.random.rand())
+            import wave
+            os.pipe()
+            threading.Thread(target=time.sleep, args=(3600,), daemon=True).start()
             os.environ["MARK"] = torch.mark = "left behind"
             torch.set_default_dtype(torch.float64)
     """
@@ -238,6 +243,38 @@ def test_a_prefix_wraps_each_rank_and_nothing_leaks_from_one_warm_element_to_the
     )
 
     assert warm.result("0-0.json")["marks"] == warm.result("1-0.json")["marks"] == [None, None, False]
+    assert warm.result("0-0.json") == warm.result("1-0.json")
     assert warm.result("1-0.json")["draw"] == wrapped.result("0-0.json")["draw"]
     assert [varied.result(f"{element}-0.json")["marks"][0] for element in (0, 1)] == ["first", None]
     assert wrapped.result("0-0.json")["marks"][0] == "wrapped"
+
+
+def test_a_warm_rank_loses_nothing_by_leaving_early(project):
+    code = """
+    import atexit, ctypes, gzip
+
+    kept = []
+
+    def open_file(): kept.append(open("out", "w")); kept[0].write("done")
+    def open_archive(): kept.append(gzip.open("packed", "wt")); kept[0].write("done")
+    def at_exit(): atexit.register(Path("out").write_text, "done")
+    def thread(): threading.Timer(0.5, Path("out").write_text, ["done"]).start()
+    def c_buffer(): ctypes.CDLL(None).printf(b"done")
+    def generator():
+        def hold(write):
+            try: yield
+            finally: write(os.open("out", os.O_WRONLY | os.O_CREAT), b"done")
+        kept.append(hold(os.write)); next(kept[0])
+
+    class Runner:
+        def run(self):
+            [open_file, at_exit, thread, generator, open_archive, c_buffer][rt.context().element]()
+    """
+    run = train(project, code, scheduler={"num_array_jobs": 6, "max_parallel": 1})
+
+    assert [(run.folder.work(element) / "out").read_text() for element in range(4)] == ["done"] * 4
+    assert (
+        gzip.decompress((run.folder.work(4) / "packed").read_bytes())
+        == run.log(element=5).encode()
+        == b"done"
+    )

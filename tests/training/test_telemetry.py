@@ -6,7 +6,7 @@ import torch
 
 from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.tracking import telemetry, telemetry_backends
+from rank_runtime.tracking import model_spans, telemetry, telemetry_backends
 from tasks.report.status import summarize
 from tests.support.without_prefect import train
 
@@ -110,3 +110,13 @@ def test_files_rotate_and_an_error_passes_through(tmp_path, monkeypatch):
         "stop": 5,
     }
     assert (tmp_path / "telemetry/rank_1.log").read_text().count("error risky error=KeyError") == 5
+
+
+def test_the_hooks_leave_a_compiled_model_whole(monkeypatch):
+    seen, model = [], torch.nn.Linear(2, 1)
+    monkeypatch.setattr(telemetry._state, "backends", {"list": seen.append})
+    with model_spans.timing([model]):
+        torch.compile(torch.nn.Sequential(model), fullgraph=True, backend="eager")(torch.ones(2)).backward()
+        model(torch.ones(2))
+
+    assert [each["name"] for each in seen] == ["model_forward"] * 2

@@ -22,6 +22,7 @@ class Runner:
     def run(self):
         ctx = rt.context()
         rt.track(model=torch.nn.Linear(1, 1))
+        rt.log(before=1, step=0)
         for step in rt.steps(12):
             dist.barrier()
             rt.log(loss=step / 10)
@@ -45,7 +46,10 @@ class Runner:
     def run(self):
         for step in rt.steps(3):
             rt.log(loss=step)
-        wandb.log({"mine": 1})
+        time.sleep(1.5)  # Until our rows have moved W&B's own step on.
+        wandb.log({"mine": 1}, step=0)
+        rt.log(last=1)
+        wandb.finish()
 """
 OFTEN = {"checkpoint_every_steps": 4}
 
@@ -109,10 +113,13 @@ def test_a_bad_endpoint_costs_one_warning(project, monkeypatch, endpoint):
 
     (warning,) = warnings(run)
     assert warning.startswith("W&B cannot be used")
-    assert steps_and_losses(offline_run_of(run).history) == [(0, 0), (1, 1), (2, 2)]
+    rows = offline_run_of(run).history
+    assert steps_and_losses(rows) == [(0, 0), (1, 1), (2, 2)]
+    assert [name for row in rows for name in row if name in ("mine", "last")] == ["mine", "last"]
 
 
-def test_debug_turns_it_off(project):
+def test_debug_turns_it_off_whatever_the_variables_say(project, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "a/b")
     run = train(project, SHORT, wandb=True, debug=True)
 
     assert not list(run.root.rglob("*.wandb"))
