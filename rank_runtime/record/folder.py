@@ -146,7 +146,7 @@ class RunFolder:
 
     def make(self) -> None:
         self.root.mkdir(parents=True)
-        for folder in (self.code, self.ledger, self.logs, self.all_checkpoints, self.results):
+        for folder in (self.code, self.ledger, self.logs, self.all_checkpoints, self.results, self.presence):
             folder.mkdir()
         self.private.mkdir(mode=0o700)
         (self.root / ".gitignore").write_text("*\n")
@@ -188,6 +188,10 @@ class RunFolder:
 
     def supervisor_presence(self, allocation: int) -> Path:
         return self.presence / f"allocation-{allocation:04}.json"
+
+    def taken_by(self, allocation: int) -> Path:
+        """A line for each claim, so that whoever reports on an allocation need not read all the others'."""
+        return self.presence / f"allocation-{allocation:04}.taken"
 
     def flow_presence(self, name: str) -> Path:
         return self.presence / f"flow-{name}.json"

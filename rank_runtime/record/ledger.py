@@ -7,10 +7,10 @@ entry, but can never start an attempt, an allocation or a generation twice.
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from rank_runtime.record.entries import (
     Action,
@@ -38,7 +38,8 @@ _SHARDED: dict[type[Entry], str] = {
     **dict.fromkeys([Started, Retired, Ended], "allocations"),
 }
 _SHARD_SIZE = 256
-_ABOUT_THE_RUN = ("resume.", "cancel.", "halt.")
+DONE = "done"
+"""A second name for an element's last outcome, so that a listing shows which have finished."""
 
 
 class State(StrEnum):
@@ -60,10 +61,8 @@ class Ledger:
     so a refresh costs the same at the end of a large run as at its start.
     """
 
-    def __init__(self, run: RunFolder, *, only: Collection[str] | None = None) -> None:
-        """`only` names the shards and the submissions' entries to read. The run's own entries always are."""
+    def __init__(self, run: RunFolder) -> None:
         self.run = run
-        self._only = only
         self._seen: set[str] = set()
         self._tables: dict[type[Entry], dict[tuple[Any, ...], Any]] = defaultdict(dict)
         self._num_attempts: dict[int, int] = {}
@@ -75,28 +74,11 @@ class Ledger:
         self.next_allocation = 0
         self.refresh()
 
-    @classmethod
-    def of_element(cls, run: RunFolder, element: int) -> Self:
-        """Knows the run's own entries and this element's, and perhaps no others."""
-        return cls(run, only=[_shard(Claim, element)])
-
-    @classmethod
-    def of_allocation(cls, run: RunFolder, submission: int, number: int) -> Self:
-        """Knows what that allocation needs to, which for the member of an array is little."""
-        its_own = [_name(Allocation, (submission,)), _name(Submitted, (submission,))]
-        ledger = cls(run, only=its_own)
-        elements = ledger.allocation(number).elements
-        ledger._only = [*its_own, _shard(Ended, number), _shard(Claim, elements[0])] if elements else None
-        ledger.refresh()
-        return ledger
-
     def refresh(self) -> bool:
         """Read what is new, and say whether there was anything."""
         # A listing can miss what is made during it, so a full shard is listed once more.
         full = {shard for shard, over in self._over_in.items() if len(over) == _SHARD_SIZE}
         names = os.listdir(self.run.ledger)
-        if self._only is not None:
-            names = [name for name in names if name in self._only or name.startswith(_ABOUT_THE_RUN)]
         for shard in [name for name in names if "." not in name and name not in self._closed]:
             names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
         kinds = {
@@ -115,6 +97,9 @@ class Ledger:
         is_ours = not path.exists() and write_once(path, json.dumps(asdict(entry)))
         if name not in self._seen:
             self._remember(name, entry if is_ours else type(entry)(**read_json(path)))
+        if is_ours and isinstance(entry, Outcome) and entry.action is Action.FINISH:
+            with suppress(OSError):  # It only spares others the reading.
+                os.link(path, path.with_name(f"{DONE}.{entry.element}"))
         return is_ours
 
     def get(self, kind: type[E], *key: object) -> E | None:
@@ -135,7 +120,7 @@ class Ledger:
                         self._unended[member.number] = member
             case Ended():
                 self._unended.pop(entry.allocation, None)
-                self._over_in[_shard(Ended, entry.allocation)].add(entry.allocation)
+                self._over_in[shard_of(Ended, entry.allocation)].add(entry.allocation)
             case Claim():
                 self._num_attempts[entry.element] = max(self.num_attempts(entry.element), entry.attempt + 1)
                 self._claims_of[entry.allocation].append(entry)
@@ -143,7 +128,7 @@ class Ledger:
             self._unfinished.add(entry.element)
             if self.state(entry.element) is State.SUCCEEDED:
                 self._unfinished.remove(entry.element)
-                self._over_in[_shard(Claim, entry.element)].add(entry.element)
+                self._over_in[shard_of(Claim, entry.element)].add(entry.element)
 
     @property
     def generation(self) -> int:
@@ -239,13 +224,53 @@ class Ledger:
         return State.RUNNING if self._num_attempts else State.PENDING
 
 
-def _shard(kind: type[Entry], subject: int) -> str:
+class PartialLedger(Ledger):
+    """What one allocation needs: the run's own entries, its own, and those of the elements that it has looked at.
+
+    It asks for them by name, so its cost does not grow with the run.
+    """
+
+    def __init__(self, run: RunFolder, submission: int, number: int) -> None:
+        self._submission, self._number = submission, number
+        self._element: int | None = None
+        super().__init__(run)
+
+    def look_at(self, element: int) -> State:
+        self._element = element
+        self.refresh()
+        return self.state(element)
+
+    def refresh(self) -> bool:
+        num_seen = len(self._seen)
+        while self._load(Resume, self.generation + 1):
+            pass
+        for kinds, subject in (
+            ((Allocation, Submitted), self._submission),
+            ((Retired, Ended), self._number),
+            ((Cancel, Halt), self.generation),
+        ):
+            for kind in kinds:
+                self._load(kind, subject)
+        if (element := self._element) is not None:
+            attempt = max(0, self.num_attempts(element) - 1)
+            while self._load(Claim, element, attempt) and self._load(Outcome, element, attempt):
+                attempt += 1
+        return len(self._seen) > num_seen
+
+    def _load(self, kind: type[Entry], *key: int) -> bool:
+        if (name := _name(kind, key)) not in self._seen:
+            with suppress(FileNotFoundError):
+                self._remember(name, kind(**read_json(self.run.ledger / name)))
+        return name in self._seen
+
+
+def shard_of(kind: type[Entry], subject: int) -> str:
     return f"{_SHARDED[kind]}-{subject // _SHARD_SIZE:03}" if subject >= 0 else "reducer"
 
 
 def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
     name = ".".join([kind.__name__.lower(), *map(str, key), "json"])
-    return f"{_shard(kind, key[0])}/{name}" if kind in _SHARDED else name
+    return f"{shard_of(kind, key[0])}/{name}" if kind in _SHARDED else name
 
 
 def leave_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, PartialLedger
 from rank_runtime.record.presence import announce
 from rank_runtime.supervisor.sites import Site, SlurmJob, UsersJob
 from rank_runtime.supervisor.supervisor import Supervisor
@@ -31,10 +31,10 @@ def _site(ledger: Ledger, allocation: Allocation) -> Site:
     return Site()
 
 
-def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[Ledger, Allocation]:
+def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[PartialLedger, Allocation]:
     run = RunFolder(Path(run_folder))
     number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
-    ledger = Ledger.of_allocation(run, int(submission), number)
+    ledger = PartialLedger(run, int(submission), number)
     allocation = ledger.allocation(number)
     supervisor = Supervisor(ledger, allocation, _site(ledger, allocation))
     companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None

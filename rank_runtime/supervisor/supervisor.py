@@ -2,7 +2,8 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
@@ -21,8 +22,9 @@ from rank_runtime.record.entries import (
     Started,
 )
 from rank_runtime.record.folder import REDUCER, element_label
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, PartialLedger, State
 from rank_runtime.supervisor import warmth, working_folder
+from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.interruption import Interruption
 from rank_runtime.supervisor.launch import reserved_port, start_order
 from rank_runtime.supervisor.outcomes import close_claim
@@ -35,14 +37,20 @@ _SLURM_PATIENCE_S = 60
 
 
 class Supervisor:
-    def __init__(self, ledger: Ledger, allocation: Allocation, site: Site) -> None:
+    def __init__(self, ledger: PartialLedger, allocation: Allocation, site: Site) -> None:
         self._ledger = ledger
         self._allocation = allocation
         self._site = site
         self._shape = current_job(ledger).shape(for_reducer=allocation.for_reducer)
         self._interruption = Interruption(self._is_cancelled, self._shape.slurm.signal_lead_s)
+        self._backlog = Backlog(ledger, allocation, self._elements())
         self._slots: Slots | None = None
         self._longest_element_s: float | None = None
+
+    def _elements(self) -> Sequence[int]:
+        if self._allocation.for_reducer:  # Slurm's dependency is no evidence.
+            return [REDUCER] if Ledger(self._ledger.run).array_has_succeeded else []
+        return self._allocation.elements or self._ledger.run.elements
 
     def serve(self) -> bool:
         """Returns whether the allocation ran out of work or time, rather than being interrupted."""
@@ -65,13 +73,15 @@ class Supervisor:
         return self._ledger.was_cancelled_since(self._allocation.generation)
 
     def _close_claims_of_earlier_starts(self) -> None:
+        for element in self._backlog.running() if self._site.restart else ():
+            self._ledger.look_at(element)
         for claim in self._ledger.open_claims():
             if claim.allocation == self._allocation.number and claim.restart < self._site.restart:
                 close_claim(self._ledger, claim, Ending.LOST, Cause.REQUEUE, None)
 
     def _work_until_interrupted(self) -> bool:
         """Returns whether the work ran out first."""
-        for element in self._waiting_elements():
+        for element in self._backlog.waiting():
             if self._must_leave():
                 return False
             if not self._has_time_for_another():
@@ -85,19 +95,6 @@ class Supervisor:
             if action is Action.FINISH:
                 self._longest_element_s = max(self._longest_element_s or 0, time.monotonic() - began)
         return True
-
-    def _waiting_elements(self) -> Iterator[int]:
-        """Those that were begun come first. A stale view is enough until the list runs out."""
-        ledger = self._ledger
-        mine = self._allocation.elements or ledger.run.elements
-        if self._allocation.for_reducer:  # Slurm's dependency is no evidence.
-            mine = [REDUCER] if ledger.array_has_succeeded else []
-        while True:
-            ledger.refresh()
-            waiting = [element for element in mine if ledger.state(element) is State.PENDING]
-            if not waiting:
-                return
-            yield from sorted(waiting, key=lambda element: not ledger.num_attempts(element))
 
     def _must_leave(self) -> bool:
         for event in self._slots.events(0) if self._slots else ():
@@ -124,6 +121,8 @@ class Supervisor:
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None
         _say(f"{element_label(element)}, attempt {claim.attempt}: starting")
+        with suppress(OSError), ledger.run.taken_by(claim.allocation).open("a") as taken:
+            print(element, claim.attempt, file=taken)
         ending, failure = self._run_ranks(claim)
         is_script = element != REDUCER and "script" in ledger.run.config
         cause = cause_of(

@@ -13,12 +13,11 @@ def main(run_folder: str, submission: str) -> int:
     ledger, allocation = supervise(run_folder, submission)
     run = ledger.run
     (element,) = allocation.elements or [REDUCER]
-    if run.facts.record and ledger.state(element).is_final:
-        # The cheap question comes first, or every member of a large array would read the whole ledger.
-        last = run.elements[-1]
-        if Ledger.of_element(run, last).state(last).is_final and Ledger(run).run_state().is_final:
-            with store_may_fail(run):
-                publish(run)
+    # The cheap questions come first, or every member of a large array would read the whole ledger.
+    may_be_over = ledger.look_at(element).is_final and ledger.look_at(run.elements[-1]).is_final
+    if run.facts.record and may_be_over and Ledger(run).run_state().is_final:
+        with store_may_fail(run):
+            publish(run)
     return 0 if ledger.state(element) is State.SUCCEEDED else 1
 
 

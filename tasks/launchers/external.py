@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 from rank_runtime.record.entries import Allocation, Ended, Submitted
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, PartialLedger, State
 from rank_runtime.record.presence import announce
 from rank_runtime.supervisor.sites import Site
 from rank_runtime.supervisor.supervisor import Supervisor
@@ -44,5 +44,6 @@ def _supervise(ledger: Ledger, site: Site, for_reducer: bool) -> None:
     announce(ledger.run.supervisor_presence(allocation.number))
     ledger.add(Submitted(allocation=allocation.number, job_id=str(os.getpid())))
     with redirect_stdout(sys.stderr):
-        Supervisor(ledger, allocation, site).serve()
+        Supervisor(PartialLedger(ledger.run, allocation.number, allocation.number), allocation, site).serve()
+    ledger.refresh()
     ledger.add(Ended(allocation=allocation.number, generation=ledger.generation, state="COMPLETED"))

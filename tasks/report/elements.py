@@ -1,5 +1,7 @@
 """Elements as Prefect tasks. They only report: no element waits for its task, or stops with it."""
 
+import math
+import re
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -20,7 +22,7 @@ from prefect.states import Cancelled, Failed, Pending
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Action, Claim, Ended, Outcome, Retired
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, PartialLedger, State
 from rank_runtime.record.logs import LogFollower
 from tasks.report.status import element_summary, failure_of, latest_pulse
 from tasks.report.values import label_of
@@ -171,19 +173,24 @@ def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
 
 def follow_allocation(run: RunFolder, submission: int, allocation: int, stop: threading.Event) -> list[int]:
     """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
-    ledger = Ledger.of_allocation(run, submission, allocation)
-    taken = (claim.element for claim in ledger.claims_of(allocation))
-    reported = completed_in_prefect(run, [each for each in taken if ledger.state(each) is State.SUCCEEDED])
-    handled = {ledger.last_claim(element) for element in reported}
+    ledger, taken = PartialLedger(run, submission, allocation), LogFollower(run.taken_by(allocation))
+
+    def new_claims() -> list[list[int]]:
+        return [list(map(int, line.split())) for line in taken.new_lines() if re.fullmatch(r"\d+ \d+", line)]
+
+    claims = new_claims()
+    reported = completed_in_prefect(run, {element for element, _ in claims})
+    num_told: dict[int, float] = dict.fromkeys(reported, math.inf)
     while True:
-        is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)
         ledger.refresh()
-        for claim in [claim for claim in ledger.claims_of(allocation) if claim not in handled]:
-            if claim not in handled and claim is ledger.last_claim(claim.element) and not stop.is_set():
-                if _report(ledger, claim.element, allocation, stop):
-                    reported.add(claim.element)
-                last = ledger.last_claim(claim.element)
-                handled.add(last if last and ledger.get(Outcome, *last.key) else claim)
+        is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)
+        for element, attempt in [*claims, *new_claims()]:
+            ledger.look_at(element)
+            is_still_its = (last := ledger.last_claim(element)) and last.allocation == allocation
+            if is_still_its and attempt >= num_told.get(element, 0) and not stop.is_set():
+                (reported.add if _report(ledger, element, allocation, stop) else reported.discard)(element)
+                num_told[element] = len(ledger.outcomes(element))
+        claims = []
         if is_over or stop.wait(0 if ledger.get(Retired, allocation) else _TICK_S):
             return sorted(reported)
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings, strategies
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Outcome, Resume
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, PartialLedger
 from rank_runtime.record.secrets import StreamRedactor, names_a_secret, redact
 from rank_runtime.record.sweep_file import changes_of, read_sweep, write_sweep
+from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.support.without_prefect import prepare, write_project
 
@@ -127,11 +128,13 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
         ledger.add(Claim(element=element, attempt=0, allocation=element, restart=0))
         ledger.add(Outcome(element=element, attempt=0, resume_point="", made_progress=True, **finished))
     ledger.refresh()
-    member = Ledger.of_allocation(run, 0, 299)
     listed, real_listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path.name) or real_listdir(path))
     ledger.refresh()
 
     assert listed == ["ledger", "elements-001"]
     assert ledger.tally() == {"succeeded": 300, "pending": 300}
-    assert (len(member.all(Claim)), len(member.all(Allocation)), member.state(299)) == (44, 300, "succeeded")
+
+    part = PartialLedger(run, 300, 599)
+    assert next(Backlog(part, part.allocation(599), range(600)).waiting()) == 300
+    assert (part.all(Claim), part.look_at(299), len(part.all(Claim))) == ([], "succeeded", 1)

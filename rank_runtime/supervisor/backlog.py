@@ -1,0 +1,72 @@
+"""Finding work by the names in the ledger. If each supervisor read every entry, a large run would drown in it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, groupby
+
+from rank_runtime.record.entries import Allocation, Claim
+from rank_runtime.record.ledger import DONE, PartialLedger, State, shard_of
+
+
+@dataclass(frozen=True)
+class _Glance:
+    unclaimed: list[int]
+    running: list[int]
+    stopped: list[int]
+    """Begun, and neither running nor known to have finished."""
+
+
+class Backlog:
+    def __init__(self, ledger: PartialLedger, allocation: Allocation, elements: Sequence[int]) -> None:
+        self._ledger, self._allocation = ledger, allocation
+        self._shards = {
+            shard: list(some) for shard, some in groupby(elements, lambda each: shard_of(Claim, each))
+        }
+
+    def _glance(self, shard: str) -> _Glance:
+        counts: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+        with suppress(FileNotFoundError):
+            for kind, element, *_ in (
+                name.split(".") for name in os.listdir(self._ledger.run.ledger / shard)
+            ):
+                if kind:  # Not a draft.
+                    counts[kind][int(element)] += 1
+        claims, outcomes = counts["claim"], counts["outcome"]
+        left = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
+        return _Glance(
+            unclaimed=[each for each in left if not claims[each]],
+            running=[each for each in left if claims[each] > outcomes[each]],
+            stopped=[each for each in left if 0 < claims[each] <= outcomes[each]],
+        )
+
+    def _glances(self) -> Iterator[_Glance]:
+        return (self._glance(shard) for shard, left in self._shards.items() if left)
+
+    def running(self) -> Iterator[int]:
+        return (element for glance in self._glances() for element in glance.running)
+
+    def waiting(self) -> Iterator[int]:
+        """Those that were begun come first. The ledger is looking at each when it is yielded."""
+        has_found_any = True
+        while has_found_any:
+            has_found_any = False
+            stopped = (element for glance in self._glances() for element in glance.stopped)
+            for element in chain(stopped, *map(self._unclaimed_in, self._shards)):
+                if self._ledger.look_at(element) is State.PENDING:
+                    has_found_any = True
+                    yield element
+
+    def _unclaimed_in(self, shard: str) -> Iterator[int]:
+        tried: set[int] = set()
+        offset = 0
+        while self._shards[shard] and (
+            left := [each for each in self._glance(shard).unclaimed if each not in tried]
+        ):
+            tried.add(element := left[offset % len(left)])
+            yield element
+            # Supervisors that have run into each other part, or they would again at the next element.
+            claim = self._ledger.last_claim(element)
+            offset = 0 if claim and claim.allocation == self._allocation.number else self._allocation.lane
