@@ -5,11 +5,17 @@ from pathlib import Path
 from flows.cli.output import JsonFlag, Output
 
 
-def up(*, as_json: JsonFlag = False) -> int:
-    """Start the Prefect server, work pool and worker, and deploy this folder's prefect.yaml."""
+def up(*, pool: str = "reprise", as_json: JsonFlag = False) -> int:
+    """Start the Prefect server, work pool and worker, and deploy this folder's prefect.yaml.
+
+    Parameters
+    ----------
+    pool
+        The work pool, if not "reprise". On a shared server, each person needs their own.
+    """
     from flows.services import deployments
 
-    output, facts = Output(as_json), deployments.up(Path.cwd())
+    output, facts = Output(as_json), deployments.up(Path.cwd(), pool)
     if facts["ui_url"]:
         output.say(f"Prefect UI: {facts['ui_url']} (private; its password is in {facts['password_file']})")
         output.say("The `prefect` command now uses it, through the profile 'reprise'.")

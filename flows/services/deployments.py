@@ -18,24 +18,23 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.secrets import redact
 
-POOL = "reprise"
 _PREFECT = [sys.executable, "-P", "-m", "prefect"]
 
 
-def up(project: Path) -> dict[str, Any]:
+def up(project: Path, pool: str) -> dict[str, Any]:
     with connected() as connection:
         if connection.private:
             profile.activate(connection.private)
         env = {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
-        _ensure_worker(connection.api_url, env)
+        _ensure_worker(connection.api_url, pool, env)
         if (project / "prefect.yaml").exists():
             _deploy(project, env)
         return {
             "api_url": redact(connection.api_url),
             "ui_url": connection.private and connection.private.ui_url,
             "password_file": connection.private and str(connection.private.password_file),
-            "work_pool": POOL,
-            "deployments": _deployments_on_pool(),
+            "work_pool": pool,
+            "deployments": _deployments_on(pool),
         }
 
 
@@ -46,32 +45,33 @@ def down() -> list[str]:
     return stopped
 
 
-def _ensure_worker(api_url: str, env: dict[str, str]) -> None:
+def _ensure_worker(api_url: str, pool: str, env: dict[str, str]) -> None:
     worker, serves = Daemon("worker"), services_folder() / "worker-api"
+    wanted = f"{redact(api_url)} {pool}"
     with worker.locked():
-        if serves.exists() and serves.read_text() != redact(api_url):
+        if serves.exists() and serves.read_text() != wanted:
             worker.stop()
         if not worker.is_running:
-            write_atomically(serves, redact(api_url))
+            write_atomically(serves, wanted)
             argv = [
                 *_PREFECT,
                 "worker",
                 "start",
                 "--pool",
-                POOL,
+                pool,
                 "--type",
                 "process",
                 "--install-policy",
                 "never",
             ]
             worker.start(argv, {"PREFECT_WORKER_QUERY_SECONDS": "2", **env})
-        worker.wait_until(_pool_exists)
+        worker.wait_until(lambda: _pool_exists(pool))
 
 
-def _pool_exists() -> bool:
+def _pool_exists(pool: str) -> bool:
     with get_client(sync_client=True) as client:
         try:
-            return bool(client.read_work_pool(POOL).base_job_template)
+            return bool(client.read_work_pool(pool).base_job_template)
         except ObjectNotFound:
             return False
 
@@ -86,7 +86,7 @@ def _deploy(project: Path, env: dict[str, str]) -> None:
         raise BadInput(redact(f"Prefect could not deploy {project / 'prefect.yaml'}:\n{ending}"))
 
 
-def _deployments_on_pool() -> list[str]:
+def _deployments_on(pool: str) -> list[str]:
     with get_client(sync_client=True) as client:
-        ours = (each for each in client.read_deployments() if each.work_pool_name == POOL)
+        ours = (each for each in client.read_deployments() if each.work_pool_name == pool)
         return sorted(f"{client.read_flow(each.flow_id).name}/{each.name}" for each in ours)

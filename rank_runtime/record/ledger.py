@@ -38,8 +38,9 @@ _SHARDED: dict[type[Entry], str] = {
     **dict.fromkeys([Started, Retired, Ended], "allocations"),
 }
 _SHARD_SIZE = 256
-DONE = "done"
-"""A second name for an element's last outcome, so that a listing shows which have finished."""
+DONE, FAILED = "done", "failed"
+_SECOND_NAMES = {Action.FINISH: DONE, Action.FAIL: FAILED}
+"""For an element's last outcome, so that a listing shows which are over."""
 
 
 class State(StrEnum):
@@ -97,9 +98,11 @@ class Ledger:
         is_ours = not path.exists() and write_once(path, json.dumps(asdict(entry)))
         if name not in self._seen:
             self._remember(name, entry if is_ours else type(entry)(**read_json(path)))
-        if is_ours and isinstance(entry, Outcome) and entry.action is Action.FINISH:
+        if is_ours and isinstance(entry, Outcome) and entry.action in _SECOND_NAMES:
             with suppress(OSError):  # It only spares others the reading.
-                os.link(path, path.with_name(f"{DONE}.{entry.element}"))
+                os.link(
+                    path, path.with_name(f"{_SECOND_NAMES[entry.action]}.{entry.element}.{entry.generation}")
+                )
         return is_ours
 
     def get(self, kind: type[E], *key: object) -> E | None:
@@ -107,6 +110,9 @@ class Ledger:
 
     def all(self, kind: type[E]) -> list[E]:
         return list(self._tables[kind].values())
+
+    def count(self, kind: type[Entry]) -> int:
+        return len(self._tables[kind])
 
     def _remember(self, name: str, entry: Entry) -> None:
         self._seen.add(name)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 
 from rank_runtime.record.entries import Allocation, Claim
-from rank_runtime.record.ledger import DONE, PartialLedger, State, shard_of
+from rank_runtime.record.ledger import DONE, FAILED, PartialLedger, State, shard_of
 
 
 @dataclass(frozen=True)
@@ -16,30 +16,33 @@ class _Glance:
     unclaimed: list[int]
     running: list[int]
     stopped: list[int]
-    """Begun, and neither running nor known to have finished."""
+    """Begun, and neither running nor known to be over."""
 
 
 class Backlog:
     def __init__(self, ledger: PartialLedger, allocation: Allocation, elements: Sequence[int]) -> None:
         self._ledger, self._allocation = ledger, allocation
         self._shards = {
-            shard: list(some) for shard, some in groupby(elements, lambda each: shard_of(Claim, each))
+            shard: list(some) for shard, some in groupby(sorted(elements), lambda each: shard_of(Claim, each))
         }
 
     def _glance(self, shard: str) -> _Glance:
         counts: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         with suppress(FileNotFoundError):
-            for kind, element, *_ in (
+            for kind, element, *rest in (
                 name.split(".") for name in os.listdir(self._ledger.run.ledger / shard)
             ):
-                if kind:  # Not a draft.
+                is_outdated = kind == FAILED and int(rest[0]) < self._ledger.generation
+                if kind and not is_outdated:  # A draft has no kind.
                     counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
         left = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
         return _Glance(
             unclaimed=[each for each in left if not claims[each]],
             running=[each for each in left if claims[each] > outcomes[each]],
-            stopped=[each for each in left if 0 < claims[each] <= outcomes[each]],
+            stopped=[
+                each for each in left if 0 < claims[each] <= outcomes[each] and each not in counts[FAILED]
+            ],
         )
 
     def _glances(self) -> Iterator[_Glance]:
@@ -48,6 +51,12 @@ class Backlog:
     def running(self) -> Iterator[int]:
         return (element for glance in self._glances() for element in glance.running)
 
+    def may_be_over(self) -> bool:
+        """False as soon as a listing shows an element that is running or still to come."""
+        is_cancelled = self._ledger.is_cancelled
+        glances = (self._glance(shard) for shard in reversed(self._shards))
+        return not any(glance.running or (glance.unclaimed and not is_cancelled) for glance in glances)
+
     def waiting(self) -> Iterator[int]:
         """Those that were begun come first. The ledger is looking at each when it is yielded."""
         has_found_any = True
@@ -55,7 +64,9 @@ class Backlog:
             has_found_any = False
             stopped = (element for glance in self._glances() for element in glance.stopped)
             for element in chain(stopped, *map(self._unclaimed_in, self._shards)):
-                if self._ledger.look_at(element) is State.PENDING:
+                if (state := self._ledger.look_at(element)) is State.CANCELLED:
+                    return
+                if state is State.PENDING:
                     has_found_any = True
                     yield element
 

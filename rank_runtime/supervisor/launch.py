@@ -26,6 +26,8 @@ from rank_runtime.record.schema import Job
 from rank_runtime.slurm.network import is_loopback
 from rank_runtime.supervisor import scripts, working_folder
 
+_MOST_RANKS_IN_A_FULL_MESH = 128
+
 
 @contextmanager
 def reserved_port(address: str) -> Iterator[int]:
@@ -85,6 +87,8 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
 def _read_at_start_up(job: Job) -> dict[str, object]:
     return {
         "PYTHONHASHSEED": 0,
+        # Or each of our gloo groups would connect every rank to every other.
+        **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MOST_RANKS_IN_A_FULL_MESH else {}),
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
     }
 

@@ -4,6 +4,7 @@ import sys
 
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.main import supervise
 from tasks.publish import publish, store_may_fail
 
@@ -14,8 +15,12 @@ def main(run_folder: str, submission: str) -> int:
     run = ledger.run
     (element,) = allocation.elements or [REDUCER]
     # The cheap questions come first, or every member of a large array would read the whole ledger.
-    may_be_over = ledger.look_at(element).is_final and ledger.look_at(run.elements[-1]).is_final
-    if run.facts.record and may_be_over and Ledger(run).run_state().is_final:
+    is_last = (
+        run.facts.record
+        and ledger.look_at(element).is_final
+        and Backlog(ledger, allocation, run.elements).may_be_over()
+    )
+    if is_last and Ledger(run).run_state().is_final:
         with store_may_fail(run):
             publish(run)
     return 0 if ledger.state(element) is State.SUCCEEDED else 1

@@ -9,7 +9,17 @@ from typing import Any
 
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import current_job
-from rank_runtime.record.entries import Allocation, Cancel, Ended, Halt, Resume, Retired, Started, Submitted
+from rank_runtime.record.entries import (
+    Allocation,
+    Cancel,
+    Ended,
+    Halt,
+    Outcome,
+    Resume,
+    Retired,
+    Started,
+    Submitted,
+)
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, leave_note
 from rank_runtime.record.schema import Job
@@ -35,7 +45,9 @@ class Dispatcher:
         """As of the last poll."""
         self._launcher = launcher
         self._for_reducer = for_reducer
-        self._last_poll = self._last_news = self._no_submits_before = 0.0
+        self._last_poll = self._no_submits_before = 0.0
+        self._last_news = time.monotonic()
+        self._num_news = 0
 
     def begin(self) -> None:
         """Ask for the first allocations, which need not wait for a flow."""
@@ -46,8 +58,8 @@ class Dispatcher:
         last_busy = time.monotonic()
         while True:
             began, self.refreshed_at = time.monotonic(), time.time()
-            if self.ledger.refresh():
-                self._last_news = began
+            if self.ledger.refresh() and self._num_news != (num_news := self._count_news()):
+                self._last_news, self._num_news = began, num_news
             if self._is_time_to_poll():
                 self._poll()
             states = self._tally()
@@ -61,6 +73,12 @@ class Dispatcher:
                 return
             time.sleep(min(max(_TICK_S, 2 * work_s), _LONGEST_POLL_S))
 
+    def _count_news(self) -> int:
+        """Of jobs. That one element has finished and the next begun says nothing about any."""
+        ledger = self.ledger
+        num_finished = (ledger.tally() + ledger.tally(for_reducer=True))[State.SUCCEEDED]
+        return sum(map(ledger.count, (Submitted, Started, Retired, Resume, Cancel, Outcome))) - num_finished
+
     def _tally(self) -> Counter[State]:
         return self.ledger.tally(for_reducer=self._for_reducer)
 
@@ -71,11 +89,10 @@ class Dispatcher:
         return [each for each in allocations if each.for_reducer == self._for_reducer]
 
     def _is_time_to_poll(self) -> bool:
-        # The longer nothing has happened, the less often the controller is asked.
+        # The longer nothing has happened, and the more jobs it must list, the less often the controller is asked.
         now = time.monotonic()
-        return now - self._last_poll >= min(
-            max((now - self._last_news) / 4, _SHORTEST_POLL_S), _LONGEST_POLL_S
-        )
+        pause_s = max((now - self._last_news) / 4, len(self.jobs) / 100, _SHORTEST_POLL_S)
+        return now - self._last_poll >= min(pause_s, _LONGEST_POLL_S)
 
     def _poll(self) -> None:
         ledger = self.ledger

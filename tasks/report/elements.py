@@ -4,7 +4,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import Any, cast
@@ -28,10 +28,11 @@ from tasks.report.status import element_summary, failure_of, latest_pulse
 from tasks.report.values import label_of
 from tasks.steps import backdate_step, run_step, step, step_id
 
+Reported = set[tuple[int, int]]
+"""Elements whose tasks are over, each with the number of attempts that it had by then."""
 SNAPSHOT_STEP = "snapshot code"
 _TICK_S = 0.5
 _MAX_LINES_A_TICK = 20
-_PROGRESS_EVERY_S = 5
 _PAGE = 200
 
 
@@ -52,7 +53,8 @@ class Progress:
         self._ledger, self._element = ledger, element
         self._artifact: UUID | None = None
         self._shown = 0.0
-        self._look_at = time.monotonic() + _PROGRESS_EVERY_S
+        self._every_s = min(max(5, len(ledger.run.elements) / 20), 120)  # All of them ask the one server.
+        self._look_at = time.monotonic() + self._every_s
 
     def catch_up(self, *, is_last: bool = False) -> None:
         if time.monotonic() < self._look_at and not (is_last and self._artifact):
@@ -67,7 +69,7 @@ class Progress:
                     UUID, create_progress_artifact(percent, description=element_label(self._element))
                 )
             self._shown = percent
-        self._look_at = time.monotonic() + _PROGRESS_EVERY_S
+        self._look_at = time.monotonic() + self._every_s
 
 
 class ElementLog:
@@ -165,22 +167,23 @@ def completed_in_prefect(run: RunFolder, elements: Iterable[int]) -> set[int]:
     return completed
 
 
-def report_unreported(ledger: Ledger, reported: Collection[int]) -> None:
-    left = [element for element in ledger.run.elements if element not in reported]
+def report_unreported(ledger: Ledger, reported: Reported) -> None:
+    left = [each for each in ledger.run.elements if (each, ledger.num_attempts(each)) not in reported]
     for element in sorted(set(left) - completed_in_prefect(ledger.run, left)):
         _report(ledger, element, None, threading.Event())
 
 
-def follow_allocation(run: RunFolder, submission: int, allocation: int, stop: threading.Event) -> list[int]:
-    """Run a task for each element that the allocation takes. Returns those that are reported to the end."""
+def follow_allocation(run: RunFolder, submission: int, allocation: int, stop: threading.Event) -> Reported:
+    """Run a task for each element that the allocation takes."""
     ledger, taken = PartialLedger(run, submission, allocation), LogFollower(run.taken_by(allocation))
 
     def new_claims() -> list[list[int]]:
         return [list(map(int, line.split())) for line in taken.new_lines() if re.fullmatch(r"\d+ \d+", line)]
 
     claims = new_claims()
-    reported = completed_in_prefect(run, {element for element, _ in claims})
-    num_told: dict[int, float] = dict.fromkeys(reported, math.inf)
+    completed = completed_in_prefect(run, {element for element, _ in claims})
+    num_told: dict[int, float] = dict.fromkeys(completed, math.inf)
+    reported: Reported = set()
     while True:
         ledger.refresh()
         is_over = ledger.get(Retired, allocation) or ledger.get(Ended, allocation)
@@ -188,15 +191,16 @@ def follow_allocation(run: RunFolder, submission: int, allocation: int, stop: th
             ledger.look_at(element)
             is_still_its = (last := ledger.last_claim(element)) and last.allocation == allocation
             if is_still_its and attempt >= num_told.get(element, 0) and not stop.is_set():
-                (reported.add if _report(ledger, element, allocation, stop) else reported.discard)(element)
+                if _report(ledger, element, allocation, stop):
+                    reported.add((element, ledger.num_attempts(element)))
                 num_told[element] = len(ledger.outcomes(element))
         claims = []
         if is_over or stop.wait(0 if ledger.get(Retired, allocation) else _TICK_S):
-            return sorted(reported)
+            return reported
 
 
 @step
-def allocation_on_worker(run: RunFolder, allocation: int) -> list[int]:
+def allocation_on_worker(run: RunFolder, allocation: int) -> Reported:
     reported = follow_allocation(run, allocation, allocation, threading.Event())
     # The worker ends with its job, and would take unsent states and logs along.
     EventsWorker.drain_all()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rank_runtime.record.entries import Ended
 from rank_runtime.record.ledger import Ledger, leave_note
 from tasks.launchers.dask_worker import HEAD_START_S, worker_name
-from tasks.report.elements import follow_allocation
+from tasks.report.elements import Reported, follow_allocation
 
 if TYPE_CHECKING:
     from tasks.launchers.dask_cluster import DaskLauncher
@@ -26,11 +26,11 @@ class Followers:
         self._stop = threading.Event()
         self._seen: set[int] = set()
         self._on_workers: dict[int, Any] = {}
-        self._in_flow: list[Future[list[int]]] = []
+        self._in_flow: list[Future[Reported]] = []
         self._threads = ThreadPoolExecutor(max_workers=sys.maxsize, thread_name_prefix="follower")
         self._last_fine: dict[int, float] = {}
         self._ever_connected: set[int] = set()
-        self._reported: set[int] = set()
+        self._reported: Reported = set()
 
     def look_after(self) -> None:
         for allocation in self._ledger.unended_allocations():
@@ -44,8 +44,7 @@ class Followers:
         if self._dask:
             self._look_after_workers(self._dask)
 
-    def finish(self) -> set[int]:
-        """Returns the elements that are reported to the end."""
+    def finish(self) -> Reported:
         self.stop()
         for future in self._in_flow:
             if not future.exception():

@@ -136,5 +136,17 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     assert ledger.tally() == {"succeeded": 300, "pending": 300}
 
     part = PartialLedger(run, 300, 599)
-    assert next(Backlog(part, part.allocation(599), range(600)).waiting()) == 300
+    backlog = Backlog(part, part.allocation(599), range(600))
+    assert next(backlog.waiting()) == 300
     assert (part.all(Claim), part.look_at(299), len(part.all(Claim))) == ([], "succeeded", 1)
+    ledger.add(Claim(element=300, attempt=0, allocation=300, restart=0))
+    ledger.add(
+        Outcome(element=300, attempt=0, resume_point="", made_progress=True, **finished | {"action": "fail"})
+    )
+    assert (next(backlog.waiting()), part.last_claim(300), backlog.may_be_over()) == (301, None, False)
+    ledger.add(Cancel(generation=0))
+    listed.clear()
+    assert (list(backlog.waiting()), len(listed)) == ([], 2)
+    ledger.add(Resume(generation=1, overrides={}))
+    part.refresh()
+    assert next(backlog.waiting()) == 300
