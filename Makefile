@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 3
+# Packages are installed uncompiled, and only what is used gets compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench demo test quick lint format lock schema services
 
@@ -38,5 +40,5 @@ lock: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

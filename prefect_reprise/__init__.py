@@ -4,6 +4,7 @@ Projects have `flows/` and `tasks/` folders of their own, and Prefect puts the p
 Importing this package binds both names to Reprise's, so commands and deployments start here.
 """
 
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -20,6 +21,8 @@ def _bind_to_ours(name: str) -> None:
         sys.modules[name] = importlib.util.module_from_spec(spec)
 
 
+# At the default of 700, a quarter of the time that Prefect takes to load goes to the collector.
+gc.set_threshold(100_000)
 _bind_to_ours("flows")
 _bind_to_ours("tasks")
 

@@ -29,6 +29,18 @@ LOOPBACK_ONLY = {
     "OMPI_MCA_btl": "self,tcp",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
+# No test needs these services of Prefect's, and each wakes every few seconds in every server.
+_QUIET_PREFECT = {
+    f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false"
+    for name in (
+        "LATE_RUNS",
+        "PAUSE_EXPIRATIONS",
+        "CLEANUP_RECONCILER",
+        "FOREMAN",
+        "REPOSSESSOR",
+        "SCHEDULER",
+    )
+}
 _SERVERS = {"cluster", "distant_cluster", "s3", "services"}
 
 
@@ -55,7 +67,7 @@ def isolation(tmp_path_factory):
             "PREFECT_HOME": home / "prefect",
             "SLURM_CONF": home / "slurm.conf",
         }
-        for name, value in (LOOPBACK_ONLY | own).items():
+        for name, value in (LOOPBACK_ONLY | _QUIET_PREFECT | own).items():
             patch.setenv(name, str(value))
         yield
 

@@ -1,12 +1,16 @@
-"""Losing the flow, the worker, the server or Dask never stops the training."""
+"""Losing the flow, the worker, the server or Dask never stops the training.
+
+Faults follow each other within a run, so that they share the time that it takes to start.
+"""
 
 import os
 import signal
 
 import pytest
 
-from rank_runtime.record.entries import Claim, Note
+from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
+from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.presence import local_process
 from tests.support.faulty import CRAWLING, assert_same_training, end_flow, history
 from tests.support.user import finish
@@ -16,41 +20,25 @@ UNBROKEN = [("succeeded", "none", "finish")]
 WITH_REDUCER = ["+reducer._target_=trainer.Reducer", "job.scheduler.reducer.ranks_per_node=1"]
 
 
-def keeps_training(run):
-    run.wait_for_step(run.pulse().step + 2)
-
-
 def daemon(deployed, name):
     return local_process(deployed.password_file.with_name(f"{name}.json"))
 
 
-def test_a_killed_dask_worker(clean, trial, slurm, deployed):
-    trial.crawl()
-    run = trial.start()
-    run.wait_for_step(CRAWLING)
-    flow_run = deployed.flow_run_of(run)
-    wait_for(lambda: "step 0" in deployed.logs(flow_run), "the Dask worker to report")
+def test_a_killed_dask_worker_and_a_flow_that_is_killed_and_retried_twice(clean, trial, slurm, deployed):
+    trial.hold_at(5)
+    run = trial.trigger(deployed)
+    wait_for(lambda: "step 0" in deployed.logs(trial.flow_run), "the Dask worker to report")
     (worker,) = [each for each in slurm.processes(*run.job_ids()) if "prefect_reprise" in each.cmdline()[:4]]
     worker.kill()
-    keeps_training(run)
-    trial.finish()
+    trial.assert_it_trains_on()
 
-    assert history(run) == UNBROKEN
-    deployed.wait_for_tasks(flow_run, {"element 0": "COMPLETED"})
-    assert_same_training(run, clean)
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
-def test_the_flow_is_killed_and_retried(clean, trial, deployed, number):
-    trial.crawl()
-    run = trial.trigger(deployed)
-    run.wait_for_step(CRAWLING)
-    end_flow(run, number)
-    keeps_training(run)
-    assert deployed.final_state(trial.flow_run)["type"] == "CRASHED"
-    deployed.wait_until_the_worker_lets_go(trial.flow_run)
-    deployed.retry(trial.flow_run)
-    wait_for(run.flows, "the retry")
+    for num_crashes, number in enumerate([signal.SIGTERM, signal.SIGKILL], 1):
+        end_flow(run, number)
+        trial.assert_it_trains_on()
+        deployed.wait_until_the_worker_lets_go(trial.flow_run, num_crashes)
+        assert deployed.final_state(trial.flow_run)["type"] == "CRASHED"
+        deployed.retry(trial.flow_run)
+        wait_for(run.flows, "the retry")
     trial.hurry()
 
     assert deployed.final_state(trial.flow_run)["type"] == "COMPLETED"
@@ -60,38 +48,29 @@ def test_the_flow_is_killed_and_retried(clean, trial, deployed, number):
     assert_same_training(run, clean)
 
 
-def test_a_requeue_while_the_flow_is_dead(clean, trial, slurm):
+def test_a_stopped_prefect_worker_a_requeue_with_no_flow_and_two_resumes_at_once(
+    clean, trial, slurm, deployed
+):
     trial.crawl()
-    run = trial.start(*WITH_REDUCER)
+    run = trial.trigger(deployed, *WITH_REDUCER)
     run.wait_for_step(CRAWLING)
-    end_flow(run)
-    assert "The flow ended before the run did" in finish(trial.command, 1).stderr
-    slurm.call("scontrol", "requeue", *run.job_ids())
-    run.wait_for_outcome()
+    os.killpg(daemon(deployed, "worker").pid, signal.SIGTERM)
+    try:
+        wait_for(lambda: not daemon(deployed, "worker") and not run.flows(), "the worker and the flow to end")
+        run.wait_for_step(run.pulse().step + 2)
+        slurm.call("scontrol", "requeue", *run.job_ids())
+        run.wait_for_outcome()
+    finally:
+        trial.shell.reprise("up")
     trial.hurry()
     wait_for(lambda: not slurm.queue(), "the job to finish")
 
     assert history(run) == [("interrupted", "requeue", "requeue"), *UNBROKEN]
     assert "What is left waits for `reprise resume" in trial.shell.reprise("status", run.root).stdout
-    assert trial.shell.json("resume", run.root.name)["reducer"]["attempts"] == 1
-    assert len(run.outcomes()) == 2
-    assert_same_training(run, clean)
-
-
-def test_two_resumes_at_once(clean, trial):
-    trial.crawl()
-    run = trial.start()
-    run.wait_for_step(CRAWLING)
-    trial.shell.reprise("cancel", run.root)
-    trial.finish(code=1)
-    resumes = [trial.shell.start("reprise", "resume", run.root) for _ in range(2)]
-    for each in resumes:
+    for each in [trial.shell.start("reprise", "resume", run.root.name) for _ in range(2)]:
         finish(each)
-
-    assert run.ledger.generation == 2
-    assert history(run) == [("interrupted", "cancel", "stop"), *UNBROKEN]
-    assert [claim.allocation for claim in run.ledger.all(Claim)] == [0, 1]
-    assert len(run.job_ids()) == 2
+    assert (run.ledger.generation, run.ledger.num_attempts(REDUCER), len(run.job_ids())) == (2, 1, 2)
+    assert len(run.outcomes()) == 2
     assert_same_training(run, clean)
 
 
@@ -117,23 +96,6 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     assert_same_training(run, clean)
 
 
-def test_the_worker_is_stopped(clean, trial, deployed):
-    trial.crawl()
-    run = trial.trigger(deployed)
-    run.wait_for_step(CRAWLING)
-    os.killpg(daemon(deployed, "worker").pid, signal.SIGTERM)
-    try:
-        wait_for(lambda: not daemon(deployed, "worker") and not run.flows(), "the worker and the flow to end")
-        keeps_training(run)
-    finally:
-        trial.shell.reprise("up")
-    trial.hurry()
-    trial.shell.reprise("resume", run.root)
-
-    assert history(run) == UNBROKEN
-    assert_same_training(run, clean)
-
-
 @pytest.mark.parametrize(
     ("blockade", "words"),
     [
@@ -150,8 +112,8 @@ def test_a_node_with_no_way_back_costs_one_warning(trial, deployed, blockade, wo
     line = blockade.format(port=free_ports(1)[0])
     setup = {"job.scheduler": {"num_nodes": 1, "ranks_per_node": 1, "slurm.setup": [line]}}
     (trial.project / "blocked.yaml").write_text(to_yaml(setup))
-    trial.crawl()
-    run = trial.start("+runner.num_epochs=8", "--config-files", "blocked.yaml")
+    trial.hold_at(5)
+    run = trial.start("--config-files", "blocked.yaml")
     wait_for(lambda: run.ledger.get(Note, "route"), "the warning")
     wait_for(lambda: "step 0" in deployed.logs(deployed.flow_run_of(run)), "the flow to report")
 

@@ -39,7 +39,7 @@ def test_every_fault_in_turn_and_an_end_with_no_flow_and_no_server(clean, trial,
     wait_for((trial.control / "refused").exists, "a refused squeue")
     (trial.control / "deaf").unlink()
     end_flow(run)
-    finish(trial.command, 1)
+    assert "The flow ended before the run did" in finish(trial.command, 1).stderr
 
     urgent = slurm.occupy("urgent")
     wait_for(lambda: slurm.queue()[urgent] == "RUNNING", "the urgent job")

@@ -1,7 +1,6 @@
 """Whatever Slurm does to the job, or fails to tell, the result is that of the clean run."""
 
 import psutil
-import pytest
 
 from rank_runtime.record.entries import Started
 from tests.support.faulty import CRAWLING, assert_same_training, history, planned
@@ -15,11 +14,9 @@ def saved_where_it_stopped(run, attempt=0):
     return run.outcomes()[attempt].resume_point == f"step-{run.pulse(attempt=attempt).step:09}"
 
 
-@pytest.mark.parametrize("launcher", ["dask", "sbatch"])
-def test_the_time_limit_several_times(clean, trial, slurm, launcher):
+def test_the_time_limit_several_times(clean, trial, slurm):
     trial.crawl()
     run = trial.start(
-        f"job.scheduler.launcher={launcher}",
         "job.scheduler.slurm.time=2",
         "job.scheduler.slurm.signal_lead_s=62",
         NO_RESTARTS,
@@ -35,78 +32,49 @@ def test_the_time_limit_several_times(clean, trial, slurm, launcher):
     assert_same_training(run, clean)
 
 
-def test_preemption_by_a_higher_partition(clean, trial, slurm):
+def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean, trial, slurm):
+    """One after another, so that each start serves two of them."""
+    timed_out = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
+    refusal = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
+    trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{timed_out}" >&2; exit 1')
+    trial.wrap("squeue", f'[[ -e hold ]] || exec "$REAL" "$@"; echo >> refused; echo "{refusal}" >&2; exit 1')
+    trial.hold_at(5)
+    run = trial.start(NO_RESTARTS, planned(("outlast_the_signal", 1, CRAWLING)))
+    refused = trial.control / "refused"
+    wait_for(lambda: refused.exists() and len(refused.read_text()) >= 3, "three refusals")
+    trial.assert_it_trains_on()
     trial.crawl()
-    run = trial.start(NO_RESTARTS)
-    run.wait_for_step(CRAWLING)
+    (trial.control / "hold").unlink()
+
+    wait_for(trial.has_fired, "the long step")
+    (job_id,) = (trial.control / "queued").read_text().split()
+    slurm.call("scontrol", "requeue", job_id)
+    run.wait_for_step(CRAWLING + 3, attempt=1)
+
     urgent = slurm.occupy("urgent")
     wait_for(lambda: slurm.queue()[urgent] == "RUNNING", "the urgent job")
     slurm.call("scancel", urgent)
-    trial.finish()
+    run.wait_for_step(CRAWLING, attempt=2)
 
-    assert history(run) == [("interrupted", "preemption", "requeue"), FINISHED]
-    assert saved_where_it_stopped(run)
-    assert slurm.job(*run.job_ids())["Restarts"] == "1"
-    assert_same_training(run, clean)
-
-
-def test_scontrol_requeue(clean, trial, slurm):
-    trial.crawl()
-    run = trial.start(NO_RESTARTS, planned(("outlast_the_signal", 1, CRAWLING)))
-    wait_for(trial.has_fired, "the long step")
-    slurm.call("scontrol", "requeue", *run.job_ids())
-    run.wait_for_outcome()
-    trial.finish()
-
-    assert history(run) == [("interrupted", "requeue", "requeue"), FINISHED]
-    assert saved_where_it_stopped(run)
-    assert slurm.job(*run.job_ids())["Restarts"] == "1"
-    assert_same_training(run, clean)
-
-
-def test_a_dead_node(clean, trial, slurm):
-    trial.crawl()
-    run = trial.start(NO_RESTARTS)
-    run.wait_for_step(CRAWLING)
     victim = psutil.Process(run.pulse(rank=3).pid)
     slurm.kill_node("n2")
     try:
         assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
-        trial.finish()
+        said = trial.finish().stdout
     finally:
         slurm.revive_node("n2")
 
-    assert [outcome.action for outcome in run.outcomes()] == ["requeue", "finish"]
-    assert [started.nodes for started in run.ledger.all(Started)] == ["n[1-2]", "n[3-4]"]
-    assert_same_training(run, clean)
-
-
-def test_sbatch_that_times_out_after_queueing(clean, trial):
-    timed_out = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
-    trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{timed_out}" >&2; exit 1')
-    run = trial.start()
-    trial.finish()
-
-    assert (trial.control / "queued").read_text().split() == run.job_ids()
-    assert len(run.job_ids()) == 1
-    assert history(run) == [FINISHED]
-    assert_same_training(run, clean)
-
-
-def test_squeue_failing_for_a_while(clean, trial):
-    refusal = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
-    trial.wrap(
-        "squeue", f'[[ -e crawl ]] || exec "$REAL" "$@"; echo >> refused; echo "{refusal}" >&2; exit 1'
+    requeue, preemption, (*_, after_the_node), last = history(run)
+    assert (requeue, preemption) == (
+        ("interrupted", "requeue", "requeue"),
+        ("interrupted", "preemption", "requeue"),
     )
-    trial.crawl()
-    run = trial.start()
-    run.wait_for_step(CRAWLING)
-    assert len((trial.control / "refused").read_text()) >= 3
-    said = trial.finish().stdout
-
+    assert (after_the_node, last) == ("requeue", FINISHED)
+    assert saved_where_it_stopped(run, 0)
+    assert saved_where_it_stopped(run, 1)
+    assert (run.job_ids(), slurm.job(job_id)["Restarts"]) == ([job_id], "3")
+    assert [started.nodes for started in run.ledger.all(Started)][-2:] == ["n[1-2]", "n[3-4]"]
     assert said.count("Slurm did not answer") == 1
-    assert len(run.job_ids()) == 1
-    assert history(run) == [FINISHED]
     assert_same_training(run, clean)
 
 

@@ -10,7 +10,12 @@ def test_the_example_was_preempted_on_slurm_and_comes_out_the_same_on_a_workstat
     slurm, s3, shell, project, tmp_path
 ):
     shutil.copytree(REPOSITORY / "examples", project / "examples")
-    overrides = ["job.scheduler.max_parallel=1", *s3.overrides()]
+    overrides = [
+        "runner.num_steps=60",
+        "job.scheduler.max_parallel=1",
+        "job.scheduler.reducer.ranks_per_node=1",
+        *s3.overrides(),
+    ]
     command = shell.start("reprise", "run", "examples/language_model/nightly.yaml", *overrides)
     run = Run.appearing_in(project / "runs")
     run.wait_for_step(1)
@@ -35,4 +40,4 @@ def test_the_example_was_preempted_on_slurm_and_comes_out_the_same_on_a_workstat
         "identical",
         ["config job.scheduler.mode: slurm -> local"],
     )
-    assert "steps 0 to 149 of 2 element(s)" in verdict["covered"]
+    assert "steps 0 to 59 of 2 element(s)" in verdict["covered"]

@@ -6,6 +6,7 @@ import signal
 
 import psutil
 
+from rank_runtime.record.files import write_atomically
 from tests.support.user import PROJECTS, Run, finish
 from tests.support.waiting import wait_for
 
@@ -57,8 +58,16 @@ class Trial:
     def crawl(self):
         (self.control / "crawl").touch()
 
+    def hold_at(self, step):
+        write_atomically(self.control / "hold", str(step))
+
+    def assert_it_trains_on(self):
+        self.hold_at(step := self.run.pulse().step + 2)
+        self.run.wait_for_step(step)
+
     def hurry(self):
-        (self.control / "crawl").unlink(missing_ok=True)
+        for name in ("crawl", "hold"):
+            (self.control / name).unlink(missing_ok=True)
 
     def finish(self, code=0):
         self.hurry()

@@ -43,13 +43,15 @@ class PrefectApi:
         wait_for(lambda: self.flow_run(flow_run_id)["state_type"] in FINAL, "the end of the flow run")
         return self.flow_run(flow_run_id)["state"]
 
-    def wait_until_the_worker_lets_go(self, flow_run_id):
+    def wait_until_the_worker_lets_go(self, flow_run_id, times):
         """It reports a crash twice, and the second report would undo a retry that came in between."""
         wanted = {
             "event": {"name": ["prefect.worker.executed-flow-run"]},
             "related": {"id": [f"prefect.flow-run.{flow_run_id}"]},
         }
-        wait_for(lambda: self.request("POST", "/events/filter", {"filter": wanted})["events"], "the worker")
+        wait_for(
+            lambda: self.request("POST", "/events/filter", {"filter": wanted})["total"] >= times, "the worker"
+        )
 
     def _set_state(self, flow_run_id, **state):
         self.request("POST", f"/flow_runs/{flow_run_id}/set_state", {"state": state, "force": True})

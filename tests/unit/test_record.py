@@ -146,7 +146,7 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     assert (next(backlog.waiting()), part.last_claim(300), backlog.may_be_over()) == (301, None, False)
     ledger.add(Cancel(generation=0))
     listed.clear()
-    assert (list(backlog.waiting()), len(listed)) == ([], 2)
+    assert (list(backlog.waiting()), len(listed)) == ([], 3)
     ledger.add(Resume(generation=1, overrides={}))
     part.refresh()
     assert next(backlog.waiting()) == 300

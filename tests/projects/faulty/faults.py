@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,7 +14,10 @@ CRAWL_FROM_STEP = 11
 
 
 class Faults:
-    """While `folder` holds a file named `crawl`, steps are slow, which leaves a test the time to act."""
+    """While `folder` holds a file named `crawl`, steps are slow, which leaves a test the time to act.
+
+    A file named `hold` names a step that must not begin yet.
+    """
 
     def __init__(self, folder, plan, crawl_in):
         self.folder, self.plan, self.crawl_in = Path(folder), plan, crawl_in
@@ -27,6 +31,9 @@ class Faults:
                 getattr(self, fault.kind)(lambda fired=fired: fired.write_text(str(time.time())))
         if step >= CRAWL_FROM_STEP and ctx.element in self.crawl_in and (self.folder / "crawl").exists():
             time.sleep(1.5)
+        with suppress(FileNotFoundError):
+            while step >= int((self.folder / "hold").read_text()):
+                time.sleep(0.3)
 
     def kill(self, fire):
         fire()
