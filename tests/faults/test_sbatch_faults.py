@@ -20,7 +20,7 @@ def trains_again(run):
     run.wait_for_step(CRAWLING, attempt=attempt)
 
 
-def test_every_fault_in_turn_and_an_end_with_no_flow_and_no_server(clean, trial, slurm, s3):
+def test_every_fault_in_turn_and_an_end_with_no_flow(clean, trial, slurm, s3):
     silence = "error: Socket timed out on send/recv operation"
     trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{silence}" >&2; exit 1')
     trial.wrap("squeue", f'[[ -e deaf ]] || exec "$REAL" "$@"; echo >> refused; echo "{silence}" >&2; exit 1')
