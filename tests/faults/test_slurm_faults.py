@@ -42,6 +42,7 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     run = trial.start(NO_RESTARTS, planned(("outlast_the_signal", 1, CRAWLING)))
     refused = trial.control / "refused"
     wait_for(lambda: refused.exists() and len(refused.read_text()) >= 3, "three refusals")
+    run.wait_for_step(5)
     trial.assert_it_trains_on()
     trial.crawl()
     (trial.control / "hold").unlink()
