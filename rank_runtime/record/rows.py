@@ -12,6 +12,7 @@ from typing import Any
 from rank_runtime.errors import BadInput
 
 Row = dict[str, Any]
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -26,7 +27,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def encode_row(row: Row) -> bytes:
-    return json.dumps(row, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(row).encode() + b"\n"
 
 
 def position(row: Row) -> int | None:

@@ -44,7 +44,12 @@ def check_wandb(job: Job) -> Finding:
         | ({"WANDB_BASE_URL": job.wandb.base_url} if job.wandb.base_url else {})
     )
     fix = "Run `wandb login`, and check job.wandb.base_url. Until then, runs are logged offline."
-    argv = [sys.executable, "-P", "-c", "import wandb; print(wandb.Api().viewer.username)"]
+    argv = [
+        sys.executable,
+        "-P",
+        "-c",
+        "import sys, wandb; wandb.login(verify=True) or sys.exit('there is no key')",
+    ]
     try:  # In a process of its own, since the client may retry for minutes.
         done = subprocess.run(
             argv,
@@ -58,4 +63,4 @@ def check_wandb(job: Job) -> Finding:
         return Finding("W&B", "failed", f"no answer within {job.wandb.timeout_s:g} s", fix)
     if done.returncode != 0:
         return Finding("W&B", "failed", redact(done.stderr.strip().rpartition("\n")[2]), fix)
-    return Finding("W&B", "ok", f"logged in as {done.stdout.strip()}")
+    return Finding("W&B", "ok", "it accepts your key")

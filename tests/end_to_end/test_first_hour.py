@@ -9,6 +9,7 @@ from rank_runtime.record.entries import Note
 from tests.support.faulty import Trial
 from tests.support.user import Run, Shell
 from tests.support.waiting import free_ports, wait_for
+from tests.support.wandb_server import WandbServer
 
 ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
 
@@ -89,9 +90,12 @@ def test_doctor_finds_a_folder_that_the_nodes_do_not_share(slurm, shell, s3):
     trial = Trial(shell)
     trial.wrap("sbatch", 'sed -i "s|^cd |cd /not-mounted|" "$2"; exec "$REAL" "$@"')
     store = s3.overrides()
-    found = states(trial.shell.json("doctor", *store, code=1))
+    with WandbServer() as server:
+        online = ["job.wandb.mode=online", f"job.wandb.base_url={server.url}", "job.wandb.timeout_s=120"]
+        found = states(trial.shell.with_(WANDB_API_KEY="k" * 40).json("doctor", *store, *online, code=1))
+        server.shutdown()
 
-    assert (found["shared folder"], found["bucket"], "interpreter" in found) == ("failed", "ok", False)
+    assert (found["shared folder"], found["bucket"], found["W&B"]) == ("failed", "ok", "ok")
     assert not s3.listing(store[0].partition("=")[2])
 
 

@@ -1,5 +1,6 @@
 """Nested state, and the part of it that `torch.load(weights_only=True)` can read back."""
 
+import ctypes
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -67,8 +68,17 @@ def from_storable(_path: str, leaf: Any) -> Any:
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    dense = tensor.detach().cpu().to_dense().resolve_conj().contiguous()
-    digest = xxhash.xxh3_128(f"{dense.dtype}{tuple(dense.shape)}".encode())
-    if dense.numel():
+    digest = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    if not tensor.numel():
+        return digest.hexdigest()
+    if _is_one_block(tensor):  # Most are small, and each call into torch costs as much as hashing them.
+        digest.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    else:
+        dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
         digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _is_one_block(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
