@@ -60,6 +60,11 @@ class S3:
             f"job.store.credentials={self.credentials}",
         ]
 
+    def variables(self):
+        """For boto3's own chain of credentials."""
+        names = {"endpoint_url": "AWS_ENDPOINT_URL", "region_name": "AWS_DEFAULT_REGION"}
+        return {names.get(key, key.upper()): value for key, value in self.settings.items()}
+
     def listing(self, url):
         """Each object below `url`, by relative name."""
         prefix = _key(url) + "/"

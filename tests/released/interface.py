@@ -1,0 +1,40 @@
+"""What a program can depend on: flags, config keys, and the signatures of `rt` and of the flows."""
+
+import dataclasses
+import inspect
+
+import prefect_reprise
+import rank_runtime as rt
+from flows.cli.app import app
+from rank_runtime.record.schema import GitSource, Job, Script, Wandb
+from rank_runtime.record.store import JobStore
+from rank_runtime.training.context import Context
+from tasks.config.suggestions import dotted
+
+
+def _parameters(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [f"{each.kind.description} {each.replace(annotation=each.empty)}" for each in parameters]
+
+
+def _flags(command):
+    arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
+    return sorted(name for argument in arguments for name in argument.names if name.startswith("-"))
+
+
+def _config_defaults():
+    job = Job(run_name="train", wandb=Wandb(), code={"git": GitSource(url="url")})
+    config = {"job": job.model_dump(), "script": Script(file="train.py").model_dump()}
+    return {key: value for key, value in dotted(config) if not (isinstance(value, dict) and value)}
+
+
+def describe_interface():
+    functions = {f"rt.{name}": getattr(rt, name) for name in rt.__all__}
+    functions |= {f"ctx.store.{name}": getattr(JobStore, name) for name in ("put", "get", "exists")}
+    functions |= {name: getattr(prefect_reprise, name).fn for name in ("train", "reproduce")}
+    return {
+        "flags": {command: _flags(command) for command in app if not command.startswith("-")},
+        "config": _config_defaults(),
+        "signatures": {name: _parameters(function) for name, function in functions.items()},
+        "context": [field.name for field in dataclasses.fields(Context)],
+    }

@@ -1,0 +1,171 @@
+"""Runs that commit 9ce27ac wrote, in their folders and on S3. `record.py` says how they were made."""
+
+import json
+import shutil
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from flows.cli.app import main
+from rank_runtime.record.files import digest_of, files_under
+from tasks.reruns.continuation import create_continuation
+from tasks.reruns.origin import Origin
+from tasks.reruns.records import Record, open_record
+from tasks.reruns.rerun import create_rerun, original_of
+from tasks.verdict.compare import compare
+from tests.released.record import STORE
+from tests.support.user import Run
+from tests.support.without_prefect import carry_out
+
+HERE = Path(__file__).parent
+JOB = f"{STORE}/demo/default/train"
+WHOLE_RUN = "the whole run: steps 0 to 11 of 1 element(s); 72 logged values, 162 tensor digests, 1 files"
+
+
+@pytest.fixture
+def answers(project, monkeypatch):
+    """Unpacks the runs into the current folder, and returns what the release said about them."""
+    with tarfile.open(HERE / "format-1.tar.gz") as archive:
+        archive.extractall(project, filter="data")
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("REPRISE_HOME", str(project / "home"))
+    return json.loads((project / "answers.json").read_text().replace("/tmp/format-1/project", str(project)))
+
+
+@pytest.fixture
+def bucket(answers, project, s3, monkeypatch):
+    def upload(path):
+        content = path.read_bytes()
+        url = f"{STORE}/{path.relative_to(project / 'bucket')}"
+        s3.write(url, content, Metadata={"xxh3-128": digest_of(content)})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(s3.delete, (f"{STORE}/{name}" for name in s3.listing(STORE))))
+        list(pool.map(upload, files_under(project / "bucket")))
+    for name, value in s3.variables().items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(*arguments, code=0):
+        assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+def assert_holds(answer, released, *, with_values=True):
+    """Keys may be added at any depth."""
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert_holds(answer[key], value, with_values=with_values)
+    elif isinstance(released, list) and (with_values or any(isinstance(each, dict) for each in released)):
+        assert (len(answer) == len(released)) if with_values else answer
+        for pair in zip(answer, released, strict=False):
+            assert_holds(*pair, with_values=with_values)
+    elif with_values:
+        assert answer == released
+
+
+def verdict_of_rerun(name, *overrides, from_step=None):
+    origin = Origin(name, ["job.store.url=null", *overrides])
+    rerun = create_rerun(origin, steps=None, from_step=from_step, tolerance=None, locate=False)
+    carry_out(Run(rerun.root))
+    return compare(original_of(rerun), Record(rerun))
+
+
+def test_status_history_and_compare_answer_as_the_release_did(answers, ask):
+    for name, released in answers["status"].items():
+        # An archive rounds the times by which a file is known to be on S3.
+        assert_holds(ask("status", name) | {"unsynced": []}, released)
+    assert [answers["status"][f"{name}-run"]["state"] for name in ("finished", "cancelled", "sweep")] == [
+        "succeeded",
+        "cancelled",
+        "succeeded",
+    ]
+    assert_holds(ask("history"), answers["history"])
+    assert_holds(ask("compare", "script-run", answers["rerun"]["run_id"]), answers["compare"])
+    diverged = ask("compare", "finished-run", "script-run", code=3)
+    assert_holds(diverged, answers["compare, diverged"], with_values=False)
+    assert set(diverged["changes"]) >= set(answers["compare, diverged"]["changes"])
+    assert ask("compare", "finished-run", "cancelled-run", code=4)["verdict"] == "unverifiable"
+
+
+def test_logs(answers, capsys):
+    assert main(["logs", "sweep-run", "--element", "1", "--rank", "2"]) == 0
+    assert capsys.readouterr().out.splitlines()[-12:] == [f"step {step}" for step in range(12)]
+    assert main(["logs", "script-run"]) == 0
+    assert capsys.readouterr().out == "drew 5\n"
+
+
+def test_the_other_commands_keep_their_keys(answers, ask, project):
+    shutil.copytree(HERE / "project", project, dirs_exist_ok=True)
+    for name, arguments, code in (
+        ("dry run", ["run", "train.yaml", "--dry-run"], 0),
+        ("cancel", ["cancel", "cancelled-run"], 0),
+        ("refusal", ["status", "nothing"], 2),
+        ("init", ["init"], 0),
+    ):
+        assert_holds(ask(*arguments, code=code), answers[name], with_values=False)
+
+
+def test_the_bucket_alone_gives_status_history_and_verdicts(answers, bucket, ask, project):
+    assert_holds(ask("sync", "finished-run"), answers["sync"])
+    shutil.rmtree(project / "runs")
+
+    for name in ("finished-run", "cancelled-run", "sweep-run"):
+        status, released = ask("status", f"{JOB}/job_runs/{name}"), answers["status"][name]
+        assert_holds(status, {key: released[key] for key in ("state", "elements", "reducer")})
+    entries = [entry | {"etag": None} for entry in ask("history", JOB)["runs"]]
+    assert_holds(entries, [entry | {"etag": None} for entry in answers["history on S3"]["runs"]])
+    script = answers["status"]["script-run"]["record"]
+    assert_holds(ask("compare", script, answers["rerun"]["record"]), answers["compare"])
+    assert verdict_of_rerun(script).answer == "identical"
+
+
+def test_a_cancelled_run_resumes_to_the_bits_of_the_finished_one(answers, bucket, shell, ask):
+    assert answers["status"]["cancelled-run"]["elements"][0]["step"] == 6
+    resumed = shell.json("resume", "cancelled-run")
+
+    assert_holds(resumed, answers["run"], with_values=False)
+    assert Run(resumed["run_dir"]).log(attempt=1).splitlines()[-6:] == [f"step {n}" for n in range(6, 12)]
+    assert Run(resumed["run_dir"]).pulse().first_step == 6
+    verdict = ask("compare", "finished-run", "cancelled-run")
+    assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
+
+
+def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
+    shutil.rmtree(project / "runs")
+    run = carry_out(Run(create_continuation(Origin(f"{JOB}/job_runs/cancelled-run")).root))
+
+    assert run.pulse().first_step == 6
+    finished = open_record(f"{JOB}/job_runs/finished-run", tmp_path / "fetched", None)
+    assert compare(finished, Record(run.folder)).answer == "identical"
+
+
+def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, project):
+    shutil.rmtree(project / "runs")
+    verdict = shell.json("rerun", f"{JOB}/job_runs/finished-run")
+
+    assert_holds(verdict, answers["rerun"], with_values=False)
+    assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
+    assert not [change for change in verdict["changes"] if change.startswith(("config", "variable"))]
+
+
+@pytest.mark.slow
+def test_a_sweep_over_ddps_options_keeps_its_bits(answers):
+    verdict = verdict_of_rerun("sweep-run", "job.scheduler.mode=local")
+
+    assert verdict.answer == "identical"
+    assert verdict.covered.startswith("the whole run: steps 0 to 11 of 3 element(s)")
+
+
+def test_rank_0s_file_loads_as_the_manual_said(answers):
+    checkpoint = Run("runs/finished-run").folder.checkpoints(0).at(12)
+    tracked = torch.load(checkpoint / "rank-000000.pt", weights_only=True)["tracked"]
+
+    torch.testing.assert_close(tracked["model"], torch.load("runs/finished-run/results/model-0.pt"))
