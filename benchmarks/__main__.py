@@ -17,7 +17,8 @@ BENCHMARKS = {
     each.__name__: each
     for each in (
         *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.restart, launches.first_step),
-        *(parts.steps, parts.signals, parts.checkpoint, parts.snapshot, parts.upload, parts.commands),
+        *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
+        *(parts.snapshot, parts.upload, parts.commands),
         launches.scaling,
     )
 }

@@ -60,6 +60,28 @@ def checkpoint(lab: Lab) -> Iterator[Row]:
     yield Row("stall for a checkpoint of 1 GB", "s", figures["ours"], "torch.save", figures["peer"])
 
 
+def large_state(lab: Lab) -> Iterator[Row]:
+    with_write, without_write = [], []
+    for _ in range(3):
+        run = carry_out(prepare(lab.project("inside.LargeState", mode="local").cwd))
+        (bare_s,), (loop_s,), (loop_ended_at,) = run.result("figures.json").values()
+        # The last fingerprint comes after the user's code, and is the last thing written to its file.
+        total_s = loop_s + run.folder.fingerprints(0, 0).stat().st_mtime - loop_ended_at
+        with_write.append(100 * (total_s / bare_s - 1))
+        without_write.append(100 * ((total_s - run.pulse().checkpoint_s) / bare_s - 1))
+        shutil.rmtree(run.root)
+    work = "1 GB tracked, 210 steps of 0.1 s: over the bare loop"
+    yield Row(f"{work}, the final checkpoint aside", "%", without_write)
+    yield Row(f"{work}, with it", "%", with_write)
+
+
+def shared_state(lab: Lab) -> Iterator[Row]:
+    figures = _figures(lab, "inside.SharedState", "job.recovery.checkpoint_every_steps=7", num_ranks=4)
+    yield Row(
+        "4 ranks with the same 1 GB: more memory for checkpoints", "GB", [figures["more_bytes"][0] / 2**30]
+    )
+
+
 def snapshot(lab: Lab) -> Iterator[Row]:
     project = lab.project(mode="local").cwd
     sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))[:10_000]

@@ -1,10 +1,13 @@
 """Runners that time parts of Reprise from inside a rank."""
 
 import json
+import os
+import threading
 import time
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -54,9 +57,60 @@ class Endless:
             time.sleep(0.01)
 
 
+def gigabyte_model() -> torch.nn.Module:
+    """2**30 bytes, the same on every rank."""
+    return torch.nn.ParameterList(torch.nn.Parameter(torch.randn(2**22)) for _ in range(64))
+
+
+class LargeState:
+    """Each step keeps a core busy for 0.1 s."""
+
+    def run(self) -> None:
+        def step() -> None:
+            end = time.thread_time() + 0.1
+            while time.thread_time() < end:
+                pass
+
+        rt.track(model=gigabyte_model())
+        began = time.perf_counter()
+        for _ in range(210):
+            step()
+        bare_s, began = time.perf_counter() - began, time.perf_counter()
+        for _ in rt.steps(210):
+            step()
+        loop_s = time.perf_counter() - began
+        report(bare=[bare_s], loop=[loop_s], loop_ended_at=[time.time()])
+
+
+class SharedState:
+    """Rank 0 samples the resident memory of all ranks, less what is mapped from files."""
+
+    def run(self) -> None:
+        def in_use() -> int:
+            processes = [psutil.Process(pid) for pid in pids]
+            return sum(each.memory_info().rss - each.memory_info().shared for each in processes)
+
+        def keep_sampling() -> None:
+            while True:
+                samples.append(in_use())
+                time.sleep(0.02)
+
+        rt.track(model=gigabyte_model())
+        everyone = [torch.tensor(0) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyone, torch.tensor(os.getpid()))
+        pids = list(map(int, everyone))
+        samples = [in_use()]
+        if dist.get_rank() == 0:
+            threading.Thread(target=keep_sampling, daemon=True).start()
+        for _ in rt.steps(12):
+            time.sleep(0.1)
+        report(more_bytes=[max(samples) - samples[0]])
+        dist.barrier()
+
+
 class LargeCheckpoints:
     def run(self) -> None:
-        model = torch.nn.ParameterList(torch.nn.Parameter(torch.randn(2**22)) for _ in range(64))
+        model = gigabyte_model()
         rt.track(model=model)
         checkpoints = Path(rt.context().config.job.metadata.checkpoint_dir).parent
         every = rt.context().config.job.recovery.checkpoint_every_steps
@@ -70,5 +124,6 @@ class LargeCheckpoints:
                 torch.save(model.state_dict(), "plain.pt")
                 saves.append(time.perf_counter() - began)
                 Path("plain.pt").unlink()
+            time.sleep(0.3)
             step_ended = time.perf_counter()
         report(ours=stalls, peer=saves)

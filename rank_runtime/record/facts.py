@@ -61,6 +61,11 @@ class RunFacts:
     """Where a script of stool's kind was told to write."""
     is_live: bool = False
     """It runs the live tree, and has no snapshot."""
+    runtime_version: int = 1
+    """The format version whose way of summing and fingerprinting its ranks keep to.
+
+    A rerun or a continuation takes its original's, or it could not have the same bits.
+    """
 
     @property
     def has_jobs(self) -> bool:

@@ -13,7 +13,7 @@ import yaml
 
 from rank_runtime.errors import BadInput
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DRAFT_PREFIX = ".draft-"
 
 
@@ -100,9 +100,9 @@ def stamped(data: dict[str, Any]) -> dict[str, Any]:
 
 def unstamped(data: dict[str, Any], source: object) -> dict[str, Any]:
     version = data.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise BadInput(
-            f"{source} has format version {version}, and this Reprise reads {FORMAT_VERSION}. "
+            f"{source} has format version {version}, and this Reprise reads 1 to {FORMAT_VERSION}. "
             "Upgrade Reprise."
         )
     return {key: value for key, value in data.items() if key != "format_version"}

@@ -136,6 +136,7 @@ class RunFolder:
         self.flow_log = self.logs / "flow.log"
         self.all_checkpoints = root / "checkpoints"
         self.results = root / "results"
+        self.compile_cache = root / "compile_cache"
         self.receipts = root / "receipts"
         self.presence = root / "presence"
         self.private = root / "private"
@@ -164,6 +165,9 @@ class RunFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = read_yaml(self.config_file)
+        config["job"].setdefault(
+            "fill_uninitialized_memory", True
+        )  # Format 1 has no such key, and always fills.
         return config
 
     @cached_property

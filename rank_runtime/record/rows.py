@@ -5,6 +5,7 @@ step None or, if the code gave it one, the `attempt` that wrote it.
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from rank_runtime.errors import BadInput
 
 Row = dict[str, Any]
+DEVICE_DIGEST_PREFIX = "gpu:"
+"""Marks a tensor's digest that was computed on a GPU. It cannot be compared with one from the host."""
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
@@ -24,6 +27,11 @@ def read_rows(path: Path) -> Iterator[Row]:
         return
     except ValueError:
         raise BadInput(f"{path} is damaged: a line of it is not JSON.") from None
+
+
+def storable_number(value: Any) -> Any:
+    """JSON has no spelling for NaN and the infinities, so they become text, which float() reads back."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def encode_row(row: Row) -> bytes:

@@ -225,6 +225,7 @@ class Job(Section):
     run_dir: Line = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     deterministic: bool = False
+    fill_uninitialized_memory: bool = False
     device_type: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     call: Line = "run"
     tags: Texts = []

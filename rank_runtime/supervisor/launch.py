@@ -20,13 +20,14 @@ from rank_runtime.record.binding import (
 )
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
-from rank_runtime.record.folder import REDUCER
+from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm.network import is_loopback
 from rank_runtime.supervisor import scripts, working_folder
 
 _MOST_RANKS_IN_A_FULL_MESH = 128
+_COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @contextmanager
@@ -53,7 +54,8 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     resumes = script is not None and scripts.settle_folder(run, claim, script)
     cwd = working_folder.prepare(run, claim.element)
     env = {
-        **_read_at_start_up(job),
+        **_read_at_start_up(job, run),
+        **_compile_cache(run),
         **(_gpus_of_lane(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
         **(_activated(Path(shape.environment)) if shape.environment else {}),
         **_users_variables(config),
@@ -84,13 +86,23 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     }
 
 
-def _read_at_start_up(job: Job) -> dict[str, object]:
+def _read_at_start_up(job: Job, run: RunFolder) -> dict[str, object]:
     return {
         "PYTHONHASHSEED": 0,
         # Or each of our gloo groups would connect every rank to every other.
         **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MOST_RANKS_IN_A_FULL_MESH else {}),
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
+        # NCCL would choose by the topology, so other nodes could sum in another order. Every collective has a ring.
+        **({"NCCL_ALGO": "Ring"} if job.deterministic and run.facts.runtime_version > 1 else {}),
     }
+
+
+def _compile_cache(run: RunFolder) -> dict[str, object]:
+    """Torch's default is in the node's /tmp. Inductor keeps Triton's cache below its own."""
+    inherited = Path(os.environ.get(_COMPILE_CACHE_VARIABLE, "")).name
+    # Torch exports its default, and a rank passes on its run's, to any command that they start.
+    is_the_users = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
+    return {} if is_the_users else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
 
 
 def _activated(environment: Path) -> dict[str, object]:

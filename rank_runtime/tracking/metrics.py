@@ -1,31 +1,24 @@
 """What `rt.log` accepts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-
-def later(tensor: torch.Tensor, read: Callable[[torch.Tensor], Any]) -> Callable[[], Any]:
-    """Queues a copy to the host behind the step's kernels. Only the caller of the result waits for it."""
-    copy, has_arrived = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
-    has_arrived.record()
-
-    def when_it_is_there() -> Any:
-        has_arrived.synchronize()
-        return read(copy)
-
-    return when_it_is_there
+from rank_runtime.record.rows import storable_number
+from rank_runtime.training import cuda
 
 
 def frozen_metric(name: str, value: Any) -> Any:
-    """`value` as it is now, without waiting for the device that holds it."""
+    """`value` as it is now, or for a value on a GPU a function that waits for it."""
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        return later(value, torch.Tensor.item) if value.is_cuda else value.item()
-    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        if value.is_cuda:
+            read = cuda.read_later(value.detach().reshape(()))
+            return lambda: storable_number(read())
+        value = value.item()
+    elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
-        return value
+        return storable_number(value)
     found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
     raise TypeError(f"rt.log({name}=...) takes a number, text or a one-element tensor, but got {found}")

@@ -1,6 +1,5 @@
 """Writing a rank's rows off the training thread, so that each step stands once however often it was run."""
 
-import math
 import os
 import threading
 import time
@@ -8,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.rows import Row, encode_row, has_own_step, position, read_rows, without_superseded
@@ -20,7 +18,7 @@ class RowWriter:
     def __init__(self, path: Path, pass_on: Callable[[list[Row]], None] | None = None) -> None:
         self._path = path
         self._pass_on = pass_on
-        self._waiting: deque[Row] = deque()
+        self._waiting: deque[Row | Callable[[], Row]] = deque()
         self._unwritten = b""
         self._lock = threading.Lock()
         self._size = 0
@@ -34,13 +32,13 @@ class RowWriter:
 
         self._rewrite(lambda rows: filter(stays, rows))
 
-    def add(self, row: Row) -> None:
-        """Its values may be functions, which are called later."""
+    def add(self, row: Row | Callable[[], Row]) -> None:
+        """A function is called later, and may wait for a GPU."""
         self._waiting.append(row)
 
     def flush(self) -> None:
         with self._lock:
-            rows = list(map(_plain, self._waiting.copy()))
+            rows = [row() if callable(row) else row for row in self._waiting.copy()]
             for _ in rows:
                 self._waiting.popleft()
             self._unwritten += b"".join(map(encode_row, rows))
@@ -75,12 +73,3 @@ class RowWriter:
             time.sleep(_FLUSH_EVERY_S)
             with suppress(OSError, RuntimeError):  # The rows stay, and a later flush raises to the training.
                 self.flush()
-
-
-def _plain(value: Any) -> Any:
-    if callable(value):
-        value = value()
-    if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    # JSON has no spelling for these; float() reads the words back.
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.context import Context
+from rank_runtime.training.data_parallel import wrap
 from rank_runtime.training.rank import current_rank
 
 T = TypeVar("T")
@@ -24,17 +25,11 @@ def context() -> Context:
 def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """Wrap `model` in a DDP whose sums do not depend on the step at which it was started.
 
-    `options` go to `DistributedDataParallel`. Call it on every rank, with the model on `context().device`.
+    `options` are `DistributedDataParallel`'s own. Call it on every rank, with the model on `context().device`.
     """
-    device = context().device
-    # Stock DDP regroups its buckets after its first step, so a resumed run would sum in another order.
-    # Looking for unused parameters turns that off.
-    fixed: dict[str, Any] = {
-        "find_unused_parameters": True,
-        "device_ids": [device] if device.type == "cuda" else None,
-    }
+    rank = current_rank()
     with telemetry.span("model_initialization"):
-        return DistributedDataParallel(model, **fixed | options)
+        return wrap(model, rank.context.device, options, runtime_version=rank.runtime_version)
 
 
 def track(**objects: Any) -> None:

@@ -1,7 +1,6 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,8 +8,10 @@ import torch
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import Row
 from rank_runtime.tracking.row_writer import RowWriter
-from rank_runtime.training import fingerprints
 from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.fingerprints.generators import generator_digests
+from rank_runtime.training.fingerprints.tensors import Fingerprint, start_fingerprints
 from rank_runtime.training.tracing import Tracer
 
 
@@ -31,6 +32,7 @@ class Evidence:
         self._tracked = tracked
         self._device = device
         self._every_steps = every_steps
+        self._hashes_on_host = run.facts.runtime_version == 1
         self._trace_from = run.facts.rerun.trace_from if run.facts.rerun else None
         self._tracer: Tracer | None = None
 
@@ -38,28 +40,41 @@ class Evidence:
         self._metrics.loop_begins_at(step)
         self._fingerprints.loop_begins_at(step)
 
-    def add_metrics(self, row: Row) -> None:
-        self._metrics.add(row)
+    def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
+        """A value that is still on its way from a GPU is a function."""
+        if any(map(callable, values.values())):
+            self._metrics.add(
+                lambda: (
+                    place
+                    | {"values": {name: each() if callable(each) else each for name, each in values.items()}}
+                )
+            )
+        else:
+            self._metrics.add(place | {"values": values})
 
     def before_step(self, step: int) -> None:
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
             self._tracer = Tracer(self._tracked.root_modules())
 
     def after_step(self, step: int, *, is_last: bool) -> None:
-        row: dict[str, Any] = {"step": step, "generators": fingerprints.generator_digests(self._device)}
-        if is_last or fingerprints.wants_tensors(step + 1, self._every_steps):
-            if self._device.type == "cuda":  # So that the host holds only one copy of the tensors at a time.
-                with suppress(OSError):
-                    self._fingerprints.flush()
-            row["tensors"] = fingerprints.tensor_fingerprints(self._tracked)
+        row: dict[str, Any] = {"step": step, "generators": generator_digests(self._device)}
         if self._tracer:
             row["trace"] = self._tracer.take()
-        self._fingerprints.add(row)
+        if is_last or _wants_tensors(step + 1, self._every_steps):
+            tensors = self._start_fingerprints()
+            self._fingerprints.add(lambda: row | {"tensors": tensors()})
+        else:
+            self._fingerprints.add(row)
 
     def add_final_tensors(self) -> None:
         """Code after the loop may have changed them."""
-        if tensors := fingerprints.tensor_fingerprints(self._tracked):
+        if tensors := self._start_fingerprints()():
             self._fingerprints.add({"step": None, "tensors": tensors})
+
+    def _start_fingerprints(self) -> Callable[[], dict[str, Fingerprint]]:
+        found = leaves(self._tracked.object_states())
+        tensors = {path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)}
+        return start_fingerprints(tensors, on_host=self._hashes_on_host)
 
     def flush(self) -> None:
         self._metrics.flush()
@@ -68,3 +83,9 @@ class Evidence:
     def close(self) -> None:
         self._metrics.close()
         self._fingerprints.close()
+
+
+def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:
+    """Denser at the start, where most runs that differ begin to."""
+    is_power_of_two = num_steps_done & (num_steps_done - 1) == 0
+    return num_steps_done % every_steps == 0 or (is_power_of_two and num_steps_done < every_steps)

@@ -35,6 +35,7 @@ class Loop:
         self._stop_called_at: int | None = None
         self._leave_at: int | None = None
         self._saved_at_time = time.monotonic()
+        self._prepare_at_step = self._prepare_at_time = math.inf
 
     @property
     def is_running(self) -> bool:
@@ -73,7 +74,8 @@ class Loop:
         pulse = rank.heart.pulse
         pulse.num_steps, pulse.first_step, pulse.loop_began_at = num_steps, self.step, time.time()
         self._saved_at_time = time.monotonic()
-        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_save, self.step, rank.heart)
+        self._plan_to_prepare(num_steps)
+        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_meet, self.step, rank.heart)
         try:
             with telemetry.span("training_loop"), model_spans.timing(rank.tracked.objects()):
                 yield
@@ -83,6 +85,24 @@ class Loop:
             meetings, self._meetings = self._meetings, None
             meetings.close()
             rank.heart.beat(is_watched=False)
+
+    def _plan_to_prepare(self, num_steps: int | None) -> None:
+        """Buffers are made a quarter of the way to the first periodic checkpoint.
+
+        By then the optimizer has its state, and a run that is too short for such a checkpoint never pays for them.
+        """
+        if self._checkpoints:
+            self._prepare_at_time = time.monotonic() + self._every_s / 4
+        if self._checkpoints and self._every_steps:
+            distance = self._every_steps - self.step % self._every_steps
+            if num_steps is None or self.step + distance < num_steps:
+                self._prepare_at_step = self.step + distance / 4
+
+    def _wants_to_meet(self) -> bool:
+        return self._wants_to_save() or time.monotonic() >= self._prepare_at_time
+
+    def _wants_to_prepare(self) -> bool:
+        return self.step >= self._prepare_at_step or time.monotonic() >= self._prepare_at_time
 
     def _wants_to_save(self) -> bool:
         is_time = self._checkpoints is not None and time.monotonic() - self._saved_at_time >= self._every_s
@@ -95,8 +115,11 @@ class Loop:
         self._rank.heart.beat()
         is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
-        meets = self._meetings.is_due(self.step) or is_periodic or is_last or self.step == self._leave_at
-        wants_save, is_signalled = self._meet(is_last=is_last) if meets else (False, False)
+        is_planned = (
+            is_periodic or is_last or self.step == self._leave_at or self.step >= self._prepare_at_step
+        )
+        meets = self._meetings.is_due(self.step) or is_planned
+        wants_save, wants_prepare, is_signalled = self._meet(is_last=is_last) if meets else (False,) * 3
         has_ended = is_last or self.step == self._leave_at
         if evidence := self._rank.evidence:
             if self.step > self._first_step:
@@ -104,25 +127,27 @@ class Loop:
             evidence.before_step(self.step)
         if has_ended or is_periodic or wants_save:
             self._save(waits=has_ended or is_signalled)
+        elif wants_prepare:
+            self._prepare()
         if is_signalled and not has_ended:
             telemetry.event("interruption", step=self.step)
             raise Interrupted
         return not has_ended
 
-    def _meet(self, *, is_last: bool) -> tuple[bool, bool]:
-        """Returns whether any rank wants to save, and whether any was signalled."""
+    def _meet(self, *, is_last: bool) -> tuple[bool, bool, bool]:
+        """Returns whether any rank wants to save, any wants to prepare for that, and any was signalled."""
         is_signalled = self._rank.interruption.signal is not None
         votes = self._rank.exchange.gather(
-            [self._stop_called_at, self._wants_to_save(), is_signalled, is_last]
+            [self._stop_called_at, self._wants_to_save(), self._wants_to_prepare(), is_signalled, is_last]
         )
-        stops, wishes, signalled, lasts = zip(*votes, strict=True)
+        stops, saves, prepares, signalled, lasts = zip(*votes, strict=True)
         if any(lasts) and not all(lasts):
             raise RuntimeError(
                 f"rank {lasts.index(True)} has no step {self.step}, but rank {lasts.index(False)} has. "
                 "Every rank needs the same number of steps or batches."
             )
         self._settle_stop(stops)
-        return any(wishes), any(signalled)
+        return any(saves), any(prepares), any(signalled)
 
     def _settle_stop(self, stops: tuple[int | None, ...]) -> None:
         # Whether this meeting comes one or two boundaries after the call is a matter of timing.
@@ -131,15 +156,21 @@ class Loop:
         if called and self._leave_at is None:
             self._leave_at = self.step if len(called) == len(stops) else max(self.step, min(called) + 2)
 
+    def _prepare(self) -> None:
+        assert self._checkpoints is not None
+        began, self._prepare_at_step, self._prepare_at_time = time.monotonic(), math.inf, math.inf
+        self._checkpoints.prepare()
+        self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
+
     def _save(self, *, waits: bool) -> None:
+        if self.step > self._first_step:  # Where the loop begins, there is nothing new to save.
+            self._prepare_at_step = self._prepare_at_time = math.inf
         # Or the ranks would book the next save while this one is being copied.
         began, self._saved_at_time = time.monotonic(), math.inf
         if self._checkpoints:
             self._checkpoints.save(
-                {"step": self.step, "position": self._position, "leave_at": self._leave_at}
+                {"step": self.step, "position": self._position, "leave_at": self._leave_at}, waits=waits
             )
-            if waits:
-                self._checkpoints.wait()
             self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 
+from rank_runtime.record.files import FORMAT_VERSION
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
 from rank_runtime.tracking.heart import Heart
@@ -62,6 +63,7 @@ class Rank:
         self._world = dist.group.WORLD
         self._home = home
         self._checkpoints: Checkpoints | None = None
+        self.runtime_version = home.run.facts.runtime_version if home else FORMAT_VERSION
         self.rerun = home.run.facts.rerun if home else None
         self.evidence: Evidence | None = None
         if home:
@@ -93,7 +95,6 @@ class Rank:
                 self._home.element,
                 self._home.attempt,
                 tracked=self.tracked,
-                device=self.context.device,
                 exchange=Exchange.on_new_group(),
                 keep=self.recovery.keep,
                 flush_rows=self.flush_evidence,
@@ -110,7 +111,7 @@ class Rank:
             self.heart.write()
         frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
         if self.evidence:
-            self.evidence.add_metrics({**place, "values": frozen})
+            self.evidence.add_metrics(place, frozen)
 
     def flush_evidence(self) -> None:
         if self.evidence:

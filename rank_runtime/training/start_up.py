@@ -94,7 +94,7 @@ class Life:
         ):
             seed_everything(self._job.seed)
             if self._job.deterministic:
-                make_deterministic()
+                make_deterministic(fills_memory=self._job.fill_uninitialized_memory)
             self._heart.pulse.work_began_at = time.time()
             self._heart.write()
             self._call(work)

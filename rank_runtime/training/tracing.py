@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from rank_runtime.training.checkpoints.trees import leaves, tensor_digest
-from rank_runtime.training.fingerprints import own_part
+from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.fingerprints.host import digest_and_norm
+from rank_runtime.training.fingerprints.tensors import dense_values
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -15,7 +16,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _digest(value: Any) -> str:
-    return "".join(tensor_digest(own_part(tensor))[:12] for tensor in _tensors(value))
+    return "".join(digest_and_norm(dense_values(tensor))[0][:12] for tensor in _tensors(value))
 
 
 class Tracer:

@@ -136,6 +136,7 @@ def seal_offspring(
         live_root=source.facts.live_root,
         start_folder=source.facts.start_folder,
         input_links={place: str(by_place[place]) for place in source.facts.input_links},
+        runtime_version=source.facts.runtime_version,
         **lineage,
     )
 

@@ -13,7 +13,7 @@ from rank_runtime.record.binding import job_of
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
-from rank_runtime.record.files import digest_of_file, stamped, write_atomically, write_yaml
+from rank_runtime.record.files import FORMAT_VERSION, digest_of_file, stamped, write_atomically, write_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
@@ -60,6 +60,7 @@ def create_run(plan: Plan) -> RunFolder:
             start_folder=plan.start_folder,
             input_links=outward | links,
             is_live=job.code.live,
+            runtime_version=FORMAT_VERSION,
             is_external=plan.request.world is not None,
         )
     if plan.checkout:

@@ -50,6 +50,11 @@ def compare(first: Record, second: Record, tolerance: float | None = None) -> Ve
         reason = f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
     elif before.facts.is_live or after.facts.is_live:
         reason = "a run used the live tree, so its code is not known"
+    elif rules.incomparable:
+        reason = (
+            f"one run hashed {min(rules.incomparable)} on a GPU and the other on the host, so only their norms "
+            "could be compared, and those agree. Use `reprise rerun`, which hashes as its original did, or --tolerance"
+        )
     elif silent or not rules.evidence.total():
         where = f" in element {silent[0]}" if rules.evidence.total() else ""
         reason = f"there is nothing to compare{where}. Use rt.log or rt.track, or write results"

@@ -29,6 +29,8 @@ class Rules:
     """Relative to the larger value, or to an array's largest."""
     evidence: Counter[str] = field(default_factory=Counter)
     """How much of each kind has been compared."""
+    incomparable: set[str] = field(default_factory=set)
+    """Tensors that one run hashed on a GPU and the other on the host."""
 
     def ignores(self, name: str) -> bool:
         """A pattern may match the whole name, or any run of its parts."""

@@ -7,13 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import has_own_step, position, read_rows, without_superseded
+from rank_runtime.record.rows import (
+    DEVICE_DIGEST_PREFIX,
+    has_own_step,
+    position,
+    read_rows,
+    without_superseded,
+)
 from tasks.verdict.rules import Gap, Rules, anonymous, only_in
 from tasks.verdict.verdict import Divergence
 
 # After one all-reduce every rank's tensors differ, while a rank's own values still show where it began.
 _ORDER_IN_A_STEP = ("metric", "generator", "tensor", "step")
 _OUTSIDE_THE_LOOP = math.inf
+_ROUNDING_OF_NORMS = 1e-3
 Step = dict[str, dict[str, Any]]
 
 
@@ -101,12 +108,21 @@ def _gaps(
     since = "" if tensors_agreed_at is None else f"; it was last seen equal after step {tensors_agreed_at}"
     for name, old in before["tensors"].items():
         if (new := after["tensors"].get(name)) and not rules.ignores(name):
+            if rules.tolerance is None and _is_from_gpu(old) != _is_from_gpu(new):
+                rules.incomparable.add(name)
+                if gap := Rules(tolerance=_ROUNDING_OF_NORMS).gap(old["norm"], new["norm"]):
+                    yield "tensor", name, Gap(f"its norm {gap.detail}{since}", gap.size)
+                continue
             rules.evidence["tensor digests"] += 1
             gap = None if old["digest"] == new["digest"] else rules.gap(old["norm"], new["norm"])
             if gap:
                 yield "tensor", name, Gap(f"its norm {gap.detail}{since}", gap.size)
             elif old["digest"] != new["digest"] and rules.tolerance is None:
                 yield "tensor", name, Gap(f"its bits differ, and its norm does not{since}", 0.0)
+
+
+def _is_from_gpu(fingerprint: dict[str, Any]) -> bool:
+    return bool(fingerprint["digest"].startswith(DEVICE_DIGEST_PREFIX))
 
 
 def _origin(found: list[Divergence]) -> Divergence | None:

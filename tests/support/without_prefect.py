@@ -25,6 +25,11 @@ def report(**facts):
 def first_attempt():
     return rt.context().attempt == 0
 
+def die_once_saved():
+    while not list(Path(rt.context().config.job.metadata.checkpoint_dir).parent.glob("step-*")):
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
 """
 
 

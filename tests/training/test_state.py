@@ -14,7 +14,8 @@ from rank_runtime.record.rows import encode_row, read_rows
 from rank_runtime.tracking.metrics import frozen_metric
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import process_group
-from rank_runtime.training.checkpoints.staging import Stage
+from rank_runtime.training.checkpoints.buffers import HostBuffers
+from rank_runtime.training.checkpoints.staging import Part
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
 from rank_runtime.training.process_group import device_index
@@ -24,7 +25,7 @@ CPU = torch.device("cpu")
 
 def test_staged_state_loads_without_pickle_and_does_not_follow_the_original():
     live = {"weight": torch.ones(2), "array": np.arange(3), "best": np.float64(0.5), "drops": Counter({3: 1})}
-    staged = Stage(CPU).copy(live).state
+    staged = Part(live).stage(HostBuffers()).state
     live["weight"] += 1
     live["array"] += 1
     file = io.BytesIO()
@@ -68,7 +69,7 @@ def test_a_defaultdict_comes_back_as_one():
 
     (first, before), (second, after) = tracked(), tracked()
     before.seen["by_name"]["a"]["x"] += 1
-    second.restore(map_leaves(from_storable, Stage(CPU).copy(first.capture()).state))
+    second.restore(map_leaves(from_storable, Part(first.capture()).stage(HostBuffers()).state))
     after.seen["by_name"]["a"]["y"] += 1
 
     assert after.seen["by_name"] == {"a": {"x": 1, "y": 1}}

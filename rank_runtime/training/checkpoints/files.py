@@ -1,68 +1,88 @@
 """The files of one checkpoint.
 
-Rank 0's file holds its whole state. Another rank's holds only the tensors that differ from rank 0's, so a
-replicated model is stored once, and whatever a rank has of its own is still exact.
+Rank 0's file holds its whole state. Another rank's holds only what no lower rank has, so a replicated model is
+stored once, and whatever a rank has of its own is still exact.
 """
 
 import os
+import threading
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+import xxhash
 
 from rank_runtime.record.files import digest_of_file, files_under, read_json, stamped, unstamped, write_json
 from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.training.checkpoints import sharded
-from rank_runtime.training.checkpoints.staging import Staged
-from rank_runtime.training.checkpoints.trees import (
-    MARK,
-    from_storable,
-    is_marked,
-    leaves,
-    map_leaves,
-    tensor_digest,
-)
+from rank_runtime.training.checkpoints.replicas import owner_of
+from rank_runtime.training.checkpoints.staging import Snapshot
+from rank_runtime.training.checkpoints.trees import from_storable, is_marked, leaves, map_leaves
 from rank_runtime.training.exchange import Exchange
 
 _SHARDED = "sharded"
+_FLUSH_EVERY_BYTES = 64 << 20
+_this_thread = threading.local()
+
+# Tensors that are saved straight from a GPU are recorded as the host's, so that the file loads on any machine.
+torch.serialization.register_package(
+    7, lambda _storage: "cpu" if getattr(_this_thread, "is_saving", False) else None, lambda *_: None
+)
 
 
 def _rank_file(rank: int) -> str:
     return f"rank-{rank:06}.pt"
 
 
-def without_what_rank_0_has(state: Any, exchange: Exchange) -> Any:
-    if exchange.world_size == 1:
-        return state
-    tensors = {path: leaf for path, leaf in leaves(state).items() if isinstance(leaf, torch.Tensor)}
-    digests = {path: tensor_digest(tensor) for path, tensor in tensors.items()}
-    first = exchange.broadcast(digests)
-    if exchange.rank == 0:
-        return state
-    shared = {path for path, digest in digests.items() if first.get(path) == digest}
-    return map_leaves(
-        lambda path, leaf: {MARK: "rank 0"} if path in shared and leaf is tensors[path] else leaf, state
-    )
-
-
-def write(staged: Staged, folder: Path, exchange: Exchange) -> dict[str, str]:
+def write(snapshot: Snapshot, folder: Path, exchange: Exchange) -> dict[str, str]:
     """Write this rank's part and return its digests. Every collective comes before anything that can fail."""
-    state = without_what_rank_0_has(staged.state, exchange)
-    written = [folder / _rank_file(exchange.rank)]
-    if staged.sharded:
-        sharded.save(staged.sharded, folder / _SHARDED, exchange.group)
-        written += (folder / _SHARDED).glob(f"__{exchange.rank}_*")
-        written += [folder / _SHARDED / ".metadata"] if exchange.rank == 0 else []
+    of_shards: list[Path] = []
+    if snapshot.shards is not None:
+        sharded.save(snapshot.shards, folder / _SHARDED, exchange.group, are_staged=snapshot.is_staged)
+        of_shards += (folder / _SHARDED).glob(f"__{exchange.rank}_*")
+        of_shards += [folder / _SHARDED / ".metadata"] if exchange.rank == 0 else []
     folder.mkdir(parents=True, exist_ok=True)
-    with written[0].open("wb") as file:
+    name = _rank_file(exchange.rank)
+    digests = {name: _save(snapshot.state, folder / name)}
+    return digests | {str(path.relative_to(folder)): digest_of_file(path) for path in of_shards}
+
+
+def _save(state: Any, path: Path) -> str:
+    """Returns the file's digest."""
+    with path.open("wb") as file:
+        output = _Output(file)
+        _this_thread.is_saving = True
         try:
-            torch.save(state, file)
+            torch.save(state, output)  # type: ignore[arg-type]
         except RuntimeError as error:  # Torch's own words for a full disk say nothing of it.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        finally:
+            _this_thread.is_saving = False
         file.flush()
         os.fsync(file.fileno())
-    return {str(path.relative_to(folder)): digest_of_file(path) for path in written}
+    return output.digest.hexdigest()
+
+
+class _Output:
+    """A file that is hashed as it is written, and sent to the disk meanwhile."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.digest = xxhash.xxh3_128()
+        self.flush = file.flush
+        self._file = file
+        self._num_unflushed = 0
+
+    def write(self, data: memoryview) -> int:
+        for start in range(0, len(data), _FLUSH_EVERY_BYTES):
+            self.digest.update(part := data[start : start + _FLUSH_EVERY_BYTES])
+            self._num_unflushed += self._file.write(part)
+            if self._num_unflushed >= _FLUSH_EVERY_BYTES:
+                # This starts the write-back, and drops the pages that are done, which count against the job.
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                self._num_unflushed = 0
+        return len(data)
 
 
 def write_manifest(folder: Path, step: int, digests: list[dict[str, str]]) -> None:
@@ -88,17 +108,19 @@ def find_damage(folder: Path, exchange: Exchange) -> str | None:
 
 
 def read(folder: Path, live: Iterable[Any], exchange: Exchange) -> Any:
-    state = torch.load(folder / _rank_file(exchange.rank), weights_only=True)
-    own = leaves(state)
-    first, spread = {}, {}
-    if any(is_marked(leaf, "rank 0") for leaf in own.values()):
-        first = leaves(torch.load(folder / _rank_file(0), weights_only=True))
-    if markers := {path: leaf for path, leaf in own.items() if is_marked(leaf, "sharded")}:
+    """Its tensors are mapped from the files, so the ranks of a node share one copy in the page cache."""
+
+    def load(rank: int) -> Any:
+        return torch.load(folder / _rank_file(rank), weights_only=True, mmap=True)
+
+    leaves_of = cache(lambda rank: leaves(load(rank)))
+    state, spread = load(exchange.rank), {}
+    if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
         spread = sharded.load(markers, live, folder / _SHARDED, exchange.group)
 
     def fill_in(path: str, leaf: Any) -> Any:
-        if is_marked(leaf, "rank 0"):
-            return first[path]
+        if (owner := owner_of(leaf)) is not None:
+            leaf = leaves_of(owner)[path]
         return spread[path] if is_marked(leaf, "sharded") else from_storable(path, leaf)
 
     return map_leaves(fill_in, state)

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
-from rank_runtime.training.checkpoints.staging import Stage, Staged
+from rank_runtime.training.checkpoints.buffers import HostBuffers
+from rank_runtime.training.checkpoints.memory import find_shortage
+from rank_runtime.training.checkpoints.replicas import without_replicas
+from rank_runtime.training.checkpoints.staging import Part, Snapshot
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.exchange import Exchange
@@ -25,7 +26,6 @@ class Checkpoints:
         attempt: int,
         *,
         tracked: Tracked,
-        device: torch.device,
         exchange: Exchange,
         keep: int,
         flush_rows: Callable[[], None],
@@ -36,10 +36,11 @@ class Checkpoints:
         self._exchange = exchange
         self._keep = keep
         self._flush_rows = flush_rows
-        self._stage = Stage(device)
+        self._buffers = HostBuffers()
         self._writer: threading.Thread | None = None
         self._broke_with: BaseException | None = None
         self._newest_step = 0
+        self._has_told_of_shortage = False
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is whole, and return what the loop saved in it."""
@@ -64,27 +65,56 @@ class Checkpoints:
             return loop
         return None
 
-    def save(self, loop: dict[str, Any]) -> None:
-        """Returns once the state is copied."""
+    def prepare(self) -> None:
+        """Start to make the buffers, so that the first save does not stall for them."""
         self.wait()
-        if loop["step"] != self._newest_step:
-            with telemetry.span("checkpoint_save_sync", step=loop["step"]):
-                staged = self._stage.copy({**self._tracked.capture(), "loop": loop})
+        self._reserve(Part(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
+
+    def save(self, loop: dict[str, Any], *, waits: bool) -> None:
+        """Returns once the state is copied or, with `waits` or where memory is short, once it is written."""
+        self.wait()
+        if (step := loop["step"]) == self._newest_step:
+            return
+        with telemetry.span("checkpoint_save_sync", step=step):
+            part = Part(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
+            # A save that is waited for gains too little from buffers to have them made.
+            is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
+            can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
+            snapshot = part.stage(self._buffers) if can_stage else part.in_place()
+        if waits or not can_stage:
+            self._write(snapshot, step)
+            self.wait()
+        else:
             self._writer = threading.Thread(
-                target=self._write, args=(staged, loop["step"]), name="reprise-checkpoint", daemon=True
+                target=self._write, args=(snapshot, step), name="reprise-checkpoint", daemon=True
             )
             self._writer.start()
 
     def wait(self) -> None:
+        self._buffers.wait()
         if self._writer:
             self._writer.join()
         if self._broke_with:
             raise self._broke_with
 
-    def _write(self, staged: Staged, step: int) -> None:
+    def _reserve(self, part: Part, *, is_wanted: bool) -> bool:
+        shortage = find_shortage(self._buffers.bytes_missing(part.large) if is_wanted else 0, self._exchange)
+        if shortage and not self._has_told_of_shortage:
+            self._has_told_of_shortage = True
+            self._warn(
+                "memory",
+                f"{shortage.node} has {shortage.free_bytes / 1e9:.2f} GB of memory free, too little for the "
+                f"{shortage.needed_bytes / 1e9:.2f} GB copy from which a checkpoint is written in the background. "
+                "Training waits for each write instead. To avoid that, raise job.scheduler.slurm.mem_gb.",
+            )
+        if is_wanted and not shortage:
+            self._buffers.reserve(part.large, part.paths)
+        return is_wanted and not shortage
+
+    def _write(self, snapshot: Snapshot, step: int) -> None:
         try:
             with telemetry.span("checkpoint_save_async", step=step):
-                own_part = self._write_own_part(staged, step)
+                own_part = self._write_own_part(snapshot, step)
             with telemetry.span("checkpoint_save_finalization", step=step):
                 parts = self._exchange.gather(own_part)
                 problem = next((part for part in parts if isinstance(part, str)), None)
@@ -95,9 +125,9 @@ class Checkpoints:
         except BaseException as error:
             self._broke_with = error
 
-    def _write_own_part(self, staged: Staged, step: int) -> dict[str, str] | str:
+    def _write_own_part(self, snapshot: Snapshot, step: int) -> dict[str, str] | str:
         try:
-            digests = files.write(staged, self._folder.unfinished(step, self._attempt), self._exchange)
+            digests = files.write(snapshot, self._folder.unfinished(step, self._attempt), self._exchange)
             self._flush_rows()  # The steps before a checkpoint are never run again.
         except OSError as error:
             return f"rank {self._exchange.rank}: {error}"

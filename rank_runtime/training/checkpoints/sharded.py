@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,22 @@ def is_sharded(leaf: Any) -> bool:
     return module is not None and isinstance(leaf, module.DTensor)
 
 
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of any tensor, sharded or not."""
+    part: torch.Tensor = tensor.detach()
+    return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
+
+
+def is_written_by_another(tensor: Any) -> bool:
+    """Of the ranks that hold the same shard, as with HSDP, the first writes it."""
+    if not is_sharded(tensor):
+        return False
+    place = tensor.device_mesh.get_coordinate()
+    return place is None or any(
+        index and placement.is_replicate() for index, placement in zip(place, tensor.placements, strict=True)
+    )
+
+
 def _layout(tensor: Any) -> str:
     return f"{tuple(tensor.shape)} {tensor.placements} over {tuple(tensor.device_mesh.shape)}"
 
@@ -25,11 +42,46 @@ def marker(tensor: Any) -> dict[str, Any]:
     return {MARK: "sharded", "layout": _layout(tensor), "dtype": tensor.dtype}
 
 
-def save(tensors: dict[str, Any], folder: Path, group: dist.ProcessGroup | None) -> None:
+@dataclass(frozen=True)
+class Shard:
+    """A rank's piece of a tensor."""
+
+    outline: Any
+    """A DTensor with no memory, which says where in the whole the piece belongs."""
+    data: torch.Tensor
+
+    @classmethod
+    def of(cls, tensor: Any, data: torch.Tensor) -> Self:
+        from torch.distributed.tensor import DTensor
+
+        empty = torch.empty_like(data, device="meta")
+        place = {"shape": tensor.shape, "stride": tensor.stride()}
+        return cls(DTensor.from_local(empty, tensor.device_mesh, tensor.placements, **place), data)
+
+
+def save(
+    shards: dict[str, Shard], folder: Path, group: dist.ProcessGroup | None, *, are_staged: bool
+) -> None:
     import torch.distributed.checkpoint as dcp
 
+    class Planner(dcp.DefaultSavePlanner):
+        last_copy: torch.Tensor | None = None
+
+        def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+            data = shards[write_item.index.fqn].data
+            if are_staged:
+                return data
+            # The writer asks for one tensor at a time, but holds on to them all until its file is closed.
+            if self.last_copy is not None:
+                self.last_copy.untyped_storage().resize_(0)
+            self.last_copy = data.to("cpu", copy=True)
+            return self.last_copy
+
+    # Copying ahead would call CUDA from the writing thread, even for tensors that are on the host.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    outlines = {path: shard.outline for path, shard in shards.items()}
     try:
-        dcp.save(tensors, checkpoint_id=folder, process_group=group)
+        dcp.save(outlines, storage_writer=writer, planner=Planner(), process_group=group)
     except dcp.CheckpointException as error:
         raise OSError(str(next(iter(error.failures.values()))[0])) from error
 

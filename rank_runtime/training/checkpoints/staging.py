@@ -1,47 +1,98 @@
-"""The copy for which training stalls. Everything after it happens in the background."""
+"""A rank's part of a checkpoint, made ready to be written: copied to the host, or left where it is."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rank_runtime.training.checkpoints import sharded
-from rank_runtime.training.checkpoints.trees import map_leaves, storable
+from rank_runtime.training.checkpoints.buffers import HostBuffers
+from rank_runtime.training.checkpoints.trees import MARK, identity, leaves, map_leaves, storable
+
+_SMALLEST_BUFFER_BYTES = 64 << 10
 
 
 @dataclass
-class Staged:
+class Snapshot:
     state: Any = None
-    sharded: dict[str, Any] = field(default_factory=dict)
+    shards: dict[str, sharded.Shard] | None = None
+    """Those that this rank writes. None if it has no sharded state at all."""
+    is_staged: bool = False
+    """If not, it refers to the live tensors, and training must wait until it is written."""
 
 
-class Stage:
-    """Keeps its buffers, since touching fresh memory costs more than the copy does."""
+class Part:
+    """Refers to the live tensors."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._buffers: dict[str, torch.Tensor] = {}
+    def __init__(self, state: Any) -> None:
+        self._state = state
+        found = leaves(state)
+        self.paths = set(found)
+        written = {
+            path: sharded.local_part(leaf)
+            for path, leaf in found.items()
+            if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another(leaf)
+        }
+        self._plain = {path: tensor for path, tensor in written.items() if _is_plain(tensor)}
+        self._first_paths: dict[Hashable, str] = {}  # Tied weights have several.
+        for path, tensor in self._plain.items():
+            self._first_paths.setdefault(identity(tensor), path)
+        distinct = ((path, self._plain[path]) for path in self._first_paths.values())
+        self.large = {path: tensor for path, tensor in distinct if tensor.nbytes >= _SMALLEST_BUFFER_BYTES}
+        """The tensors that need a buffer to be staged."""
 
-    def copy(self, state: Any) -> Staged:
-        """The result is valid until the next call."""
-        staged = Staged()
-        earlier, self._buffers = self._buffers, {}
+    def stage(self, buffers: HostBuffers) -> Snapshot:
+        """The copy for which training stalls. It is valid until the buffers are next used."""
+        copies = {
+            path: buffers.like(path, tensor).copy_(tensor, non_blocking=True)
+            for path, tensor in self.large.items()
+        }
 
-        def copy_leaf(path: str, leaf: Any) -> Any:
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            path = self._first_paths.get(identity(tensor)) if _is_plain(tensor) else None
+            return copies[path] if path in copies else tensor.to("cpu", copy=True)
+
+        snapshot = self._snapshot(copy, is_staged=True)
+        for gpu in {tensor.device for tensor in self.large.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(gpu).synchronize()
+        return snapshot
+
+    def in_place(self) -> Snapshot:
+        """`torch.save` writes whole storages, so only views that would drag in much more are copied."""
+        views = defaultdict(list)
+        for path in self._first_paths.values():
+            views[self._plain[path].untyped_storage().data_ptr()].append(self._plain[path])
+        can_stay = {address for address, tensors in views.items() if _fill_their_storage(tensors)}
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            stays = _is_plain(tensor) and tensor.untyped_storage().data_ptr() in can_stay
+            return tensor if stays else tensor.to("cpu", copy=True)
+
+        return self._snapshot(keep, is_staged=False)
+
+    def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> Snapshot:
+        snapshot = Snapshot(is_staged=is_staged)
+
+        def take_leaf(path: str, leaf: Any) -> Any:
             if sharded.is_sharded(leaf):
-                staged.sharded[path] = leaf.detach().to("cpu", copy=True)
+                snapshot.shards = snapshot.shards or {}
+                if not sharded.is_written_by_another(leaf):
+                    snapshot.shards[path] = sharded.Shard.of(leaf, take(sharded.local_part(leaf)))
                 return sharded.marker(leaf)
-            if not isinstance(leaf, torch.Tensor):
-                return storable(path, leaf)
-            if leaf.layout != torch.strided or leaf.is_quantized or path in self._buffers:
-                return leaf.detach().to("cpu", copy=True)
-            buffer = earlier.get(path)
-            if buffer is None or (buffer.shape, buffer.dtype) != (leaf.shape, leaf.dtype):
-                buffer = torch.empty_like(leaf, device="cpu", pin_memory=leaf.is_cuda, requires_grad=False)
-            self._buffers[path] = buffer.copy_(leaf.detach(), non_blocking=True)
-            return buffer
+            if isinstance(leaf, torch.Tensor):
+                return take(leaf.detach())
+            return leaf if isinstance(leaf, dict) and MARK in leaf else storable(path, leaf)
 
-        staged.state = map_leaves(copy_leaf, state)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        return staged
+        snapshot.state = map_leaves(take_leaf, self._state)
+        return snapshot
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _fill_their_storage(views: list[torch.Tensor]) -> bool:
+    has_one_dtype = len({view.dtype for view in views}) == 1  # Or `torch.save` refuses them.
+    return has_one_dtype and 2 * sum(view.nbytes for view in views) >= views[0].untyped_storage().nbytes()

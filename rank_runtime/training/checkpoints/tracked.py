@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from rank_runtime.training.checkpoints.sharded import is_sharded
 from rank_runtime.training.checkpoints.trees import leaves, map_leaves, storable
 from rank_runtime.training.randomness import generator_states, set_generator_states
 
@@ -53,7 +55,7 @@ class Tracked:
         for each in self._objects.values():
             if isinstance(each, torch.nn.Module):
                 found += each.parameters()
-            elif isinstance(each, torch.optim.Optimizer):
+            elif isinstance(each, Optimizer):
                 found += (parameter for group in each.param_groups for parameter in group["params"])
         return list(dict.fromkeys(found))
 
@@ -65,22 +67,16 @@ class Tracked:
 
     def capture(self) -> dict[str, Any]:
         """Refers to the live tensors."""
-        states = self.object_states()
-        # Modules and optimizers move what they load to their device. The rest would keep it on the host.
-        movers = (torch.nn.Module, torch.optim.Optimizer)
-        others = {name: states[name] for name, each in self._objects.items() if not isinstance(each, movers)}
-        found = leaves({"tracked": others, "values": vars(self._values)})
-        return {
-            "on_device": [
-                path for path, leaf in found.items() if isinstance(leaf, torch.Tensor) and not leaf.is_cpu
-            ],
-            "tracked": states,
+        state = {
+            "tracked": self.object_states(),
             "values": vars(self._values),
             # With gradient accumulation, a boundary can fall between two updates.
             "gradients": [parameter.grad for parameter in self.parameters()],
             "is_training": [module.training for module in self._modules()],
             "generators": generator_states(self._device),
         }
+        tensors = ((path, leaf) for path, leaf in leaves(state).items() if isinstance(leaf, torch.Tensor))
+        return state | {"on_device": [path for path, tensor in tensors if not tensor.is_cpu]}
 
     def restore(self, saved: dict[str, Any]) -> None:
         if saved["tracked"].keys() != self._objects.keys():
@@ -88,8 +84,7 @@ class Tracked:
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
                 f"{sorted(self._objects)}. Track the same objects in every attempt."
             )
-        on_device = set(saved["on_device"])
-        saved = map_leaves(lambda path, leaf: leaf.to(self._device) if path in on_device else leaf, saved)
+        saved = self._in_their_places(saved)
         for name, each in self._objects.items():
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
             load(saved["tracked"][name])
@@ -99,6 +94,31 @@ class Tracked:
         for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
             module.training = is_training
         set_generator_states(saved["generators"], self._device)
+
+    def _in_their_places(self, saved: dict[str, Any]) -> Any:
+        """No tensor may stay mapped from the checkpoint's file, which is deleted some time later."""
+        on_device = set(saved["on_device"])
+        # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
+        moved_later = (
+            "gradients/",
+            *(f"tracked/{name}/" for name in self.root_modules()),
+            *(
+                f"tracked/{name}/state/"
+                for name, each in self._objects.items()
+                if isinstance(each, Optimizer)
+            ),
+        )
+
+        def place(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or is_sharded(leaf):
+                return leaf
+            if path not in on_device:
+                return leaf.clone()
+            return (
+                leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self._device)
+            )
+
+        return map_leaves(place, saved)
 
 
 def _state_of(tracked: Any) -> Any:

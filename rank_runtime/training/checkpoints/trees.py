@@ -1,13 +1,11 @@
 """Nested state, and the part of it that `torch.load(weights_only=True)` can read back."""
 
-import ctypes
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 MARK = "__reprise__"
 """The key of a mapping that stands for a value which is not stored as it is."""
@@ -30,6 +28,7 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
 
 
 def leaves(tree: Any) -> dict[str, Any]:
+    """By the paths that `map_leaves` gives them. Of two with one path, the first is taken."""
     found: dict[str, Any] = {}
     map_leaves(found.setdefault, tree)
     return found
@@ -37,7 +36,7 @@ def leaves(tree: Any) -> dict[str, Any]:
 
 def storable(path: str, leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-        data = torch.from_numpy(np.frombuffer(leaf.tobytes(), np.uint8).copy())
+        data = torch.from_numpy(np.array(leaf, order="C").reshape(-1).view(np.uint8))
         is_scalar = isinstance(leaf, np.generic)
         return {
             MARK: "numpy",
@@ -67,18 +66,7 @@ def from_storable(_path: str, leaf: Any) -> Any:
     return array[()] if leaf["scalar"] else array
 
 
-def tensor_digest(tensor: torch.Tensor) -> str:
-    digest = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    if not tensor.numel():
-        return digest.hexdigest()
-    if _is_one_block(tensor):  # Most are small, and each call into torch costs as much as hashing them.
-        digest.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-    else:
-        dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
-        digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _is_one_block(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    return is_plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that are the same view of the same memory, for as long as both exist."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags

@@ -1,0 +1,71 @@
+"""Every CUDA call that Reprise makes from a thread of its own.
+
+While a graph is captured in the default way, CUDA forbids all threads to wait for an event or to pin memory,
+and such a call ruins the capture. A thread can exempt itself, which is safe for work that the graph has no
+part in.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+_CAPTURE_MODE_RELAXED = 2
+_REGISTER_PORTABLE = 1
+
+
+@cache
+def _exchange_capture_mode() -> Callable[[Any], int]:
+    """Torch has no Python name for this function of the driver."""
+    if torch.version.hip:
+        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+
+
+@contextmanager
+def _exempt_from_capture(device: torch.device) -> Iterator[None]:
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    _exchange_capture_mode()(ctypes.pointer(mode))
+    try:
+        with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
+            yield
+    finally:
+        _exchange_capture_mode()(ctypes.pointer(mode))
+
+
+def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
+    """Queue a copy of a small tensor behind the GPU's work. The result, called from any thread, gives its values."""
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A GPU value cannot be recorded while a CUDA graph is being captured, since it has none yet. "
+            "Call rt.log after the graph's replay."
+        )
+    device = tensor.device
+    in_flight: list[Any] = [tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)]
+    in_flight[1].record(torch.cuda.current_stream(device))
+
+    @cache
+    def values() -> Any:
+        with _exempt_from_capture(device):
+            in_flight[1].synchronize()
+            result = in_flight[0].tolist()
+            in_flight.clear()  # Freeing an event or pinned memory calls CUDA too.
+        return result
+
+    return values
+
+
+def pin(memory: torch.Tensor, device: torch.device) -> bool:
+    """Pin host memory where it is. Torch's own pinned allocations are rounded up to a power of two."""
+    with _exempt_from_capture(device):
+        return not int(
+            torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _REGISTER_PORTABLE)
+        )
+
+
+def unpin(memory: torch.Tensor, device: torch.device) -> None:
+    with _exempt_from_capture(device):
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

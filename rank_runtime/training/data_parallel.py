@@ -1,0 +1,135 @@
+"""A DistributedDataParallel whose sums do not depend on the step at which it was started.
+
+On three ranks or more, the order in which a gradient is summed depends on its place in its bucket. Stock DDP
+regroups its buckets after its first steps, so a resumed run sums in another order than an unbroken one. It
+leaves them alone only if it is built with `find_unused_parameters=True`, and so this one always is. Whether it
+really searches for unused parameters is then a separate choice.
+"""
+
+import dataclasses
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def wrap(
+    model: torch.nn.Module, device: torch.device, options: dict[str, Any], *, runtime_version: int
+) -> DistributedDataParallel:
+    options = {"device_ids": [device] if device.type == "cuda" else None} | options
+    would_regroup = options.get("static_graph") or not options.get("find_unused_parameters", True)
+    if would_regroup and runtime_version == 1:
+        options.setdefault("find_unused_parameters", True)
+        return DistributedDataParallel(model, **options)
+    if would_regroup and dist.get_world_size(options.get("process_group")) < 3:
+        return DistributedDataParallel(model, **options)  # A sum of two numbers has only one order.
+    return (_StaticGraph if options.get("static_graph") else _FixedBuckets)(model, **options)
+
+
+class _FixedBuckets(DistributedDataParallel):
+    """Searches for unused parameters unless it is told not to, or the model has reentrant checkpoints.
+
+    Those hide their parameters from the search, and DDP fails when their gradients arrive after all.
+    """
+
+    def __init__(self, module: torch.nn.Module, find_unused_parameters: bool = True, **options: Any) -> None:
+        super().__init__(module, find_unused_parameters=True, **options)
+        self.find_unused_parameters = find_unused_parameters
+        self._is_first_sync = True
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if not (torch.is_grad_enabled() and self.require_backward_grad_sync):
+            return super().forward(*inputs, **keywords)
+        if self._is_first_sync:
+            self._use_up_the_warning()
+        output = super().forward(*inputs, **keywords)
+        if self._is_first_sync and _has_reentrant_checkpoint(output):
+            self.find_unused_parameters = False
+        self._is_first_sync = False
+        if not self.find_unused_parameters:
+            self._expect_every_gradient()
+        return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _expect_every_gradient(self) -> None:
+        """Have the reducer search a graph of one node, which all parameters lead into."""
+        if hasattr(self, "reducer"):  # There is none if every parameter's all-reduce is delayed.
+            self.reducer.prepare_for_backward([_Join.apply(*self.module.parameters())])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _use_up_the_warning(self) -> None:
+        """Torch warns, once in a process, when a search finds nothing unused.
+
+        It prints that from C++, past Python's filters, unless the search runs inside an autograd function.
+        """
+        with warnings.catch_warnings(action="ignore"):
+            _Call.apply(self._expect_every_gradient)
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, *_parameters: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, function: Any) -> None:
+        with torch.enable_grad():
+            function()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _has_reentrant_checkpoint(output: Any) -> bool:
+    """Torch, DeepSpeed, FairScale and Megatron all call theirs CheckpointFunction."""
+    waiting = [tensor.grad_fn for tensor in _tensors_in(output)]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+    return False
+
+
+def _tensors_in(output: Any) -> list[torch.Tensor]:
+    """Looks where DDP does."""
+    if dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    if isinstance(output, dict | list | tuple):
+        parts = output.values() if isinstance(output, dict) else output
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return [output] if isinstance(output, torch.Tensor) else []
+
+
+class _StaticGraph(DistributedDataParallel):
+    """A static graph's buckets are always regrouped, so each gradient is summed by itself."""
+
+    _has_started = False
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if not self._has_started:
+            self._has_started = True
+            with suppress(RuntimeError):  # DDP takes one hook, and the user's comes first.
+                self.register_comm_hook(self.process_group, _average_one_by_one)
+        return super().forward(*inputs, **keywords)
+
+
+def _average_one_by_one(
+    group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    buffer = bucket.buffer().div_(group.size())
+    gradients = [buffer] if buffer.is_sparse else bucket.gradients()
+    sums = [dist.all_reduce(gradient, group=group, async_op=True).get_future() for gradient in gradients]
+
+    def when_all_are_done(_last: object) -> torch.Tensor:
+        results = [each.wait() for each in sums]
+        return results[0][0] if buffer.is_sparse else buffer
+
+    return sums[-1].then(when_all_are_done)  # type: ignore[no-any-return]

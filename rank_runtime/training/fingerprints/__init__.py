@@ -1,0 +1,1 @@
+"""The evidence from which a rerun is judged, beside the logged values."""
