@@ -6,11 +6,11 @@ Figures are kept in build/benchmarks.json, so that the rows can be measured one 
 import json
 import sys
 from dataclasses import asdict
-from statistics import median
 
-from benchmarks import launches, parts
-from benchmarks.lab import Row, open_lab
+from benchmarks import gpu, launches, parts
+from benchmarks.lab import open_lab
 from benchmarks.plot import draw
+from benchmarks.rows import Row, line
 from tests.support.user import REPOSITORY
 
 BENCHMARKS = {
@@ -19,23 +19,10 @@ BENCHMARKS = {
         *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.restart, launches.first_step),
         *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
         *(parts.snapshot, parts.upload, parts.commands),
-        launches.scaling,
+        *(launches.scaling, gpu.gpu, gpu.gpu_long),
     )
 }
 FIGURES = REPOSITORY / "build/benchmarks.json"
-
-
-def spread(values: list[float], unit: str) -> str:
-    extremes = f" ({min(values):.3g} to {max(values):.3g}, n={len(values)})" if len(values) > 1 else ""
-    return f"{median(values):.{4 if median(values) >= 1000 else 3}g} {unit}{extremes}"
-
-
-def line(row: Row) -> str:
-    if not row.peer:
-        return f"| {row.work} | {spread(row.ours, row.unit)} | | |"
-    ratio = median(row.peer) / median(row.ours)
-    peer = f"{row.peer_name}: {spread(row.peer, row.unit)}"
-    return f"| {row.work} | {spread(row.ours, row.unit)} | {peer} | {ratio:.2f} |"
 
 
 def main(names: list[str]) -> None:

@@ -18,15 +18,6 @@ from tests.support.waiting import wait_for
 
 
 @dataclass(frozen=True)
-class Row:
-    work: str
-    unit: str
-    ours: list[float]
-    peer_name: str = ""
-    peer: list[float] | None = None
-
-
-@dataclass(frozen=True)
 class Lab:
     folder: Path
     slurm: Slurm

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.lab import Lab, Row, in_turn, seconds
+from benchmarks.lab import Lab, in_turn, seconds
+from benchmarks.rows import Row
 from tests.support.user import Run, Shell, finish
 from tests.support.waiting import free_ports
 

@@ -11,7 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.lab import Lab, Row, in_turn, seconds
+from benchmarks.lab import Lab, in_turn, seconds
+from benchmarks.rows import Row
 from rank_runtime.record.store import Store
 from tasks.config.request import Request
 from tasks.plan import make_plan

@@ -5,7 +5,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks.lab import Row
+from benchmarks.rows import Row
 
 
 def draw(rows: list[Row], path: Path) -> None:

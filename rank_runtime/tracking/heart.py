@@ -22,10 +22,21 @@ class Heart:
         self.pulse.is_watched = is_watched
         self.write()
 
+    def beat_at_step(self, step: int) -> None:
+        pulse = self.pulse
+        pulse.step, pulse.step_began_at, pulse.is_watched = step, time.time(), True
+        pulse.num_beats += 1
+        self._overwrite(pulse.encode_head())
+
     def write(self) -> None:
+        self._overwrite(self.pulse.encode())
+
+    def _overwrite(self, start: bytes) -> None:
         if self._file is not None:
-            with suppress(OSError):
-                os.pwrite(self._file, self.pulse.encode(), 0)
+            try:  # noqa: SIM105  # `suppress` would cost as much as the write.
+                os.pwrite(self._file, start, 0)
+            except OSError:
+                pass
 
     def count_collectives(self, group: object) -> None:
         """In a stall, the rank that has entered the fewest is the one that the others wait for."""

@@ -6,19 +6,20 @@ import numpy as np
 import torch
 
 from rank_runtime.record.rows import storable_number
-from rank_runtime.training import cuda
+
+_PLAIN = (float, int, str, type(None))
 
 
-def frozen_metric(name: str, value: Any) -> Any:
-    """`value` as it is now, or for a value on a GPU a function that waits for it."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        if value.is_cuda:
-            read = cuda.read_later(value.detach().reshape(()))
-            return lambda: storable_number(read())
-        value = value.item()
+def checked_metric(name: str, value: Any) -> Any:
+    """`value` as a row holds it. One that is on a GPU stays a tensor, since reading it would wait."""
+    plain = value
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        if value.is_cuda and not value.is_complex():
+            return value.detach().reshape(())
+        plain = value.item()
     elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return storable_number(value)
+        plain = value.item()
+    if isinstance(plain, _PLAIN):
+        return storable_number(plain)
     found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
     raise TypeError(f"rt.log({name}=...) takes a number, text or a one-element tensor, but got {found}")

@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ class RowWriter:
     def __init__(self, path: Path, pass_on: Callable[[list[Row]], None] | None = None) -> None:
         self._path = path
         self._pass_on = pass_on
-        self._waiting: deque[Row | Callable[[], Row]] = deque()
+        self._waiting: list[Row | Callable[[], Row]] = []
         self._unwritten = b""
         self._lock = threading.Lock()
         self._size = 0
@@ -38,9 +37,8 @@ class RowWriter:
 
     def flush(self) -> None:
         with self._lock:
-            rows = [row() if callable(row) else row for row in self._waiting.copy()]
-            for _ in rows:
-                self._waiting.popleft()
+            rows = [row() if callable(row) else row for row in self._waiting[:]]
+            del self._waiting[: len(rows)]
             self._unwritten += b"".join(map(encode_row, rows))
             if self._pass_on:
                 self._pass_on(rows)

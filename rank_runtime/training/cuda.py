@@ -6,6 +6,8 @@ part in.
 """
 
 import ctypes
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,6 +38,31 @@ def _exempt_from_capture(device: torch.device) -> Iterator[None]:
         _exchange_capture_mode()(ctypes.pointer(mode))
 
 
+class _HostCopy:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.has_been_read = False
+        self._device = tensor.device
+        self._memory = tensor.detach().to("cpu", non_blocking=True)
+        self._has_arrived = torch.cuda.Event(blocking=True)
+        self._has_arrived.record(torch.cuda.current_stream(self._device))
+
+    def read(self) -> Any:
+        if not self.has_been_read:
+            with _exempt_from_capture(self._device):
+                self._has_arrived.synchronize()
+            self._values, self.has_been_read = self._memory.tolist(), True
+        return self._values
+
+    def free(self) -> None:
+        del self._memory, self._has_arrived
+
+
+# Freeing pinned memory records an event on the stream that used it, which may be capturing by then. So that is
+# left to the thread that trains, at a moment when it captures nothing.
+_unfreed: deque[_HostCopy] = deque()
+_unfreed_lock = threading.Lock()
+
+
 def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
     """Queue a copy of a small tensor behind the GPU's work. The result, called from any thread, gives its values."""
     if torch.cuda.is_current_stream_capturing():
@@ -43,19 +70,12 @@ def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
             "A GPU value cannot be recorded while a CUDA graph is being captured, since it has none yet. "
             "Call rt.log after the graph's replay."
         )
-    device = tensor.device
-    in_flight: list[Any] = [tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)]
-    in_flight[1].record(torch.cuda.current_stream(device))
-
-    @cache
-    def values() -> Any:
-        with _exempt_from_capture(device):
-            in_flight[1].synchronize()
-            result = in_flight[0].tolist()
-            in_flight.clear()  # Freeing an event or pinned memory calls CUDA too.
-        return result
-
-    return values
+    copy = _HostCopy(tensor)
+    with _unfreed_lock:
+        while _unfreed and _unfreed[0].has_been_read:
+            _unfreed.popleft().free()
+        _unfreed.append(copy)
+    return copy.read
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import Row
+from rank_runtime.record.rows import Row, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
+from rank_runtime.training import cuda
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.fingerprints.generators import generator_digests
@@ -41,16 +42,14 @@ class Evidence:
         self._fingerprints.loop_begins_at(step)
 
     def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
-        """A value that is still on its way from a GPU is a function."""
-        if any(map(callable, values.values())):
-            self._metrics.add(
-                lambda: (
-                    place
-                    | {"values": {name: each() if callable(each) else each for name, each in values.items()}}
-                )
-            )
-        else:
+        on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
+        if not on_gpu:
             self._metrics.add(place | {"values": values})
+            return
+        values = values | {name: cuda.read_later(values[name]) for name in on_gpu}
+        self._metrics.add(
+            lambda: place | {"values": values | {name: storable_number(values[name]()) for name in on_gpu}}
+        )
 
     def before_step(self, step: int) -> None:
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:

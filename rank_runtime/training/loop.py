@@ -73,6 +73,7 @@ class Loop:
             rank.evidence.loop_begins_at(self.step)
         pulse = rank.heart.pulse
         pulse.num_steps, pulse.first_step, pulse.loop_began_at = num_steps, self.step, time.time()
+        rank.heart.write()
         self._saved_at_time = time.monotonic()
         self._plan_to_prepare(num_steps)
         self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_meet, self.step, rank.heart)
@@ -99,7 +100,7 @@ class Loop:
                 self._prepare_at_step = self.step + distance / 4
 
     def _wants_to_meet(self) -> bool:
-        return self._wants_to_save() or time.monotonic() >= self._prepare_at_time
+        return time.monotonic() >= self._prepare_at_time or self._wants_to_save()
 
     def _wants_to_prepare(self) -> bool:
         return self.step >= self._prepare_at_step or time.monotonic() >= self._prepare_at_time
@@ -111,8 +112,7 @@ class Loop:
     def _cross_boundary(self, *, is_last: bool) -> bool:
         """Returns whether another step follows."""
         assert self._meetings is not None
-        self._rank.heart.pulse.step, self._rank.heart.pulse.step_began_at = self.step, time.time()
-        self._rank.heart.beat()
+        self._rank.heart.beat_at_step(self.step)
         is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
         is_planned = (

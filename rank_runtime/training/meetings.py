@@ -22,7 +22,8 @@ class Meetings:
         self._wants_one = wants_one
         self._next_boundary = first_boundary
         self._agreed: set[int] = set()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._is_requested = False
         self._is_deciding = False
         self._has_ended = False
@@ -33,7 +34,7 @@ class Meetings:
 
     def is_due(self, boundary: int) -> bool:
         """Call at every boundary, in order. All ranks get the same answer."""
-        with self._changed:
+        with self._lock:
             while self._is_deciding:
                 self._changed.wait()
             self._next_boundary = boundary + 1

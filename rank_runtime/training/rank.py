@@ -17,7 +17,7 @@ from rank_runtime.record.files import FORMAT_VERSION
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job
 from rank_runtime.tracking.heart import Heart
-from rank_runtime.tracking.metrics import frozen_metric
+from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.wandb_run import WandbRun
 from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.keeper import Checkpoints
@@ -109,9 +109,9 @@ class Rank:
             place["attempt"] = self.context.attempt
             self.heart.pulse.step = place["step"]
             self.heart.write()
-        frozen = {str(name): frozen_metric(name, value) for name, value in values.items()}
+        checked = {str(name): checked_metric(name, value) for name, value in values.items()}
         if self.evidence:
-            self.evidence.add_metrics(place, frozen)
+            self.evidence.add_metrics(place, checked)
 
     def flush_evidence(self) -> None:
         if self.evidence:

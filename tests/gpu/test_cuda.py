@@ -5,6 +5,8 @@ import torch
 
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import read_yaml
+from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.fingerprints.device import checksums_and_norms
 from tests.support.faulty import Trial, assert_same_training, history, planned
 from tests.support.user import Shell
 from tests.support.without_prefect import carry_out, prepare, train
@@ -26,6 +28,7 @@ def test_nccl_training_is_deterministic_and_resumes_exactly(project):
     facts = read_yaml(clean.folder.cluster_env(0, 0))
     assert (facts["backend"], facts["device"]) == ("nccl", "cuda:0")
     assert facts["variables"]["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+    assert facts["variables"]["NCCL_ALGO"] == "Ring"
     assert history(hurt)[0] == ("crashed", "none", "restart")
     assert_same_training(hurt, clean, world_size=world_size)
 
@@ -50,3 +53,99 @@ def test_steps_fingerprints_and_nvtx_never_wait_for_the_gpu(project):
     assert run.result("0-0.json") == {"has_waited": False}
     assert not [note for note in run.ledger.all(Note) if note.is_warning]
     assert read_yaml(run.folder.cluster_env(0, 0))["is_warm"]
+
+
+def test_the_gpus_checksum_and_norm_are_those_that_the_same_code_gives_on_the_cpu():
+    values = torch.randn(3001, 3003) * 100
+    dtypes = [
+        torch.float32,
+        torch.bfloat16,
+        torch.float8_e5m2,
+        torch.float64,
+        torch.int64,
+        torch.bool,
+        torch.complex64,
+    ]
+    views = [lambda each: each, lambda each: each.T, lambda each: each.flatten()[1:], lambda each: each[0, 0]]
+    on_cpu = [view(whole) for whole in (values.to(dtype) for dtype in dtypes) for view in views]
+    on_gpu = [view(whole) for whole in (values.to(dtype).cuda() for dtype in dtypes) for view in views]
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        checksums, norms = checksums_and_norms(on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert torch.cuda.max_memory_allocated() - before < 200 << 20
+    assert checksums.tolist() == checksums_and_norms(on_cpu)[0].tolist()
+    torch.testing.assert_close(norms.cpu(), checksums_and_norms(on_cpu)[1], rtol=1e-3, atol=0)
+
+
+def test_a_graph_is_captured_in_the_default_way_while_our_threads_work(project):
+    code = """
+    class Runner:
+        def run(self):
+            model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(16))).cuda()
+            given, graphs = torch.ones(4096, device="cuda"), []
+            model(given)
+            rt.track(model=model)
+            for step in rt.steps(9):
+                # Rows wait to be read in every step. Buffers are pinned in step 1, and written in steps 4 and 8.
+                graphs.append(torch.cuda.CUDAGraph())
+                with torch.no_grad(), torch.cuda.graph(graphs[-1]):
+                    result = model(given).sum()
+                    time.sleep(1.2)
+                graphs[-1].replay()
+                rt.log(result=result)
+    """
+    run = train(project, code, recovery={"checkpoint_every_steps": 4, "max_restarts": 0})
+
+    assert len(run.metrics()) == 9
+    assert len({row["values"]["result"] for row in run.metrics()}) == 1
+    assert not [note for note in run.ledger.all(Note) if note.is_warning]
+
+
+@pytest.mark.parametrize("kind", ["plain", "short of memory", "sharded", "compiled"])
+def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
+    code = """
+    from torch.distributed.fsdp import fully_shard
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Sequential):
+        def forward(self, given):
+            return checkpoint(self[1], self[0](given), use_reentrant=True)
+
+    class Runner:
+        def __init__(self, kind):
+            self.kind = kind
+
+        def run(self):
+            if self.kind == "short of memory":
+                os.environ["SLURM_MEM_PER_NODE"] = "100"
+            layers = [torch.nn.Linear(512, 512), torch.nn.Linear(512, 512)]
+            model = (Model if self.kind == "plain" else torch.nn.Sequential)(*layers).cuda()
+            call = fully_shard(model) if self.kind == "sharded" else rt.data_parallel(model)
+            call = torch.compile(call) if self.kind == "compiled" else call
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            rt.track(model=model, optimizer=optimizer)
+            for step in rt.steps(8):
+                if (rt.context().element, rt.context().attempt, step) == (1, 0, 5):
+                    die_once_saved()
+                optimizer.zero_grad()
+                call(torch.randn(4, 512, device="cuda")).square().mean().backward()
+                optimizer.step()
+    """
+    scheduler, recovery = {"num_array_jobs": 2, "max_parallel": 1}, {"checkpoint_every_steps": 4}
+    run = train(
+        project, code, f"+runner.kind='{kind}'", deterministic=True, scheduler=scheduler, recovery=recovery
+    )
+
+    assert run.pulse(element=1).first_step == 4
+    unbroken, resumed = (run.folder.fingerprints(element, 0).read_text() for element in (0, 1))
+    assert (unbroken, '"digest":"gpu:' in unbroken) == (resumed, True)
+    assert bool(run.ledger.get(Note, "memory-0-0")) == (kind == "short of memory")
+    assert bool(list(run.folder.compile_cache.glob("triton/*"))) == (kind == "compiled")
+    for step in (4, 8):
+        state = torch.load(run.folder.checkpoints(0).at(step) / "rank-000000.pt", weights_only=True)
+        assert {leaf.device.type for leaf in leaves(state).values() if torch.is_tensor(leaf)} == {"cpu"}

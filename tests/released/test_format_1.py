@@ -154,6 +154,8 @@ def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, pr
     assert_holds(verdict, answers["rerun"], with_values=False)
     assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
     assert not [change for change in verdict["changes"] if change.startswith(("config", "variable"))]
+    rerun = Run(verdict["run_dir"]).folder
+    assert (rerun.facts.runtime_version, rerun.config["job"]["fill_uninitialized_memory"]) == (1, True)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rank_runtime.record.rows import read_rows
-from rank_runtime.tracking.metrics import frozen_metric
+from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.evidence import Evidence
@@ -58,7 +58,7 @@ def flush_from_another_thread(evidence):
 def test_a_step_sends_only_digests_norms_and_metrics_and_never_waits(rank):
     evidence, gpu = rank.evidence(), rank.gpu
     for step in range(2):
-        evidence.add_metrics({"step": step}, {"loss": frozen_metric("loss", rank.state["step"] / 0)})
+        evidence.add_metrics({"step": step}, {"loss": checked_metric("loss", rank.state["step"] / 0)})
         evidence.after_step(step, is_last=False)
         rank.state["moment"][7] += 1
     flush_from_another_thread(evidence)
@@ -86,7 +86,7 @@ def test_a_rerun_of_format_1_hashes_on_the_host_as_its_original_did(rank):
 def test_logging_inside_a_capture_is_refused_with_the_fix(rank):
     rank.gpu.is_capturing = True
     with pytest.raises(RuntimeError, match="after the graph's replay"):
-        frozen_metric("loss", rank.state["step"])
+        rank.evidence().add_metrics({"step": 0}, {"loss": rank.state["step"]})
 
 
 def test_a_checkpoint_is_one_copy_into_buffers_that_another_thread_pinned_once(rank):

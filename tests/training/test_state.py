@@ -11,7 +11,7 @@ import torch
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.rows import encode_row, read_rows
-from rank_runtime.tracking.metrics import frozen_metric
+from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.buffers import HostBuffers
@@ -94,9 +94,9 @@ def test_gloo_is_told_its_interface_where_the_hosts_name_is_of_no_use(monkeypatc
 
 
 def test_only_single_values_are_metrics():
-    assert frozen_metric("n", np.int64(3)) == 3
+    assert checked_metric("n", np.int64(3)) == 3
     with pytest.raises(TypeError, match=r"rt\.log\(loss=.*shape \(2,\)"):
-        frozen_metric("loss", torch.ones(2))
+        checked_metric("loss", torch.ones(2))
 
 
 def test_a_rank_finds_its_gpu_whether_it_sees_all_or_one():

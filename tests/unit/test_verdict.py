@@ -249,3 +249,20 @@ def test_the_config_follows_an_absolute_input_that_has_moved(record, tmp_path):
     rerun = create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False)
 
     assert rerun.config["runner"]["data"] == f"{tmp_path}/new/train"
+
+
+@pytest.mark.parametrize(
+    ("norm", "tolerance", "answer"),
+    [(2.0000001, None, "unverifiable"), (2.5, None, "diverged"), (2.0000001, 1e-5, "close")],
+)
+def test_a_digest_from_a_gpu_says_nothing_of_one_from_the_host(record, norm, tolerance, answer):
+    first, second = (record(ranks=[losses(1)]) for _ in range(2))
+    for each, tensor in (
+        (first, {"digest": "0a", "norm": 2.0}),
+        (second, {"digest": "gpu:0a", "norm": norm}),
+    ):
+        write_atomically(
+            each.folder.fingerprints(0, 0), json.dumps({"step": 0, "tensors": {"w": tensor}}) + "\n"
+        )
+
+    assert compare(first, second, tolerance).answer == answer

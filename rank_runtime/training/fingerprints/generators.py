@@ -1,29 +1,62 @@
-"""Digests of the global random number generators. They are taken after every step."""
+"""Digests of the global random number generators.
+
+They are taken after every step, and asking Python or NumPy for a state would take as long as all else that
+Reprise does in one. So their memory is read where it is.
+"""
 
 import ctypes
 import random
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
-import xxhash
+from xxhash import xxh32_hexdigest
 
 _MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
 
 
-def _numpy_state() -> bytes:
+@cache
+def _array_type(num_bytes: int) -> Any:
+    return ctypes.c_char * num_bytes
+
+
+def _memory(address: int, num_bytes: int) -> Any:
+    return _array_type(num_bytes).from_address(address)
+
+
+_PYTHON_GENERATOR = _memory(id(random.random.__self__), random.Random.__basicsize__)  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=1)
+def _python_digest(_bytes_of_the_generator: bytes) -> str:
+    """The bytes only show whether the state has changed, which it does not in most steps."""
+    return (
+        f"{hash(random.getstate()[1]) % 2**32:08x}"  # Only the integers: the hash of None differs by process.
+    )
+
+
+@lru_cache(maxsize=1)
+def _memory_of_twister(generator: np.random.MT19937) -> Any:
+    return _memory(generator.ctypes.state_address, _MERSENNE_TWISTER_BYTES)
+
+
+def _numpy_digest() -> str:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is np.random.MT19937:  # Asking for its state takes as long as all else in a step.
-        return ctypes.string_at(generator.ctypes.state_address, _MERSENNE_TWISTER_BYTES)
-    return repr(generator.state).encode()
+    is_default = type(generator) is np.random.MT19937
+    return xxh32_hexdigest(_memory_of_twister(generator) if is_default else repr(generator.state).encode())
+
+
+def _torch_digest(state: torch.Tensor) -> str:
+    return xxh32_hexdigest(_memory(state.data_ptr(), state.nbytes))
 
 
 def generator_digests(device: torch.device) -> dict[str, str]:
     digests = {
-        # Only the integers: the hash of None changes from process to process.
-        "python": f"{hash(random.getstate()[1]) % 2**32:08x}",
-        "numpy": xxhash.xxh32_hexdigest(_numpy_state()),
-        "torch": xxhash.xxh32_hexdigest(torch.get_rng_state().numpy().data),
+        "python": _python_digest(_PYTHON_GENERATOR.raw),
+        "numpy": _numpy_digest(),
+        "torch": _torch_digest(torch.default_generator.get_state()),
     }
     if device.type == "cuda":  # Its state is a seed and an offset, which torch keeps on the host.
-        digests["cuda"] = xxhash.xxh32_hexdigest(torch.cuda.get_rng_state(device).numpy().data)
+        digests["cuda"] = _torch_digest(torch.cuda.get_rng_state(device))
     return digests

@@ -17,6 +17,8 @@ from rank_runtime.training.checkpoints.trees import identity
 from rank_runtime.training.fingerprints.device import checksums_and_norms
 from rank_runtime.training.fingerprints.host import digest_and_norm
 
+_SMALL_BYTES = 64 << 10
+
 
 class Fingerprint(TypedDict):
     digest: str
@@ -25,7 +27,7 @@ class Fingerprint(TypedDict):
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank has of a tensor, as an ordinary one."""
-    part = local_part(tensor)
+    part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)
     if part.is_quantized:
         return part.dequantize()
     return part if part.layout is torch.strided else part.to_dense()
@@ -39,7 +41,10 @@ def start_fingerprints(
     With `on_host`, all are hashed on the host, which does wait.
     """
     values = {name: dense_values(tensor) for name, tensor in tensors.items()}
-    identities = {name: identity(tensor) for name, tensor in values.items()}
+    # Tied weights are read once. A small tensor is read again sooner than it is recognized.
+    identities = {
+        name: identity(tensor) if tensor.nbytes > _SMALL_BYTES else name for name, tensor in values.items()
+    }
     finished: dict[Hashable, Fingerprint] = {}
     by_gpu: dict[torch.device, dict[Hashable, torch.Tensor]] = defaultdict(dict)
     for key, tensor in dict(zip(identities.values(), values.values(), strict=True)).items():

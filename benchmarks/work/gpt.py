@@ -1,0 +1,127 @@
+"""Runners that train a GPT on random tokens, in bf16 with fused AdamW."""
+
+import json
+import resource
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import rank_runtime as rt
+from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.fingerprints.tensors import start_fingerprints
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.project = nn.Linear(width, width)
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        heads = self.attend(hidden).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        hidden = hidden + self.project(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mix(hidden)
+
+
+class Gpt(nn.Module):
+    def __init__(
+        self, width: int, num_layers: int, batch_size: int, context: int = 1024, num_tokens: int = 50304
+    ) -> None:
+        super().__init__()
+        self.batch_shape = (batch_size, context + 1)
+        self.tokens, self.places = nn.Embedding(num_tokens, width), nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(num_layers)), nn.LayerNorm(width))
+        nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self) -> torch.Tensor:
+        text = torch.randint(len(self.tokens.weight), self.batch_shape, device=self.tokens.weight.device)
+        logits = self.blocks(self.tokens(text[:, :-1]) + self.places.weight) @ self.tokens.weight.T
+        return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+
+
+class _Training:
+    def __init__(self, model: dict[str, int], num_steps: int) -> None:
+        self.num_steps, self.device = num_steps, rt.context().device
+        with self.device:
+            self.model = Gpt(**model)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+        rt.track(model=self.model, optimizer=self.optimizer)
+        for _ in range(5):
+            self.step()
+
+    def step(self) -> torch.Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16):
+            loss = self.model()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def now(self) -> float:
+        """Once the GPU has caught up."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = leaves([self.model.state_dict(), self.optimizer.state_dict()])
+        return {path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)}
+
+    def report(self, **figures: object) -> None:
+        (rt.context().results_dir / "figures.json").write_text(json.dumps(figures))
+
+
+class Overhead(_Training):
+    def run(self) -> None:
+        began = self.now()
+        for _ in range(self.num_steps):
+            self.step()
+        bare_s, bare_bytes, began = self.now() - began, _peak_bytes(), self.now()
+        for step in rt.steps(self.num_steps):
+            rt.log(loss=self.step())
+            if step == self.num_steps - 1:
+                loop_s = self.now() - began
+        began = self.now()
+        start_fingerprints(self.tensors())()
+        fingerprint_s = self.now() - began
+        # Two more fingerprints follow the last step, and the final checkpoint, which is left out, lies between them.
+        ours_s = loop_s + 2 * fingerprint_s
+        self.report(
+            bare_s=bare_s, ours_s=ours_s, fingerprint_s=fingerprint_s, more_bytes=_peak_bytes() - bare_bytes
+        )
+
+
+class Checkpoints(_Training):
+    def run(self) -> None:
+        job = rt.context().config.job
+        every, folder = job.recovery.checkpoint_every_steps, Path(job.metadata.checkpoint_dir).parent
+        stalls, step_ended = [], 0.0
+        for step in rt.steps(self.num_steps):
+            if step and step % every == 0:
+                stalls.append(self.now() - step_ended)
+                while not (folder / f"step-{step:09}").exists():  # A real interval is longer than a write.
+                    time.sleep(0.1)
+            self.step()
+            step_ended = self.now()
+        self.report(ours=stalls, peer=self._pinned_copies())
+
+    def _pinned_copies(self) -> list[float]:
+        tensors = self.tensors().values()
+        buffers = [torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in tensors]
+        times = []
+        for _ in range(3):
+            began = self.now()
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                buffer.copy_(tensor, non_blocking=True)
+            times.append(self.now() - began)
+        return times
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
