@@ -2,6 +2,7 @@
 
 import json
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -105,8 +106,10 @@ class Checkpoints(_Training):
         for step in rt.steps(self.num_steps):
             if step and step % every == 0:
                 stalls.append(self.now() - step_ended)
-                while not (folder / f"step-{step:09}").exists():  # A real interval is longer than a write.
-                    time.sleep(0.1)
+                for thread in threading.enumerate():  # A real interval is longer than a write.
+                    if thread.name == "reprise-checkpoint":
+                        thread.join()
+                assert (folder / f"step-{step:09}").exists(), "the temporary folder needs 32 GB"
             self.step()
             step_ended = self.now()
         self.report(ours=stalls, peer=self._pinned_copies())

@@ -102,7 +102,9 @@ def _compile_cache(run: RunFolder) -> dict[str, object]:
     inherited = Path(os.environ.get(_COMPILE_CACHE_VARIABLE, "")).name
     # Torch exports its default, and a rank passes on its run's, to any command that they start.
     is_the_users = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
-    return {} if is_the_users else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
+    return (
+        {} if is_the_users or run.facts.runtime_version == 1 else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
+    )
 
 
 def _activated(environment: Path) -> dict[str, object]:

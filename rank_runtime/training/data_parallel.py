@@ -8,11 +8,13 @@ really searches for unused parameters is then a separate choice.
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -20,45 +22,60 @@ def wrap(
     model: torch.nn.Module, device: torch.device, options: dict[str, Any], *, runtime_version: int
 ) -> DistributedDataParallel:
     options = {"device_ids": [device] if device.type == "cuda" else None} | options
-    would_regroup = options.get("static_graph") or not options.get("find_unused_parameters", True)
-    if would_regroup and runtime_version == 1:
+    if runtime_version == 1:
         options.setdefault("find_unused_parameters", True)
         return DistributedDataParallel(model, **options)
+    would_regroup = options.get("static_graph") or not options.get("find_unused_parameters", True)
     if would_regroup and dist.get_world_size(options.get("process_group")) < 3:
         return DistributedDataParallel(model, **options)  # A sum of two numbers has only one order.
     return (_StaticGraph if options.get("static_graph") else _FixedBuckets)(model, **options)
 
 
 class _FixedBuckets(DistributedDataParallel):
-    """Searches for unused parameters unless it is told not to, or the model has reentrant checkpoints.
+    """Finds unused parameters unless it is told not to, with reentrant activation checkpoints too.
 
-    Those hide their parameters from the search, and DDP fails when their gradients arrive after all.
+    Those hide their parameters from DDP's search of the graph, and DDP fails when their gradients arrive after
+    all. So a model that has one expects every gradient, and what is missing after the backward pass is unused.
     """
 
     def __init__(self, module: torch.nn.Module, find_unused_parameters: bool = True, **options: Any) -> None:
         super().__init__(module, find_unused_parameters=True, **options)
-        self.find_unused_parameters = find_unused_parameters
+        self._allows_unused = find_unused_parameters
         self._is_first_sync = True
+        self._arrivals: _Arrivals | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_is_first_sync": True, "_arrivals": None}
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if not (torch.is_grad_enabled() and self.require_backward_grad_sync):
+        # There is no reducer if every parameter's all-reduce is delayed.
+        if not (torch.is_grad_enabled() and self.require_backward_grad_sync and hasattr(self, "reducer")):
             return super().forward(*inputs, **keywords)
         if self._is_first_sync:
             self._use_up_the_warning()
-        output = super().forward(*inputs, **keywords)
-        if self._is_first_sync and _has_reentrant_checkpoint(output):
-            self.find_unused_parameters = False
-        self._is_first_sync = False
-        if not self.find_unused_parameters:
-            self._expect_every_gradient()
+        # Only for this call: `join` reads the attribute to learn which collectives the reducer makes.
+        self.find_unused_parameters = self._allows_unused and not self._arrivals
+        try:
+            output = super().forward(*inputs, **keywords)
+        finally:
+            self.find_unused_parameters = True
+        self._prepare_for_backward(output)
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _prepare_for_backward(self, output: Any) -> None:
+        if self._is_first_sync and self._allows_unused and _has_reentrant_checkpoint(output):
+            self._arrivals = _Arrivals(self.module)
+        self._is_first_sync = False
+        if self._arrivals or not self._allows_unused:
+            self._expect_every_gradient()
+        if self._arrivals:
+            self._arrivals.watch(output)
+
     def _expect_every_gradient(self) -> None:
         """Have the reducer search a graph of one node, which all parameters lead into."""
-        if hasattr(self, "reducer"):  # There is none if every parameter's all-reduce is delayed.
-            self.reducer.prepare_for_backward([_Join.apply(*self.module.parameters())])
+        self.reducer.prepare_for_backward([_Join.apply(*self.module.parameters())])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _use_up_the_warning(self) -> None:
@@ -70,10 +87,42 @@ class _FixedBuckets(DistributedDataParallel):
             _Call.apply(self._expect_every_gradient)
 
 
+class _Arrivals:
+    """Gives an undefined gradient, which DDP takes for "unused", to each parameter that a backward pass missed."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._missing = missing = set[int]()
+        for index, parameter in enumerate(self._parameters):
+            get_gradient_edge(parameter).node.register_hook(lambda *_, index=index: missing.discard(index))
+
+    def watch(self, output: Any) -> None:
+        self._missing.update(range(len(self._parameters)))
+        for tensor in _tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: _at_end_of_backward(self._fill_in))
+
+    def _fill_in(self) -> None:
+        missing = [self._parameters[index] for index in sorted(self._missing)]
+        self._missing.clear()
+        with torch.enable_grad():
+            if (joined := _Join.apply(*missing)).requires_grad:
+                joined.backward(joined.detach())
+
+
+def _at_end_of_backward(function: Callable[[], None]) -> None:
+    """Torch has no public name for this, though DDP and FSDP depend on it."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, *_parameters: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(context: Any, *_gradients: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
 
 
 class _Call(torch.autograd.Function):
@@ -83,7 +132,6 @@ class _Call(torch.autograd.Function):
             function()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _has_reentrant_checkpoint(output: Any) -> bool:
     """Torch, DeepSpeed, FairScale and Megatron all call theirs CheckpointFunction."""
     waiting = [tensor.grad_fn for tensor in _tensors_in(output)]

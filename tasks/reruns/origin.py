@@ -13,7 +13,7 @@ from typing import Any
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import job_of, map_texts
 from rank_runtime.record.configs import Configs
-from rank_runtime.record.files import read_yaml
+from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.schema import Job, merged
 from rank_runtime.record.secrets import redact
@@ -123,6 +123,9 @@ def seal_offspring(
     record.unpack_code(run.code)
     for path in filter(Path.exists, [source.code_archive, source.git_diff_file, source.base_config_file]):
         shutil.copyfile(path, run.root / path.name)
+    # Inductor picks kernels by timing them, and another pick may sum in another order.
+    for choice in source.compile_cache.glob("*/*.best_config"):
+        write_atomically(run.compile_cache / choice.relative_to(source.compile_cache), choice.read_bytes())
     by_place = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }

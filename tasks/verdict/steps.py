@@ -110,13 +110,20 @@ def _gaps(
         if (new := after["tensors"].get(name)) and not rules.ignores(name):
             if rules.tolerance is None and _is_from_gpu(old) != _is_from_gpu(new):
                 rules.incomparable.add(name)
-                if gap := Rules(tolerance=_ROUNDING_OF_NORMS).gap(old["norm"], new["norm"]):
+                gap = Rules(tolerance=_ROUNDING_OF_NORMS).gap(old["norm"], new["norm"])
+                if gap and not {old["norm"], new["norm"]} & {0.0, "inf"}:  # Either may be out of range.
                     yield "tensor", name, Gap(f"its norm {gap.detail}{since}", gap.size)
                 continue
             rules.evidence["tensor digests"] += 1
             gap = None if old["digest"] == new["digest"] else rules.gap(old["norm"], new["norm"])
             if gap:
                 yield "tensor", name, Gap(f"its norm {gap.detail}{since}", gap.size)
+            elif old["digest"] != new["digest"] and old["norm"] == "inf":
+                yield (
+                    "tensor",
+                    name,
+                    Gap(f"its bits differ, and its norm is too large to say by how much{since}"),
+                )
             elif old["digest"] != new["digest"] and rules.tolerance is None:
                 yield "tensor", name, Gap(f"its bits differ, and its norm does not{since}", 0.0)
 

@@ -55,7 +55,7 @@ def test_steps_fingerprints_and_nvtx_never_wait_for_the_gpu(project):
     assert read_yaml(run.folder.cluster_env(0, 0))["is_warm"]
 
 
-def test_the_gpus_checksum_and_norm_are_those_that_the_same_code_gives_on_the_cpu():
+def test_the_gpus_checksum_is_the_one_that_the_same_code_gives_on_the_cpu():
     values = torch.randn(3001, 3003) * 100
     dtypes = [
         torch.float32,
@@ -79,7 +79,8 @@ def test_the_gpus_checksum_and_norm_are_those_that_the_same_code_gives_on_the_cp
 
     assert torch.cuda.max_memory_allocated() - before < 200 << 20
     assert checksums.tolist() == checksums_and_norms(on_cpu)[0].tolist()
-    torch.testing.assert_close(norms.cpu(), checksums_and_norms(on_cpu)[1], rtol=1e-3, atol=0)
+    exact = [torch.linalg.vector_norm(each.to(torch.complex128)).item() for each in on_cpu]
+    assert norms.tolist() == pytest.approx(exact, rel=1e-4)
 
 
 def test_a_graph_is_captured_in_the_default_way_while_our_threads_work(project):

@@ -31,7 +31,6 @@ def answers(project, monkeypatch):
     with tarfile.open(HERE / "format-1.tar.gz") as archive:
         archive.extractall(project, filter="data")
     monkeypatch.chdir(project)
-    monkeypatch.setenv("REPRISE_HOME", str(project / "home"))
     return json.loads((project / "answers.json").read_text().replace("/tmp/format-1/project", str(project)))
 
 
@@ -78,7 +77,8 @@ def verdict_of_rerun(name, *overrides, from_step=None):
     return compare(original_of(rerun), Record(rerun))
 
 
-def test_status_history_and_compare_answer_as_the_release_did(answers, ask):
+def test_status_history_and_compare_answer_as_the_release_did(answers, ask, project, monkeypatch):
+    monkeypatch.setenv("REPRISE_HOME", str(project / "home"))  # Or the history would have other tests' runs.
     for name, released in answers["status"].items():
         # An archive rounds the times by which a file is known to be on S3.
         assert_holds(ask("status", name) | {"unsynced": []}, released)

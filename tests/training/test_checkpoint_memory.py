@@ -1,5 +1,6 @@
 """What checkpoints take of a node's memory."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from rank_runtime.record.entries import Note
 from rank_runtime.training.checkpoints.buffers import HostBuffers
 from rank_runtime.training.checkpoints.memory import free_in_cgroups
 from rank_runtime.training.checkpoints.staging import Part
+from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
 
 MB = 1 << 20
@@ -104,6 +106,21 @@ def test_a_save_without_staging_copies_only_views_that_would_drag_in_more(tmp_pa
     assert [half.data_ptr() for half in state["halves"]] == [half.data_ptr() for half in live["halves"]]
     assert (tmp_path / "state.pt").stat().st_size < 1.01 * flat.nbytes
     torch.testing.assert_close(torch.load(tmp_path / "state.pt"), live)
+
+
+def test_a_save_without_staging_copies_no_array_unless_a_tensor_shares_it(tmp_path):
+    tensor = torch.rand(9)
+    live = {
+        "replay": np.arange(MB),
+        "tensor": tensor,
+        "same": tensor.numpy(),
+        "strided": np.ones((2, 3)).T,
+    }
+    state = Part(live).in_place().state
+    torch.save(state, tmp_path / "state.pt")
+
+    assert state["replay"]["data"].data_ptr() == live["replay"].ctypes.data
+    torch.testing.assert_close(map_leaves(from_storable, torch.load(tmp_path / "state.pt")), live)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from tests.support.without_prefect import train
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("data parallel")]
 
 CODE = """
+import copy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -21,16 +22,18 @@ class Model(torch.nn.Module):
 
     def forward(self, step):
         hidden = self.first(torch.randn(4, 5) + self.table(torch.randint(9, (4,))))
-        for _ in range(self.reentrant):
-            hidden = checkpoint(self.middle, hidden, use_reentrant=True)
-        if not self.reentrant and not (self.skips and (step + dist.get_rank()) % 4 == 1):
-            hidden = self.middle(hidden)
+        hidden = checkpoint(torch.tanh, hidden, use_reentrant=True) if self.reentrant else hidden.tanh()
+        if not (self.skips and (step + dist.get_rank()) % 4 == 1):
+            for _ in range(self.reentrant):
+                hidden = checkpoint(self.middle, hidden, use_reentrant=True)
+            hidden = hidden if self.reentrant else self.middle(hidden)
         return {"loss": self.last(hidden).square().mean()}
 
 CASES = {
     "default": ({}, {}),
     "unused": ({"skips": True, "spare": True}, {}),
     "reentrant": ({"reentrant": 1}, {}),
+    "reentrant, unused": ({"reentrant": 1, "skips": True, "spare": True}, {}),
     "no search": ({"reentrant": 1}, {"find_unused_parameters": False}),
     "small buckets": ({}, {"find_unused_parameters": False, "bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}),
     "static": ({"reentrant": 2, "spare": True}, {"static_graph": True}),
@@ -67,6 +70,10 @@ class Runner:
                 rt.log({name: hash(tuple(torch.cat(gradients).tolist()))})
                 optimizer.step()
                 optimizer.zero_grad()
+        uneven = copy.deepcopy(rt.data_parallel(Model(), find_unused_parameters=False))
+        with uneven.join():
+            for step in range(2 + ctx.rank):
+                uneven(step)["loss"].backward()
         report(**{name: {key: value.flatten().tolist() for key, value in model.state_dict().items()}
                   for name, (model, _, _) in cases.items()})
 """
@@ -95,6 +102,7 @@ def test_the_gradients_are_ddps(run):
     for name in ("default", "small buckets"):
         for key, values in weights["stock"].items():
             assert weights[name][key] == pytest.approx(values, abs=1e-5)
+    assert weights["unused"] == weights["reentrant, unused"]
     assert weights["unused"]["spare.weight"] == weights["static"]["spare.weight"]
 
 

@@ -1,6 +1,7 @@
 """Both ways of fingerprinting a tensor: the host's hash, and the checksum that is meant for a GPU."""
 
 import math
+import random
 from unittest.mock import patch
 
 import numpy as np
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 
 from rank_runtime.training.fingerprints import device, host
 from rank_runtime.training.fingerprints.device import checksums_and_norms, column_keys
+from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.host import digest_and_norm
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
+from rank_runtime.training.randomness import generators_set_aside, seed_host
 
 DTYPES = [
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64, torch.bool),
@@ -184,3 +187,50 @@ def test_odd_tensors():
     assert found["dense"] == found["sparse"] == found["quantized"] == found["parameter"]
     assert len({each["digest"] for each in found.values()}) == len(tensors) - 3
     assert [found[name]["norm"] for name in ("dense", "empty", "nan")] == [2.0, 0.0, "nan"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_can_still_be_resized(dtype):
+    tensor = torch.zeros(4, dtype=dtype)
+    start_fingerprints({"grows": tensor})()
+
+    assert len(tensor.resize_(100)) == 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_subclasses_that_wrap_a_tensor_are_not_taken_for_each_other(dtype):
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __new__(cls, inner):
+            self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+            self.inner = inner
+            return self
+
+        @classmethod
+        def __torch_dispatch__(cls, function, _types, args, kwargs=None):
+            result = function(args[0].inner, *args[1:], **kwargs or {})
+            return cls(result) if function is torch.ops.aten.detach.default else result
+
+    plain = {str(value): torch.full((300, 300), value, dtype=dtype) for value in (0, 1)}
+
+    found = start_fingerprints({name: Wrapper(each) for name, each in plain.items()})()
+
+    assert [each["digest"] for each in found.values()] == [
+        digest_and_norm(each)[0] for each in plain.values()
+    ]
+
+
+def test_the_generators_digests_follow_their_states():
+    def draw_and_digest(draw):
+        draw()
+        return generator_digests(torch.device("cpu"))
+
+    draws = {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(1)}
+    with generators_set_aside():
+        before = first = draw_and_digest(lambda: seed_host(1))
+        for name, draw in draws.items():
+            after = draw_and_digest(draw)
+            assert [each for each in after if after[each] != before[each]] == [name]
+            before = after
+        assert draw_and_digest(lambda: seed_host(1)) == first

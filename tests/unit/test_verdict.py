@@ -253,7 +253,12 @@ def test_the_config_follows_an_absolute_input_that_has_moved(record, tmp_path):
 
 @pytest.mark.parametrize(
     ("norm", "tolerance", "answer"),
-    [(2.0000001, None, "unverifiable"), (2.5, None, "diverged"), (2.0000001, 1e-5, "close")],
+    [
+        (2.0000001, None, "unverifiable"),
+        (2.5, None, "diverged"),
+        ("inf", None, "unverifiable"),
+        (2.0000001, 1e-5, "close"),
+    ],
 )
 def test_a_digest_from_a_gpu_says_nothing_of_one_from_the_host(record, norm, tolerance, answer):
     first, second = (record(ranks=[losses(1)]) for _ in range(2))
@@ -266,3 +271,21 @@ def test_a_digest_from_a_gpu_says_nothing_of_one_from_the_host(record, norm, tol
         )
 
     assert compare(first, second, tolerance).answer == answer
+
+
+def test_norms_that_have_overflowed_are_not_close(record):
+    runs = [record(), record()]
+    for digest, each in enumerate(runs):
+        row = {"step": 0, "tensors": {"w": {"digest": str(digest), "norm": "inf"}}}
+        write_atomically(each.folder.fingerprints(0, 0), json.dumps(row) + "\n")
+
+    assert compare(*runs, 0.1).answer == "diverged"
+
+
+def test_a_rerun_gets_its_originals_choices_of_kernels_and_none_of_their_code(record):
+    original = record().folder
+    for name in ("ab/kernel.best_config", "ab/kernel.py"):
+        write_atomically(original.compile_cache / name, "{}")
+    rerun = create_rerun(Origin(str(original.root)), steps=None, from_step=None, tolerance=None, locate=False)
+
+    assert [path.name for path in rerun.compile_cache.glob("*/*")] == ["kernel.best_config"]

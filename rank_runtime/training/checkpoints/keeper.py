@@ -98,7 +98,8 @@ class Checkpoints:
             raise self._broke_with
 
     def _reserve(self, part: Part, *, is_wanted: bool) -> bool:
-        shortage = find_shortage(self._buffers.bytes_missing(part.large) if is_wanted else 0, self._exchange)
+        needed_bytes = self._buffers.bytes_missing(part.large) + part.array_bytes if is_wanted else 0
+        shortage = find_shortage(needed_bytes, self._exchange)
         if shortage and not self._has_told_of_shortage:
             self._has_told_of_shortage = True
             self._warn(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from rank_runtime.training.checkpoints import sharded
@@ -42,6 +43,8 @@ class Part:
         distinct = ((path, self._plain[path]) for path in self._first_paths.values())
         self.large = {path: tensor for path, tensor in distinct if tensor.nbytes >= _SMALLEST_BUFFER_BYTES}
         """The tensors that need a buffer to be staged."""
+        self.array_bytes = sum(leaf.nbytes for leaf in found.values() if isinstance(leaf, np.ndarray))
+        """NumPy arrays are staged in fresh memory each time."""
 
     def stage(self, buffers: HostBuffers) -> Snapshot:
         """The copy for which training stalls. It is valid until the buffers are next used."""
@@ -74,6 +77,7 @@ class Part:
 
     def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> Snapshot:
         snapshot = Snapshot(is_staged=is_staged)
+        storages = {tensor.untyped_storage().data_ptr() for tensor in self._plain.values()}
 
         def take_leaf(path: str, leaf: Any) -> Any:
             if sharded.is_sharded(leaf):
@@ -83,6 +87,8 @@ class Part:
                 return sharded.marker(leaf)
             if isinstance(leaf, torch.Tensor):
                 return take(leaf.detach())
+            if isinstance(leaf, np.ndarray):  # `torch.save` refuses an array and a tensor on the same memory.
+                return storable(path, leaf, shares_memory=not is_staged and leaf.ctypes.data not in storages)
             return leaf if isinstance(leaf, dict) and MARK in leaf else storable(path, leaf)
 
         snapshot.state = map_leaves(take_leaf, self._state)

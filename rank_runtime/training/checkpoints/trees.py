@@ -34,9 +34,15 @@ def leaves(tree: Any) -> dict[str, Any]:
     return found
 
 
-def storable(path: str, leaf: Any) -> Any:
+def storable(path: str, leaf: Any, *, shares_memory: bool = False) -> Any:
+    """An array is copied, unless `shares_memory` allows otherwise."""
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-        data = torch.from_numpy(np.array(leaf, order="C").reshape(-1).view(np.uint8))
+        array = (
+            np.require(np.asarray(leaf), requirements=["C", "W"])
+            if shares_memory
+            else np.array(leaf, order="C")
+        )
+        data = torch.from_numpy(array.reshape(-1).view(np.uint8))
         is_scalar = isinstance(leaf, np.generic)
         return {
             MARK: "numpy",
@@ -68,5 +74,7 @@ def from_storable(_path: str, leaf: Any) -> Any:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for two tensors that are the same view of the same memory, for as long as both exist."""
+    if type(tensor) is not torch.Tensor:  # A subclass that wraps others has no address.
+        return id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags

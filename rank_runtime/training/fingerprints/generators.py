@@ -4,28 +4,18 @@ They are taken after every step, and asking Python or NumPy for a state would ta
 Reprise does in one. So their memory is read where it is.
 """
 
-import ctypes
 import random
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh32_hexdigest
 
+from rank_runtime.training.fingerprints.host import memory_at
+
 _MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
-
-
-@cache
-def _array_type(num_bytes: int) -> Any:
-    return ctypes.c_char * num_bytes
-
-
-def _memory(address: int, num_bytes: int) -> Any:
-    return _array_type(num_bytes).from_address(address)
-
-
-_PYTHON_GENERATOR = _memory(id(random.random.__self__), random.Random.__basicsize__)  # type: ignore[attr-defined]
+_PYTHON_GENERATOR = memory_at(id(random.random.__self__), random.Random.__basicsize__)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1)
@@ -38,7 +28,7 @@ def _python_digest(_bytes_of_the_generator: bytes) -> str:
 
 @lru_cache(maxsize=1)
 def _memory_of_twister(generator: np.random.MT19937) -> Any:
-    return _memory(generator.ctypes.state_address, _MERSENNE_TWISTER_BYTES)
+    return memory_at(generator.ctypes.state_address, _MERSENNE_TWISTER_BYTES)
 
 
 def _numpy_digest() -> str:
@@ -48,7 +38,7 @@ def _numpy_digest() -> str:
 
 
 def _torch_digest(state: torch.Tensor) -> str:
-    return xxh32_hexdigest(_memory(state.data_ptr(), state.nbytes))
+    return xxh32_hexdigest(memory_at(state.data_ptr(), state.nbytes))
 
 
 def generator_digests(device: torch.device) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """The digest and the norm of a tensor, in one pass over the host's memory."""
 
+import ctypes
 import math
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,21 +20,44 @@ _MAX_VALUES_IN_DOUBLE_PRECISION = 1024
 def digest_and_norm(tensor: torch.Tensor) -> tuple[str, float]:
     """XXH3-128 of the dtype, the shape and the bytes. A tensor on a GPU is fetched block by block."""
     digest = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    needs_no_copy = tensor.is_cpu and tensor.is_contiguous()
     squares = 0.0
-    for block in [tensor] if needs_no_copy else (each.cpu() for each in blocks(tensor, _COPY_BLOCK_BYTES)):
+    for block in (
+        [tensor] if _is_packed(tensor) else (each.cpu() for each in blocks(tensor, _COPY_BLOCK_BYTES))
+    ):
         if block.dtype is torch.float32:  # The usual case, where NumPy's calls cost a third of torch's.
-            values, step = block.numpy(force=True).ravel(), _CACHE_BLOCK_BYTES // 4
+            values, step = np.frombuffer(_bytes_of(block), np.float32), _CACHE_BLOCK_BYTES // 4
             for start in range(0, len(values), step):
                 part = values[start : start + step]
                 digest.update(part.data)
                 squares += _sum_of_squares(part)
         else:
             for piece in blocks(block, 4 * _CACHE_BLOCK_BYTES):
-                digest.update(piece.view(torch.uint8).numpy().data)
+                digest.update(_bytes_of(piece))
                 norm = norm_of(piece).item()
                 squares += norm * norm
     return digest.hexdigest(), math.sqrt(squares)
+
+
+def memory_at(address: int, num_bytes: int) -> Any:
+    """A buffer over memory that the caller keeps alive."""
+    return _array_type(num_bytes).from_address(address)
+
+
+@lru_cache(maxsize=4096)
+def _array_type(num_bytes: int) -> Any:
+    return ctypes.c_char * num_bytes
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu
+    return is_plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _bytes_of(block: torch.Tensor) -> Any:
+    if type(block) is not torch.Tensor:  # A subclass may have no memory of its own.
+        return block.view(torch.uint8).numpy().data
+    # Not through `numpy()`, after which the user's tensor could never be resized.
+    return memory_at(block.data_ptr(), block.nbytes) if block.nbytes else b""
 
 
 def _sum_of_squares(values: np.ndarray) -> float:

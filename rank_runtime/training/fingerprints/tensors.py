@@ -38,7 +38,7 @@ def start_fingerprints(
 ) -> Callable[[], dict[str, Fingerprint]]:
     """Fingerprint the tensors as they are now. Only the function that is returned waits for a GPU.
 
-    With `on_host`, all are hashed on the host, which does wait.
+    With `on_host`, all are hashed on the host, which does wait. So is a subclass, whose bytes only it knows.
     """
     values = {name: dense_values(tensor) for name, tensor in tensors.items()}
     # Tied weights are read once. A small tensor is read again sooner than it is recognized.
@@ -48,7 +48,7 @@ def start_fingerprints(
     finished: dict[Hashable, Fingerprint] = {}
     by_gpu: dict[torch.device, dict[Hashable, torch.Tensor]] = defaultdict(dict)
     for key, tensor in dict(zip(identities.values(), values.values(), strict=True)).items():
-        if tensor.is_cuda and not on_host:
+        if tensor.is_cuda and type(tensor) is torch.Tensor and not on_host:
             by_gpu[tensor.device][key] = tensor
         else:
             digest, norm = digest_and_norm(tensor)
