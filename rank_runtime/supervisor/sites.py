@@ -22,7 +22,10 @@ class Site:
     nodes = socket.gethostname()
 
     def open_lines(self, shape: Scheduler, variables: dict[str, str]) -> list[Line]:
-        """Start the slots, with these variables added."""
+        """Start the slots. `variables` ask them to warm up, and are empty for cold ones."""
+        # A preloaded module may read RANK as it is imported, and another environment may have an older Reprise.
+        if variables and not shape.preload and not shape.environment:
+            return Line.to_forked_slots([*slot_command(shape), "0"], variables, shape.world_size)
         return [Line.to([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)]
 
     def first_node_address(self) -> str:

@@ -27,11 +27,11 @@ _SIGNAL_LAG_S = 0.2  # Slurm may reach a rank before its slot.
 
 
 class Slot:
-    def __init__(self, rank: int, local_rank: int) -> None:
+    def __init__(self, rank: int, local_rank: int, warm: warmth.Warmth | None) -> None:
         self._rank = rank
         self._local_rank = local_rank
         self._child: RankProcess | None = None
-        self._warmth: warmth.Warmth | None = None
+        self._warmth = warm
         self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
         self._unread = b""
         self._caught: set[int] = set()
@@ -46,7 +46,6 @@ class Slot:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
         self._selector.register(caught, selectors.EVENT_READ, lambda: self._pass_on(os.read(caught, 64)))
         self._selector.register(0, selectors.EVENT_READ, self._read_orders)
-        self._warmth = warmth.warm_up()
         try:
             while True:
                 for key, _ in self._selector.select(_PULSE_EVERY_S if self._child else None):
@@ -151,8 +150,12 @@ def main() -> None:
     place = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
     rank, local_rank = map(int, place[:2])
     warmth.restart_with_the_ranks_variables(rank, local_rank)
+    warm = warmth.warm_up()
+    number, forked = warmth.fork_slots()
     try:
-        Slot(rank, local_rank).serve()
+        Slot(rank + number, local_rank + number, warm).serve()
+        for pid in forked:  # The supervisor waits only for the slot that it started.
+            os.waitpid(pid, 0)
         os._exit(0)  # Unloading torch takes a second.
     except warmth.BecomeRank as fork:
         arguments = fork.arguments

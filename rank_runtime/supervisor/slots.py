@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Self
 
 from rank_runtime.record.schema import Scheduler
+from rank_runtime.supervisor.warmth import FORKED_SLOTS
 
 
 def slot_command(shape: Scheduler) -> list[str]:
@@ -28,7 +29,7 @@ class Line:
     """Called once the orders have ended."""
 
     @classmethod
-    def to(cls, argv: Sequence[str], variables: dict[str, str]) -> Self:
+    def to(cls, argv: Sequence[str], variables: dict[str, str], pass_fds: Sequence[int] = ()) -> Self:
         # A session of its own keeps a signal to the supervisor's group from srun, which would kill the slots.
         process = subprocess.Popen(
             argv,
@@ -36,6 +37,7 @@ class Line:
             stdout=subprocess.PIPE,
             env=os.environ | variables,
             start_new_session=True,
+            pass_fds=pass_fds,
         )
         assert process.stdin and process.stdout
 
@@ -46,6 +48,21 @@ class Line:
                 process.terminate()
 
         return cls(process.stdin, process.stdout, finish)
+
+    @classmethod
+    def to_forked_slots(cls, argv: Sequence[str], variables: dict[str, str], num_slots: int) -> list[Self]:
+        """Starts the first slot, which forks the others once it is warm. Torch is then imported only once."""
+        others, their_ends = [], []
+        for _ in range(1, num_slots):
+            (their_orders, orders), (events, their_events) = os.pipe(), os.pipe()
+            others.append(cls(os.fdopen(orders, "wb"), os.fdopen(events, "rb"), finish=lambda: None))
+            their_ends.append([their_orders, their_events])
+        descriptors = [descriptor for ends in their_ends for descriptor in ends]
+        try:
+            return [cls.to(argv, variables | {FORKED_SLOTS: json.dumps(their_ends)}, descriptors), *others]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
 class Slots:

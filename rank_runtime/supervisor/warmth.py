@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 REQUEST = "REPRISE_WARM_UP"
+FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
+"""For each slot that this one is to fork: the descriptors of its orders and its events."""
 PRELOADED = (
     *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports", "leaving")),
     *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
@@ -106,6 +108,24 @@ def warm_up() -> Warmth | None:
         print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
         return None
     return Warmth(request["env"])
+
+
+def fork_slots() -> tuple[int, list[int]]:
+    """Returns 0 and the others' process ids in the slot that was started, and 1, 2... in those that it forks."""
+    pipes = json.loads(os.environ.pop(FORKED_SLOTS, "[]"))
+    number, forked = 0, []
+    for index, ends in enumerate(pipes, 1):
+        forked.append(os.fork())
+        if forked[-1] == 0:
+            number, forked = index, []
+            os.setsid()
+            for standard, descriptor in enumerate(ends):
+                os.dup2(descriptor, standard)
+            break
+    for ends in pipes:  # Or the supervisor would not see another slot's end.
+        for descriptor in ends:
+            os.close(descriptor)
+    return number, forked
 
 
 def _has_started_cuda() -> bool:

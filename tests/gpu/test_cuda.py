@@ -112,6 +112,7 @@ def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
     code = """
     from torch.distributed.fsdp import fully_shard
     from torch.utils.checkpoint import checkpoint
+    from rank_runtime.training.checkpoints import memory
 
     class Model(torch.nn.Sequential):
         def forward(self, given):
@@ -123,7 +124,7 @@ def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
 
         def run(self):
             if self.kind == "short of memory":
-                os.environ["SLURM_MEM_PER_NODE"] = "100"
+                memory.free_in_cgroups = lambda: [1 << 20]
             layers = [torch.nn.Linear(512, 512), torch.nn.Linear(512, 512)]
             model = (Model if self.kind == "plain" else torch.nn.Sequential)(*layers).cuda()
             call = fully_shard(model) if self.kind == "sharded" else rt.data_parallel(model)

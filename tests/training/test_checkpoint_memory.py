@@ -1,12 +1,14 @@
 """What checkpoints take of a node's memory."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from rank_runtime.record.entries import Note
 from rank_runtime.training.checkpoints.buffers import HostBuffers
-from rank_runtime.training.checkpoints.memory import free_in_cgroups
+from rank_runtime.training.checkpoints.memory import find_shortage, free_in_cgroups
 from rank_runtime.training.checkpoints.staging import Part
 from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
@@ -15,7 +17,7 @@ MB = 1 << 20
 CODE = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from rank_runtime.training.checkpoints import buffers
+from rank_runtime.training.checkpoints import buffers, memory
 
 def parameters(tensor):
     return torch.nn.ParameterList([tensor])
@@ -25,7 +27,7 @@ class Runner:
         ctx, made, allocate = rt.context(), [], buffers._allocate
         buffers._allocate = lambda size: (made.append([state.step, size >> 20]), allocate(size))[1]
         if ctx.element == 1:
-            os.environ["SLURM_MEM_PER_NODE"] = "100"
+            memory.free_in_cgroups = lambda: [1 << 20]
         mesh = init_device_mesh("cpu", (2, 2))
         objects = {
             "everywhere": parameters(torch.rand(4, 2**18)),
@@ -121,6 +123,17 @@ def test_a_save_without_staging_copies_no_array_unless_a_tensor_shares_it(tmp_pa
 
     assert state["replay"]["data"].data_ptr() == live["replay"].ctypes.data
     torch.testing.assert_close(map_leaves(from_storable, torch.load(tmp_path / "state.pt")), live)
+
+
+@pytest.mark.parametrize(
+    ("request_mb", "is_short"), [("1000", True), ("1200", False), ("0", False), ("1", False)]
+)
+def test_the_ranks_of_a_node_share_what_the_job_asked_for(monkeypatch, request_mb, is_short):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", request_mb)
+    monkeypatch.setenv("SLURMD_NODENAME", "n1")
+    everyone = [[node, 150 * MB, 400 * MB, 9000 * MB] for node in ("n1", "n1", "n2")]
+
+    assert bool(find_shortage(150 * MB, SimpleNamespace(gather=lambda _: everyone))) == is_short
 
 
 @pytest.mark.parametrize(

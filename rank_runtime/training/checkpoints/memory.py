@@ -35,9 +35,9 @@ def find_shortage(needed_bytes: int, exchange: Exchange) -> Shortage | None:
     free = min([psutil.virtual_memory().available, *free_in_cgroups()]) if needed_bytes else math.inf
     everyone = exchange.gather([node, needed_bytes, usage.rss - usage.shared, free])
     _, needs, usages, frees = zip(*(each for each in everyone if each[0] == node), strict=True)
-    # Some sites enforce a job's request by polling, with no cgroup. Zero stands for the whole node.
-    requested = int(os.environ.get("SLURM_MEM_PER_NODE") or 0) << 20 or math.inf
-    free = max(0, min(*frees, requested - sum(usages)))
+    # Some sites enforce a job's request by polling, with no cgroup. One that is exceeded already is not enforced.
+    left_of_request = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) << 20) - sum(usages)
+    free = max(0, min(*frees, left_of_request if left_of_request > 0 else math.inf))
     return Shortage(node, sum(needs), int(free)) if sum(needs) > _SHARE_FOR_STAGING * free else None
 
 

@@ -43,7 +43,8 @@ class Part:
         distinct = ((path, self._plain[path]) for path in self._first_paths.values())
         self.large = {path: tensor for path, tensor in distinct if tensor.nbytes >= _SMALLEST_BUFFER_BYTES}
         """The tensors that need a buffer to be staged."""
-        self.array_bytes = sum(leaf.nbytes for leaf in found.values() if isinstance(leaf, np.ndarray))
+        arrays = (leaf.nbytes for leaf in found.values() if isinstance(leaf, np.ndarray))
+        self.array_bytes = sum(size for size in arrays if size >= _SMALLEST_BUFFER_BYTES)
         """NumPy arrays are staged in fresh memory each time."""
 
     def stage(self, buffers: HostBuffers) -> Snapshot:
