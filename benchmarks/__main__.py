@@ -38,7 +38,8 @@ def main(names: list[str]) -> None:
             FIGURES.write_text(json.dumps(figures))
     rows = [Row(**fields) for name in BENCHMARKS for fields in figures.get(name, [])]
     print("| work | Reprise | peer | times as fast |\n| --- | --- | --- | --- |", *map(line, rows), sep="\n")
-    draw([row for row in rows if row.peer], FIGURES.with_name("performance.png"))
+    if with_peers := [row for row in rows if row.peer]:
+        draw(with_peers, FIGURES.with_name("performance.png"))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import httpx
 from tests.support.waiting import wait_for
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+_POLL_S = 1  # Each answer costs the server a share of the cores that the tests are short of.
 
 
 class PrefectApi:
@@ -40,7 +41,11 @@ class PrefectApi:
         return next(each["id"] for each in runs if each["labels"].get("reprise.run_folder") == str(run.root))
 
     def final_state(self, flow_run_id):
-        wait_for(lambda: self.flow_run(flow_run_id)["state_type"] in FINAL, "the end of the flow run")
+        wait_for(
+            lambda: self.flow_run(flow_run_id)["state_type"] in FINAL,
+            "the end of the flow run",
+            every_s=_POLL_S,
+        )
         return self.flow_run(flow_run_id)["state"]
 
     def wait_until_the_worker_lets_go(self, flow_run_id, times):
@@ -74,7 +79,7 @@ class PrefectApi:
                 and tasks
             )
 
-        return wait_for(have_arrived, f"the tasks {states}", 120)
+        return wait_for(have_arrived, f"the tasks {states}", 120, _POLL_S)
 
     def artifacts(self, flow_run_id):
         found = self.request(

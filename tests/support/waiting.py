@@ -2,12 +2,12 @@ import socket
 import time
 
 
-def wait_for(condition, what, timeout_s=240):
+def wait_for(condition, what, timeout_s=240, every_s=0.2):
     """Returns the first truthy value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.2)
+        time.sleep(every_s)
     return value
 
 

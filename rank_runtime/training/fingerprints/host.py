@@ -19,7 +19,12 @@ _MAX_VALUES_IN_DOUBLE_PRECISION = 1024
 
 def digest_and_norm(tensor: torch.Tensor) -> tuple[str, float]:
     """XXH3-128 of the dtype, the shape and the bytes. A tensor on a GPU is fetched block by block."""
-    digest = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    digest = xxhash.xxh3_128(_header(tensor.dtype, tensor.shape))
+    if tensor.dtype is torch.float32 and tensor.nbytes <= _CACHE_BLOCK_BYTES and _is_packed(tensor):
+        digest.update(
+            data := _bytes_of(tensor)
+        )  # Most tensors are small, and cost less than the loops below.
+        return digest.hexdigest(), math.sqrt(_sum_of_squares(np.frombuffer(data, np.float32)))
     squares = 0.0
     for block in (
         [tensor] if _is_packed(tensor) else (each.cpu() for each in blocks(tensor, _COPY_BLOCK_BYTES))
@@ -36,6 +41,11 @@ def digest_and_norm(tensor: torch.Tensor) -> tuple[str, float]:
                 norm = norm_of(piece).item()
                 squares += norm * norm
     return digest.hexdigest(), math.sqrt(squares)
+
+
+@lru_cache(maxsize=4096)
+def _header(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f"{dtype}{tuple(shape)}".encode()
 
 
 def memory_at(address: int, num_bytes: int) -> Any:
