@@ -13,6 +13,7 @@ from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 from rank_runtime.slurm.network import LOOPBACK, address_facing
 from rank_runtime.supervisor.slots import Line, slot_command
+from rank_runtime.supervisor.warmth import may_fork_slots
 
 
 class Site:
@@ -23,8 +24,7 @@ class Site:
 
     def open_lines(self, shape: Scheduler, variables: dict[str, str]) -> list[Line]:
         """Start the slots. `variables` ask them to warm up, and are empty for cold ones."""
-        # A preloaded module may read RANK as it is imported, and another environment may have an older Reprise.
-        if variables and not shape.preload and not shape.environment:
+        if may_fork_slots(variables, shape):
             return Line.to_forked_slots([*slot_command(shape), "0"], variables, shape.world_size)
         return [Line.to([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)]
 

@@ -13,7 +13,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rank_runtime.record.schema import Scheduler
 
 REQUEST = "REPRISE_WARM_UP"
 FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
@@ -108,6 +111,17 @@ def warm_up() -> Warmth | None:
         print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
         return None
     return Warmth(request["env"])
+
+
+def may_fork_slots(variables: Mapping[str, str], shape: "Scheduler") -> bool:
+    """Not if code of the user's could run before the fork, where every slot would seem to be rank 0.
+
+    Nor in another environment, whose Reprise may be older than this one.
+    """
+    if REQUEST not in variables or shape.preload or shape.environment:
+        return False
+    env = {**os.environ, **json.loads(variables[REQUEST])["env"]}
+    return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # The first can hold a sitecustomize.py.
 
 
 def fork_slots() -> tuple[int, list[int]]:
