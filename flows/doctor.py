@@ -28,7 +28,7 @@ def examine(config: str | None, overrides: list[str], patience_s: float) -> Iter
     try:
         job, has_reducer = _job(config, overrides, site)
     except BadInput as error:
-        yield Finding("config", "failed", redact(str(error)))
+        yield Finding("config", "failed", str(error))
         return
     launcher = job.scheduler.launcher_in_effect
     yield Finding("config", "ok", f"{config or 'the defaults'}: launcher {launcher}, on {job.device_type}")

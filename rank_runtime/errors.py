@@ -1,8 +1,14 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
+from rank_runtime.record.secrets import redact
+
 
 class RepriseError(Exception):
     exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        # Messages quote the user's input, and travel to Prefect and into the run folder.
+        super().__init__(redact(message))
 
 
 class BadInput(RepriseError):

@@ -8,12 +8,16 @@ from typing import Any
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Cancel, Resume
+from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, State, leave_note
 from rank_runtime.record.schema import merged
+from rank_runtime.record.secrets import redact
 from rank_runtime.slurm.commands import SlurmError
 from tasks.config.overrides import apply_overrides, parse_override
 from tasks.config.site import Site
+from tasks.config.suggestions import dotted
+from tasks.config.typed_secrets import TypedSecrets, keep_typed_secrets, load_typed_secrets
 from tasks.config.validation import validate_job
 from tasks.launchers.batch_script import check_options
 from tasks.launchers.jobs import stop_jobs
@@ -59,6 +63,22 @@ def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
         ledger.refresh()
 
 
+def _take_secrets_out(run: RunFolder, changes: dict[str, Any]) -> None:
+    """The changes are stored in the ledger, and reach the batch script."""
+    typed = TypedSecrets()
+    load_typed_secrets(run)
+    typed.move_from_setup(changes["job"].get("scheduler", {}))
+    for key, value in dotted(changes):
+        if isinstance(value, str) and redact(value) != value:
+            raise BadInput(
+                f"{key}={value} holds a secret, and would be stored. Export the secret in your shell: jobs inherit "
+                "it, and a setup line can read it as $NAME."
+            )
+    keep_typed_secrets(run, changes)
+    for warning in typed.warnings.values():
+        leave_note(run, f"secret-{digest_of(warning.encode())}", warning)
+
+
 def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:
     overrides = [parse_override(text) for text in texts]
     for override in overrides:
@@ -69,6 +89,7 @@ def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:
             )
     changes = apply_overrides({}, overrides)
     if overrides:
+        _take_secrets_out(ledger.run, changes)
         job = validate_job(merged(current_job(ledger).model_dump(), changes["job"]))
         check_options(job)
         if ledger.run.facts.launcher != "external":

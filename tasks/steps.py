@@ -23,6 +23,7 @@ from prefect.task_engine import run_task_sync
 from prefect.utilities.engine import emit_task_run_state_change_event
 
 from rank_runtime.errors import RepriseError
+from rank_runtime.record.secrets import redact
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,8 +36,16 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not is_repeat and not isinstance(error, FailedRun | CancelledRun)
 
 
+def _redacted(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    if record.exc_info and record.exc_info[0]:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
 for _logger in ("prefect.flow_runs", "prefect.task_runs"):
     logging.getLogger(_logger).addFilter(_is_news)
+    logging.getLogger(_logger).addFilter(_redacted)
 
 
 def step(function: Callable[P, R]) -> Task[P, R]:

@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.secrets import redact
 
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
@@ -32,7 +31,7 @@ class Output:
             print(json.dumps(data, default=str), flush=True)
 
     def refuse(self, error: RepriseError) -> int:
-        message = redact(str(error))
+        message = str(error)
         complain(f"reprise: {message}")
         self.result({"error": message})
         return error.exit_code

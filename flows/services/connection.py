@@ -16,7 +16,6 @@ from prefect.settings import (
 from flows.services import profile
 from flows.services.server import PrivateServer
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,6 @@ def _check(url: str) -> None:
     except httpx.HTTPError as error:
         problem = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise RepriseError(
-            redact(
-                f"The Prefect server at {url} cannot be used: {problem}. Check PREFECT_API_URL and "
-                "PREFECT_API_AUTH_STRING, or unset them to use a private server."
-            )
+            f"The Prefect server at {url} cannot be used: {problem}. Check PREFECT_API_URL and "
+            "PREFECT_API_AUTH_STRING, or unset them to use a private server."
         ) from None

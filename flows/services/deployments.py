@@ -83,7 +83,7 @@ def _deploy(project: Path, env: dict[str, str]) -> None:
     )
     if done.returncode != 0 or "Deployment '" not in done.stdout:
         ending = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
-        raise BadInput(redact(f"Prefect could not deploy {project / 'prefect.yaml'}:\n{ending}"))
+        raise BadInput(f"Prefect could not deploy {project / 'prefect.yaml'}:\n{ending}")
 
 
 def _deployments_on(pool: str) -> list[str]:

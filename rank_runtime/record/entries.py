@@ -4,7 +4,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from rank_runtime.record.secrets import redact
 
 
 class Ending(StrEnum):
@@ -65,6 +67,10 @@ class Entry:
     def key(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self.KEY)
 
+    def redacted(self) -> Self:
+        """As it may be stored: with no secret in its free text."""
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class Claim(Entry):
@@ -95,6 +101,13 @@ class Outcome(Entry):
             object.__setattr__(self, name, kind(getattr(self, name)))
         if isinstance(self.failure, dict):
             object.__setattr__(self, "failure", Failure(**self.failure))
+
+    def redacted(self) -> Self:
+        if not (failure := self.failure):
+            return self
+        return replace(
+            self, failure=replace(failure, message=redact(failure.message), detail=redact(failure.detail))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,6 +197,9 @@ class Halt(Entry):
     reason: str
     exit_code: int = 1
 
+    def redacted(self) -> Self:
+        return replace(self, reason=redact(self.reason))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Note(Entry):
@@ -193,3 +209,6 @@ class Note(Entry):
     topic: str
     text: str
     is_warning: bool = True
+
+    def redacted(self) -> Self:
+        return replace(self, text=redact(self.text))

@@ -66,6 +66,8 @@ class RunFacts:
 
     A rerun or a continuation takes its original's, or it could not have the same bits.
     """
+    job_label: str | None = None
+    """Stands for the run in the names of its Slurm jobs, where the user has chosen an id that need not be unique."""
 
     @property
     def has_jobs(self) -> bool:

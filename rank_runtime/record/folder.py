@@ -162,6 +162,12 @@ class RunFolder:
         except (ValueError, TypeError, KeyError, AttributeError):
             raise BadInput(f"{self.facts_file} is damaged: it cannot be read.") from None
 
+    @property
+    def job_label(self) -> str:
+        """No other run has it. A dry run, which has no facts, shows the folder's name."""
+        has_facts = "facts" in vars(self) or self.facts_file.exists()
+        return (self.facts.job_label or self.facts.run_id) if has_facts else self.root.name
+
     @cached_property
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = read_yaml(self.config_file)

@@ -29,7 +29,6 @@ from rank_runtime.record.entries import (
 )
 from rank_runtime.record.files import read_json, write_once
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.secrets import redact
 
 E = TypeVar("E", bound=Entry)
 _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
@@ -93,7 +92,7 @@ class Ledger:
 
     def add(self, entry: Entry) -> bool:
         """Record `entry`, unless one with its key exists. Either way, the one that stands is read."""
-        name = _name(type(entry), entry.key)
+        name, entry = _name(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
         is_ours = not path.exists() and write_once(path, json.dumps(asdict(entry)))
         if name not in self._seen:
@@ -281,7 +280,7 @@ def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
 
 def leave_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
     """Tell the user, once per topic. It never raises: the news may well be that the disk is full."""
-    note = Note(topic=topic, text=redact(text), is_warning=is_warning)
+    note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
     try:
         write_once(run.ledger / _name(Note, note.key), json.dumps(asdict(note)))
     except OSError:

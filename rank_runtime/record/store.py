@@ -10,7 +10,6 @@ from typing import Any, Self
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.files import digest_of, digest_of_file
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.secrets import redact
 
 _CREDENTIAL_KEYS = {
     "aws_access_key_id",
@@ -151,7 +150,7 @@ def _translated(url: str) -> Iterator[None]:
     except (Boto3Error, BotoCoreError, ClientError, ValueError) as error:
         response: Any = getattr(error, "response", None) or {}
         is_missing = response.get("Error", {}).get("Code") in ("404", "NoSuchKey")
-        raise (NoSuchObject if is_missing else StoreError)(redact(f"{url}: {error}")) from None
+        raise (NoSuchObject if is_missing else StoreError)(f"{url}: {error}") from None
 
 
 def job_url(record_url: str) -> str:

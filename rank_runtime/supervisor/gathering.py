@@ -28,6 +28,8 @@ from rank_runtime.supervisor.world import World
 
 _JOIN_PATIENCE_S = 300
 _PARTING_PATIENCE_S = 10
+# Prefect's settings hold its keys. Told the second, the code's own init_process_group would wait for torchrun's store.
+_NOT_FOR_RANKS = ("PREFECT_", "TORCHELASTIC_USE_AGENT_STORE")
 
 
 def _send(connection: socket.socket, **message: Any) -> None:
@@ -143,8 +145,7 @@ def serve_as_slot(world: World, contact: Path) -> int:
     if threading.current_thread() is threading.main_thread():
         for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot hears of them.
             signal.signal(number, lambda *_: None)
-    # Told this, the code's own init_process_group would wait for torchrun's store at our port.
-    env = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_USE_AGENT_STORE"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_RANKS)}
     patience_s = _JOIN_PATIENCE_S
     while True:
         with _join(world, contact, patience_s) as connection:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rank_runtime.record.contents import is_from_snapshot
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.secrets import is_secret_file
 
 
 def prepare(run: RunFolder, element: int) -> Path:
@@ -33,7 +34,8 @@ def keep_only_output(run: RunFolder, element: int) -> None:
     work = run.work(element)
     for path in files_under(work):
         with suppress(OSError):
-            if is_from_snapshot(run, element, path):
+            # Whoever copies the run folder and follows its links must not take the user's keys along.
+            if is_from_snapshot(run, element, path) or (path.is_symlink() and is_secret_file(path.name)):
                 path.unlink()
     for folder, _, _ in os.walk(work, topdown=False):
         with suppress(OSError):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rank_runtime.record.rows import storable_number
+from rank_runtime.record.secrets import redact
 
 _PLAIN = (float, int, str, type(None))
 
@@ -20,6 +21,6 @@ def checked_metric(name: str, value: Any) -> Any:
     elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
         plain = value.item()
     if isinstance(plain, _PLAIN):
-        return storable_number(plain)
+        return redact(plain) if isinstance(plain, str) else storable_number(plain)
     found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
     raise TypeError(f"rt.log({name}=...) takes a number, text or a one-element tensor, but got {found}")

@@ -16,7 +16,7 @@ import torch
 
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.secrets import redact
+from rank_runtime.record.secrets import redact_all
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.telemetry import Backend, Event
 
@@ -51,7 +51,8 @@ def _plain(value: Any) -> Any:
 
 
 def _without_secrets(event: Event) -> Event:
-    return event | {"error": redact(event["error"])} if "error" in event else event
+    redacted: Event = redact_all(event)
+    return redacted
 
 
 def _file(folder: Path, rank: int) -> Backend:

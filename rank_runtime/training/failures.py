@@ -22,7 +22,7 @@ _MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|
 def farewell_for(error: BaseException, run: RunFolder) -> Farewell:
     now = time.time()
     if isinstance(error, BadInput):
-        return Farewell(Ending.REFUSED, now, redact(str(error)))
+        return Farewell(Ending.REFUSED, now, str(error))
     first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
     message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _hint(error, run)
     lost_a_peer = isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))

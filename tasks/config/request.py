@@ -133,12 +133,12 @@ def read_configs(
     for index in (index for index in request.subset if index not in range(size)):
         raise BadInput(f"--subset {index}: the elements are 0 to {size - 1}.")
     if alike and not request.subset:
-        return Configs(alike), list(warnings.values())
-    configs = Configs.of_each(
-        (index, alike or config_of(index)) for index in sorted(set(request.subset)) or range(size)
-    )
-    _check_variation(configs)
-    return configs, list(warnings.values())
+        configs = Configs(alike)
+    else:
+        indices = sorted(set(request.subset)) or range(size)
+        configs = Configs.of_each((index, alike or config_of(index)) for index in indices)
+        _check_variation(configs)
+    return configs, [*warnings.values(), *resolver.typed_secrets.warnings.values()]
 
 
 def _check_variation(configs: Configs) -> None:

@@ -11,11 +11,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import map_texts
 from rank_runtime.record.schema import GitSource, Job, merged
-from rank_runtime.record.secrets import has_url_login, is_secret, secret_values, without_url_login
+from rank_runtime.record.secrets import has_url_login, names_a_secret, secret_values, without_url_login
 from tasks.config import references
 from tasks.config.compose import first_line
 from tasks.config.fairchem import in_our_keys
 from tasks.config.suggestions import did_you_mean, dotted
+from tasks.config.typed_secrets import TypedSecrets
 from tasks.config.validation import check_sections, job_defaults, validate_job
 
 SECTIONS = ("job", "runner", "script", "reducer")
@@ -29,6 +30,7 @@ class Resolver:
         """`settle` makes the choices that depend on the site, before other sections read `${job...}`."""
         self.git_source: GitSource | None = None
         """`job.code.git` with its login, which the config must not hold."""
+        self.typed_secrets = TypedSecrets()
         self._defaults = job_defaults(default_name)
         self._settle = settle
         self._secrets = secret_values()
@@ -56,6 +58,7 @@ class Resolver:
             ) from None
         except OmegaConfBaseException as error:
             raise BadInput(f"{error.full_key}: {first_line(error)}.") from None
+        self._move_typed_secrets(others)
         canonical = {"job": job, **self._with_secrets_held(others)}
         _check_for_written_secrets(canonical)
         check_sections(canonical)
@@ -65,7 +68,10 @@ class Resolver:
         fields.pop("metadata", None)
         valid = validate_job(fields)
         self.git_source = valid.code.git
-        job = _without_git_login(self._settle(valid).model_dump()) | {"tags": [*valid.tags, *more_tags]}
+        job = _without_git_login(self._settle(valid).model_dump())
+        job["tags"] = [*valid.tags, *more_tags]
+        self.typed_secrets.move_from_setup(job["scheduler"])
+        self._move_typed_secrets({"job": {key: job[key] for key in ("env", "logger", "on_process_group")}})
         job |= {
             key: self._with_secrets_held(job[key])
             for key in ("env", "tags", "scheduler", "logger", "on_process_group")
@@ -89,6 +95,10 @@ class Resolver:
             }
             self._resolvers_cache = OmegaConf.get_cache(config)
         return resolved
+
+    def _move_typed_secrets(self, sections: dict[str, Any]) -> None:
+        if self.typed_secrets.move_from_values(sections):
+            self._secrets = secret_values()
 
     def _with_secrets_held(self, tree: Any) -> Any:
         return map_texts(lambda text: references.hold_secret_values(text, self._secrets), tree)
@@ -153,7 +163,7 @@ def _check_for_written_secrets(canonical: dict[str, Any]) -> None:
             continue
         name = key.removeprefix("job.env.")
         if has_url_login(value) or (
-            name != key and value and is_secret(name, value) and not _is_harmless(value)
+            name != key and value and names_a_secret(name) and not _is_harmless(value)
         ):
             raise BadInput(
                 f"{key} holds a secret, and the config is stored. "

@@ -33,7 +33,7 @@ _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 
 
 def job_name(run: RunFolder, run_name: str, allocation: int) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', run_name)[:40]}.{run.root.name}.{allocation}"
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', run_name)[:40]}.{run.job_label}.{allocation}"
 
 
 def _python(module: str, run: RunFolder, allocation: Allocation) -> list[str]:

@@ -24,6 +24,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, leave_note
 from rank_runtime.record.schema import Job
 from rank_runtime.slurm.commands import JobStatus, SlurmError, SlurmSilent
+from tasks.config.typed_secrets import load_typed_secrets
 from tasks.launchers.jobs import stop_jobs
 from tasks.launchers.launchers import Launcher
 from tasks.launchers.reaper import reap
@@ -145,6 +146,7 @@ class Dispatcher:
         allocation = Allocation(number=ledger.next_allocation, generation=ledger.generation, **details)
         if ledger.was_cancelled_since(ledger.generation) or not ledger.add(allocation):
             return False
+        load_typed_secrets(ledger.run)  # Each time, since a `resume` may have added one.
         try:
             ledger.add(Submitted(allocation=allocation.number, job_id=self._launcher.start(allocation, job)))
         except SlurmSilent as error:

@@ -11,11 +11,13 @@ from rank_runtime.record.ledger import Ledger, PartialLedger, State
 from rank_runtime.record.presence import announce
 from rank_runtime.supervisor.sites import Site
 from rank_runtime.supervisor.supervisor import Supervisor
+from tasks.config.typed_secrets import load_typed_secrets
 from tasks.launchers.reaper import reap
 from tasks.publish import open_record, publish, store_may_fail
 
 
 def carry_out(run: RunFolder, site: Site) -> None:
+    load_typed_secrets(run)
     ledger = Ledger(run)
     while ledger.open_claims() and reap(
         ledger

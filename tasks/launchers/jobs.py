@@ -21,7 +21,7 @@ def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[in
     if not run.facts.has_jobs:
         return {n: JobStatus("local", "RUNNING") for n in numbers if is_present(run.supervisor_presence(n))}
     # By name, since the id of a job is lost when `sbatch` times out after queueing it.
-    marker = f".{run.facts.run_id}."
+    marker = f".{run.job_label}."
     ours = {
         int(submission) + int(job.job_id.partition("_")[2] or 0): job
         for job in commands.jobs_of(run.facts.user)

@@ -16,7 +16,6 @@ from rank_runtime.record.entries import (
 )
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.logs import tail
-from rank_runtime.record.secrets import redact
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
@@ -79,7 +78,7 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
         and not ledger.halt
         and (reason := _reason_to_halt(ledger, number, job, was_fruitless))
     ):
-        ledger.add(Halt(generation=ledger.generation, reason=redact(reason)))
+        ledger.add(Halt(generation=ledger.generation, reason=reason))
     ledger.add(
         Ended(allocation=number, generation=ledger.generation, state=job.state, was_fruitless=was_fruitless)
     )

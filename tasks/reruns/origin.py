@@ -21,6 +21,7 @@ from tasks.config.overrides import apply_overrides, parse_override
 from tasks.config.references import with_secrets_as_references
 from tasks.config.resolve import Resolver
 from tasks.config.site import Site, absolute
+from tasks.config.typed_secrets import load_typed_secrets, variables_in
 from tasks.launchers.batch_script import check_options
 from tasks.reruns.records import Record, is_address, open_record
 from tasks.snapshot.create import seal_run
@@ -62,6 +63,9 @@ class Origin:
             record = open_record(self.name, Path(scratch, "record"), credentials, wanted)
             if record.folder.facts.is_live:
                 raise Unverifiable(f"{self.name} ran the live tree, so the record does not hold its code.")
+            load_typed_secrets(record.folder)
+            for variable in variables_in(record.folder.configs) - os.environ.keys():
+                raise BadInput(f"{self.name} needs a secret that its record does not hold. Set {variable}.")
             place: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
             if is_address(self.name):
                 place = {"run_dir": str(run_dir), "store": {"credentials": credentials}}

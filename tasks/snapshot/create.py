@@ -2,29 +2,40 @@
 
 import os
 import platform
+import secrets
 import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rank_runtime.errors import BadInput
 from rank_runtime.record import dump, environment
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
-from rank_runtime.record.files import FORMAT_VERSION, digest_of_file, stamped, write_atomically, write_yaml
+from rank_runtime.record.files import (
+    FORMAT_VERSION,
+    digest_of,
+    digest_of_file,
+    stamped,
+    write_atomically,
+    write_yaml,
+)
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.schema import Job
-from rank_runtime.record.store import RUNS_FOLDER, Store
+from rank_runtime.record.store import RUNS_FOLDER, Store, StoreError
 from rank_runtime.record.sweep_file import write_sweep
+from tasks.config.typed_secrets import keep_typed_secrets
 from tasks.plan import Plan
 from tasks.runs import new_run_folder, user_name
 from tasks.snapshot import git
 from tasks.snapshot.copying import copy_files, pack
 from tasks.snapshot.inputs import describe_input, input_links, locate_inputs
-from tasks.snapshot.selection import is_environment_or_run, private_files, select_files
+from tasks.snapshot.selection import edited_secret_files, is_environment_or_run, private_files, select_files
 
 _LARGE_SNAPSHOT_MB = 500
 
@@ -39,7 +50,14 @@ def create_run(plan: Plan) -> RunFolder:
         left_out = _left_out(plan, links)
         plan.request.furnish(run)
         names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
-        outward = copy_files(plan.tree, names, run.code)
+        edited = edited_secret_files(plan.tree, names)
+        outward = copy_files(plan.tree, (name for name in names if name not in edited), run.code)
+        for name in edited:
+            outward[name] = str(plan.tree / name)
+            text = (
+                f"{name} differs from the commit and may hold secrets, so it is linked in, and is not stored."
+            )
+            leave_note(run, f"private-{digest_of(os.fsencode(name))}", text)
         outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
         inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
         pack(run.code, run.code_archive)
@@ -115,9 +133,11 @@ def seal_run(
             digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},
             commit=git_facts.commit,
             dump_dir=str(run.dump.resolve()) if run.base_config_file.exists() else None,
+            job_label=job.timestamp_id and f"{job.timestamp_id}-{secrets.token_hex(3)}",
             **facts,
         )
     )
+    keep_typed_secrets(run, configs)
     dump.point_at(run)
 
 
@@ -145,13 +165,20 @@ def _record_address(run: RunFolder, job: Job) -> str | None:
     if not job.store.url:
         leave_note(run, "local", "job.store.url is not set, so the record stays local.", is_warning=False)
         return None
-    if not Store(job.store.credentials).has_credentials:
+    if not (store := Store(job.store.credentials)).has_credentials:
         fix = "Set job.store.credentials, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         leave_note(
             run, "local", f"There are no credentials for {job.store.url}, so the record stays local. {fix}"
         )
         return None
-    return f"{job.store.url}/{job.path}/{RUNS_FOLDER}/{run.root.name}"
+    address = f"{job.store.url}/{job.path}/{RUNS_FOLDER}/{run.root.name}"
+    with suppress(StoreError):  # A store that is down does not stop a launch.
+        if job.timestamp_id and store.digest(f"{address}/{run.facts_file.name}") is not None:
+            raise BadInput(
+                f"job.timestamp_id={job.timestamp_id}: {address} holds another run. "
+                f"Choose another id, or go on with `reprise resume {address}`."
+            )
+    return address
 
 
 def _warn_if_large(run: RunFolder) -> None:

@@ -46,6 +46,12 @@ def list_files(folder: Path, *options: str) -> list[str]:
     return [name.rstrip("/") for name in (_ask(folder, "ls-files", "-z", *options) or "").split("\0") if name]
 
 
+def is_edited(path: Path) -> bool:
+    """By its content: `git diff` overlooks a filled-in template that is marked `--skip-worktree`."""
+    committed = _ask(path.parent, "rev-parse", "--verify", "-q", f"HEAD:./{path.name}")
+    return committed is None or committed != _ask(path.parent, "hash-object", "--", path.name)
+
+
 @dataclass(frozen=True)
 class GitFacts:
     commit: str | None
@@ -80,7 +86,7 @@ def check_out(url: str, ref: str, into: Path, *, relative_to: Path) -> None:
     def must(folder: Path, *arguments: str) -> None:
         if (done := _git(folder, *arguments)).returncode != 0:
             problem = done.stderr.decode(errors="replace").strip()
-            raise BadInput(redact(f"job.code.git: cannot check out {ref} of {url}: {problem}"))
+            raise BadInput(f"job.code.git: cannot check out {ref} of {url}: {problem}")
 
     must(relative_to, "clone", "--quiet", "--", url, str(into))
     if ref.startswith("-"):

@@ -1,7 +1,6 @@
 """Which files of a tree go into the snapshot."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from rank_runtime.record.schema import Code
+from rank_runtime.record.secrets import is_secret_file
 from tasks.snapshot import git
 
 _NEVER_CODE = {
@@ -20,7 +20,6 @@ _NEVER_CODE = {
     ".ruff_cache",
     ".ipynb_checkpoints",
 }
-_KEEPS_SECRETS = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
 
 
 def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str]:
@@ -59,8 +58,18 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
         if is_wanted(os.path.dirname(name))
         and os.path.basename(name) != ".git"
         and not excluded.match_file(name)
-        and (name in tracked or not _KEEPS_SECRETS.search(name))
+        and (name in tracked or not is_secret_file(name))
     )
+
+
+def edited_secret_files(root: Path, names: Collection[str]) -> list[str]:
+    """A tracked `.env` is commonly a template, which each user fills in and never commits."""
+    paths = {name: root / name for name in names if is_secret_file(name)}
+    return [
+        name
+        for name, path in paths.items()
+        if path.is_file() and not path.is_symlink() and git.is_edited(path)
+    ]
 
 
 def private_files(root: Path, code: Code, left_out: Collection[Path]) -> Callable[[str], bool]:
@@ -68,7 +77,7 @@ def private_files(root: Path, code: Code, left_out: Collection[Path]) -> Callabl
     excluded = GitIgnoreSpec.from_lines(code.exclude)
     return lambda name: bool(
         excluded.match_file(name)
-        or _KEEPS_SECRETS.search(name)
+        or is_secret_file(name)
         or any((root / name).is_relative_to(path) for path in left_out)
     )
 
