@@ -16,10 +16,11 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import PrefectException
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.folder import RunFolder, RunFolderGone
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.presence import announce
 from tasks import control
+from tasks.launchers.jobs import stop_all_jobs
 
 _LABEL = "reprise.run_folder"
 _ASK_EVERY_S = 3
@@ -63,6 +64,11 @@ def attached(run: RunFolder) -> Iterator[None]:
     try:
         with obeying_cancel(run):
             yield
+    except Exception:
+        if not run.is_gone:
+            raise
+        stop_all_jobs(run)
+        raise RunFolderGone(run.root) from None
     finally:
         presence.unlink(missing_ok=True)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefect import get_run_logger
 
+from rank_runtime.record import space
 from rank_runtime.record.entries import Note
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, State
@@ -79,6 +80,7 @@ def open_record(run: RunFolder) -> None:
 
 @step
 def publish_record(run: RunFolder) -> str | None:
+    space.spend_reserve(run)
     if run.facts.record:
         with publish.store_may_fail(run):
             publish.publish(run)

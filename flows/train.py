@@ -16,6 +16,8 @@ from tasks.report.elements import SNAPSHOT_STEP, element_step
 from tasks.report.status import describe_failure, summarize
 from tasks.steps import call_step, run_step
 
+_MOST_WARNINGS = 3
+
 
 @flow(name="train", on_cancellation=[cancel_its_run], persist_result=False)
 def train(
@@ -73,7 +75,9 @@ def carry_out(run: RunFolder) -> list[str]:
 def final_state(ledger: Ledger) -> Any:
     run_id = ledger.run.facts.run_id
     if ledger.run_state() is State.SUCCEEDED:
-        return Completed(message=f"Run {run_id} succeeded.", data=summarize(ledger))
+        summary = summarize(ledger)
+        warnings = "".join(f" Warning: {text}" for text in summary["warnings"][-_MOST_WARNINGS:])
+        return Completed(message=f"Run {run_id} succeeded.{warnings}", data=summary)
     if ledger.is_cancelled:
         return Cancelled(
             message=f"Run {run_id} was cancelled. Retry, or `reprise resume {run_id}`, goes on with it."

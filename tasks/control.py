@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record import space
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Cancel, Resume
 from rank_runtime.record.files import digest_of
@@ -57,6 +58,7 @@ def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
     changes = _checked_changes(ledger, overrides)
     if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
         return
+    space.require_space(run)
     with suppress(SlurmError):
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
     while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes)):

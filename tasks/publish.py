@@ -8,7 +8,8 @@ from rank_runtime.record import contents, history
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, leave_note
-from rank_runtime.record.mirror import Mirror
+from rank_runtime.record.mirror import Mirror, Proof
+from rank_runtime.record.settled import QUIET_S
 from rank_runtime.record.store import Store, StoreError
 from tasks.report.status import summarize
 
@@ -28,17 +29,18 @@ def open_record(run: RunFolder) -> None:
     history.add_entry(store, history.entry_of(ledger))
 
 
-def publish(run: RunFolder) -> None:
-    """Bring the S3 copy level with the folder. A run that is over gets its manifest."""
+def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
+    """Bring the S3 copy level with the folder, and return what was repaired. A run that is over gets its manifest."""
     ledger = Ledger(run)
     store = _store_of(ledger)
-    mirror = Mirror(run, store)
+    mirror = Mirror(run, store, proof)
     if ledger.run_state().is_final:
         mirror.complete(summarize(ledger))
     else:
         mirror.reopen()
-        mirror.send(contents.all_files(run), trust_receipts=False)
+        mirror.send_settled(contents.all_files(run), QUIET_S if ledger.open_claims() else 0)
     history.add_entry(store, history.entry_of(ledger))
+    return sorted(mirror.repaired)
 
 
 @contextmanager

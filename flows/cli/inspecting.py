@@ -17,7 +17,7 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     run
         A run folder, a run id or the record's s3:// address.
     """
-    from flows.cli.tables import elements_table
+    from flows.cli.tables import elements_table, survived_faults
     from tasks.report import status as report
     from tasks.report.timing import describe_time
     from tasks.runs import find_run, look_up_run
@@ -48,12 +48,16 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     for job in summary["jobs"]:
         if job["state"] == "PENDING":
             output.say(f"Slurm job {job['job_id']} is queued: {job['reason']}")
+    for line in survived_faults(summary):
+        output.say(line)
     for warning in summary["warnings"]:
         output.say(f"warning: {warning}")
     if unsynced := summary["unsynced"]:
         output.say(
             f"Not on S3 yet: {len(unsynced)} file(s), such as {unsynced[0]}. `reprise sync {run_id}` sends them."
         )
+    if summary["state"] == "failed" and summary.get("hint"):
+        output.say(summary["hint"])
     if summary["state"] in ("pending", "running") and summary["has_flow"] is False:
         what = "What is left" if summary["needs_resume"] else "Its jobs go on, but whatever needs a new one"
         output.say(f"No flow is watching this run. {what} waits for `reprise resume {run_id}`.")
@@ -139,20 +143,32 @@ def cancel(run: str, /, *, as_json: JsonFlag = False) -> int:
     return 0
 
 
-def sync(run: str, /, *, as_json: JsonFlag = False) -> int:
-    """Repair the S3 copy of a run: check each object against the folder, and send what differs.
+def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
+    """Repair the S3 copy of a run: read each object back, and send what differs from the folder.
 
     Parameters
     ----------
     run
         A run folder or a run id.
+    quick
+        Trust the digests that are stored with the objects, and download nothing.
     """
+    from rank_runtime.record.mirror import Proof
     from tasks.publish import publish
     from tasks.report import status as report
     from tasks.runs import find_run
 
     output, folder = Output(as_json), find_run(run)
-    publish(folder)
-    output.say(f"{folder.facts.record} is level with the folder.")
-    output.result(report.status(folder))
+    repaired = publish(folder, Proof.STORED_DIGEST if quick else Proof.CONTENT)
+    summary = report.status(folder) | {"repaired": repaired}
+    if repaired:
+        output.say(f"Repaired {len(repaired)} missing or damaged object(s): {', '.join(repaired[:5])}")
+    if summary["state"] in ("pending", "running"):
+        output.say(
+            f"{folder.facts.record} has what the run has written so far, but for files that are in use."
+        )
+    else:
+        how = "by the stored digests; no object was read back" if quick else "and its objects were read back"
+        output.say(f"{folder.facts.record} is level with the folder, {how}.")
+    output.result(summary)
     return 0

@@ -167,7 +167,7 @@ def resume(
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
     """
-    from flows.cli.watching import FlowProcess, follow
+    from flows.cli.watching import follow
     from rank_runtime.record.ledger import Ledger
     from rank_runtime.record.presence import local_process
     from tasks import control
@@ -181,7 +181,7 @@ def resume(
 
         folder = create_continuation(Origin(run, overrides, credentials))
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
-        return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
+        return follow(folder, output, since=began, detach=detach)
     folder = find_run(run)
     if folder.facts.launcher == "external":
         from flows.cli.starting import resume_as_rank
@@ -194,4 +194,4 @@ def resume(
     has_flow_here = any(map(local_process, folder.flow_presences()))
     is_attended = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
     control.reattach(folder, overrides)
-    return follow(folder, None if is_attended else FlowProcess(folder), output, since=began, detach=detach)
+    return follow(folder, output, since=began, detach=detach, starts_flow=not is_attended)

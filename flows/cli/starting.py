@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from flows.cli.output import Output
-from flows.cli.watching import FlowProcess, follow
+from flows.cli.watching import follow
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
@@ -57,8 +57,7 @@ def start(
     if request.world:
         return _act_as_rank(request.world, create, output)
     _refuse_a_server_that_is_not_there()
-    run = create()
-    return follow(run, FlowProcess(run), output, since=began, detach=detach)
+    return follow(create(), output, since=began, detach=detach)
 
 
 def _refuse_a_server_that_is_not_there() -> None:
@@ -104,7 +103,7 @@ def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output)
     try:
         run = prepare()
         external.carry_out(run, gathering)
-        exit_code = follow(run, None, output, since=began, detach=False)
+        exit_code = follow(run, output, since=began, detach=False, starts_flow=False)
     except RepriseError as error:
         exit_code = output.refuse(error)  # Now, since launchers kill all ranks once one has failed.
     finally:

@@ -7,10 +7,12 @@ from typing import Any
 from rich.table import Column, Table
 from rich.text import Text
 
+from rank_runtime.record.folder import REDUCER, element_label
 from tasks.report.values import describe_metrics
 
 _STYLE = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
 _MOST_ROWS = 20
+_MOST_FAULTS = 5
 _BAR_WIDTH = 16
 
 
@@ -56,3 +58,14 @@ def elements_table(summary: dict[str, Any]) -> Table:
     if is_cut:
         result.caption = "In all: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     return result
+
+
+def survived_faults(summary: dict[str, Any]) -> list[str]:
+    rows = filter(None, [*summary["elements"], summary["reducer"]])
+    faults = [
+        f"{element_label(REDUCER if row['index'] is None else row['index'])} survived: {fault}"
+        for row in rows
+        for fault in row.get("survived", ())
+    ]
+    rest = len(faults) - _MOST_FAULTS
+    return [*faults[-_MOST_FAULTS:], *([f"`reprise status --json` lists {rest} more."] if rest > 0 else [])]

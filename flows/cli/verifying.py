@@ -39,7 +39,7 @@ def rerun(
     detach
         Return once the rerun is queued.
     """
-    from flows.cli.watching import FlowProcess, follow
+    from flows.cli.watching import follow
     from tasks.reruns.origin import Origin, Unverifiable
     from tasks.reruns.rerun import create_rerun
     from tasks.verdict.verdict import Answer, Verdict
@@ -51,7 +51,7 @@ def rerun(
     except Unverifiable as error:
         return _tell(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
     output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
-    return follow(folder, FlowProcess(folder), output, since=began, detach=detach)
+    return follow(folder, output, since=began, detach=detach)
 
 
 def compare(
@@ -133,4 +133,7 @@ def history(
         output.console.print(
             table(columns, (map(entry.get, columns.values()) for entry in entries)), soft_wrap=False
         )
+        for entry in entries:
+            for warning in entry.get("warnings", ()):
+                output.say(f"warning: {entry['run_id']}: {warning}")
     return 0

@@ -1,16 +1,17 @@
 """Starting a run's flow, and following the run from its folder."""
 
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from rich.live import Live
 
 from flows.cli.output import Output, complain
-from flows.cli.tables import elements_table
+from flows.cli.tables import elements_table, survived_faults
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
 from rank_runtime.record.files import read_json, unstamped
@@ -94,11 +95,27 @@ class Narrator:
         return None
 
 
-def follow(run: RunFolder, flow: FlowProcess | None, output: Output, *, since: float, detach: bool) -> int:
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
+
+
+def follow(run: RunFolder, output: Output, *, since: float, detach: bool, starts_flow: bool = True) -> int:
     """Returns the command's exit code."""
     ledger = Ledger(run)
     narrator = Narrator(ledger, output, since=since)
+    flow: FlowProcess | None = None
     try:
+        if starts_flow:
+            with _ctrl_c_deferred():  # Or a job could be queued that has no flow, and that nobody is told of.
+                flow = FlowProcess(run)
         _watch(ledger, narrator, output, flow if detach else None, detach=detach)
     except KeyboardInterrupt:
         detach = run.facts.has_jobs
@@ -143,17 +160,18 @@ def _is_under_way(ledger: Ledger) -> bool:
 
 
 def _conclude(ledger: Ledger, output: Output) -> int:
-    run, state = ledger.run, ledger.run_state()
-    summary = status(run)
-    again = f"`reprise resume {run.facts.run_id}`"
+    run, summary = ledger.run, status(ledger.run)
+    state = State(summary["state"])
+    ledger.refresh()
     if state is State.FAILED:
-        complain(f"{describe_failure(ledger)}\n")
+        complain(f"{describe_failure(ledger) or summary['reason']}\n")
     elif not state.is_final and run.facts.launcher != "external":
         complain(f"The flow ended before the run did. The end of {run.flow_log}:\n{tail(run.flow_log, 3)}\n")
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:
         _show_what_the_reducer_said(ledger, output)
-    output.say(describe_time(summary["time"]))
+    for line in [*survived_faults(summary), describe_time(summary["time"])]:
+        output.say(line)
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
     output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
     if run.facts.record:
@@ -164,13 +182,19 @@ def _conclude(ledger: Ledger, output: Output) -> int:
     if summary["wandb"]:
         output.say(f"W&B: {summary['wandb']}")
     if state is not State.SUCCEEDED:
-        output.say(f"{again} goes on from where it stands.")
+        output.say(summary["hint"] or _what_still_runs(summary, has_jobs=run.facts.has_jobs))
     elif not run.facts.rerun and not run.facts.is_live:
         output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
         return _conclude_rerun(ledger, summary, output)
     output.result(summary)
     return exit_code(ledger)
+
+
+def _what_still_runs(summary: dict[str, Any], *, has_jobs: bool) -> str:
+    run_id, ids = summary["run_id"], ", ".join(job["job_id"] for job in summary["jobs"][:8])
+    what = f"Slurm still has its job(s) {ids}" if has_jobs and ids else "It may still be training"
+    return f"{what}. `reprise cancel {run_id}` stops the run, and `reprise resume {run_id}` watches it again."
 
 
 def _conclude_rerun(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:

@@ -1,5 +1,6 @@
 """Which Prefect server a command talks to: the user's if one is configured, else the private one."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from prefect.settings import (
 from flows.services import profile
 from flows.services.server import PrivateServer
 from rank_runtime.errors import RepriseError
+
+_RETRY_DELAYS_S = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,23 @@ def connected() -> Iterator[Connection]:
         yield Connection(server.api_url, server, notice)
 
 
+def _greet() -> None:
+    """A server that restarts, or a proxy in front of it, fails for a few seconds."""
+    for delay_s in (*_RETRY_DELAYS_S, None):
+        try:
+            with get_client(sync_client=True) as client:
+                client.hello()
+            return
+        except httpx.HTTPError as error:
+            is_final = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+            if is_final or delay_s is None:
+                raise
+            time.sleep(delay_s)
+
+
 def _check(url: str) -> None:
     try:
-        with get_client(sync_client=True) as client:
-            client.hello()
+        _greet()
     except httpx.HTTPError as error:
         problem = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise RepriseError(

@@ -15,6 +15,8 @@ class Ending(StrEnum):
     STALLED = "stalled"
     REFUSED = "refused"
     """A rank found bad input, which no restart can mend."""
+    NOT_FINITE = "not finite"
+    """The loss or a weight became NaN, under `on_nan: stop`."""
     INTERRUPTED = "interrupted"
     LOST = "lost"
     """A node or the supervisor went away."""
@@ -196,6 +198,8 @@ class Halt(Entry):
     generation: int
     reason: str
     exit_code: int = 1
+    is_out_of_space: bool = False
+    """Then those that are running begin nothing more."""
 
     def redacted(self) -> Self:
         return replace(self, reason=redact(self.reason))

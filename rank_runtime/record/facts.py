@@ -1,7 +1,7 @@
 """The content of `run.json`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 
@@ -22,6 +22,12 @@ class Rerun:
     """A replay has no record of its own, but its code may use `ctx.store`."""
     only_element: int | None = None
     trace_from: int | None = None
+    interrupt_at: int | None = None
+    """The step after which it is killed once."""
+    changed: dict[str, list[Any]] = field(default_factory=dict)
+    """The old and the new value of each overridden key, which the checkpoint of `first_step` must not undo."""
+    own_places: dict[str, str] = field(default_factory=dict)
+    """For each place outside its folder that the original wrote to, the one that this run gets instead."""
 
     @property
     def is_partial(self) -> bool:

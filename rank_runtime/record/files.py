@@ -131,3 +131,8 @@ def files_under(folder: Path) -> Iterator[Path]:
             yield from files_under(Path(entry.path))
         elif entry.is_symlink() or entry.is_file():
             yield Path(entry.path)
+
+
+def only_grows(path: Path) -> bool:
+    """Such a file is of use at any length, so it may be read while it is being written."""
+    return path.suffix in (".log", ".jsonl")

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.errors import BadInput
+from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
@@ -111,6 +111,14 @@ class CheckpointFolder:
         return " ".join(names)
 
 
+class RunFolderGone(RepriseError):
+    def __init__(self, root: Path) -> None:
+        super().__init__(
+            f"The run folder {root} has been moved or deleted, so its jobs stop. "
+            "If it was moved, `reprise resume NEW_PLACE` goes on with it."
+        )
+
+
 class RunFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -140,6 +148,7 @@ class RunFolder:
         self.receipts = root / "receipts"
         self.presence = root / "presence"
         self.private = root / "private"
+        self.reserve = self.private / "reserve"
         self.dask_contact = self.private / "dask.json"
 
     def __repr__(self) -> str:
@@ -151,6 +160,14 @@ class RunFolder:
             folder.mkdir()
         self.private.mkdir(mode=0o700)
         (self.root / ".gitignore").write_text("*\n")
+
+    @property
+    def is_gone(self) -> bool:
+        """A rank may have made the root anew, but not these. A file server in trouble is no evidence."""
+        try:
+            return not self.facts_file.exists() and not self.private.exists()
+        except OSError:
+            return False
 
     def seal(self, facts: RunFacts) -> None:
         write_json(self.facts_file, stamped(asdict(facts)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from rank_runtime.record.entries import Note
 from rank_runtime.record.files import from_yaml, read_json, read_yaml, to_yaml
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.store import NoSuchObject, Store, job_url
@@ -17,6 +18,7 @@ from rank_runtime.record.store import NoSuchObject, Store, job_url
 HistoryEntry = dict[str, Any]
 _INDEX = "job_history.yaml"
 _ENTRIES = "history"
+_MOST_WARNINGS = 3
 
 
 def entry_of(ledger: Ledger) -> HistoryEntry:
@@ -31,6 +33,7 @@ def entry_of(ledger: Ledger) -> HistoryEntry:
         "parent": run.facts.parent,
         "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
         "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
+        "warnings": [note.text for note in ledger.all(Note) if note.is_warning][-_MOST_WARNINGS:],
     }
 
 

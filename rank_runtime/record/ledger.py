@@ -10,8 +10,11 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, TypeVar
 
+from rank_runtime.errors import RepriseError
+from rank_runtime.record import space
 from rank_runtime.record.entries import (
     Action,
     Allocation,
@@ -28,7 +31,7 @@ from rank_runtime.record.entries import (
     Submitted,
 )
 from rank_runtime.record.files import read_json, write_once
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import REDUCER, RunFolder, RunFolderGone
 
 E = TypeVar("E", bound=Entry)
 _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
@@ -78,23 +81,29 @@ class Ledger:
         """Read what is new, and say whether there was anything."""
         # A listing can miss what is made during it, so a full shard is listed once more.
         full = {shard for shard, over in self._over_in.items() if len(over) == _SHARD_SIZE}
+        try:
+            loaded = self._read_new_entries()
+        except FileNotFoundError:
+            raise RunFolderGone(self.run.root) from None
+        for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
+            self._remember(name, entry)
+        self._closed = full
+        return bool(loaded)
+
+    def _read_new_entries(self) -> list[tuple[str, Entry]]:
         names = os.listdir(self.run.ledger)
         for shard in [name for name in names if "." not in name and name not in self._closed]:
             names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
         kinds = {
             name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
         }
-        loaded = [(name, kind(**read_json(self.run.ledger / name))) for name, kind in kinds.items() if kind]
-        for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
-            self._remember(name, entry)
-        self._closed = full
-        return bool(loaded)
+        return [(name, kind(**read_json(self.run.ledger / name))) for name, kind in kinds.items() if kind]
 
     def add(self, entry: Entry) -> bool:
         """Record `entry`, unless one with its key exists. Either way, the one that stands is read."""
         name, entry = _name(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
-        is_ours = not path.exists() and write_once(path, json.dumps(asdict(entry)))
+        is_ours = not path.exists() and self._write(path, entry)
         if name not in self._seen:
             self._remember(name, entry if is_ours else type(entry)(**read_json(path)))
         if is_ours and isinstance(entry, Outcome) and entry.action in _SECOND_NAMES:
@@ -103,6 +112,26 @@ class Ledger:
                     path, path.with_name(f"{_SECOND_NAMES[entry.action]}.{entry.element}.{entry.generation}")
                 )
         return is_ours
+
+    def _write(self, path: Path, entry: Entry, *, has_reserve: bool = True) -> bool:
+        if self.run.is_gone:
+            raise RunFolderGone(self.run.root)
+        try:
+            return write_once(path, json.dumps(asdict(entry)))
+        except OSError as error:
+            if not space.is_lack_of_space(error):
+                raise
+            lack = space.describe_lack(self.run, error.errno)
+        if not has_reserve:
+            raise RepriseError(lack)
+        self.halt_for_space(lack)
+        return self._write(path, entry, has_reserve=False)
+
+    def halt_for_space(self, lack: str) -> None:
+        space.spend_reserve(self.run)
+        halt = Halt(generation=self.generation, reason=lack, is_out_of_space=True)
+        self._write(self.run.ledger / _name(Halt, halt.key), halt, has_reserve=False)
+        self.refresh()
 
     def get(self, kind: type[E], *key: object) -> E | None:
         return self._tables[kind].get(key)
@@ -278,10 +307,23 @@ def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
     return f"{shard_of(kind, key[0])}/{name}" if kind in _SHARDED else name
 
 
+def is_superseded(run: RunFolder, element: int, attempt: int) -> bool:
+    """Whether an attempt has lost the right to write, as when it was taken for dead while its node was frozen."""
+    return run.is_gone or os.path.exists(run.ledger / _name(Outcome, (element, attempt)))
+
+
+def read_note(run: RunFolder, topic: str) -> str | None:
+    with suppress(FileNotFoundError):
+        return str(read_json(run.ledger / _name(Note, (topic,)))["text"])
+    return None
+
+
 def leave_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
     """Tell the user, once per topic. It never raises: the news may well be that the disk is full."""
     note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
     try:
-        write_once(run.ledger / _name(Note, note.key), json.dumps(asdict(note)))
+        if not run.is_gone:
+            write_once(run.ledger / _name(Note, note.key), json.dumps(asdict(note)))
     except OSError:
-        print(note.text, flush=True)
+        with suppress(OSError):
+            print(note.text, flush=True)

@@ -4,17 +4,27 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from rank_runtime.record import contents
-from rank_runtime.record.files import digest_of, read_json, stamped, write_json
+from rank_runtime.record.files import digest_of, only_grows, read_json, stamped, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
+from rank_runtime.record.settled import unsettled
 from rank_runtime.record.store import Store
 
 MANIFEST = "manifest.json"
 MOST_ELEMENTS_THAT_SEND_RESULTS = 500
 _NUM_THREADS = 8
+
+
+class Proof(Enum):
+    """What it takes to believe that a file which was sent once is on S3."""
+
+    RECEIPT = auto()
+    STORED_DIGEST = auto()
+    CONTENT = auto()
 
 
 def _receipt_path(run: RunFolder, path: Path) -> Path:
@@ -43,13 +53,16 @@ def unsynced(run: RunFolder) -> list[str]:
 
 
 class Mirror:
-    def __init__(self, run: RunFolder, store: Store) -> None:
+    def __init__(self, run: RunFolder, store: Store, proof: Proof = Proof.RECEIPT) -> None:
         assert run.facts.record is not None
+        self.repaired: list[str] = []
+        """Objects that had arrived once, and were found missing or damaged."""
+        self._proof = proof
         self._run = run
         self._store = store
         self._url = run.facts.record
 
-    def send(self, paths: Iterable[Path], *, trust_receipts: bool = True) -> dict[str, str]:
+    def send(self, paths: Iterable[Path]) -> dict[str, str]:
         """Upload those that have changed, and return the digests of all. The first failure ends it."""
         digests: dict[str, str] = {}
         files: list[Path] = []
@@ -59,7 +72,7 @@ class Mirror:
         pool = ThreadPoolExecutor(_NUM_THREADS)
         try:
             for batch in (files, markers):
-                sent = pool.map(lambda path: self._send_one(path, trust_receipts), batch)
+                sent = pool.map(self._send_one, batch)
                 digests |= {
                     self._name(path): digest for path, digest in zip(batch, sent, strict=True) if digest
                 }
@@ -67,22 +80,31 @@ class Mirror:
             pool.shutdown(cancel_futures=True)
         return digests
 
-    def send_element(self, element: int) -> dict[str, str]:
-        run = self._run
+    def send_settled(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
+        """While the code runs. Half a file would replace the whole one that the store has."""
+        changed = (path for path in paths if not synced_digest(self._run, path))
+        left_out = unsettled(self._run, changed, quiet_s)
+        return self.send(path for path in paths if path not in left_out)
+
+    def send_element(self, element: int, quiet_s: float) -> None:
         self.reopen()
+        self._retire_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
+
+    def _files_of(self, element: int) -> list[Path]:
+        run = self._run
         # The launch files cost nothing once they have arrived, and without them no record can be resumed.
         results = contents.results(run) if self._sends_results(element) else []
-        digests = self.send([*contents.launch_files(run), *contents.element_files(run, element), *results])
-        self._retire_checkpoints(element, digests)
-        return digests
+        return [*contents.launch_files(run), *contents.element_files(run, element), *results]
 
     def _sends_results(self, element: int) -> bool:
         """They are shared, so in a large array each element would go through those of all the others."""
         return element == REDUCER or len(self._run.elements) <= MOST_ELEMENTS_THAT_SEND_RESULTS
 
-    def mark_finished(self, element: int, digests: dict[str, str]) -> None:
+    def mark_finished(self, element: int) -> None:
+        """Only for the supervisor that has recorded the element's success. A rank cannot know of it."""
         if not self._sends_results(element):
             return
+        digests = self.send(self._files_of(element))
         own = {
             name: digest
             for name, digest in digests.items()
@@ -91,9 +113,9 @@ class Mirror:
         self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
 
     def complete(self, summary: dict[str, Any]) -> None:
-        """Check every object against the folder, send what differs, and write the manifest last."""
+        """Send all that is not known to be there, and write the manifest last."""
         self.reopen()
-        digests = self.send(contents.all_files(self._run), trust_receipts=False)
+        digests = self.send(contents.all_files(self._run))
         self._put_json(MANIFEST, {**summary, "digests": digests})
         write_json(self._run.receipts / MANIFEST, summary)
         for element in self._run.elements_and_reducer:
@@ -115,14 +137,23 @@ class Mirror:
         is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
         return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
 
-    def _send_one(self, path: Path, trust_receipt: bool) -> str | None:
+    def _is_there(self, url: str, digest: str) -> bool:
+        if self._proof is Proof.CONTENT:
+            return self._store.holds(url, digest)
+        return self._proof is Proof.RECEIPT or self._store.digest(url) == digest
+
+    def _send_one(self, path: Path) -> str | None:
         url = f"{self._url}/{self._name(path)}"
-        digest = synced_digest(self._run, path)
-        if digest and (trust_receipt or self._store.digest(url) == digest):
-            return digest
+        if digest := synced_digest(self._run, path):
+            if self._is_there(url, digest):
+                return digest
+            self.repaired.append(self._name(path))
         try:
             version = _version(path)
             digest = self._store.put_file(url, path)
+            if _version(path) != version and not only_grows(path):  # It may be half of each version.
+                self._store.delete(url)
+                return None
         except FileNotFoundError:  # A checkpoint that was retired meanwhile.
             return None
         write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})

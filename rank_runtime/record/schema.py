@@ -145,6 +145,7 @@ class Recovery(Section):
     checkpoint_every_steps: PositiveInt | None = None
     checkpoint_every_s: PositiveFloat | None = 900
     keep: PositiveInt = 2
+    on_nan: Annotated[Literal["warn", "stop"], AnyCase] = "warn"
 
 
 class GitSource(Section):
@@ -168,6 +169,7 @@ class Store(Section):
 class Verify(Section):
     ignore: Texts = []
     every_steps: PositiveInt = 100
+    shared_paths: Texts = []
 
 
 class Wandb(Section):

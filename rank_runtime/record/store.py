@@ -1,5 +1,7 @@
 """Objects on S3, each carrying a digest of our own."""
 
+import base64
+import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -7,8 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import xxhash
+
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.files import digest_of, digest_of_file
+from rank_runtime.record.files import digest_of, digest_of_file, only_grows
 from rank_runtime.record.folder import RunFolder
 
 _CREDENTIAL_KEYS = {
@@ -21,6 +25,7 @@ _CREDENTIAL_KEYS = {
 _DIGEST = "xxh3-128"
 _READ_WHOLE_BELOW = 64 << 20
 _RETRY_DELAYS_S = (0.2, 1.0, 2.0)
+_DAMAGED_ON_THE_WAY = ("BadDigest", "XAmzContentSHA256Mismatch")
 RUNS_FOLDER = "job_runs"
 
 
@@ -60,8 +65,24 @@ def _stored_digest(response: dict[str, Any]) -> str:
 
 def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
     """In place of boto3's own retries, which draw their delays from `random` and so would change the training."""
-    may_pass = response is None or response[0].status_code in (408, 429, 500, 502, 503, 504)
+    may_pass = (
+        response is None
+        or response[0].status_code in (408, 429, 500, 502, 503, 504)
+        or response[1].get("Error", {}).get("Code") in _DAMAGED_ON_THE_WAY
+    )
     return _RETRY_DELAYS_S[attempts - 1] if may_pass and attempts <= len(_RETRY_DELAYS_S) else None
+
+
+def _add_checksum(params: dict[str, Any], **_: Any) -> None:
+    """The store then refuses a body that arrives damaged. MD5 is the one checksum that all stores know."""
+    body, digest = params["Body"], hashlib.md5(usedforsecurity=False)
+    if isinstance(body, bytes):
+        digest.update(body)
+    else:
+        while block := body.read(1 << 20):
+            digest.update(block)
+        body.seek(0)
+    params["ContentMD5"] = base64.b64encode(digest.digest()).decode()
 
 
 class Store:
@@ -87,6 +108,8 @@ class Store:
             self.has_credentials = session.get_credentials() is not None
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
         self._client.meta.events.register("needs-retry.s3", _delay_before_retry)
+        for operation in ("PutObject", "UploadPart"):
+            self._client.meta.events.register(f"provide-client-params.s3.{operation}", _add_checksum)
 
     def put_bytes(self, url: str, content: bytes) -> str:
         digest = digest_of(content)
@@ -95,8 +118,8 @@ class Store:
         return digest
 
     def put_file(self, url: str, path: Path) -> str:
-        # Logs and rows grow, and the digest must be of what is sent.
-        if path.stat().st_size < _READ_WHOLE_BELOW or path.suffix in (".log", ".jsonl"):
+        # The digest must be of what is sent.
+        if path.stat().st_size < _READ_WHOLE_BELOW or only_grows(path):
             return self.put_bytes(url, path.read_bytes())
         digest = digest_of_file(path)
         with _translated(url):
@@ -124,6 +147,17 @@ class Store:
                 return _stored_digest(self._client.head_object(**_split(url)))
         except NoSuchObject:
             return None
+
+    def holds(self, url: str, digest: str) -> bool:
+        """Reads the object back, since the digest that was stored with it does not show damage at rest."""
+        try:
+            with _translated(url):
+                response, found = self._client.get_object(**_split(url)), xxhash.xxh3_128()
+                for block in response["Body"].iter_chunks(1 << 20):
+                    found.update(block)
+        except NoSuchObject:
+            return False
+        return found.hexdigest() == _stored_digest(response) == digest
 
     def list(self, folder_url: str) -> dict[str, str]:
         """The ETag of each object below `folder_url`, by relative name."""

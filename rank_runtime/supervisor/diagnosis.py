@@ -11,6 +11,8 @@ from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.logs import tail
 from rank_runtime.record.pulse import Pulse
 
+_FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
+
 
 @dataclass(frozen=True)
 class Exit:
@@ -49,13 +51,13 @@ def is_bystander(exit: Exit, folder: AttemptFolder) -> bool:
 def first_failure(exits: Collection[Exit], folder: AttemptFolder) -> tuple[Ending, Failure]:
     def blame_order(exit: Exit) -> tuple[bool, bool, bool, float]:
         farewell = read_farewell(folder.farewell(exit.rank)) if exit.ending else None
-        only_killed = exit.was_killed and exit.ending not in (Ending.CRASHED, Ending.REFUSED)
+        only_killed = exit.was_killed and exit.ending not in _FAILURES
         # Peers notice a silent death sooner than its slot does, so clocks decide only among equals.
         return only_killed, is_bystander(exit, folder), bool(farewell), (farewell or exit).time
 
     exit = min((exit for exit in exits if not exit.has_succeeded), key=blame_order)
     farewell = read_farewell(folder.farewell(exit.rank))
-    if farewell and farewell.ending in (Ending.CRASHED, Ending.REFUSED):
+    if farewell and farewell.ending in _FAILURES:
         return farewell.ending, Failure(farewell.message, exit.rank, exit.host, exit.step, farewell.traceback)
     if exit.problem:
         return Ending.REFUSED, Failure(f"could not start: {exit.problem}", exit.rank, exit.host)

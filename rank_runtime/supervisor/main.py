@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from rank_runtime.errors import RepriseError
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
@@ -49,4 +50,7 @@ def supervise(run_folder: str, submission: str, *companion_command: str) -> tupl
 
 
 if __name__ == "__main__":
-    supervise(*sys.argv[1:])
+    try:
+        supervise(*sys.argv[1:])
+    except RepriseError as error:
+        sys.exit(str(error))

@@ -1,5 +1,8 @@
 """Closing a claim: by its supervisor, or by whoever finds that supervisor gone."""
 
+from dataclasses import replace
+
+from rank_runtime.record import space
 from rank_runtime.record.binding import current_job, element_script
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure, Outcome
 from rank_runtime.record.ledger import Ledger
@@ -15,6 +18,12 @@ def close_claim(
         ledger.refresh()
     if ledger.was_cancelled_since(ledger.allocation(claim.allocation).generation):
         cause = Cause.CANCEL
+    max_restarts = current_job(ledger, claim.element).recovery.max_restarts
+    max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)
+    # On a full disk a rank cannot even say why it ends, and a restart would end in the same way.
+    if failure and not ledger.run.is_gone and (lack := space.renew_reserve(ledger.run)):
+        ledger.halt_for_space(lack)
+        failure, max_restarts = replace(failure, message=f"{lack}, and it ended: {failure.message}"), 0
     earlier = ledger.outcomes(claim.element)
     resume_point = ledger.run.checkpoints(claim.element).resume_point()
     if script := element_script(ledger, claim.element):
@@ -26,7 +35,7 @@ def close_claim(
         failure,
         made_progress=made_progress,
         earlier=[outcome for outcome in earlier if outcome.generation == ledger.generation],
-        max_restarts=current_job(ledger, claim.element).recovery.max_restarts,
+        max_restarts=max_restarts,
     )
     outcome = Outcome(
         element=claim.element,

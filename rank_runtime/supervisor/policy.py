@@ -8,6 +8,7 @@ from rank_runtime.record.entries import Action, Cause, Ending, Failure, Outcome
 from rank_runtime.slurm.commands import JobStatus
 
 MAX_TRIES_WITHOUT_PROGRESS = 3
+REPEATED = " (twice in a row)"
 
 _CAUSE_OF_STATE = {
     "CANCELLED": Cause.SCANCEL,
@@ -71,7 +72,7 @@ def decide(
         return Decision(Action.FAIL, Failure(_FATAL_CAUSES[cause]))
     if cause in _NOT_THE_RUNS_FAULT:
         return Decision(Action.REQUEUE)
-    if ending is Ending.REFUSED:
+    if ending in (Ending.REFUSED, Ending.NOT_FINITE):
         return Decision(Action.FAIL, failure)
     if ending in _FAULTS and cause is Cause.NONE:
         assert failure is not None
@@ -90,7 +91,7 @@ def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], m
     faults = [outcome for outcome in earlier if outcome.action is Action.RESTART]
     last = faults[-1] if faults else None
     if last and last.failure and last.ending is ending and _is_repeat(last.failure, failure):
-        return Decision(Action.FAIL, replace(failure, message=f"{failure.message} (twice in a row)"))
+        return Decision(Action.FAIL, replace(failure, message=failure.message + REPEATED))
     return Decision(Action.RESTART if len(faults) < max_restarts else Action.FAIL, failure)
 
 

@@ -4,10 +4,12 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
+from rank_runtime.errors import RepriseError
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import (
     Action,
@@ -21,8 +23,10 @@ from rank_runtime.record.entries import (
     Retired,
     Started,
 )
-from rank_runtime.record.folder import REDUCER, element_label
-from rank_runtime.record.ledger import Ledger, PartialLedger, State
+from rank_runtime.record.folder import REDUCER, RunFolderGone, element_label
+from rank_runtime.record.ledger import Ledger, PartialLedger, State, is_superseded, leave_note
+from rank_runtime.record.mirror import Mirror
+from rank_runtime.record.store import Store
 from rank_runtime.supervisor import warmth, working_folder
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.interruption import Interruption
@@ -45,6 +49,8 @@ class Supervisor:
         self._interruption = Interruption(self._is_cancelled, self._shape.slurm.signal_lead_s)
         self._backlog = Backlog(ledger, allocation, self._elements())
         self._slots: Slots | None = None
+        self._mirror: Mirror | None = None
+        self._has_lost_a_claim = False
         self._longest_element_s: float | None = None
 
     def _elements(self) -> Sequence[int]:
@@ -62,7 +68,7 @@ class Supervisor:
         self._close_claims_of_earlier_starts()
         try:
             while not self._work_until_interrupted():
-                if self._is_cancelled() or self._give_up_allocation():
+                if self._is_cancelled() or self._was_taken_for_dead() or self._give_up_allocation():
                     return False
         finally:
             self._close_slots()
@@ -71,6 +77,12 @@ class Supervisor:
 
     def _is_cancelled(self) -> bool:
         return self._ledger.was_cancelled_since(self._allocation.generation)
+
+    def _was_taken_for_dead(self) -> bool:
+        return self._has_lost_a_claim or self._ledger.get(Ended, self._allocation.number) is not None
+
+    def _is_out_of_space(self) -> bool:
+        return bool(self._ledger.halt and self._ledger.halt.is_out_of_space)
 
     def _close_claims_of_earlier_starts(self) -> None:
         for element in self._backlog.running() if self._site.restart else ():
@@ -84,7 +96,7 @@ class Supervisor:
         for element in self._backlog.waiting():
             if self._must_leave():
                 return False
-            if not self._has_time_for_another():
+            if not self._has_time_for_another() or self._is_out_of_space():
                 break
             began = time.monotonic()
             while (action := self._attempt(element)) is Action.RESTART:
@@ -100,8 +112,9 @@ class Supervisor:
         for event in self._slots.events(0) if self._slots else ():
             if event["event"] == "signal":
                 self._interruption.receive(event["number"])
+        has_lost_slots = self._slots and self._slots.are_lost
         return bool(
-            self._interruption.signal or self._is_cancelled() or (self._slots and self._slots.are_lost)
+            self._interruption.signal or self._is_cancelled() or has_lost_slots or self._was_taken_for_dead()
         )
 
     def _has_time_for_another(self) -> bool:
@@ -124,6 +137,14 @@ class Supervisor:
         with suppress(OSError), ledger.run.taken_by(claim.allocation).open("a") as taken:
             print(element, claim.attempt, file=taken)
         ending, failure = self._run_ranks(claim)
+        if ledger.run.is_gone:
+            raise RunFolderGone(ledger.run.root)
+        if is_superseded(ledger.run, *claim.key):
+            _say(
+                f"{element_label(element)}, attempt {claim.attempt}: taken for dead meanwhile, so its ranks stop"
+            )
+            self._has_lost_a_claim = True
+            return Action.STOP
         is_script = element != REDUCER and "script" in ledger.run.config
         cause = cause_of(
             self._site.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
@@ -138,7 +159,17 @@ class Supervisor:
         _say(f"{element_label(element)}, attempt {claim.attempt}: {_summary(outcome)}")
         if outcome.action is Action.FINISH:
             working_folder.keep_only_output(ledger.run, element)
+            self._mark_finished(element)
         return outcome.action
+
+    def _mark_finished(self, element: int) -> None:
+        run = self._ledger.run
+        try:
+            if run.facts.record:
+                self._mirror = self._mirror or Mirror(run, Store(current_job(self._ledger).store.credentials))
+                self._mirror.mark_finished(element)
+        except (RepriseError, OSError) as error:
+            leave_note(run, "store", f"An upload failed. `reprise sync` repairs it. {error}")
 
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
         address = self._site.first_node_address()
@@ -153,7 +184,8 @@ class Supervisor:
             self._slots.order("start", **order)
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
             hang_timeout_s = current_job(self._ledger, claim.element).recovery.hang_timeout_s
-            return Watch(self._slots, folder, self._interruption, hang_timeout_s).until_the_end()
+            is_over = partial(is_superseded, self._ledger.run, *claim.key)
+            return Watch(self._slots, folder, self._interruption, hang_timeout_s, is_over).until_the_end()
 
     def _open_slots(self, first_order: dict[str, Any]) -> Slots:
         shape = self._shape
@@ -187,4 +219,5 @@ def _summary(outcome: Outcome) -> str:
 
 
 def _say(text: str) -> None:
-    print(time.strftime("%F %T"), text, flush=True)
+    with suppress(OSError):  # The log may be on a disk that is full.
+        print(time.strftime("%F %T"), text, flush=True)

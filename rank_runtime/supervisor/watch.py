@@ -20,8 +20,14 @@ _SLOT_ANSWER_S = 60
 
 class Watch:
     def __init__(
-        self, slots: Slots, folder: AttemptFolder, interruption: Interruption, hang_timeout_s: float | None
+        self,
+        slots: Slots,
+        folder: AttemptFolder,
+        interruption: Interruption,
+        hang_timeout_s: float | None,
+        is_superseded: Callable[[], bool],
     ) -> None:
+        self._is_superseded = is_superseded
         self._slots = slots
         self._folder = folder
         self._interruption = interruption
@@ -33,7 +39,17 @@ class Watch:
         self._passed_on: int | None = None
 
     def until_the_end(self) -> tuple[Ending, Failure | None]:
-        self._wait_until(lambda: self._is_doomed() or self._is_stalled() or self._interruption.is_overdue)
+        self._wait_until(
+            lambda: (
+                self._is_doomed()
+                or self._is_stalled()
+                or self._interruption.is_overdue
+                or self._is_superseded()
+            )
+        )
+        if self._is_superseded():
+            self._slots.order("kill")
+            return Ending.LOST, None
         stall = self._inspect() if self._is_stalled() and not self._is_doomed() else None
         if not stall:
             self._wait_until(self._knows_the_culprit, _CULPRIT_WAIT_S)

@@ -1,5 +1,6 @@
 """What a rank records about where it ran."""
 
+import gc
 import os
 import platform
 import re
@@ -10,11 +11,42 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from rank_runtime.record import environment
-from rank_runtime.record.files import stamped
+from rank_runtime.record.files import read_yaml, stamped, write_yaml
+from rank_runtime.record.surroundings import changes_between
 from rank_runtime.supervisor.warmth import is_warm
 from rank_runtime.training.process_group import Placement
+
+
+def record_rank(path: Path, place: Placement, device: torch.device, attempt: int) -> None:
+    """It replaces the description of an earlier attempt, and keeps what has changed since."""
+    facts = describe_rank(place, device, attempt)
+    if attempt and path.exists():
+        earlier = read_yaml(path)
+        changes = list(changes_between(earlier, facts))
+        facts["changed_in_attempt"] = earlier.get("changed_in_attempt", {}) | (
+            {attempt: changes} if changes else {}
+        )
+    write_yaml(path, facts)
+
+
+def has_changed_in(path: Path, attempt: int) -> bool:
+    return attempt in read_yaml(path).get("changed_in_attempt", {})
+
+
+def add_loaders(path: Path) -> None:
+    """Their settings often come from the environment, and decide the order of an IterableDataset's batches."""
+    loaders = [
+        each for each in gc.get_objects() if issubclass(type(each), DataLoader) and hasattr(each, "drop_last")
+    ]
+    settings: dict[str, set[str]] = {}
+    for each in loaders:
+        text = f"num_workers={each.num_workers} batch_size={each.batch_size} drop_last={each.drop_last}"
+        settings.setdefault(type(each.dataset).__name__, set()).add(text)
+    if described := {name: ", ".join(sorted(texts)) for name, texts in settings.items() if name[0] != "_"}:
+        write_yaml(path, read_yaml(path) | {"loaders": described})
 
 
 def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[str, Any]:

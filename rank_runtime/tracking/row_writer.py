@@ -14,7 +14,13 @@ _FLUSH_EVERY_S = 1.0
 
 
 class RowWriter:
-    def __init__(self, path: Path, pass_on: Callable[[list[Row]], None] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        pass_on: Callable[[list[Row]], None] | None = None,
+        before_writing: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._before_writing = before_writing
         self._path = path
         self._pass_on = pass_on
         self._waiting: list[Row | Callable[[], Row]] = []
@@ -25,11 +31,19 @@ class RowWriter:
         self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))  # All that runs again.
         threading.Thread(target=self._keep_flushing, name="reprise-rows", daemon=True).start()
 
-    def loop_begins_at(self, step: int) -> None:
+    def loop_begins_at(self, step: int, num_steps_to_return: int = 0) -> list[Row]:
+        """Drops the rows of the steps that will be done again, and returns those of the first few."""
+        dropped = []
+
         def stays(row: Row) -> bool:
-            return has_own_step(row) or (at := position(row)) is None or at < step
+            if has_own_step(row) or (at := position(row)) is None or at < step:
+                return True
+            if at < step + num_steps_to_return:
+                dropped.append(row)
+            return False
 
         self._rewrite(lambda rows: filter(stays, rows))
+        return dropped
 
     def add(self, row: Row | Callable[[], Row]) -> None:
         """A function is called later, and may wait for a GPU."""
@@ -59,6 +73,7 @@ class RowWriter:
                 self._size = len(kept)
 
     def _append(self) -> None:
+        self._before_writing()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(self._size)  # Over whatever a write that hit a full disk left.

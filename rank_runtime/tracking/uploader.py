@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import leave_note
 from rank_runtime.record.mirror import Mirror
+from rank_runtime.record.settled import QUIET_S
 from rank_runtime.record.store import JobStore, StoreError
 
 _LOOK_EVERY_S = 1
@@ -18,7 +19,13 @@ UPLOAD_THREAD = "reprise-upload"
 
 @contextmanager
 def uploading(
-    run: RunFolder, store: JobStore | None, element: int, rank: int, *, gives_up: Callable[[], bool]
+    run: RunFolder,
+    store: JobStore | None,
+    element: int,
+    rank: int,
+    *,
+    num_nodes: int,
+    gives_up: Callable[[], bool],
 ) -> Iterator[None]:
     """Each rank sends its own facts, and rank 0 all else that its element writes."""
     if store is None or not run.facts.record:
@@ -42,14 +49,14 @@ def uploading(
             point = run.checkpoints(element).resume_point()
             if point != sent_point or time.monotonic() > due:
                 began = time.monotonic()
-                try_to(lambda: mirror.send_element(element))
+                try_to(lambda: mirror.send_element(element, QUIET_S))
                 # Logs and metrics are sent whole, so the longer they take, the more rarely they go.
                 sent_point, due = (
                     point,
                     time.monotonic() + max(_SEND_EVERY_S, 10 * (time.monotonic() - began)),
                 )
         if rank == 0:
-            try_to(lambda: mirror.mark_finished(element, mirror.send_element(element)))
+            try_to(lambda: mirror.send_element(element, QUIET_S if num_nodes > 1 else 0))
 
     thread = threading.Thread(target=keep_sending, name=UPLOAD_THREAD, daemon=True)
     thread.start()

@@ -10,7 +10,7 @@ from typing import Any
 from rank_runtime.record.binding import EXPERIMENT_RUNNER, JOB_LOG_VARIABLE
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.ledger import leave_note, read_note
 from rank_runtime.record.pulse import Pulse
 from rank_runtime.record.rows import Row
 from rank_runtime.record.schema import Job, Wandb
@@ -19,6 +19,7 @@ from rank_runtime.tracking.uploader import UPLOAD_THREAD
 from rank_runtime.tracking.wandb_history import AXIS, History
 
 _USERS_AXIS = "step"
+_WARNINGS = ("nan-loss", "nan-weights", "untracked")
 _NOT_JOB_INFO = ("format_version", "git_diff", "packages", "inputs")
 
 
@@ -179,6 +180,9 @@ class WandbRun:
                 copy = Path(self._run.dir, log.relative_to(self._folder.logs))
                 write_atomically(copy, redact(log.read_text(errors="replace")))
                 self._run.save(copy, base_path=self._run.dir, policy="now", glob=False)
+            notes = (read_note(self._folder, f"{topic}-{self._element}") for topic in _WARNINGS)
+            if warning := " ".join(filter(None, notes)):
+                self._run.summary.update({"warning": warning})
             if is_preempted:
                 self._run.mark_preempting()
             self._finish(exit_code=0 if has_succeeded else 1)

@@ -1,6 +1,7 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from rank_runtime.training import cuda
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.fingerprints.generators import generator_digests
-from rank_runtime.training.fingerprints.tensors import Fingerprint, start_fingerprints
+from rank_runtime.training.fingerprints.tensors import start_fingerprints
+from rank_runtime.training.fingerprints.values import other_values
+from rank_runtime.training.finiteness import Finiteness
+from rank_runtime.training.repeats import MOST_STEPS, Repeats
 from rank_runtime.training.tracing import Tracer
 
 
@@ -27,29 +31,45 @@ class Evidence:
         device: torch.device,
         every_steps: int,
         pass_on_metrics: Callable[[list[Row]], None] | None,
+        ignore: Sequence[str] = (),
+        before_writing: Callable[[], None] = lambda: None,
     ) -> None:
-        self._metrics = RowWriter(run.metrics(element, rank), pass_on_metrics)
-        self._fingerprints = RowWriter(run.fingerprints(element, rank))
+        def see_metrics(rows: list[Row]) -> None:
+            self._repeats.see(rows)
+            if pass_on_metrics:
+                pass_on_metrics(rows)
+
+        self.finiteness = Finiteness(run, element, rank)
+        self._repeats = Repeats(run, element, rank, ignore)
+        self._metrics = RowWriter(run.metrics(element, rank), see_metrics, before_writing)
+        self._fingerprints = RowWriter(run.fingerprints(element, rank), self._repeats.see, before_writing)
+        self._without_own_names = partial(_without_own_names, run)
         self._tracked = tracked
         self._device = device
         self._every_steps = every_steps
-        self._hashes_on_host = run.facts.runtime_version == 1
+        self._is_format_1 = run.facts.runtime_version == 1
         self._trace_from = run.facts.rerun.trace_from if run.facts.rerun else None
         self._tracer: Tracer | None = None
 
-    def loop_begins_at(self, step: int) -> None:
-        self._metrics.loop_begins_at(step)
-        self._fingerprints.loop_begins_at(step)
+    def loop_begins_at(self, step: int, *, has_exact_sums: bool) -> None:
+        for writer in (self._metrics, self._fingerprints):
+            self._repeats.expect(writer.loop_begins_at(step, MOST_STEPS), step, has_exact_sums=has_exact_sums)
 
     def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
         on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
         if not on_gpu:
-            self._metrics.add(place | {"values": values})
+            self._metrics.add(self._metrics_row(place, values))
             return
         values = values | {name: cuda.read_later(values[name]) for name in on_gpu}
         self._metrics.add(
-            lambda: place | {"values": values | {name: storable_number(values[name]()) for name in on_gpu}}
+            lambda: self._metrics_row(
+                place, values | {name: storable_number(values[name]()) for name in on_gpu}
+            )
         )
+
+    def _metrics_row(self, place: Row, values: dict[str, Any]) -> Row:
+        self.finiteness.see_metrics(place["step"], values)
+        return place | {"values": values}
 
     def before_step(self, step: int) -> None:
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
@@ -60,20 +80,32 @@ class Evidence:
         if self._tracer:
             row["trace"] = self._tracer.take()
         if is_last or _wants_tensors(step + 1, self._every_steps):
-            tensors = self._start_fingerprints()
-            self._fingerprints.add(lambda: row | {"tensors": tensors()})
+            fingerprints = self._start_fingerprints(with_gradients=is_last)
+            self._fingerprints.add(lambda: row | fingerprints())
         else:
             self._fingerprints.add(row)
 
     def add_final_tensors(self) -> None:
         """Code after the loop may have changed them."""
-        if tensors := self._start_fingerprints()():
-            self._fingerprints.add({"step": None, "tensors": tensors})
+        if any((fingerprints := self._start_fingerprints(with_gradients=False)()).values()):
+            self._fingerprints.add({"step": None, **fingerprints})
 
-    def _start_fingerprints(self) -> Callable[[], dict[str, Fingerprint]]:
-        found = leaves(self._tracked.object_states())
-        tensors = {path: leaf for path, leaf in found.items() if isinstance(leaf, torch.Tensor)}
-        return start_fingerprints(tensors, on_host=self._hashes_on_host)
+    def _start_fingerprints(self, *, with_gradients: bool) -> Callable[[], Row]:
+        """`tensors` are those of the tracked objects, and `state` is all else that a checkpoint would hold."""
+        objects = self._tracked.object_states()
+        tensors = start_fingerprints(_tensors_in(objects), on_host=self._is_format_1)
+        if self._is_format_1:
+            return lambda: {"tensors": tensors()}
+        rest: dict[str, Any] = {"rt.state": self._tracked.values()}
+        values = {
+            path: value
+            for name, tree in (objects | rest).items()
+            for path, value in other_values(tree, name, self._without_own_names)
+        }
+        if with_gradients:  # Those of earlier steps show in the weights.
+            rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
+        other_tensors = start_fingerprints(_tensors_in(rest))
+        return lambda: {"tensors": tensors(), "state": values | other_tensors()}
 
     def flush(self) -> None:
         self._metrics.flush()
@@ -82,6 +114,17 @@ class Evidence:
     def close(self) -> None:
         self._metrics.close()
         self._fingerprints.close()
+
+
+def _tensors_in(tree: Any) -> dict[str, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, torch.Tensor)}
+
+
+def _without_own_names(run: RunFolder, text: str) -> str:
+    """A digest cannot be rid of the run's folder afterwards."""
+    for place, own in run.facts.rerun.own_places.items() if run.facts.rerun else ():
+        text = text.replace(own, place)
+    return text.replace(str(run.root), "<run folder>")
 
 
 def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:

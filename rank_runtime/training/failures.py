@@ -19,10 +19,16 @@ _PEER_IS_GONE = re.compile(
 _MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|/contextlib\.py$")
 
 
+class NotFinite(BaseException):
+    """Not an Exception, so that the user's `except Exception` lets it through."""
+
+
 def farewell_for(error: BaseException, run: RunFolder) -> Farewell:
     now = time.time()
     if isinstance(error, BadInput):
         return Farewell(Ending.REFUSED, now, str(error))
+    if isinstance(error, NotFinite):
+        return Farewell(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")
     first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
     message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _hint(error, run)
     lost_a_peer = isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))

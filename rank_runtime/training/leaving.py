@@ -13,6 +13,8 @@ from importlib.machinery import ExtensionFileLoader
 from types import GeneratorType
 from typing import NoReturn
 
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import is_superseded
 from rank_runtime.supervisor.warmth import is_warm
 
 _TIME_TO_TIDY_S = 5
@@ -59,6 +61,12 @@ def leave_now(*, has_succeeded: bool) -> NoReturn:
     tidying.start()
     tidying.join(_TIME_TO_TIDY_S)
     os._exit(not has_succeeded)
+
+
+def leave_if_superseded(run: RunFolder, element: int, attempt: int) -> None:
+    """Before a write. A rank that was frozen may wake sooner than its supervisor, and beside a newer attempt."""
+    if is_superseded(run, element, attempt):
+        os._exit(1)
 
 
 def leave_early_if_harmless(preloaded: Collection[str]) -> None:

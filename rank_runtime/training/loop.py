@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rank_runtime.errors import BadInput
 from rank_runtime.tracking import model_spans, telemetry
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.checkpoints.keeper import Checkpoints
@@ -69,14 +70,15 @@ class Loop:
         if self._checkpoints and (saved := self._checkpoints.restore()):
             self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
         self._first_step = self.step
-        if rank.evidence:
-            rank.evidence.loop_begins_at(self.step)
+        rank.loop_begins_at(self.step)
         pulse = rank.heart.pulse
         pulse.num_steps, pulse.first_step, pulse.loop_began_at = num_steps, self.step, time.time()
         rank.heart.write()
         self._saved_at_time = time.monotonic()
         self._plan_to_prepare(num_steps)
-        self._meetings = Meetings(Exchange.on_new_group(), self._wants_to_meet, self.step, rank.heart)
+        self._meetings = Meetings(
+            Exchange.on_new_group(), self._wants_to_meet, self.step, rank.heart, self._when_overtaken
+        )
         try:
             with telemetry.span("training_loop"), model_spans.timing(rank.tracked.objects()):
                 yield
@@ -86,6 +88,11 @@ class Loop:
             meetings, self._meetings = self._meetings, None
             meetings.close()
             rank.heart.beat(is_watched=False)
+
+    def _when_overtaken(self, step: int, is_waited_for: bool) -> None:
+        """Ranks that share neither collectives nor checkpoints may well have loops of different lengths."""
+        if is_waited_for or self._checkpoints:
+            self._rank.abort(_uneven(self._rank.context.rank, step, "another rank"))
 
     def _plan_to_prepare(self, num_steps: int | None) -> None:
         """Buffers are made a quarter of the way to the first periodic checkpoint.
@@ -115,20 +122,28 @@ class Loop:
         self._rank.heart.beat_at_step(self.step)
         is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
+        is_killed = self._rank.is_killed_after(self.step - 1) and self.step > self._first_step
         is_planned = (
-            is_periodic or is_last or self.step == self._leave_at or self.step >= self._prepare_at_step
+            is_periodic
+            or is_killed
+            or is_last
+            or self.step == self._leave_at
+            or self.step >= self._prepare_at_step
         )
-        meets = self._meetings.is_due(self.step) or is_planned
+        meets = self._meetings.is_due(self.step, is_last=is_last) or is_planned
         wants_save, wants_prepare, is_signalled = self._meet(is_last=is_last) if meets else (False,) * 3
         has_ended = is_last or self.step == self._leave_at
         if evidence := self._rank.evidence:
             if self.step > self._first_step:
                 evidence.after_step(self.step - 1, is_last=has_ended)
             evidence.before_step(self.step)
-        if has_ended or is_periodic or wants_save:
-            self._save(waits=has_ended or is_signalled)
+        self._rank.stop_if_not_finite()
+        if has_ended or is_periodic or wants_save or is_killed:
+            self._save(waits=has_ended or is_signalled or is_killed, is_last=has_ended)
         elif wants_prepare:
             self._prepare()
+        if is_killed and not has_ended:
+            self._rank.die_once()
         if is_signalled and not has_ended:
             telemetry.event("interruption", step=self.step)
             raise Interrupted
@@ -142,10 +157,7 @@ class Loop:
         )
         stops, saves, prepares, signalled, lasts = zip(*votes, strict=True)
         if any(lasts) and not all(lasts):
-            raise RuntimeError(
-                f"rank {lasts.index(True)} has no step {self.step}, but rank {lasts.index(False)} has. "
-                "Every rank needs the same number of steps or batches."
-            )
+            raise _uneven(lasts.index(True), self.step, f"rank {lasts.index(False)}")
         self._settle_stop(stops)
         return any(saves), any(prepares), any(signalled)
 
@@ -162,17 +174,26 @@ class Loop:
         self._checkpoints.prepare()
         self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
 
-    def _save(self, *, waits: bool) -> None:
+    def _save(self, *, waits: bool, is_last: bool) -> None:
         if self.step > self._first_step:  # Where the loop begins, there is nothing new to save.
             self._prepare_at_step = self._prepare_at_time = math.inf
         # Or the ranks would book the next save while this one is being copied.
         began, self._saved_at_time = time.monotonic(), math.inf
         if self._checkpoints:
             self._checkpoints.save(
-                {"step": self.step, "position": self._position, "leave_at": self._leave_at}, waits=waits
+                {"step": self.step, "position": self._position, "leave_at": self._leave_at},
+                waits=waits,
+                is_last=is_last,
             )
             self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
+
+
+def _uneven(rank: int, step: int, other: str) -> BadInput:
+    return BadInput(
+        f"The ranks have different numbers of batches: rank {rank} has no step {step}, but {other} has. "
+        "Every rank needs the same number of steps or batches."
+    )
 
 
 def _load_next(epochs: Epochs[Any]) -> bool:

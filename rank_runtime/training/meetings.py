@@ -15,8 +15,17 @@ _ASK_EVERY_S = 0.25
 
 class Meetings:
     def __init__(
-        self, exchange: Exchange, wants_one: Callable[[], bool], first_boundary: int, heart: Heart
+        self,
+        exchange: Exchange,
+        wants_one: Callable[[], bool],
+        first_boundary: int,
+        heart: Heart,
+        on_overtaken: Callable[[int, bool], None],
     ) -> None:
+        """`on_overtaken` hears that another rank has the step at which this one ends, and whether that rank waits."""
+        self._on_overtaken = on_overtaken
+        self._num_steps_known = first_boundary
+        self._ends_at: int | None = None
         self._heart = heart
         self._exchange = exchange
         self._wants_one = wants_one
@@ -32,12 +41,16 @@ class Meetings:
         if exchange.world_size > 1:
             self._thread.start()
 
-    def is_due(self, boundary: int) -> bool:
+    def is_due(self, boundary: int, *, is_last: bool) -> bool:
         """Call at every boundary, in order. All ranks get the same answer."""
         with self._lock:
             while self._is_deciding:
                 self._changed.wait()
             self._next_boundary = boundary + 1
+            if is_last:
+                self._ends_at = boundary
+            else:
+                self._num_steps_known = boundary + 1
             if boundary in self._agreed:
                 self._agreed.remove(boundary)
                 return True
@@ -63,10 +76,12 @@ class Meetings:
                 is_leaving = self._is_leaving.wait(_ASK_EVERY_S)
                 # The ranks ask at the same moments, which also shows whom the others are waiting for.
                 mine = self._heart.num_collectives()
-                wanted, anyone_leaves, furthest = self._exchange.largest(
-                    self._is_requested or self._wants_one(), is_leaving, mine
+                wanted, anyone_leaves, furthest, most_steps = self._exchange.largest(
+                    self._is_requested or self._wants_one(), is_leaving, mine, self._num_steps_known
                 )
                 self._heart.note_lead(mine, furthest)
+                if self._ends_at is not None and most_steps > self._ends_at:
+                    self._on_overtaken(self._ends_at, furthest > self._heart.num_collectives())
                 if anyone_leaves:
                     return
                 if wanted:

@@ -2,20 +2,28 @@
 
 import atexit
 import os
+import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 
+from rank_runtime.errors import BadInput
+from rank_runtime.record.entries import Ending
+from rank_runtime.record.farewell import Farewell
 from rank_runtime.record.files import FORMAT_VERSION
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import leave_note, read_note
 from rank_runtime.record.schema import Job
+from rank_runtime.tracking import cluster_env
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.wandb_run import WandbRun
@@ -25,7 +33,9 @@ from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.context import Context
 from rank_runtime.training.evidence import Evidence
 from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.failures import NotFinite
 from rank_runtime.training.interruption import Interruption
+from rank_runtime.training.leaving import leave_if_superseded, leave_now
 from rank_runtime.training.loop import Loop
 from rank_runtime.training.randomness import derive_seed
 
@@ -54,6 +64,7 @@ class Rank:
     ) -> None:
         self.context = context
         self.recovery = job.recovery
+        self._is_deterministic = job.deterministic
         self.heart = heart
         self.interruption = interruption
         self.tracked = Tracked(context.device)
@@ -75,6 +86,8 @@ class Rank:
                 device=context.device,
                 every_steps=job.verify.every_steps,
                 pass_on_metrics=tracker.add if tracker else None,
+                ignore=job.verify.ignore,
+                before_writing=partial(leave_if_superseded, home.run, home.element, home.attempt),
             )
         Rank.current = self
 
@@ -98,8 +111,21 @@ class Rank:
                 exchange=Exchange.on_new_group(),
                 keep=self.recovery.keep,
                 flush_rows=self.flush_evidence,
+                finiteness=self.evidence.finiteness if self.evidence else None,
             )
         return self._checkpoints
+
+    def loop_begins_at(self, step: int) -> None:
+        if not self._home or not self.evidence:
+            return
+        path = self._home.run.cluster_env(self._home.element, self.context.rank)
+        if self.context.rank == 0:
+            cluster_env.add_loaders(path)
+        # Other hardware or another version, on any rank, may sum in another order.
+        attempt = self._home.attempt
+        has_moved = attempt > 0 and self.exchange.largest(cluster_env.has_changed_in(path, attempt))[0]
+        may_vary = has_moved or (self.context.device.type == "cuda" and not self._is_deterministic)
+        self.evidence.loop_begins_at(step, has_exact_sums=not may_vary)
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
         place: dict[str, int | None] = {"step": None if step is None else int(step)}
@@ -112,6 +138,45 @@ class Rank:
         checked = {str(name): checked_metric(name, value) for name, value in values.items()}
         if self.evidence:
             self.evidence.add_metrics(place, checked)
+            self.stop_if_not_finite()
+        if self.rerun and "attempt" in place and not self.loop and self._has_passed_its_kill(int(step or 0)):
+            self.die_once()
+
+    def stop_if_not_finite(self) -> None:
+        if self.evidence and self.evidence.finiteness.problem and self.recovery.on_nan == "stop":
+            self.evidence.flush()
+            raise NotFinite(self.evidence.finiteness.problem)
+
+    def is_killed_after(self, step: int) -> bool:
+        return self.rerun is not None and self.rerun.interrupt_at == step
+
+    def _has_passed_its_kill(self, step: int) -> bool:
+        """Code that owns its loop need not log at every step."""
+        return (
+            self.rerun is not None and self.rerun.interrupt_at is not None and step >= self.rerun.interrupt_at
+        )
+
+    def die_once(self) -> None:
+        """For `rerun --interrupt-at`."""
+        assert self._home is not None and self.rerun is not None
+        run, element = self._home.run, self._home.element
+        if self.context.rank == 0 and not read_note(run, topic := f"interrupted-{element}"):
+            self.flush_evidence()
+            text = f"killed after step {self.rerun.interrupt_at}, as --interrupt-at asks"
+            leave_note(run, topic, f"{element_label(element)} is {text}.", is_warning=False)
+            self._say_farewell(Ending.CRASHED, text)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def abort(self, error: BadInput) -> NoReturn:
+        """From any thread, for when the main one waits in a collective that will never end."""
+        print(error, file=sys.stderr, flush=True)
+        self._say_farewell(Ending.REFUSED, str(error))
+        leave_now(has_succeeded=False)
+
+    def _say_farewell(self, ending: Ending, message: str) -> None:
+        if home := self._home:
+            path = home.run.attempt(home.element, home.attempt).farewell(self.context.rank)
+            Farewell(ending, time.time(), message).write(path)
 
     def flush_evidence(self) -> None:
         if self.evidence:
@@ -122,11 +187,15 @@ class Rank:
         assert self.evidence is not None
         if self._checkpoints:
             self._checkpoints.wait()
+            # Only now, so that the code after the loop has had its chance to save the model elsewhere.
+            if problem := self._checkpoints.problem_of_last:
+                raise OSError(problem)
         self.heart.beat(is_watched=False)
         has_its_group = dist.is_initialized() and dist.group.WORLD is self._world
         if has_its_group:  # FSDP's state_dict() needs it.
             self.evidence.add_final_tensors()
         self.evidence.close()
+        self.stop_if_not_finite()
         if has_its_group:
             self.exchange.largest(0)  # Rank 0 holds the rendezvous, and uploads what the others wrote.
 

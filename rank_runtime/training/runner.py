@@ -15,6 +15,7 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import EXPERIMENT_RUNNER
 from rank_runtime.record.files import stamped, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder
+from rank_runtime.record.ledger import leave_note
 from rank_runtime.training.experiment import ExperimentRunner
 from rank_runtime.training.interruption import Interrupted
 from rank_runtime.training.rank import Home, Rank
@@ -36,6 +37,12 @@ def call_runner(rank: Rank, home: Home) -> None:
         saved = checkpoints.saved_preemption()
         first = None if home.element == REDUCER else config.job.runner_state_path
         runner.load_state(str(saved) if saved else first)
+    elif config.job.runner_state_path and home.element != REDUCER and rank.context.rank == 0:
+        text = (
+            f"job.runner_state_path is given to load_state(), which {config[key]._target_} lacks, so Reprise loads "
+            "nothing from it and training starts at step 0. To fork a run from its checkpoint, add that method."
+        )
+        leave_note(home.run, "runner-state-path", text)
     # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
         rank.interruption.unwind_on(lambda: _signals_that_unwind(rank, runner))

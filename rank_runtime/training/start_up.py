@@ -13,12 +13,12 @@ import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
 from rank_runtime.record.binding import RESUMES_VARIABLE, job_of, script_of
-from rank_runtime.record.files import digest_of, from_yaml, write_yaml
+from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.splits import for_rank
 from rank_runtime.record.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
-from rank_runtime.tracking.cluster_env import describe_rank
+from rank_runtime.tracking.cluster_env import record_rank
 from rank_runtime.tracking.heart import Heart
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, stand_in
@@ -77,18 +77,22 @@ class Life:
 
     def _live(self) -> None:
         home, rank = self._home, self._place.rank
+        shape = self._job.shape(for_reducer=self._is_reducer)
         process_group.point_gloo_at_the_peers()
         work = (
             self._prepare_script()
             if "script" in self._config and not self._is_reducer
             else self._prepare_runner()
         )
-        write_yaml(
-            home.run.cluster_env(home.element, rank), describe_rank(self._place, self._device, home.attempt)
-        )
+        record_rank(home.run.cluster_env(home.element, rank), self._place, self._device, home.attempt)
         with (
             uploading(
-                home.run, self._store, home.element, rank, gives_up=lambda: bool(self._interruption.signal)
+                home.run,
+                self._store,
+                home.element,
+                rank,
+                num_nodes=shape.num_nodes,
+                gives_up=lambda: bool(self._interruption.signal),
             ),
             self._tracking(),
         ):

@@ -38,3 +38,11 @@ def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
         if process := local_process(run.supervisor_presence(number)):
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGTERM)
+
+
+def stop_all_jobs(run: RunFolder) -> None:
+    """For a run whose ledger is lost. A supervisor notices that by itself, but a job in the queue cannot."""
+    if run.facts.has_jobs:
+        with suppress(commands.SlurmError):
+            ours = (job for job in commands.jobs_of(run.facts.user) if f".{run.job_label}." in job.name)
+            commands.cancel(job.job_id for job in ours if not job.is_final)

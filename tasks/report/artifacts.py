@@ -18,6 +18,7 @@ from tasks.report.timing import describe_time
 from tasks.report.values import curve_of, describe_metrics, label_of, main_metric
 
 _MOST_ROWS = 500
+_MOST_WARNINGS = 20
 
 
 @contextmanager
@@ -78,6 +79,7 @@ def _plot_curves(run: RunFolder) -> None:
 def announce_run(run: RunFolder) -> None:
     summary = summarize(Ledger(run))
     places = f"Folder: {run.root}\nRecord: {run.facts.record or 'local only'}"
+    places += "".join(f"\nWarning: {text}" for text in summary["warnings"][:_MOST_WARNINGS])
     report = f"{_table(summary)}\n\n{describe_time(summary['time'])}\n\n{as_block(places)}"
     create_markdown_artifact(
         report, key="reprise-elements", description="The elements, and where the time went."

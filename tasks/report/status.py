@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record import mirror
-from rank_runtime.record.entries import Ending, Failure, Note
+from rank_runtime.record import mirror, space
+from rank_runtime.record.entries import Action, Cause, Ending, Failure, Note, Outcome
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
@@ -16,6 +16,7 @@ from rank_runtime.record.presence import is_present
 from rank_runtime.record.pulse import Pulse, read_pulse
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 from tasks.launchers.jobs import job_statuses
+from tasks.report.hints import next_step
 from tasks.report.timing import time_summary
 from tasks.report.values import label_of, latest_metrics
 
@@ -60,17 +61,36 @@ def _wandb_address(run: RunFolder) -> str | None:
     return None
 
 
+def _fault_of(outcome: Outcome) -> str | None:
+    if outcome.action is Action.REQUEUE and not outcome.failure:
+        cause = "a signal" if outcome.cause is Cause.NONE else outcome.cause
+        return f"attempt {outcome.attempt} was interrupted: {cause}"
+    return outcome.failure.headline if outcome.failure else None
+
+
+def _restarts(ledger: Ledger, element: int) -> list[dict[str, int | None]]:
+    """Each later attempt, with the step at which its loop began. Code that owns its loop has none."""
+    attempts = range(1, ledger.num_attempts(element))
+    pulses = {attempt: read_pulse(ledger.run.attempt(element, attempt).pulse(0)) for attempt in attempts}
+    return [
+        {"attempt": attempt, "step": pulse.first_step if pulse.loop_began_at else None}
+        for attempt, pulse in pulses.items()
+        if pulse and pulse.work_began_at
+    ]
+
+
 def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
     claim, pulse = ledger.last_claim(element), latest_pulse(ledger, element)
     failure = failure_of(ledger, element)
-    faults = [each for each in ledger.outcomes(element) if each.failure and each.failure is not failure]
+    survived = ledger.outcomes(element)[: -1 if failure else None]
     return {
         "index": None if element == REDUCER else element,
         "label": label_of(ledger.run, element),
         "state": str(ledger.state(element)),
         "attempts": ledger.num_attempts(element),
         "error": failure and asdict(failure),
-        "survived": [each.failure.headline for each in faults if each.failure],
+        "survived": list(filter(None, map(_fault_of, survived))),
+        "restarts": _restarts(ledger, element),
         "step": pulse.step,
         "num_steps": pulse.num_steps,
         "metrics": latest_metrics(ledger.run, element) if claim else {},
@@ -81,7 +101,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
 def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
     """From the folder alone."""
     run, state = ledger.run, ledger.run_state()
-    return {
+    summary = {
         "run_id": run.facts.run_id,
         "run_dir": str(run.root),
         "job_path": run.facts.job_path,
@@ -97,10 +117,20 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
         "wandb": _wandb_address(run),
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
     }
+    return _with_true_states(summary)
+
+
+def _with_true_states(summary: dict[str, Any]) -> dict[str, Any]:
+    """Nothing of a failed run is still to come."""
+    for row in filter(None, [*summary["elements"], summary["reducer"]]):
+        if summary["state"] == State.FAILED and not State(row["state"]).is_final:
+            row["state"] = str(State.FAILED if row["attempts"] else State.CANCELLED)
+    return summary
 
 
 def has_live_flow(run: RunFolder) -> bool:
-    return any(map(is_present, run.flow_presences()))
+    # A flow that has started trades one file for another, which can happen between a listing and the reading.
+    return any(is_present(path) for _ in range(2) for path in run.flow_presences())
 
 
 def status(run: RunFolder) -> dict[str, Any]:
@@ -124,9 +154,15 @@ def status(run: RunFolder) -> dict[str, Any]:
             row["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
     is_over, has_flow = ledger.run_state().is_final, has_live_flow(run)
     needs_resume = not is_over and not has_flow and jobs == {}
-    if needs_resume:
+    is_queued = not is_over and jobs and all(job.state == "PENDING" for job in jobs.values())
+    if needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
+        reason = ledger.halt.reason if ledger.halt else space.describe_lack(run)
+        summary |= {"state": str(State.FAILED), "reason": reason}
+    elif needs_resume or is_queued:
         summary["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
-    return summary | {
+    is_stuck = needs_resume or summary["state"] in (State.FAILED, State.CANCELLED)
+    return _with_true_states(summary) | {
+        "hint": next_step(ledger, summary["reason"]) if is_stuck else None,
         "jobs": [
             {"job_id": job.job_id, "state": job.state, "reason": job.reason} for job in (jobs or {}).values()
         ],

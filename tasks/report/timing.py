@@ -22,6 +22,7 @@ _FEWEST_LOOKS = 8
 def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict[str, Any]:
     """`gone` are allocations that have ended without the ledger knowing."""
     spent: Counter[str] = Counter()
+    knows_losses = True
     for element in ledger.run.elements:
         claims = list(
             filter(None, (ledger.get(Claim, element, n) for n in range(ledger.num_attempts(element))))
@@ -34,13 +35,17 @@ def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict
             pulse = pulses[number]
             last_sign = pulse.step_began_at or pulse.work_began_at or claim.time
             end = last_sign if is_lost else outcome.time if outcome else now
+            # Code that owns its loop does not show how much it has done since its last save.
+            if outcome and outcome.action is not Action.FINISH and outcome.made_progress:
+                knows_losses &= bool(pulse.loop_began_at or not pulse.work_began_at)
             later_starts = (each.first_step for each in pulses[number + 1 :] if each.loop_began_at)
             spent.update(_attempt(outcome, claim, pulse, next(later_starts, None), end))
     allocated_s = spent.total()
     return {
         **{key: round(spent[key], 3) for key in PHASES},
         "queue_s": round(_queue_s(ledger, now, gone), 3),
-        "goodput": round(spent["training_s"] / allocated_s, 4) if allocated_s else None,
+        "lost_s": round(spent["lost_s"], 3) if knows_losses else None,
+        "goodput": round(spent["training_s"] / allocated_s, 4) if allocated_s and knows_losses else None,
         "slowest_rank": _slowest_rank(ledger),
     }
 
@@ -111,7 +116,9 @@ def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
     return {"element": element, "rank": rank, "behind": round(share, 3)}
 
 
-def _duration(seconds: float) -> str:
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "not known"
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

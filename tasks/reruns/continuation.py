@@ -6,8 +6,8 @@ from pathlib import Path
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
-from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, leave_note
 from tasks.config.overrides import parse_override
 from tasks.reruns.origin import Origin, find_inputs, seal_offspring
 from tasks.reruns.records import Record
@@ -45,16 +45,31 @@ def create_continuation(origin: Origin) -> RunFolder:
     return run
 
 
+def _tell_of_damage(record: Record, run: RunFolder, element: int) -> bool:
+    """Returns whether the element's newest checkpoint was lost."""
+    folder, newest = record.folder.checkpoints(element), max(run.checkpoints(element).steps(), default=0)
+    damaged = {
+        path: damage for path, damage in record.damaged_checkpoints.items() if path.parent == folder.root
+    }
+    for path, damage in damaged.items():
+        text = (
+            f"{element_label(element)} goes on from step {newest}. A checkpoint on S3 is damaged: {damage}."
+        )
+        leave_note(run, f"damaged-{element}-{path.name}", text)
+    return any(path > folder.at(newest) for path in damaged)
+
+
 def _carry_over_elements(record: Record, run: RunFolder) -> None:
     ledger = Ledger(run)
     for row in filter(None, [*record.summary["elements"], record.summary["reducer"]]):
         element = REDUCER if row["index"] is None else row["index"]
+        has_lost_steps = _tell_of_damage(record, run, element)
+        has_succeeded = row["state"] == "succeeded" and not has_lost_steps
         if (outputs := record.folder.work(element)).is_dir():
-            if row["state"] != "succeeded":
+            if not has_succeeded:
                 shutil.copytree(run.code, run.work(element), symlinks=True)
             shutil.copytree(outputs, run.work(element), dirs_exist_ok=True)
         # The count of attempts goes on, since rows and saved states carry an attempt's number.
-        has_succeeded = row["state"] == "succeeded"
         num_attempts = max(row["attempts"], has_succeeded)
         for attempt in range(num_attempts):
             is_final = has_succeeded and attempt == num_attempts - 1

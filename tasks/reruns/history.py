@@ -4,10 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.errors import BadInput
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.history import HistoryEntry, entry_of, read_history
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import Store
+from tasks.report.status import status
 from tasks.reruns.origin import Unverifiable
 from tasks.reruns.records import StoredRecord, is_address
 from tasks.runs import known_runs, runs_in
@@ -17,7 +19,13 @@ def local_history(job_path: str | None) -> list[HistoryEntry]:
     """Of every run in ./runs or launched by this user. A part of a job's path selects all jobs below it."""
     wanted = (job_path or "").strip("/").split("/") if job_path else []
     runs = (run for run in known_runs(Path("runs")) if run.facts.job_path.split("/")[: len(wanted)] == wanted)
-    return [entry_of(Ledger(run)) for run in runs if not (run.facts.rerun and run.facts.rerun.replay)]
+    return [_current_entry(run) for run in runs if not (run.facts.rerun and run.facts.rerun.replay)]
+
+
+def _current_entry(run: RunFolder) -> HistoryEntry:
+    """The ledger alone would say `running` of a run whose jobs have all gone."""
+    entry = entry_of(Ledger(run))
+    return entry if State(entry["state"]).is_final else entry | {"state": status(run)["state"]}
 
 
 def history_of(job: Job) -> list[HistoryEntry]:

@@ -1,11 +1,13 @@
 """Opening a run's record: in its folder, or fetched from S3 and checked."""
 
 import json
+import re
+import shutil
 import tarfile
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +24,7 @@ from tasks.report.status import summarize
 from tasks.runs import find_run
 
 _SUMMARY = "summary.json"
+_CHECKPOINT = re.compile(r"checkpoints/[^/]+/step-\d+(?=/)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Record:
     """The files of a run, laid out as a run folder whether or not it ran here."""
 
     folder: RunFolder
+    damaged_checkpoints: dict[Path, str] = field(default_factory=dict)
+    """Those that were left out of a fetched record, each with its damage."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -127,10 +132,21 @@ class StoredRecord:
         folder, expected = RunFolder(into), self._expected_digests()
         # Beside the manifest's files there may be objects that the user's code put here.
         names = sorted(filter(wanted, expected if self._manifest else expected.keys() | self.names))
+        damaged: dict[Path, str] = {}
+
+        def fetch_one(name: str) -> None:
+            if not (problem := self._fetch_one(folder, name, expected.get(name))):
+                return
+            if not (checkpoint := _CHECKPOINT.match(name)):
+                raise _damaged(self.address, name, problem)
+            damaged[into / checkpoint[0]] = f"{name} {problem}"
+
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: self._fetch_one(folder, name, expected.get(name)), names))
+            list(pool.map(fetch_one, names))
+        for checkpoint in damaged:
+            shutil.rmtree(checkpoint, ignore_errors=True)
         write_json(into / _SUMMARY, self.summary())
-        return Record(folder)
+        return Record(folder, damaged)
 
     def _expected_digests(self) -> dict[str, str]:
         if self._manifest:
@@ -140,20 +156,19 @@ class StoredRecord:
             name: digest for marker in markers for name, digest in marker["digests"].items()
         }
 
-    def _fetch_one(self, folder: RunFolder, name: str, expected: str | None) -> None:
+    def _fetch_one(self, folder: RunFolder, name: str, expected: str | None) -> str | None:
+        """Returns what is wrong with the object."""
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise _damaged(self.address, name, "would land outside the run's folder")
         url, path = f"{self.address}/{name}", contents.path_in_folder(folder, name)
         if name.endswith("/"):
-            return
+            return None
         try:
             stored = self._store.get_file(url, path)
         except NoSuchObject:
-            if expected is None:
-                return  # The run is going on, and has retired a checkpoint since the listing.
-            raise _damaged(self.address, name, "is missing") from None
-        if digest_of_file(path) != (expected or stored):
-            raise _damaged(self.address, name, "differs from its digest")
+            # Without a digest, the run is going on, and has retired a checkpoint since the listing.
+            return "is missing" if expected else None
+        return None if digest_of_file(path) == (expected or stored) else "differs from its digest"
 
     def _read_json(self, name: str) -> dict[str, Any]:
         url = f"{self.address}/{name}"

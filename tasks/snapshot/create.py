@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record import dump, environment
+from rank_runtime.record import dump, environment, space
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
@@ -113,6 +113,7 @@ def seal_run(
         "packages": environment.packages(),
         "inputs": {name: describe_input(path) for name, path in inputs.items()},
     }
+    space.require_space(run)
     write_yaml(run.config_file, configs.first)
     if configs.changes is not None:
         write_sweep(run.sweep_file, configs.changes)

@@ -7,6 +7,7 @@ stored once, and whatever a rank has of its own is still exact.
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 import torch
 import xxhash
 
+from rank_runtime.errors import BadInput
 from rank_runtime.record.files import digest_of_file, files_under, read_json, stamped, unstamped, write_json
 from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.training.checkpoints import sharded
@@ -85,8 +87,16 @@ class _Output:
         return len(data)
 
 
-def write_manifest(folder: Path, step: int, digests: list[dict[str, str]]) -> None:
-    write_json(folder / CheckpointFolder.MANIFEST, stamped({"step": step, "digests_by_rank": digests}))
+def write_manifest(folder: Path, step: int, digests: list[dict[str, str]], *, is_finite: bool) -> None:
+    manifest = {"step": step, "is_finite": is_finite, "digests_by_rank": digests}
+    write_json(folder / CheckpointFolder.MANIFEST, stamped(manifest))
+
+
+def is_finite(folder: Path) -> bool:
+    """Whether it was saved with no NaN in the weights, and while the loss was finite."""
+    with suppress(OSError, ValueError, AttributeError):
+        return bool(read_json(folder / CheckpointFolder.MANIFEST).get("is_finite", True))
+    return False
 
 
 def find_damage(folder: Path, exchange: Exchange) -> str | None:
@@ -97,8 +107,9 @@ def find_damage(folder: Path, exchange: Exchange) -> str | None:
     except (FileNotFoundError, ValueError, KeyError, AttributeError):
         return f"{manifest.name} cannot be read"
     if len(digests) != exchange.world_size:
-        raise RuntimeError(
-            f"{folder} was saved by {len(digests)} ranks, and there are {exchange.world_size} now"
+        raise BadInput(
+            f"{folder} was saved by {len(digests)} ranks, and there are {exchange.world_size} now. "
+            "A checkpoint loads only on as many ranks as have saved it."
         )
     present = {str(path.relative_to(folder)) for path in files_under(folder)}
     for name, digest in digests[exchange.rank].items():

@@ -11,11 +11,14 @@ from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
 from rank_runtime.training.checkpoints.buffers import HostBuffers
 from rank_runtime.training.checkpoints.memory import find_shortage
+from rank_runtime.training.checkpoints.overrides import refusing_to_undo
 from rank_runtime.training.checkpoints.replicas import without_replicas
 from rank_runtime.training.checkpoints.staging import Part, Snapshot
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.finiteness import Finiteness, look_for_nan
+from rank_runtime.training.leaving import leave_if_superseded
 
 
 class Checkpoints:
@@ -29,7 +32,11 @@ class Checkpoints:
         exchange: Exchange,
         keep: int,
         flush_rows: Callable[[], None],
+        finiteness: Finiteness | None = None,
     ) -> None:
+        self.problem_of_last: str | None = None
+        """Why the checkpoint at the end of the loop is missing."""
+        self._finiteness = finiteness or Finiteness(run, element, exchange.rank)
         self._run, self._element, self._attempt = run, element, attempt
         self._folder = run.checkpoints(element)
         self._tracked = tracked
@@ -57,7 +64,9 @@ class Checkpoints:
                     self._warn(f"damaged-{step}", f"the checkpoint of step {step} was set aside: {damage}")
                 continue
             live = [*self._tracked.parameters(), *leaves(self._tracked.object_states()).values()]
-            with telemetry.span("checkpoint_load", step=step):
+            rerun = self._run.facts.rerun
+            changed = rerun.changed if rerun and rerun.first_step == step else {}
+            with telemetry.span("checkpoint_load", step=step), refusing_to_undo(changed, self._tracked):
                 saved = files.read(path, live, self._exchange)
                 self._tracked.restore(saved)
             self._newest_step = step
@@ -70,23 +79,27 @@ class Checkpoints:
         self.wait()
         self._reserve(Part(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
 
-    def save(self, loop: dict[str, Any], *, waits: bool) -> None:
+    def save(self, loop: dict[str, Any], *, waits: bool, is_last: bool = False) -> None:
         """Returns once the state is copied or, with `waits` or where memory is short, once it is written."""
         self.wait()
         if (step := loop["step"]) == self._newest_step:
             return
         with telemetry.span("checkpoint_save_sync", step=step):
+            has_nan = look_for_nan(self._tracked.parameters())
             part = Part(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
             # A save that is waited for gains too little from buffers to have them made.
             is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
             can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
             snapshot = part.stage(self._buffers) if can_stage else part.in_place()
         if waits or not can_stage:
-            self._write(snapshot, step)
+            self._write(snapshot, step, has_nan, is_last)
             self.wait()
         else:
             self._writer = threading.Thread(
-                target=self._write, args=(snapshot, step), name="reprise-checkpoint", daemon=True
+                target=self._write,
+                args=(snapshot, step, has_nan, is_last),
+                name="reprise-checkpoint",
+                daemon=True,
             )
             self._writer.start()
 
@@ -112,21 +125,33 @@ class Checkpoints:
             self._buffers.reserve(part.large, part.paths)
         return is_wanted and not shortage
 
-    def _write(self, snapshot: Snapshot, step: int) -> None:
+    def _write(self, snapshot: Snapshot, step: int, has_nan: Callable[[], bool], is_last: bool) -> None:
         try:
             with telemetry.span("checkpoint_save_async", step=step):
                 own_part = self._write_own_part(snapshot, step)
+            self._finiteness.see_weights(step, have_nan=has_nan())
             with telemetry.span("checkpoint_save_finalization", step=step):
-                parts = self._exchange.gather(own_part)
+                is_finite = self._finiteness.losses_are_finite and not has_nan()
+                parts, finite = zip(*self._exchange.gather([own_part, is_finite]), strict=True)
                 problem = next((part for part in parts if isinstance(part, str)), None)
                 if self._exchange.rank == 0:
-                    problem = self._complete(step, parts, problem)
-                if not self._exchange.broadcast(problem):
+                    problem = self._complete(step, list(parts), problem, is_finite=all(finite))
+                    if problem and not is_last:
+                        self._warn(
+                            "unsaved",
+                            f"the checkpoint of step {step} failed, and training goes on: {problem}",
+                        )
+                if not (problem := self._exchange.broadcast(problem)):
                     self._newest_step = step
+                elif is_last:
+                    self.problem_of_last = (
+                        f"the last checkpoint, of step {step}, could not be saved: {problem}"
+                    )
         except BaseException as error:
             self._broke_with = error
 
     def _write_own_part(self, snapshot: Snapshot, step: int) -> dict[str, str] | str:
+        leave_if_superseded(self._run, self._element, self._attempt)
         try:
             digests = files.write(snapshot, self._folder.unfinished(step, self._attempt), self._exchange)
             self._flush_rows()  # The steps before a checkpoint are never run again.
@@ -134,22 +159,24 @@ class Checkpoints:
             return f"rank {self._exchange.rank}: {error}"
         return digests
 
-    def _complete(self, step: int, parts: list[Any], problem: str | None) -> str | None:
+    def _complete(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
+        leave_if_superseded(self._run, self._element, self._attempt)
         unfinished = self._folder.unfinished(step, self._attempt)
         if not problem:
             try:
-                files.write_manifest(unfinished, step, parts)
+                files.write_manifest(unfinished, step, parts, is_finite=is_finite)
                 unfinished.rename(self._folder.at(step))
                 self._retire_old_ones()
             except OSError as error:
                 problem = str(error)
         if problem:
             shutil.rmtree(unfinished, ignore_errors=True)
-            self._warn("unsaved", f"the checkpoint of step {step} failed, and training goes on: {problem}")
         return problem
 
     def _retire_old_ones(self) -> None:
-        for step in self._folder.steps()[: -self._keep]:
+        steps = self._folder.steps()
+        last_finite = next((step for step in reversed(steps) if files.is_finite(self._folder.at(step))), None)
+        for step in (step for step in steps[: -self._keep] if step != last_finite):
             # Renamed first, so that a half deleted one never looks complete.
             doomed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt))
             shutil.rmtree(doomed, ignore_errors=True)

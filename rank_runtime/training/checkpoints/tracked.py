@@ -50,6 +50,9 @@ class Tracked:
     def object_states(self) -> dict[str, Any]:
         return {name: _state_of(each) for name, each in self._objects.items()}
 
+    def values(self) -> dict[str, Any]:
+        return vars(self._values)
+
     def parameters(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = []
         for each in self._objects.values():

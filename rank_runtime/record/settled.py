@@ -1,0 +1,40 @@
+"""Telling the files that the user's code may still be writing. Reprise's own appear whole or not at all."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rank_runtime.record.files import only_grows
+from rank_runtime.record.folder import RunFolder
+
+QUIET_S = 10
+"""A writer on another node shows only in the file's time."""
+
+
+def unsettled(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[Path]:
+    users = {path for path in paths if _is_the_users(run, path) and not only_grows(path)}
+    being_written = _open_for_writing() if users else set()
+    found = {path for path in users if os.path.realpath(path) in being_written}
+    for path in users - found if quiet_s else ():
+        with suppress(FileNotFoundError):
+            if abs(time.time() - path.stat().st_mtime) < quiet_s:
+                found.add(path)
+    return found
+
+
+def _is_the_users(run: RunFolder, path: Path) -> bool:
+    parts = path.relative_to(run.root).parts
+    return parts[0] in ("work", "results", "dump") or (parts[0] == "checkpoints" and parts[2] == "runner")
+
+
+def _open_for_writing() -> set[str]:
+    found: set[str] = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.uids().real == os.getuid():
+                found |= {file.path for file in process.open_files() if file.mode != "r"}
+    return found

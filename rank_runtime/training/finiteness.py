@@ -1,0 +1,65 @@
+"""Noticing that training has gone to NaN, which by itself raises no error."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.training import cuda
+from rank_runtime.training.fingerprints.tensors import dense_values
+
+_NOT_FINITE = frozenset({"nan", "inf", "-inf"})
+"""As a row spells them."""
+
+
+class Finiteness:
+    def __init__(self, run: RunFolder, element: int, rank: int) -> None:
+        self.problem: str | None = None
+        """The first that was seen."""
+        self._run, self._element, self._rank = run, element, rank
+        self._broken_losses: set[str] = set()
+        self._told: set[str] = set()
+
+    @property
+    def losses_are_finite(self) -> bool:
+        """As they were last logged."""
+        return not self._broken_losses
+
+    def see_metrics(self, step: int | None, values: dict[str, Any]) -> None:
+        if not self._broken_losses and _NOT_FINITE.isdisjoint(values.values()):
+            return
+        for name, value in values.items():
+            if value not in _NOT_FINITE:
+                self._broken_losses.discard(name)
+            elif "loss" in name.lower():
+                self._broken_losses.add(name)
+                when = "" if step is None else f" at step {step}"
+                self._tell("nan-loss", f"{name} is {value}{when} on rank {self._rank}")
+
+    def see_weights(self, step: int, *, have_nan: bool) -> None:
+        if have_nan:
+            self._tell("nan-weights", f"the weights hold NaN before step {step}")
+
+    def _tell(self, topic: str, problem: str) -> None:
+        self.problem = self.problem or problem
+        if topic not in self._told:
+            self._told.add(topic)
+            leave_note(self._run, f"{topic}-{self._element}", f"{element_label(self._element)}: {problem}.")
+
+
+def look_for_nan(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
+    """In the parameters as they are now. Only the function that is returned waits for a GPU."""
+    parts = (
+        dense_values(each) for each in parameters if each.is_floating_point() and each.element_size() > 1
+    )
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for part in parts:
+        if type(part) is torch.Tensor and part.numel() and not part.is_meta:
+            by_device.setdefault(part.device, []).append(
+                part.amax().isnan()
+            )  # A NaN wins, and nothing is copied.
+    flags = [torch.stack(each).any() for each in by_device.values()]
+    reads = [cuda.read_later(flag) if flag.is_cuda else flag.item for flag in flags]
+    return lambda: any(read() for read in reads)

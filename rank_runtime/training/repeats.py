@@ -1,0 +1,62 @@
+"""Comparing the steps that are done twice after a crash with their first time."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.names import is_about_the_machine, matching_pattern
+from rank_runtime.record.rows import Row, position
+
+MOST_STEPS = 1000
+_KINDS = {"values": "the value", "generators": "the generator", "tensors": "the tensor", "state": "the state"}
+
+
+class Repeats:
+    def __init__(self, run: RunFolder, element: int, rank: int, ignore: Sequence[str]) -> None:
+        self._run, self._element, self._rank, self._ignore = run, element, rank, ignore
+        self._earlier: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
+        self._first_step = 0
+
+    def expect(self, rows: Iterable[Row], first_step: int, *, has_exact_sums: bool) -> None:
+        """Where sums may vary by themselves, only the generators show that something is amiss."""
+        self._first_step = first_step
+        for (step, kind, name), value in _entries(rows):
+            if (has_exact_sums or kind == "generators") and self._counts(kind, name):
+                self._earlier[step, kind, name].append(value)
+
+    def _counts(self, kind: str, name: str) -> bool:
+        if kind == "generators":
+            return not matching_pattern(self._ignore, f"generators/{name}")
+        is_weight = kind == "tensors"
+        is_ignored = matching_pattern(self._ignore, name, is_weight=is_weight)
+        return not is_ignored and (is_weight or not is_about_the_machine(name))
+
+    def see(self, rows: list[Row]) -> None:
+        for key, value in _entries(rows) if self._earlier else ():
+            if (earlier := self._earlier.get(key)) and repr(earlier.popleft()) != repr(value):
+                self._earlier.clear()
+                self._warn(*key)
+            elif not earlier:
+                self._earlier.pop(key, None)
+
+    def _warn(self, step: int | None, kind: str, name: str) -> None:
+        cause = (
+            f"some state is not tracked, so the run has not resumed exactly at step {self._first_step}. "
+            "Give that state to rt.track or rt.state, and take the data from rt.batches"
+            if self._first_step
+            else "something is not seeded, or some state is not tracked and has outlived the crash"
+        )
+        text = (
+            f"{element_label(self._element)}: step {step} was done again after a restart, and {_KINDS[kind]} "
+            f"{name} came out otherwise on rank {self._rank}: {cause}. If it may differ, add it to job.verify.ignore."
+        )
+        leave_note(self._run, f"untracked-{self._element}", text)
+
+
+def _entries(rows: Iterable[Row]) -> Iterator[tuple[tuple[int | None, str, str], Any]]:
+    for row in rows:
+        for kind in _KINDS:
+            for name, value in row.get(kind, {}).items():
+                yield (position(row), kind, name), value["digest"] if isinstance(value, dict) else value
