@@ -1,8 +1,10 @@
 """One training run of 4 ranks on 2 nodes suffers many random faults, and must equal a run that suffered none.
 
+After each fault, what `reprise status` says is checked too.
+
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
-It needs what the tests need, and prints the table of docs/faults.md.
+It needs what the tests need and the right to mount a small disk, and prints the table of docs/faults.md.
 """
 
 import argparse
@@ -12,25 +14,32 @@ import random
 import shutil
 import signal
 import statistics
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rank_runtime.record.entries import Note
-from rank_runtime.record.files import write_atomically
+from flows.services.server import PrivateServer
+from rank_runtime.record.entries import Cause, Ending, Failure, Note
+from rank_runtime.record.files import digest_of, write_atomically
 from rank_runtime.record.presence import local_process
+from rank_runtime.supervisor.outcomes import close_claim
 from tests.conftest import LOOPBACK_ONLY
 from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training
+from tests.support.proxy import flaky_proxy
+from tests.support.s3 import S3
 from tests.support.slurm import Slurm
 from tests.support.user import Run, Shell, finish
 from tests.support.waiting import wait_for
 
 HANG_TIMEOUT_S = 5
-STEPS_A_FAULT = 24
+STEPS_A_FAULT = 48
 STEPS_AN_EPOCH = 30
 WRAPPER = """#!/bin/bash
+[[ {real} == */sbatch ]] && rm {ctrl_c} 2> /dev/null && kill -INT $PPID
 [[ -e {flag} ]] || exec {real} "$@"
 {before}
 echo "Socket timed out on send/recv operation" >&2
@@ -41,8 +50,8 @@ exit 1
 class Chaos:
     """Each fault is a method that returns the moment at which it struck."""
 
-    def __init__(self, trial: Trial, slurm: Slurm, choices: random.Random) -> None:
-        self.trial, self.slurm, self.choices = trial, slurm, choices
+    def __init__(self, trial: Trial, slurm: Slurm, s3: S3, choices: random.Random) -> None:
+        self.trial, self.slurm, self.s3, self.choices = trial, slurm, s3, choices
         self.run: Run = trial.run
         self.control: Path = trial.control
 
@@ -164,6 +173,76 @@ class Chaos:
         (self.control / "break-squeue").unlink()
         return struck
 
+    def status(self) -> dict:
+        return self.trial.shell.json("status", self.run.root)
+
+    def fill_disk(self) -> float:
+        """Training goes on without checkpoints, until a crash ends it."""
+        filler = self.run.root.parent / "filler"
+        with suppress(OSError), filler.open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(1 << 16))
+        self.wait_for_steps(12)
+        struck = self.in_a_rank("kill")
+        wait_for(lambda: not self.run.flows(), "the flow to end")
+        seen = self.status()
+        assert (
+            seen["state"] == "failed" and f"No space left on device at {self.run.root}" in seen["reason"]
+        ), seen
+        filler.unlink()
+        self.resume()
+        return struck
+
+    def answer_503(self) -> float:
+        struck, server = self.end_flows(signal.SIGKILL), PrivateServer()
+        with flaky_proxy(server.api_url, num_failures=3) as proxy:
+            behind = self.trial.shell.with_(
+                PREFECT_API_URL=proxy.url, PREFECT_API_AUTH_STRING=server.password
+            )
+            behind.reprise("resume", self.run.root, "--detach")
+            assert not proxy.failures_left and self.status()["has_flow"]
+            self.end_flow_and_resume(signal.SIGKILL)
+        return struck
+
+    def freeze_supervisor(self) -> float:
+        """It is taken for dead, as it would be on a node that does not answer, and then wakes."""
+        processes = self.slurm.processes(self.job)
+        (supervisor,) = (each for each in processes if "rank_runtime.supervisor.main" in each.cmdline()[:4])
+        struck, ledger = self.at_once(supervisor.suspend), self.run.ledger
+        close_claim(ledger, ledger.open_claims()[0], Ending.LOST, Cause.NONE, Failure("does not answer"))
+        supervisor.resume()
+        return struck
+
+    def damage_object(self) -> float:
+        name = self.choices.choice(["code.tar.gz", "config.yaml", "run.json"])
+        url = f"{self.run.folder.facts.record}/{name}"
+        whole = self.s3.read(url)
+        struck = self.at_once(
+            lambda: self.s3.write(url, whole[::-1], Metadata={"xxh3-128": digest_of(whole)})
+        )
+        assert name in self.trial.shell.json("sync", self.run.root)["repaired"] and self.s3.read(url) == whole
+        return struck
+
+    def press_ctrl_c(self) -> float:
+        struck = self.cancel()
+        assert self.status()["state"] == "cancelled"
+        (self.control / "ctrl-c").touch()
+        assert "goes on" in self.trial.shell.reprise("resume", self.run.root).stdout
+        return struck
+
+    def check_what_is_reported(self) -> None:
+        seen = self.status()
+        (row,) = seen["elements"]
+        assert (seen["state"], row["state"], seen["reason"], seen["has_flow"]) == (
+            "running",
+            "running",
+            None,
+            True,
+        ), seen
+        assert row["attempts"] == self.timeline()[-1][1] + 1, seen
+        assert len(row["survived"]) == sum(each.action != "stop" for each in self.run.outcomes()), seen
+        assert not [warning for warning in seen["warnings"] if "not tracked" in warning], seen
+
 
 # For each fault: how to cause it, whether it ends an attempt, and its weight in the draw.
 FAULTS: dict[str, tuple[Callable[[Chaos], float], bool, int]] = {
@@ -187,6 +266,11 @@ FAULTS: dict[str, tuple[Callable[[Chaos], float], bool, int]] = {
     "cancel, then two `resume`s at once": (Chaos.resume_twice, True, 0),
     "cancel, then `sbatch` times out on `resume`": (Chaos.time_out_sbatch, True, 0),
     "`squeue` failing": (Chaos.fail_squeue, False, 1),
+    "the disk fills, and a rank crashes": (Chaos.fill_disk, True, 1),
+    "Prefect answers 503": (Chaos.answer_503, False, 1),
+    "frozen supervisor": (Chaos.freeze_supervisor, True, 1),
+    "damaged object on S3, then `sync`": (Chaos.damage_object, False, 2),
+    "cancel, then Ctrl-C as `resume` runs `sbatch`": (Chaos.press_ctrl_c, True, 1),
 }
 
 
@@ -210,32 +294,36 @@ def measure(chaos: Chaos, name: str) -> tuple[float | None, float | None, int]:
     return recorded - struck, first[0] - struck, last[2] + 1 - first[2]
 
 
-def start(folder: Path, slurm: Slurm, num_steps: int, *, crawls: bool) -> Trial:
+def start(folder: Path, slurm: Slurm, num_steps: int, *overrides: str, crawls: bool) -> Trial:
     trial = Trial(
         Shell(folder / "project", slurm.env | {"PATH": f"{folder}/control/bin:{os.environ['PATH']}"})
     )
     shutil.copy(Path(__file__).with_name("chaos_faults.py"), trial.project)
     for command, before in (("sbatch", f'{shutil.which("sbatch")} "$@"'), ("squeue", "")):
         script = WRAPPER.format(
-            flag=trial.control / f"break-{command}", real=shutil.which(command), before=before
+            flag=trial.control / f"break-{command}",
+            real=shutil.which(command),
+            before=before,
+            ctrl_c=trial.control / "ctrl-c",
         )
         write_atomically(trial.control / "bin" / command, script, mode=0o755)
     if crawls:
         trial.crawl()
     recovery = f"job.recovery={{max_restarts:9999,keep:3,hang_timeout_s:{HANG_TIMEOUT_S}}}"
     size = f"+runner.num_epochs={num_steps // STEPS_AN_EPOCH}"
-    trial.start("runner.faults._target_=chaos_faults.OrderedFaults", recovery, size, "--detach")
+    trial.start("runner.faults._target_=chaos_faults.OrderedFaults", recovery, size, *overrides, "--detach")
     finish(trial.command)
     return trial
 
 
-def suffer(folder: Path, slurm: Slurm, num_faults: int, seed: int) -> None:
+def suffer(folder: Path, slurm: Slurm, s3: S3, num_faults: int, seed: int) -> None:
     choices = random.Random(seed)
     weights = [weight for _, _, weight in FAULTS.values()]
     names = [*FAULTS, *choices.choices(list(FAULTS), weights, k=max(0, num_faults - len(FAULTS)))]
     choices.shuffle(names)
     num_steps = len(names) * STEPS_A_FAULT // STEPS_AN_EPOCH * STEPS_AN_EPOCH
-    chaos = Chaos(start(folder / "hurt", slurm, num_steps, crawls=True), slurm, choices)
+    hurt = start(folder / "hurt", slurm, num_steps, *s3.overrides(), crawls=True)
+    chaos = Chaos(hurt, slurm, s3, choices)
     measured = defaultdict(list)
     furthest = 30
     for number, name in enumerate(names):
@@ -243,12 +331,15 @@ def suffer(folder: Path, slurm: Slurm, num_faults: int, seed: int) -> None:
         wait_for(lambda past=furthest: chaos.timeline() and chaos.timeline()[-1][2] > past, "progress")
         chaos.wait_for_steps(choices.randrange(1, 5))
         measured[name].append(measure(chaos, name))
+        chaos.check_what_is_reported()
         furthest = max(step for _, _, step in chaos.timeline()) + 1
         print(number, name, measured[name][-1], flush=True)
     chaos.trial.hurry()
     clean = start(folder / "clean", slurm, num_steps, crawls=False).run
     wait_for(lambda: not chaos.run.flows() and not clean.flows(), "both runs to end", 900)
     assert_same_training(chaos.run, clean, num_steps=num_steps)
+    assert (chaos.status()["state"], chaos.status()["unsynced"]) == ("succeeded", [])
+    assert hurt.shell.json("compare", clean.root, chaos.run.root)["verdict"] == "identical"
 
     print(f"\n{len(names)} faults, {len(chaos.run.outcomes())} attempts, {num_steps} steps: identical\n")
     print("| fault | times | detected, s | next step, s | steps lost | result |\n" + "| --- " * 6 + "|")
@@ -271,14 +362,18 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]
     os.environ.update(LOOPBACK_ONLY, REPRISE_HOME=f"{folder}/home", PREFECT_HOME=f"{folder}/prefect")
-    (folder / "slurm").mkdir()
-    slurm = Slurm(folder / "slurm")
-    try:
-        slurm.start()
-        suffer(folder, slurm, arguments.faults, arguments.seed)
-    finally:
-        slurm.stop()
-        Shell(folder, {}).reprise("down")
+    disk = folder / "hurt/project/runs"
+    for each in (folder / "slurm", folder / "s3", disk):
+        each.mkdir(parents=True)
+    slurm, s3 = Slurm(folder / "slurm"), S3(folder / "s3")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", disk], check=True)
+    with ExitStack() as stack:
+        stack.callback(Shell(folder, {}).reprise, "down")
+        for server in (slurm, s3):
+            stack.callback(server.stop)
+            server.start()
+        suffer(folder, slurm, s3, arguments.faults, arguments.seed)
+    subprocess.run(["umount", disk], check=True)
     shutil.rmtree(folder)
 
 

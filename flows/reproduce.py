@@ -10,7 +10,7 @@ from prefect.states import Completed, Failed
 from flows.attachment import attached, cancel_its_run, folder_of_earlier_try, obeying_cancel
 from flows.steps import publish_record
 from flows.train import carry_out, final_state
-from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.record.files import stamped, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, leave_note
@@ -21,7 +21,7 @@ from tasks.plan import draft_plan
 from tasks.report.elements import SNAPSHOT_STEP
 from tasks.report.verdicts import announce_verdict, plot_verdict
 from tasks.reruns.history import latest_success
-from tasks.reruns.origin import Origin, Unverifiable
+from tasks.reruns.origin import Origin
 from tasks.reruns.records import Record
 from tasks.reruns.rerun import create_replay, create_rerun, original_of
 from tasks.runs import find_run
@@ -43,6 +43,7 @@ def reproduce(
     tolerance: float | None = None,
     locate: bool = False,
     run_folder: str | None = None,
+    interrupt_at: int | None = None,
 ) -> Any:
     """Train a run again from its record, and say whether it comes out the same.
 
@@ -56,10 +57,17 @@ def reproduce(
         tolerance: For other hardware: the relative difference to allow. The verdict is then at best "close".
         locate: After a divergence, replay twice to find the first module that differs.
         run_folder: A rerun that `reprise rerun` has prepared. Leave it empty otherwise.
+        interrupt_at: Kill the rerun after this step, to show whether the code resumes exactly.
     """
     earlier = folder_of_earlier_try()
     request = Request(config or "", overrides or [], project_dir)
-    options = {"steps": steps, "from_step": from_step, "tolerance": tolerance, "locate": locate}
+    options = {
+        "steps": steps,
+        "from_step": from_step,
+        "tolerance": tolerance,
+        "locate": locate,
+        "interrupt_at": interrupt_at,
+    }
     try:
         rerun = call_step(
             SNAPSHOT_STEP,

@@ -14,6 +14,7 @@ from tasks.config.request import Request
 from tasks.launchers.arrays import plain_dispatcher
 from tasks.launchers.dispatcher import Dispatcher
 from tasks.launchers.launchers import plain_launcher
+from tasks.outside.outputs import note_outputs
 from tasks.plan import Plan, make_plan
 from tasks.report.artifacts import announce_run
 from tasks.report.elements import ElementLog, report_unreported, task_state_of
@@ -81,6 +82,7 @@ def open_record(run: RunFolder) -> None:
 @step
 def publish_record(run: RunFolder) -> str | None:
     space.spend_reserve(run)
+    note_outputs(run)
     if run.facts.record:
         with publish.store_may_fail(run):
             publish.publish(run)

@@ -15,3 +15,9 @@ class BadInput(RepriseError):
     """The message gives the value, the rule that it breaks and the fix."""
 
     exit_code = 2
+
+
+class Unverifiable(RepriseError):
+    """A run cannot be played again, so there can be no other verdict."""
+
+    exit_code = 4

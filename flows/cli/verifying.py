@@ -3,7 +3,9 @@
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from flows.cli.output import CredentialsOption, JsonFlag, Output
 
@@ -16,6 +18,7 @@ def rerun(
     from_step: int | None = None,
     tolerance: float | None = None,
     locate: bool = False,
+    interrupt_at: int | None = None,
     credentials: CredentialsOption = None,
     detach: bool = False,
     as_json: JsonFlag = False,
@@ -36,18 +39,28 @@ def rerun(
         For other hardware: the relative difference to allow. The verdict is then at best "close".
     locate
         After a divergence, replay twice to find the first module that differs.
+    interrupt_at
+        Kill the rerun after this step, to show whether the code resumes exactly.
     detach
         Return once the rerun is queued.
     """
     from flows.cli.watching import follow
-    from tasks.reruns.origin import Origin, Unverifiable
+    from rank_runtime.errors import Unverifiable
+    from tasks.reruns.origin import Origin
     from tasks.reruns.rerun import create_rerun
     from tasks.verdict.verdict import Answer, Verdict
 
     output, began = Output(as_json), time.time()
     try:
         origin = Origin(run, overrides, credentials)
-        folder = create_rerun(origin, steps=steps, from_step=from_step, tolerance=tolerance, locate=locate)
+        folder = create_rerun(
+            origin,
+            steps=steps,
+            from_step=from_step,
+            tolerance=tolerance,
+            locate=locate,
+            interrupt_at=interrupt_at,
+        )
     except Unverifiable as error:
         return _tell(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
     output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
@@ -60,6 +73,7 @@ def compare(
     /,
     *,
     tolerance: float | None = None,
+    ignore: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     credentials: CredentialsOption = None,
     as_json: JsonFlag = False,
 ) -> int:
@@ -73,6 +87,8 @@ def compare(
         Another.
     tolerance
         The relative difference to allow. The verdict is then at best "close".
+    ignore
+        Patterns to leave out, beside those of job.verify.ignore.
     """
     from rank_runtime.errors import BadInput
     from tasks.reruns.records import open_record
@@ -87,7 +103,7 @@ def compare(
         )
         if before.folder.facts.run_id == after.folder.facts.run_id:
             raise BadInput(f"Both are run {before.folder.facts.run_id}. To check it, use `reprise rerun`.")
-        return _tell(compare_records(before, after, tolerance).as_json(), Output(as_json))
+        return _tell(compare_records(before, after, tolerance, ignore or ()).as_json(), Output(as_json))
 
 
 def _tell(verdict: dict[str, Any], output: Output) -> int:

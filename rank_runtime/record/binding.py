@@ -102,4 +102,21 @@ def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
 def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]:
     """Still safe to store: secrets stay references until a rank resolves them."""
     bound = {"metadata": metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
-    return merged(current_config(ledger, element), {"job": bound})
+    rerun, config = ledger.run.facts.rerun, current_config(ledger, element)
+    return merged(with_paths_moved(config, rerun.own_places if rerun else {}), {"job": bound})
+
+
+def moved(text: str, moves: dict[str, str]) -> str:
+    """Wherever `text` names one of the old places or something below it, as in `--out=/data/x/model.pt`."""
+    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+    place = rf"(?:(?<![\w./~-])|(?<=file://)|(?<=sqlite:///))({olds})(?![\w.-])"
+    return re.sub(place, lambda match: moves[match[1]], text) if moves else text
+
+
+def with_paths_moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
+    """In all that the user's code reads."""
+    if not moves:
+        return config
+    job = {key: config["job"][key] for key in ("env", "runner_state_path")}
+    changed = map_texts(lambda text: moved(text, moves), config | {"job": job})
+    return merged(config, changed)

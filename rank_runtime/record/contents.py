@@ -39,6 +39,10 @@ def results(run: RunFolder) -> list[Path]:
     return list(_regular([*files_under(run.results), *dump.files(run)]))
 
 
+def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
+    return list(_regular(files_under(run.checkpoints(element).runner)))
+
+
 def launch_files(run: RunFolder) -> list[Path]:
     """Those that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
@@ -67,7 +71,7 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
 
 def all_files(run: RunFolder) -> list[Path]:
     of_elements = (path for element in run.elements_and_reducer for path in element_files(run, element))
-    return [*launch_files(run), *of_elements, *results(run), *_regular([run.verdict_file])]
+    return [*launch_files(run), *of_elements, *results(run), *_regular([run.verdict_file, run.outside_file])]
 
 
 def _regular(paths: Iterable[Path]) -> Iterator[Path]:

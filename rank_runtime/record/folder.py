@@ -137,6 +137,8 @@ class RunFolder:
             "code.tar.gz": root / "ready_made_code.tar.gz",
         }
         self.verdict_file = root / "verdict.json"
+        self.outside_file = root / "outside.json"
+        self.outside = root / "outside"
         self.original = root / "original"
         self.replays = root / "replays"
         self.ledger = root / "ledger"
@@ -149,6 +151,7 @@ class RunFolder:
         self.presence = root / "presence"
         self.private = root / "private"
         self.reserve = self.private / "reserve"
+        self.absent_places_file = self.private / "absent_places.json"
         self.dask_contact = self.private / "dask.json"
 
     def __repr__(self) -> str:

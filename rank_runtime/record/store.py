@@ -148,6 +148,10 @@ class Store:
         except NoSuchObject:
             return None
 
+    def time_of(self, url: str) -> float:
+        with _translated(url):
+            return float(self._client.head_object(**_split(url))["LastModified"].timestamp())
+
     def holds(self, url: str, digest: str) -> bool:
         """Reads the object back, since the digest that was stored with it does not show damage at rest."""
         try:
@@ -194,27 +198,38 @@ def job_url(record_url: str) -> str:
 class JobStore:
     """`ctx.store`. Addresses may begin with s3://rundir/, the job's prefix, or s3://timestamps_rundir/, the run's."""
 
-    def __init__(self, store: Store, record_url: str) -> None:
+    def __init__(self, store: Store, record_url: str, *, is_rerun: bool = False) -> None:
         self.store = store
+        self._record_url, self._is_rerun = record_url, is_rerun
         self._aliases = {"s3://rundir": job_url(record_url), "s3://timestamps_rundir": record_url}
 
     @classmethod
     def of(cls, run: RunFolder, credentials_file: str | None) -> Self | None:
         address = run.facts.record or (run.facts.rerun and run.facts.rerun.store_address)
-        return cls(Store(credentials_file), address) if address else None
+        return cls(Store(credentials_file), address, is_rerun=bool(run.facts.rerun)) if address else None
 
     def put(self, url: str, content: bytes | str | Path) -> None:
         """Store bytes, text, or the file at a Path."""
         if isinstance(content, Path):
-            self.store.put_file(self._expand(url), content)
+            self.store.put_file(self._own(url), content)
         else:
-            self.store.put_bytes(self._expand(url), content.encode() if isinstance(content, str) else content)
+            self.store.put_bytes(self._own(url), content.encode() if isinstance(content, str) else content)
 
     def get(self, url: str) -> bytes:
-        return self.store.get_bytes(self._expand(url))
+        return self.store.get_bytes(self._readable(url))
 
     def exists(self, url: str) -> bool:
-        return self.store.digest(self._expand(url)) is not None
+        return self.store.digest(self._readable(url)) is not None
+
+    def _own(self, url: str) -> str:
+        """A rerun writes only below its own record, or it would replace the objects of its original."""
+        url = self._expand(url)
+        is_shared = self._is_rerun and not url.startswith(f"{self._record_url}/")
+        return f"{self._record_url}/outside/{url.removeprefix('s3://')}" if is_shared else url
+
+    def _readable(self, url: str) -> str:
+        own, shared = self._own(url), self._expand(url)
+        return own if own == shared or self.store.digest(own) is not None else shared
 
     def _expand(self, url: str) -> str:
         if not url.startswith("s3://"):

@@ -13,15 +13,15 @@ from rank_runtime.supervisor.sites import Site
 from rank_runtime.supervisor.supervisor import Supervisor
 from tasks.config.typed_secrets import load_typed_secrets
 from tasks.launchers.reaper import reap
+from tasks.outside.outputs import note_outputs
 from tasks.publish import open_record, publish, store_may_fail
 
 
 def carry_out(run: RunFolder, site: Site) -> None:
     load_typed_secrets(run)
     ledger = Ledger(run)
-    while ledger.open_claims() and reap(
-        ledger
-    ):  # A supervisor that died on another host takes a while to show it.
+    # A supervisor that died on another host takes a while to show it.
+    while ledger.open_claims() and reap(ledger):
         time.sleep(1)
     if run.facts.record:
         with store_may_fail(run):
@@ -31,6 +31,7 @@ def carry_out(run: RunFolder, site: Site) -> None:
             ledger.array_has_succeeded or not for_reducer
         ):
             _supervise(ledger, site, for_reducer)
+    note_outputs(run)
     if run.facts.record:
         with store_may_fail(run):
             publish(run)

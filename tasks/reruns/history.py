@@ -3,14 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from rank_runtime.errors import BadInput
+from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.history import HistoryEntry, entry_of, read_history
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.schema import Job
 from rank_runtime.record.store import Store
 from tasks.report.status import status
-from tasks.reruns.origin import Unverifiable
 from tasks.reruns.records import StoredRecord, is_address
 from tasks.runs import known_runs, runs_in
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.binding import job_of, map_texts
+from rank_runtime.errors import BadInput, RepriseError, Unverifiable
+from rank_runtime.record.binding import job_of, with_paths_moved
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
@@ -26,10 +26,6 @@ from tasks.launchers.batch_script import check_options
 from tasks.reruns.records import Record, is_address, open_record
 from tasks.snapshot.create import seal_run
 from tasks.snapshot.git import GitFacts
-
-
-class Unverifiable(RepriseError):
-    exit_code = 4
 
 
 @dataclass(frozen=True)
@@ -133,9 +129,10 @@ def seal_offspring(
     by_place = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }
+    moves = moves_of(record, inputs)
     seal_run(
         run,
-        configs.mapped(lambda config: _with_moved_inputs(config, job_env["inputs"], inputs)),
+        configs.mapped(lambda config: with_paths_moved(config, moves)),
         git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
         inputs=inputs,
         launch_info=read_yaml(source.launch_info_file) | {"cmd": command},
@@ -148,15 +145,11 @@ def seal_offspring(
     )
 
 
-def _with_moved_inputs(
-    config: dict[str, Any], recorded: dict[str, Any], places: dict[str, Path]
-) -> dict[str, Any]:
+def moves_of(record: Record, inputs: dict[str, Path]) -> dict[str, str]:
     """A relative input is linked in where it was. An absolute one is named in the config, which must follow it."""
-    moves = {facts["path"]: str(places[name]) for name, facts in recorded.items()}
-
-    def moved(text: str) -> str:
-        old = next((old for old in moves if f"{text}/".startswith(f"{old}/")), None)
-        return text if old is None else moves[old] + text.removeprefix(old)
-
-    sections = {name: map_texts(moved, section) for name, section in config.items() if name != "job"}
-    return merged(config | sections, {"job": {"env": map_texts(moved, config["job"]["env"])}})
+    recorded = read_yaml(record.folder.job_env_file)["inputs"]
+    return {
+        facts["path"]: str(inputs[name])
+        for name, facts in recorded.items()
+        if facts["path"] != str(inputs[name])
+    }

@@ -1,6 +1,7 @@
 """Opening a run's record: in its folder, or fetched from S3 and checked."""
 
 import json
+import math
 import re
 import shutil
 import tarfile
@@ -20,6 +21,7 @@ from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.mirror import MANIFEST
 from rank_runtime.record.store import NoSuchObject, Store
+from tasks.outside.outputs import end_of
 from tasks.report.status import summarize
 from tasks.runs import find_run
 
@@ -39,6 +41,11 @@ class Record:
     def summary(self) -> dict[str, Any]:
         fetched = self.folder.root / _SUMMARY
         return read_json(fetched) if fetched.exists() else summarize(Ledger(self.folder))
+
+    @property
+    def end(self) -> float:
+        """When the run last did anything, or a while after that."""
+        return end_of(self.folder) if self.folder.ledger.exists() else self.summary.get("end") or math.inf
 
     def check(self) -> None:
         for name, digest in self.folder.facts.digests.items():
@@ -68,7 +75,7 @@ def is_address(name: str) -> bool:
 
 
 def is_needed_to_compare(name: str) -> bool:
-    return not name.startswith(("checkpoints/", "logs/"))
+    return not name.startswith(("checkpoints/", "logs/")) or name.split("/")[2:3] == ["runner"]
 
 
 class StoredRecord:
@@ -145,7 +152,10 @@ class StoredRecord:
             list(pool.map(fetch_one, names))
         for checkpoint in damaged:
             shutil.rmtree(checkpoint, ignore_errors=True)
-        write_json(into / _SUMMARY, self.summary())
+        end = (
+            self._store.time_of(f"{self.address}/{MANIFEST}") + 1 if self._manifest else None
+        )  # In whole seconds.
+        write_json(into / _SUMMARY, self.summary() | {"end": end})
         return Record(folder, damaged)
 
     def _expected_digests(self) -> dict[str, str]:

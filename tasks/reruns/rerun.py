@@ -4,13 +4,20 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rank_runtime.errors import BadInput
+from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.binding import job_of
+from rank_runtime.record.configs import Configs
 from rank_runtime.record.facts import Rerun
-from rank_runtime.record.files import read_yaml
+from rank_runtime.record.files import read_json, read_yaml
 from rank_runtime.record.folder import RunFolder
-from tasks.reruns.origin import Origin, Unverifiable, find_inputs, seal_offspring
+from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.rows import position, read_rows
+from tasks.config.suggestions import dotted
+from tasks.outside.outputs import outputs_of
+from tasks.outside.own_places import make_own_places
+from tasks.reruns.origin import Origin, find_inputs, moves_of, seal_offspring
 from tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from tasks.runs import new_run_folder
 
@@ -18,7 +25,13 @@ _STEPS_TO_TRACE = 100
 
 
 def create_rerun(
-    origin: Origin, *, steps: int | None, from_step: int | None, tolerance: float | None, locate: bool
+    origin: Origin,
+    *,
+    steps: int | None,
+    from_step: int | None,
+    tolerance: float | None,
+    locate: bool,
+    interrupt_at: int | None = None,
 ) -> RunFolder:
     for name, value, least in (("steps", steps, 1), ("from-step", from_step, 0), ("tolerance", tolerance, 0)):
         if value is not None and not value >= least:
@@ -47,17 +60,81 @@ def create_rerun(
             end_step=None if steps is None else first_step + steps,
             tolerance=tolerance,
             locate=locate,
+            interrupt_at=interrupt_at,
+            changed=_changed_values(record.folder.config, configs.first) if first_step else {},
         )
-        options = {"--steps": steps, "--from-step": from_step, "--tolerance": tolerance}
-        flags = [f"{name}={value}" for name, value in options.items() if value is not None] + [
-            "--locate"
-        ] * locate
+        _check_interruption(record, rerun)
+        options = {
+            "--steps": steps,
+            "--from-step": from_step,
+            "--tolerance": tolerance,
+            "--interrupt-at": interrupt_at,
+        }
+        flags = [f"{name}={value}" for name, value in options.items() if value is not None]
+        flags += ["--locate"] if locate else []
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
-            _copy_checkpoints(record, run, first_step, record.folder.elements)
+            _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
+            rerun = replace(rerun, own_places=_own_places(run, record, configs, inputs))
             seal_offspring(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
+            _tell_what_differs(run, rerun)
             if is_address(origin.name):
                 shutil.move(record.folder.root, run.original)
     return run
+
+
+def _own_places(
+    run: RunFolder, original: Record, configs: Configs, inputs: dict[str, Path]
+) -> dict[str, str]:
+    moves = moves_of(original, inputs)
+    return make_own_places(
+        run,
+        original.folder,
+        outputs_of(original.folder, original.end, moves).outputs,
+        inputs=inputs.values(),
+        moves=moves,
+        shared_paths=job_of(configs.first).verify.shared_paths,
+    )
+
+
+def _tell_what_differs(run: RunFolder, rerun: Rerun) -> None:
+    if rerun.own_places:
+        places = ", ".join(list(rerun.own_places)[:5])
+        text = f"So that the original stays as it is, the rerun has its own {places} in {run.outside}."
+        leave_note(run, "own-places", text, is_warning=False)
+    if rerun.changed:
+        text = (
+            f"The checkpoint of step {rerun.first_step} is loaded over all that is tracked. "
+            f"If it holds a value of {', '.join(rerun.changed)}, the ranks refuse to start."
+        )
+        leave_note(run, "overrides", text, is_warning=False)
+
+
+def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    before = dict(dotted(old))
+    return {
+        key: [before[key], value]
+        for key, value in dotted(new)
+        if not key.startswith("job")
+        and isinstance(value, int | float | str)
+        and before.get(key, value) != value
+    }
+
+
+def _check_interruption(original: Record, rerun: Rerun) -> None:
+    if (step := rerun.interrupt_at) is None:
+        return
+    run = original.folder
+    files = (path for each in run.elements for path in (run.fingerprints(each, 0), run.metrics(each, 0)))
+    steps = (at for path in files for row in read_rows(path) if (at := position(row)) is not None)
+    if (last := max(steps, default=None)) is None:
+        raise BadInput(
+            f"--interrupt-at {step}: the run counts no steps. That takes rt.steps, rt.batches or rt.log(step=...)."
+        )
+    last = last if rerun.end_step is None else min(last, rerun.end_step - 1)
+    if not rerun.first_step <= step < last:
+        raise BadInput(
+            f"--interrupt-at {step}: the rerun has the steps {rerun.first_step} to {last}, and one must follow."
+        )
 
 
 def original_of(run: RunFolder) -> Record:
@@ -82,19 +159,31 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
     )
     inputs = {name: Path(facts["path"]) for name, facts in read_yaml(rerun.job_env_file)["inputs"].items()}
     with new_run_folder(rerun.replays) as run:
-        _copy_checkpoints(original_of(rerun), run, first_step, [element])
+        original = original_of(rerun)
+        _copy_checkpoints(original, run, first_step, [element], rerun.configs)
+        window = replace(window, own_places=_own_places(run, original, rerun.configs, inputs))
         seal_offspring(
             run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window
         )
     return run
 
 
-def _copy_checkpoints(record: Record, run: RunFolder, step: int, elements: Sequence[int]) -> None:
+def _copy_checkpoints(
+    record: Record, run: RunFolder, step: int, elements: Sequence[int], configs: Configs
+) -> None:
     for element in elements if step else ():
         stored = record.folder.checkpoints(element)
+        if damage := record.damaged_checkpoints.get(stored.at(step)):
+            raise BadInput(f"--from-step {step}: that checkpoint is damaged: {damage}. Name another.")
         if step not in stored.steps():
             raise BadInput(
                 f"--from-step {step}: element {element} has checkpoints at {stored.steps() or 'no step'}. "
                 "Name one of them; job.recovery.keep says how many a run keeps."
+            )
+        saved_by = len(read_json(stored.at(step) / stored.MANIFEST)["digests_by_rank"])
+        if saved_by != (world_size := job_of(configs.first).scheduler.world_size):
+            raise BadInput(
+                f"--from-step {step}: {saved_by} ranks saved that checkpoint, and it does not load on {world_size}. "
+                "Leave out --from-step, or keep the number of ranks."
             )
         shutil.copytree(stored.at(step), run.checkpoints(element).at(step))

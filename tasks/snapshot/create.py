@@ -12,7 +12,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record import dump, environment, space
-from rank_runtime.record.binding import job_of
+from rank_runtime.record.binding import job_of, moved
 from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
@@ -30,6 +30,7 @@ from rank_runtime.record.schema import Job
 from rank_runtime.record.store import RUNS_FOLDER, Store, StoreError
 from rank_runtime.record.sweep_file import write_sweep
 from tasks.config.typed_secrets import keep_typed_secrets
+from tasks.outside.outputs import note_absent_places
 from tasks.plan import Plan
 from tasks.runs import new_run_folder, user_name
 from tasks.snapshot import git
@@ -111,7 +112,11 @@ def seal_run(
         "git_diff": git_facts.diff,
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": environment.packages(),
-        "inputs": {name: describe_input(path) for name, path in inputs.items()},
+        "inputs": {
+            name: describe_input(Path(moved(str(path), rerun.own_places if rerun else {})))
+            | {"path": str(path)}
+            for name, path in inputs.items()
+        },
     }
     space.require_space(run)
     write_yaml(run.config_file, configs.first)
@@ -139,6 +144,7 @@ def seal_run(
         )
     )
     keep_typed_secrets(run, configs)
+    note_absent_places(run)
     dump.point_at(run)
 
 

@@ -5,8 +5,10 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
+from rank_runtime.record.binding import job_of
 from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.surroundings import changes_between, differences
 from tasks.config.suggestions import dotted
 
 _OF_NO_CONSEQUENCE = (
@@ -17,6 +19,8 @@ _OF_NO_CONSEQUENCE = (
     "job.timestamp_id",
     "job.telemetry.",
     "job.wandb",
+    "job.verify.ignore",
+    "job.verify.shared_paths",
 )
 _MOST_OF_A_KIND = 30
 
@@ -36,41 +40,25 @@ def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     return changes
 
 
-def _differences(label: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    for key in old | new:
-        if old.get(key) != new.get(key):
-            yield f"{label} {key}: {old.get(key, 'none')} -> {new.get(key, 'none')}".strip()
-
-
-def _surroundings(before: RunFolder, after: RunFolder) -> Iterator[str]:
+def _surroundings(before: RunFolder, after: RunFolder) -> list[str]:
     """As the ranks saw them: setup lines and containers give them other packages than the login node has."""
-    packages: list[str] = []
+    found: list[str] = []
     for element in after.elements_and_reducer:
         for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
             if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():
-                old, new = read_yaml(earlier), read_yaml(path)
-                plain = (
-                    {"world size": facts["world_size"], "threads": facts["threads"]} for facts in (old, new)
-                )
-                yield from _differences("", *plain)
-                for key, label in (
-                    ("hardware", "hardware"),
-                    ("versions", "version of"),
-                    ("variables", "variable"),
-                ):
-                    yield from _differences(label, old[key], new[key])
-                packages += _differences("package", old.get("packages", {}), new.get("packages", {}))
-    yield from packages
+                found += changes_between(read_yaml(earlier), read_yaml(path))
+    return sorted(found, key=lambda change: change.startswith("package "))  # Those may be many.
 
 
 def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
     def values(config: dict[str, Any]) -> dict[str, Any]:
+        config = config | {"job": job_of(config).model_dump()}  # With the keys that an older release lacks.
         leaves = ((key, value) for key, value in dotted(config) if not isinstance(value, dict | list))
         return {key: value for key, value in leaves if not key.startswith(_OF_NO_CONSEQUENCE)}
 
     is_sweep = before.configs.changes or after.configs.changes
     for element in sorted({*before.elements} & {*after.elements}) if is_sweep else [0]:
-        yield from _differences("config", *(values(run.configs.of(element)) for run in (before, after)))
+        yield from differences("config", *(values(run.configs.of(element)) for run in (before, after)))
 
 
 def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:

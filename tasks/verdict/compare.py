@@ -1,77 +1,183 @@
 """From two records to a verdict."""
 
 import math
+import re
+from collections.abc import Sequence
 
-from rank_runtime.record.binding import job_of
-from rank_runtime.record.folder import REDUCER
+from rank_runtime.record.binding import job_of, moved
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.names import is_about_the_machine
+from tasks.outside.outputs import Outside, is_shared, outputs_of
 from tasks.reruns.records import Record
+from tasks.verdict.account import Account
+from tasks.verdict.causes import likely_cause, rows_of
 from tasks.verdict.changes import find_changes
-from tasks.verdict.files import compare_files
+from tasks.verdict.files import CHECKPOINT_DIR, compare_own_files
 from tasks.verdict.rules import Rules
+from tasks.verdict.shared_files import compare_shared_files, paired_places
 from tasks.verdict.steps import Window, compare_steps
+from tasks.verdict.translation import Translation
 from tasks.verdict.verdict import Answer, Divergence, Verdict
 
+_MOST_LISTED = 10
 
-def compare(first: Record, second: Record, tolerance: float | None = None) -> Verdict:
+
+def compare(
+    first: Record, second: Record, tolerance: float | None = None, ignore: Sequence[str] = ()
+) -> Verdict:
     before, after = first.folder, second.folder
     jobs = [job_of(run.config) for run in (before, after)]
-    rules = Rules([pattern for job in jobs for pattern in job.verify.ignore], tolerance)
-    unfinished = [each.summary for each in (first, second) if each.summary["state"] != "succeeded"]
-    window = _window(first, second, have_finished=not unfinished)
+    patterns = [*(pattern for job in jobs for pattern in job.verify.ignore), *ignore]
+    account = Account(patterns, Rules(tolerance), Translation(before, after))
+    window = _window(first, second)
+    shared_paths = list(dict.fromkeys(place for job in jobs for place in job.verify.shared_paths))
+    outsides = _outside(first, shared_paths), _outside(second, shared_paths)
+    for old, new in paired_places(*outsides):
+        account.translation.add(old.path, new.path)
+        account.translation.add(_as_the_code_saw(old.place, before), _as_the_code_saw(new.place, after))
     in_both = set(before.elements_and_reducer)
     elements = [element for element in after.elements_and_reducer if element in in_both]
-
-    divergence: Divergence | None = None
     steps: set[float] = set()
-    silent = []
     for element in elements:
-        known = rules.evidence.total()
         num_ranks = min(job.shape(for_reducer=element == REDUCER).world_size for job in jobs)
-        divergence, shared = compare_steps(before, after, element, num_ranks, window, rules)
-        if not divergence and window.is_whole:
-            divergence = compare_files(before, after, element, rules)
-        if divergence:
-            break
-        steps |= shared
-        if element != REDUCER and rules.evidence.total() == known:
-            silent.append(element)
-    if not divergence and window.is_whole:
-        known = rules.evidence.total()
-        divergence = compare_files(before, after, None, rules)
-        if rules.evidence.total() > known:  # Which element wrote which result is not known.
-            silent.clear()
+        steps |= compare_steps(before, after, element, num_ranks, window, account)
+        if window.is_whole:
+            compare_own_files(before, after, element, account)
+    if window.is_whole:
+        compare_shared_files(before, after, outsides, account)
+    for place in shared_paths:
+        account.ignored["job.verify.shared_paths"].add(place)
 
+    elements = [element for element in elements if element != REDUCER]
+    differences = sorted(account.differences, key=_is_mere_timing)
     changes = find_changes(before, after)
-    if divergence:
-        return Verdict(Answer.DIVERGED, divergence.describe(), divergence, changes)
-    covered = _describe_coverage(rules, steps, window, len(set(elements) - {REDUCER}))
-    if unfinished:
-        run = unfinished[-1]
-        reason = f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
-    elif before.facts.is_live or after.facts.is_live:
-        reason = "a run used the live tree, so its code is not known"
-    elif rules.incomparable:
-        reason = (
-            f"one run hashed {min(rules.incomparable)} on a GPU and the other on the host, so only their norms "
-            "could be compared, and those agree. Use `reprise rerun`, which hashes as its original did, or --tolerance"
-        )
-    elif silent or not rules.evidence.total():
-        where = f" in element {silent[0]}" if rules.evidence.total() else ""
-        reason = f"there is nothing to compare{where}. Use rt.log or rt.track, or write results"
-    elif (before.facts.num_elements, before.facts.subset) != (after.facts.num_elements, after.facts.subset):
-        reason = "the runs agree where both have elements, but one has more"
-    elif tolerance is None and len({job.scheduler.world_size for job in jobs}) > 1:
-        reason = "the runs agree where both have ranks, but one has more"
-    elif window.is_whole and before.facts.has_reducer != after.facts.has_reducer:
-        reason = "the elements agree, but only one run has a reducer"
+    trained_state = _trained_state(account)
+    if differences:
+        answer, reason = Answer.DIVERGED, differences[0].describe()
+    elif doubt := _reason_for_doubt(first, second, elements, window, account):
+        answer, reason = Answer.UNVERIFIABLE, doubt
     elif tolerance is None:
-        return Verdict(Answer.IDENTICAL, changes=changes, covered=covered)
+        answer, reason = Answer.IDENTICAL, None
     else:
-        return Verdict(Answer.CLOSE, f"within a relative tolerance of {tolerance:g}", None, changes, covered)
-    return Verdict(Answer.UNVERIFIABLE, reason, None, changes, covered)
+        answer, reason = Answer.CLOSE, f"within a relative tolerance of {tolerance:g}"
+    return Verdict(
+        answer,
+        reason,
+        first_divergence=next(iter(differences), None),
+        changes=changes,
+        covered=_describe_coverage(account, steps, window, len(elements)),
+        trained_state=trained_state,
+        differences=_a_few(differences),
+        num_differences=len(differences),
+        likely_cause=likely_cause(first, second, differences[0], changes) if differences else None,
+        compared=dict(+account.compared),
+        ignored={why: _first_few(sorted(names)) for why, names in account.ignored.items()},
+        unseen=_first_few(list(account.unseen)),
+        suggested_ignore=_suggested_ignore(account) if trained_state != Answer.DIVERGED else None,
+    )
 
 
-def _window(*records: Record, have_finished: bool) -> Window:
+def _outside(record: Record, shared_paths: list[str]) -> Outside:
+    found = outputs_of(record.folder, record.end, {})
+    return Outside(
+        [each for each in found.outputs if not is_shared(each.place, shared_paths)], found.too_large
+    )
+
+
+def _as_the_code_saw(place: str, run: RunFolder) -> str:
+    return moved(place, run.facts.rerun.own_places) if run.facts.rerun else place
+
+
+def _is_mere_timing(found: Divergence) -> bool:
+    return not found.is_trained_state and is_about_the_machine(
+        found.name.rpartition("/")[2] if found.kind == "file" else found.name
+    )
+
+
+def _trained_state(account: Account) -> str:
+    if any(each.is_trained_state for each in account.differences):
+        return str(Answer.DIVERGED)
+    if not account.has_seen_trained_state or account.doubt:
+        return str(Answer.UNVERIFIABLE)
+    return str(Answer.IDENTICAL if account.rules.tolerance is None else Answer.CLOSE)
+
+
+def _a_few(differences: list[Divergence]) -> list[Divergence]:
+    """The first, then those of the trained state, and then the rest. A model's many tensors leave room for those."""
+    state, rest = (
+        [each for each in differences[1:] if each.is_trained_state is wanted] for wanted in (True, False)
+    )
+    num_of_state = max(_MOST_LISTED // 2, _MOST_LISTED - 1 - len(rest))
+    return [*differences[:1], *state[:num_of_state], *rest][:_MOST_LISTED]
+
+
+def _first_few(names: list[str]) -> list[str]:
+    rest = len(names) - _MOST_LISTED
+    return [*names[:_MOST_LISTED], *([f"and {rest} more"] if rest > 0 else [])]
+
+
+def _suggested_ignore(account: Account) -> list[str] | None:
+    """The value of `job.verify.ignore` that would leave out all that differs."""
+
+    def pattern(found: Divergence) -> str:
+        name = f"generators/{found.name}" if found.kind == "generator" else found.name
+        if found.kind == "file":  # The numbers in a file's name often change from run to run.
+            last = name.rpartition("/")[2]
+            name = last if _is_mere_timing(found) else name
+        name = re.sub(r"[*?[]", r"[\g<0>]", name)
+        return (
+            re.sub(r"(?<=/)\d+(?=/)|[A-Z][a-z]{2}\d\d_[^/]*|\d{4,}[^/]*", "*", name)
+            if found.kind == "file"
+            else name
+        )
+
+    new = list(dict.fromkeys(map(pattern, account.differences)))
+    is_possible = 0 < len(new) <= 3 * _MOST_LISTED and all(
+        each.kind != "step" for each in account.differences
+    )
+    return [*account.patterns, *new] if is_possible else None
+
+
+def _reason_for_doubt(
+    first: Record, second: Record, elements: list[int], window: Window, account: Account
+) -> str | None:
+    """Why runs that differ in nothing are still not the same."""
+    before, after = first.folder.facts, second.folder.facts
+    for run in (record.summary for record in (second, first) if record.summary["state"] != "succeeded"):
+        return f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
+    if before.is_live or after.is_live:
+        return "a run used the live tree, so its code is not known"
+    if account.doubt:
+        return f"all that could be compared agrees, but this could not be: {account.doubt}"
+    if (silent := [element for element in elements if element not in account.with_evidence]) or not elements:
+        others = f" and {len(silent) - 1} more" if len(silent) > 1 else ""
+        where = f" in element {silent[0]}{others}" if silent and account.compared.total() else ""
+        return f"there is nothing to compare{where}. Use rt.log or rt.track, or write results that name their element"
+    if not account.has_seen_trained_state and any(each.startswith(CHECKPOINT_DIR) for each in account.unseen):
+        return "the runs have no checkpoint of the same name, and no other evidence of their trained state"
+    if (before.num_elements, before.subset) != (after.num_elements, after.subset):
+        return "the runs agree where both have elements, but one has more"
+    world_sizes = {job_of(record.folder.config).scheduler.world_size for record in (first, second)}
+    if account.rules.tolerance is None and len(world_sizes) > 1:
+        return "the runs agree where both have ranks, but one has more"
+    if window.is_whole and before.has_reducer != after.has_reducer:
+        return "the elements agree, but only one run has a reducer"
+    if after.rerun and after.rerun.interrupt_at is not None and not after.rerun.replay:
+        return _doubt_about_resuming(second, after.rerun.interrupt_at)
+    return None
+
+
+def _doubt_about_resuming(rerun: Record, step: int) -> str | None:
+    restarts = [restart for row in rows_of(rerun).values() for restart in row.get("restarts", ())]
+    if not restarts:
+        return f"the runs agree, but the rerun was never interrupted: rank 0 did not log step {step} or a later one"
+    if all(restart["step"] == 0 for restart in restarts):
+        return "the runs agree, but the rerun started over and did not resume, since it tracks nothing"
+    return None
+
+
+def _window(*records: Record) -> Window:
+    have_finished = all(record.summary["state"] == "succeeded" for record in records)
     reruns = [rerun for record in records if (rerun := record.folder.facts.rerun) and rerun.is_partial]
     return Window(
         first=max((rerun.first_step for rerun in reruns), default=0),
@@ -81,10 +187,11 @@ def _window(*records: Record, have_finished: bool) -> Window:
     )
 
 
-def _describe_coverage(rules: Rules, steps: set[float], window: Window, num_elements: int) -> str | None:
-    if not rules.evidence.total():
+def _describe_coverage(account: Account, steps: set[float], window: Window, num_elements: int) -> str | None:
+    if not account.compared.total():
         return None
-    counts = ", ".join(f"{count} {kind}" for kind, count in rules.evidence.items() if count)
+    kinds = [kind for kind in ("logged values", "tensor digests", "files") if account.compared[kind]]
+    counts = ", ".join(f"{account.compared[kind]} {kind}" for kind in kinds or +account.compared)
     span = f"steps {min(steps)} to {max(steps)} of " if steps else ""
     extent = "the whole run" if window.is_whole else "only a part of the run, and no files"
     return f"{extent}: {span}{num_elements} element(s); {counts}"

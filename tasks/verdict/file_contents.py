@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,6 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+from tasks.verdict.pickles import read_pickle
 
 Parts = Iterator[tuple[str, Any]]
 _MAX_DEPTH = 5
@@ -27,11 +30,19 @@ _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I
 def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:
     """Arrays, plain values and bytes, by name. What cannot be taken apart is one part."""
     if depth < _MAX_DEPTH:
-        for read in (_decompressed, _torch, _zip, _tar, _numpy, _safetensors, _json):
+        for read in (_decompressed, _torch, _zip, _tar, _numpy, _safetensors, _json, _pickle):
             with suppress(Exception):  # A reader that cannot make sense of it leaves it to the next.
-                if parts := dict(read(name, data, depth + 1)):
+                if parts := _by_name(read(name, data, depth + 1)):
                     return parts
     return {name: data}
+
+
+def _by_name(parts: Parts) -> dict[str, Any]:
+    """Two parts may have one name, as under the keys 1 and "1", and neither must be lost."""
+    found: dict[str, Any] = {}
+    for name, part in parts:
+        found[f"{name}#{len(found)}" if name in found else name] = part
+    return found
 
 
 def _decompressed(name: str, data: bytes, depth: int) -> Parts:
@@ -74,7 +85,7 @@ def _torch(name: str, data: bytes, _depth: int) -> Parts:
                 yield path, (dense.float() if is_narrow else dense).numpy()
                 yield f"{path}/dtype", str(dense.dtype)
             else:
-                yield path, sorted(map(repr, leaf)) if isinstance(leaf, set) else leaf
+                yield path, leaf
 
 
 def _numpy(name: str, data: bytes, _depth: int) -> Parts:
@@ -112,9 +123,17 @@ def _json(name: str, data: bytes, _depth: int) -> Parts:
         yield from _leaves(name, [json.loads(line) for line in data.splitlines()])
 
 
+def _pickle(name: str, data: bytes, _depth: int) -> Parts:
+    """Also a torch file's, where that holds objects. A pickle gives the length of each path that it holds."""
+    if re.match(rb"\x80[\x02-\x05]", data):
+        file = io.BytesIO(data)
+        yield from _leaves(name, read_pickle(file))
+        yield from _what_follows(name, file)
+
+
 def _leaves(name: str, tree: Any) -> Parts:
     if isinstance(tree, dict | list | tuple) and tree:
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _leaves(f"{name}/{key}", value)
     else:
-        yield name, tree
+        yield name, repr(sorted(map(repr, tree))) if isinstance(tree, set | frozenset) else tree

@@ -1,57 +1,165 @@
-"""Comparing the results and outputs of two runs by their content."""
+"""Comparing the files of two runs by their content."""
 
 import filecmp
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rank_runtime.record import contents
 from rank_runtime.record.folder import RunFolder
+from tasks.verdict.account import Account
 from tasks.verdict.file_contents import parts_of
-from tasks.verdict.rules import Gap, Rules, anonymous, only_in
+from tasks.verdict.rules import Gap, only_in
 from tasks.verdict.verdict import Divergence
 
-
-def _by_name(run: RunFolder, element: int | None) -> dict[str, Path]:
-    base, paths = (
-        (run.root, contents.results(run))
-        if element is None
-        else (run.work(element), contents.outputs(run, element))
-    )
-    return {anonymous(str(path.relative_to(base)), run): path for path in paths}
-
-
-def compare_files(
-    before: RunFolder, after: RunFolder, element: int | None, rules: Rules
-) -> Divergence | None:
-    """An element's outputs or, for None, the results that all share."""
-    old, new = _by_name(before, element), _by_name(after, element)
-    for name in sorted(name for name in old | new if not rules.ignores(name)):
-        if name in old and name in new:
-            difference = _compare_file(name, (before, old[name]), (after, new[name]), rules)
-        else:
-            difference = name, only_in(is_first=name in old)
-        if difference:
-            return Divergence(difference[0], "file", difference[1].detail, difference[1].size, element)
-    return None
+_WEIGHTS = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".safetensors",
+    ".distcp",
+    ".npz",
+    ".npy",
+    ".pkl",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+)
+_LARGE_BYTES = 256 << 20
+CHECKPOINT_DIR = "checkpoint_dir"
+Files = dict[str, Path]
 
 
-def _compare_file(
-    name: str, before: tuple[RunFolder, Path], after: tuple[RunFolder, Path], rules: Rules
-) -> tuple[str, Gap] | None:
-    if filecmp.cmp(before[1], after[1], shallow=False):
-        rules.evidence["files"] += before[1].stat().st_size > 0
-        return None
-    old, new = (_comparable_parts(name, run, path, rules) for run, path in (before, after))
-    rules.evidence["files"] += bool(old)
-    for part in old | new:
-        gap = (
-            rules.gap(old[part], new[part]) if part in old and part in new else only_in(is_first=part in old)
+@dataclass(frozen=True)
+class Pair:
+    name: str
+    before: Path | None
+    after: Path | None
+
+
+def named(base: Path, paths: Iterable[Path], prefix: str = "") -> Files:
+    return {prefix + str(path.relative_to(base)): path for path in paths}
+
+
+def compare_own_files(before: RunFolder, after: RunFolder, element: int, account: Account) -> None:
+    """What the element has written to its working folder and to `job.metadata.checkpoint_dir`."""
+    saved = (
+        named(
+            run.checkpoints(element).runner, contents.runner_checkpoints(run, element), f"{CHECKPOINT_DIR}/"
         )
+        for run in (before, after)
+    )
+    for pair in pair_up(account, *saved):
+        if pair.before and pair.after:
+            compare_pair(pair, element, account)
+        elif not account.ignores(pair.name, is_weight=True):
+            # When a run saves, and which saves it keeps, may depend on the clock and on interruptions.
+            account.cannot_see(f"{pair.name}, since {only_in(is_first=bool(pair.before)).detail}")
+    outputs = (named(run.work(element), contents.outputs(run, element)) for run in (before, after))
+    for pair in pair_up(account, *outputs):
+        compare_pair(pair, element, account)
+
+
+def pair_up(account: Account, old: Files, new: Files) -> list[Pair]:
+    """By name. Of those that are left, the ones whose names differ only in the time of the run, newest with newest."""
+    translation = account.translation
+    pairs = [Pair(name, old[name], new[name]) for name in old.keys() & new.keys()]
+    left: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, (files, others) in enumerate(((old, new), (new, old))):
+        for name in sorted(files.keys() - others.keys()):
+            translated = translation.apply(name, is_first=not side)
+            left[translation.without_stamps(translated, is_first=not side)][side].append(name)
+    for pattern, (firsts, seconds) in left.items():
+        while firsts and seconds:
+            first, second = firsts.pop(), seconds.pop()
+            if "<time>" in pattern:
+                account.ignored["the time in a name"].add(pattern)
+                stamps = (
+                    translation.stamps_in(first, is_first=True),
+                    translation.stamps_in(second, is_first=False),
+                )
+                for one, other in zip(*stamps, strict=False):
+                    translation.add(one[0], other[0])
+            pairs.append(Pair(first, old[first], new[second]))
+        pairs += [
+            *(Pair(name, old[name], None) for name in firsts),
+            *(Pair(name, None, new[name]) for name in seconds),
+        ]
+    return sorted(pairs, key=lambda pair: (not may_hold_weights(pair.name), pair.name))
+
+
+def may_hold_weights(name: str) -> bool:
+    return name.endswith(_WEIGHTS) or name.startswith(f"{CHECKPOINT_DIR}/")
+
+
+def compare_pair(pair: Pair, element: int | None, account: Account) -> bool:
+    """Returns whether it was evidence of anything."""
+    name, may_be_weights = pair.name, may_hold_weights(pair.name)
+    if account.ignores(name, is_weight=may_be_weights):
+        return False
+    gaps: list[tuple[str, Gap, bool]] = []
+    if not pair.before or not pair.after:
+        gaps, is_evidence = [(name, only_in(is_first=bool(pair.before)), False)], False
+    elif filecmp.cmp(pair.before, pair.after, shallow=False):
+        is_evidence = pair.before.stat().st_size > 0
+    elif pair.before.stat().st_size > _LARGE_BYTES and any(
+        each.is_trained_state for each in account.differences
+    ):
+        gaps, is_evidence = [(name, Gap("its bytes differ, and it was not opened"), False)], True
+    else:
+        old, new = (
+            _parts(name, pair.before, account, is_first=True),
+            _parts(name, pair.after, account, is_first=False),
+        )
+        gaps, is_evidence = list(_gaps(old, new, account, may_be_weights=may_be_weights)), bool(old)
+    is_state = bool(is_evidence and may_be_weights and pair.before and _has_tensors(pair.before))
+    account.count("files", element, is_evidence, is_trained_state=is_state)
+    account.differences += (
+        Divergence(part, "file", gap.detail, gap.size, element, is_trained_state=is_weight)
+        for part, gap, is_weight in gaps
+    )
+    return is_evidence
+
+
+def _has_tensors(path: Path) -> bool:
+    """Hugging Face's `training_args.bin`, for one, has none."""
+    if path.suffix != ".bin" or not zipfile.is_zipfile(path):
+        return True
+    with zipfile.ZipFile(path) as archive:
+        return any("/data/" in member for member in archive.namelist())
+
+
+def _is_weight(part: Any, *, may_be_weights: bool) -> bool:
+    return may_be_weights and isinstance(part, np.ndarray | bytes)
+
+
+def _parts(name: str, path: Path, account: Account, *, is_first: bool) -> dict[str, Any]:
+    data, translation = path.read_bytes(), account.translation
+    if name.endswith(".log"):
+        account.ignored["the times in a log"].add(name)
+        text = translation.apply(data.decode(errors="surrogateescape"), is_first=is_first)
+        data = translation.without_stamps(text, is_first=is_first).encode(errors="surrogateescape")
+    parts = parts_of(name, data).items()
+    named_parts = (
+        (name + translation.apply(key.removeprefix(name), is_first=is_first), part) for key, part in parts
+    )
+    return {
+        key: part
+        for key, part in named_parts
+        if not account.ignores(key, is_weight=_is_weight(part, may_be_weights=may_hold_weights(name)))
+    }
+
+
+def _gaps(
+    old: dict[str, Any], new: dict[str, Any], account: Account, *, may_be_weights: bool
+) -> Iterator[tuple[str, Gap, bool]]:
+    for key in old | new:
+        gap = account.gap(old[key], new[key]) if key in old and key in new else only_in(is_first=key in old)
         if gap:
-            return part, gap
-    return None
-
-
-def _comparable_parts(name: str, run: RunFolder, path: Path, rules: Rules) -> dict[str, Any]:
-    parts = parts_of(name, path.read_bytes()).items()
-    return {anonymous(key, run): anonymous(part, run) for key, part in parts if not rules.ignores(key)}
+            yield key, gap, _is_weight(old.get(key, new.get(key)), may_be_weights=may_be_weights)

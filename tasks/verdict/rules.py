@@ -1,15 +1,10 @@
 """What counts as a difference."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from rank_runtime.record.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -24,18 +19,8 @@ def only_in(*, is_first: bool) -> Gap:
 
 @dataclass(frozen=True)
 class Rules:
-    ignore: Sequence[str] = ()
     tolerance: float | None = None
     """Relative to the larger value, or to an array's largest."""
-    evidence: Counter[str] = field(default_factory=Counter)
-    """How much of each kind has been compared."""
-    incomparable: set[str] = field(default_factory=set)
-    """Tensors that one run hashed on a GPU and the other on the host."""
-
-    def ignores(self, name: str) -> bool:
-        """A pattern may match the whole name, or any run of its parts."""
-        patterns = (pattern.strip("/") for pattern in self.ignore)
-        return any(fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in patterns)
 
     def gap(self, before: Any, after: Any) -> Gap | None:
         if isinstance(before, np.ndarray) and isinstance(after, np.ndarray):
@@ -73,17 +58,3 @@ class Rules:
 
     def _allows(self, size: float, scale: float) -> bool:
         return self.tolerance is not None and size <= self.tolerance * scale
-
-
-def anonymous(value: Any, run: RunFolder) -> Any:
-    """A run's own folder and id, which programs like to write down, differ by design."""
-    facts = run.facts
-    words = {facts.root: "<run folder>", facts.run_id: "<run id>"} | (
-        {facts.dump_dir: "<dump>"} if facts.dump_dir else {}
-    )
-    for word, stand_in in sorted(words.items(), key=lambda item: -len(item[0])):
-        if isinstance(value, str):
-            value = value.replace(word, stand_in)
-        elif isinstance(value, bytes):
-            value = value.replace(word.encode(), stand_in.encode())
-    return value

@@ -3,6 +3,7 @@
 import signal
 
 from tests.support.faulty import CRAWLING, Trial, history, planned
+from tests.support.proxy import flaky_proxy
 from tests.support.waiting import wait_for
 
 SMALL = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
@@ -129,3 +130,41 @@ def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):
     trial.finish()
 
     assert [slurm.job(job_id)["JobState"] for job_id in run.job_ids()] == ["CANCELLED", "COMPLETED"]
+
+
+def test_ctrl_c_as_sbatch_runs_and_a_503_leave_a_run_that_has_a_flow(trial, slurm, deployed):
+    blocker = slurm.occupy("urgent")
+    trial.wrap("sbatch", 'kill -INT $PPID; exec $REAL "$@"')
+    with flaky_proxy(deployed.url, num_failures=1) as proxy:
+        trial.shell = trial.shell.with_(
+            PREFECT_API_URL=proxy.url,
+            PREFECT_API_AUTH_STRING=deployed.password,
+            PREFECT_CLIENT_MAX_RETRIES="0",
+        )
+        run = trial.start(*SMALL)
+        assert f"stop with `reprise cancel {run.root.name}`" in trial.finish().stdout
+        wait_for(lambda: "is in" in run.folder.flow_log.read_text(), "the flow to reach the server")
+        seen = trial.shell.json("status", run.root)
+
+        assert (proxy.failures_left, seen["has_flow"], seen["state"], len(seen["jobs"])) == (
+            0,
+            True,
+            "pending",
+            1,
+        )
+        trial.shell.reprise("cancel", run.root)
+        slurm.call("scancel", blocker)
+        assert_nothing_comes_back(run, slurm)
+
+
+def test_a_flow_that_cannot_start_says_what_runs_and_how_to_stop_it(trial, slurm, deployed):
+    slurm.occupy("urgent")
+    trial.shell = trial.shell.with_(PREFECT_API_URL=deployed.url + "/wrong")
+    run = trial.start(*SMALL)
+    said = trial.finish(code=1).stdout
+
+    assert (
+        f"Slurm still has its job(s) {run.job_ids()[0]}. `reprise cancel {run.root.name}` stops the run"
+        in said
+    )
+    assert f"Run {run.root.name} is pending" in said

@@ -17,18 +17,21 @@ from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.history import add_entry, entry_of
+from rank_runtime.record.mirror import Mirror, Proof
 from rank_runtime.record.store import JobStore, Store, StoreError, job_url
 from tasks import control
 from tasks.publish import open_record, publish
+from tasks.report.status import summarize
+from tasks.reruns.continuation import create_continuation
 from tasks.reruns.history import latest_success
 from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record
+from tasks.reruns.records import Record, StoredRecord
 from tasks.reruns.rerun import create_rerun, original_of
 from tasks.verdict.compare import compare
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
 from tests.support.user import Run
 from tests.support.waiting import wait_for
-from tests.support.without_prefect import carry_out, prepare, write_files, write_project
+from tests.support.without_prefect import carry_out, prepare, train, warnings_of, write_files, write_project
 
 ONE_RANK = ["job.scheduler.mode=local", "job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
 
@@ -243,3 +246,103 @@ def test_a_run_without_a_flow_makes_its_record_whole_over_a_stale_manifest(proje
     assert latest_success(job_of(run.folder.config)) == record
     assert original_of(rerun(run, s3, tmp_path)).summary["state"] == "succeeded"
     assert s3.read(f"{job_url(record)}/x") == b"y"
+
+
+def test_damage_at_rest_is_passed_over_by_resume_and_repaired_by_sync(project, s3, tmp_path):
+    source = """
+    class Runner:
+        def run(self):
+            state = rt.state(total=0)
+            for step in rt.steps(6):
+                state.total += step
+            report(total=state.total)
+    """
+    run = train(project, source, *s3.overrides(), recovery={"checkpoint_every_steps": 3})
+    publish(run.folder)
+    record, name = run.folder.facts.record, "checkpoints/element-000000/step-000000006/rank-000000.pt"
+    whole = s3.read(f"{record}/{name}")
+    s3.write(f"{record}/{name}", whole[::-1], Metadata={"xxh3-128": digest_of(whole)})
+
+    resumed = carry_out(Run(create_continuation(Origin(record, [], str(s3.credentials), str(tmp_path))).root))
+    assert (resumed.pulse().first_step, resumed.result("0-0.json")) == (3, {"total": 15})
+    assert f"goes on from step 3. A checkpoint on S3 is damaged: {name} differs" in warnings_of(resumed)
+    assert (publish(run.folder), publish(run.folder, Proof.CONTENT)) == ([], [name])
+    assert s3.read(f"{record}/{name}") == whole
+
+
+@pytest.mark.parametrize("size", [10, 65 << 20], ids=["whole", "in parts"])
+def test_the_store_refuses_what_is_damaged_on_the_way_and_gets_it_again(s3, tmp_path, size):
+    store, url, damaged = Store(str(s3.credentials)), f"s3://records/{size}", []
+
+    def damage_once(request, **_):
+        if request.method == "PUT" and not damaged:
+            damaged.append(request.headers["Content-MD5"])
+            request.body = bytes(int(request.headers["Content-Length"]))
+
+    store._client.meta.events.register("before-send.s3", damage_once)
+    (tmp_path / "file").write_bytes(b"x" * size)
+
+    assert store.holds(url, store.put_file(url, tmp_path / "file"))
+    assert damaged
+
+
+def test_a_file_that_is_being_written_is_not_uploaded(stored, s3):
+    mirror, url = (
+        Mirror(stored.folder, Store(str(s3.credentials))),
+        f"{stored.folder.facts.record}/results/score.txt",
+    )
+    with open(stored.folder.results / "score.txt", "w") as file:
+        print("the first half", end="", file=file, flush=True)
+        mirror.send_element(0, quiet_s=0)
+    mirror.send_element(0, quiet_s=3600)
+    assert s3.read(url) == b"1"
+
+    mirror.send_element(0, quiet_s=0)
+    assert s3.read(url) == b"the first half"
+
+
+def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(project, s3):
+    script = """
+        import os, signal, sys, time
+        if not os.path.exists("saved"):
+            signal.signal(signal.SIGUSR1, lambda *_: (open("saved", "w").close(), sys.exit(0)))
+            os.kill(os.getppid(), signal.SIGUSR2)
+            time.sleep(1000)
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+    """
+    config = f"script: {{file: train.py, signal: USR1, args: [{project}/go]}}"
+    write_files(project, {"train.py": script, "config.yaml": config})
+    run = prepare(project, *s3.overrides())
+
+    def state_on_s3():
+        return StoredRecord(run.folder.facts.record, str(s3.credentials)).summary()["state"]
+
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(carry_out, run)
+        try:
+            run.wait_for_outcome()
+            assert "work/element-000000/project/saved" in s3.listing(run.folder.facts.record)
+            assert state_on_s3() == "running"
+        finally:
+            (project / "go").touch()
+        training.result()
+
+    summary = summarize(run.ledger)
+    assert state_on_s3() == "succeeded"
+    assert summary["elements"][0]["survived"] == ["attempt 0 was interrupted: a signal"]
+    assert (summary["time"]["lost_s"], summary["time"]["goodput"]) == (None, None)
+
+
+def test_a_rerun_keeps_its_objects_to_itself(stored, s3, tmp_path):
+    first, second = (
+        JobStore.of(run, str(s3.credentials)) for run in (stored.folder, rerun(stored, s3, tmp_path))
+    )
+    first.put("s3://rundir/model", "the original's")
+    assert second.get("s3://rundir/model") == b"the original's"
+    second.put("s3://rundir/model", "the rerun's")
+
+    assert [store.get("s3://rundir/model") for store in (first, second)] == [
+        b"the original's",
+        b"the rerun's",
+    ]

@@ -2,14 +2,20 @@
 
 import textwrap
 
+from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.schema import merged
 from tasks.config.request import Request
 from tasks.launchers.dispatcher import Dispatcher
 from tasks.launchers.launchers import LocalLauncher
+from tasks.outside.outputs import note_outputs
 from tasks.plan import make_plan
 from tasks.report.status import describe_failure
+from tasks.reruns.origin import Origin
+from tasks.reruns.records import Record
+from tasks.reruns.rerun import create_rerun, original_of
 from tasks.snapshot.create import create_run
+from tasks.verdict.compare import compare
 from tests.support.user import Run
 
 _PREAMBLE = """\
@@ -58,6 +64,7 @@ def carry_out(run, expect="succeeded"):
         if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
             for _ in Dispatcher(run.folder, LocalLauncher(run.folder), for_reducer=for_reducer).ticks():
                 pass
+    note_outputs(run.folder)
     assert run.ledger.run_state() == expect, describe_failure(run.ledger)
     return run
 
@@ -65,3 +72,16 @@ def carry_out(run, expect="succeeded"):
 def train(project, source, *overrides, expect="succeeded", **options):
     write_project(project, source, **options)
     return carry_out(prepare(project, *overrides), expect)
+
+
+def prepare_rerun(run, *overrides, **options):
+    options = {"steps": None, "from_step": None, "tolerance": None, "locate": False} | options
+    return Run(create_rerun(Origin(str(run.root), overrides), **options).root)
+
+
+def verdict_on(rerun):
+    return compare(original_of(rerun.folder), Record(rerun.folder))
+
+
+def warnings_of(run):
+    return "\n".join(note.text for note in run.ledger.all(Note) if note.is_warning)

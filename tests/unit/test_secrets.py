@@ -8,12 +8,11 @@ from unittest import mock
 import pytest
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.entries import Note
 from rank_runtime.record.files import files_under
 from rank_runtime.record.secrets import StreamRedactor, is_secret, redact
 from tasks import control
 from tasks.launchers.batch_script import job_name
-from tests.support.without_prefect import prepare, train, write_files, write_project
+from tests.support.without_prefect import prepare, train, warnings_of, write_files, write_project
 
 SECRET = "abc123XYZ789qrs456"
 
@@ -33,10 +32,6 @@ def files_with(text, run):
         return found + [
             member.name for member in files if text.encode() in archive.extractfile(member).read()
         ]
-
-
-def warnings_of(run):
-    return "\n".join(note.text for note in run.ledger.all(Note) if note.is_warning)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,18 @@
 import gzip
 import io
 import json
+import os
+import pickle
 import tarfile
+import time
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
-from rank_runtime.errors import BadInput
+from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
@@ -19,10 +23,11 @@ from tasks.config.request import Request
 from tasks.config.site import Site
 from tasks.plan import draft_plan
 from tasks.reruns.history import latest_success
-from tasks.reruns.origin import Origin, Unverifiable
+from tasks.reruns.origin import Origin
 from tasks.reruns.records import Record
 from tasks.reruns.rerun import create_rerun
 from tasks.verdict.compare import compare
+from tasks.verdict.verdict import describe
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
 
@@ -289,3 +294,114 @@ def test_a_rerun_gets_its_originals_choices_of_kernels_and_none_of_their_code(re
     rerun = create_rerun(Origin(str(original.root)), steps=None, from_step=None, tolerance=None, locate=False)
 
     assert [path.name for path in rerun.compile_cache.glob("*/*")] == ["kernel.best_config"]
+
+
+def saved(content):
+    torch.save(content, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_timings_are_listed_after_the_weights_with_the_line_that_ignores_them(record):
+    def as_hugging_face_saves(seconds, weight=1.0):
+        speeds = {
+            "train_loss": 0.5,
+            "train_samples_per_second": 8 / seconds,
+            "train_steps_per_second": 1 / seconds,
+        }
+        board = time.strftime(
+            f"runs/%b%d_%H-%M-0{seconds}_host/events.out.tfevents.{time.time():.0f}.host.{seconds}4321.0"
+        )
+        files = {
+            "all_results.json": json.dumps(speeds),
+            "trainer_state.json": json.dumps({"log_history": [speeds]}),
+        }
+        return record(
+            files=files | {board: os.urandom(8), "pytorch_model.bin": saved({"w": torch.tensor([weight])})}
+        )
+
+    runs = as_hugging_face_saves(1), as_hugging_face_saves(2)
+    verdict = compare(*runs)
+    assert (verdict.answer, verdict.trained_state, verdict.num_differences) == ("diverged", "identical", 6)
+    *_, line = describe(verdict.as_json()).splitlines()
+    again = compare(*runs, ignore=yaml.safe_load(line)["ignore"])
+    assert again.answer == "identical"
+    assert again.ignored["train_steps_per_second"][0] == "results/all_results.json/train_steps_per_second"
+
+    other = compare(runs[0], as_hugging_face_saves(2, weight=2.0))
+    assert (other.first_divergence.name, other.trained_state) == ("results/pytorch_model.bin/w", "diverged")
+    assert other.suggested_ignore is None
+
+
+@pytest.mark.parametrize(
+    ("pattern", "answer"),
+    [("*time*", "diverged"), ("*embed*", "diverged"), ("ema/*time*", "identical"), ("*.weight", "identical")],
+)
+def test_only_a_deliberate_pattern_hides_a_weight(record, pattern, answer):
+    runs = [record(ranks=[losses(1)]), record(ranks=[losses(1)])]
+    for digest, each in enumerate(runs):
+        tensors = {"ema/time_embed.weight": {"digest": str(digest), "norm": 1.0}}
+        write_rows(each.folder.fingerprints(0, 0), {"step": 0, "tensors": tensors})
+
+    assert compare(*runs, ignore=[pattern]).answer == answer
+
+
+@pytest.mark.parametrize(
+    ("names", "answer"),
+    [
+        (["all.txt"], "unverifiable"),
+        (["0-a", "0-b", "0-c"], "unverifiable"),
+        (["m-0", "m-1", "2/m"], "identical"),
+    ],
+)
+def test_a_result_is_evidence_only_of_the_element_that_wrote_it(record, names, answer):
+    runs = [record("job.scheduler.num_array_jobs=3", files=dict.fromkeys(names, "1")) for _ in range(2)]
+    for run in runs:
+        for element in (1, 2):
+            end(Run(run.folder.root), element=element)
+
+    assert compare(*runs).answer == answer
+
+
+def test_folders_and_logs_that_hold_the_time_pair_up_and_dates_in_data_do_not(record):
+    def as_hydra_saves(second, loss=1):
+        folder, now = (
+            time.strftime(f"outputs/%Y-%m-%d/%H-%M-0{second}"),
+            time.strftime(f"%F %H:%M:0{second},123"),
+        )
+        return record(
+            files={f"{folder}/.hydra/hydra.yaml": f"dir: {folder}", f"{folder}/a.log": f"[{now}] {loss}"}
+        )
+
+    assert compare(as_hydra_saves(1), as_hydra_saves(2)).answer == "identical"
+    assert compare(as_hydra_saves(1), as_hydra_saves(2, loss=2)).answer == "diverged"
+    assert compare(*(record(files={f"2020-01-0{day}.csv": "1"}) for day in (1, 2))).answer == "diverged"
+
+
+def test_a_short_id_neither_makes_a_difference_nor_hides_one(record):
+    def with_id(run_id, score):
+        made = record(f"job.timestamp_id='{run_id}'", files={"score.txt": score})
+        (made.folder.results / "where.txt").write_text(f"a 1 2 b {made.folder.results}")
+        return made
+
+    assert compare(with_id("a", "1"), with_id("ab", "1")).answer == "identical"
+    assert compare(with_id("1", "1"), with_id("2", "2")).answer == "diverged"
+
+
+def test_a_pickle_is_read_without_running_it(record, tmp_path):
+    class Mark:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    found = compare(
+        *(record(files={"a.pkl": pickle.dumps([Mark(), value])}) for value in (1, 2))
+    ).first_divergence
+
+    assert (found.name, (tmp_path / "ran").exists()) == ("results/a.pkl/1", False)
+
+
+def test_checkpoints_that_do_not_pair_up_are_no_evidence_of_sameness(record):
+    runs = [record(ranks=[losses(1)]) for _ in range(2)]
+    for number, each in enumerate(runs):
+        write_atomically(each.folder.checkpoints(0).runner / f"loss={number}.pt", "weights")
+
+    assert compare(*runs).answer == "unverifiable"

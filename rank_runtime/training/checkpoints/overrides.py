@@ -1,4 +1,4 @@
-"""A rerun that starts from a checkpoint may override a value which that checkpoint holds too, as an optimizer's rate."""
+"""A rerun from a checkpoint may override a value which that checkpoint holds too, such as a learning rate."""
 
 import math
 from collections.abc import Iterator

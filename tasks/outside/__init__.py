@@ -1,0 +1,1 @@
+"""Places outside its folder that a run writes to. A rerun must leave those as they are."""

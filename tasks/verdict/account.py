@@ -1,0 +1,57 @@
+"""The account of one comparison: what was compared, what differs, what was left out, and what could not be seen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rank_runtime.record.names import matching_pattern
+from tasks.verdict.rules import Gap, Rules
+from tasks.verdict.translation import Translation
+from tasks.verdict.verdict import Divergence
+
+
+class Account:
+    def __init__(self, ignore: Sequence[str], rules: Rules, translation: Translation) -> None:
+        self.rules, self.translation = rules, translation
+        self.patterns = list(dict.fromkeys(ignore))
+        self.differences: list[Divergence] = []
+        self.compared: Counter[str] = Counter()
+        self.with_evidence: set[int] = set()
+        """The elements that have some of their own."""
+        self.has_seen_trained_state = False
+        self.ignored: dict[str, set[str]] = defaultdict(set)
+        """The names that each pattern has hidden."""
+        self.unseen: dict[str, None] = {}
+        self.doubt: str | None = None
+        """The first of the unseen things that rules out `identical`."""
+        self._matches: dict[tuple[str, bool], str | None] = {}
+
+    def ignores(self, name: str, *, is_weight: bool = False) -> bool:
+        if (name, is_weight) not in self._matches:
+            pattern = self._matches[name, is_weight] = matching_pattern(
+                self.patterns, name, is_weight=is_weight
+            )
+            if pattern:
+                self.ignored[pattern].add(name)
+        return self._matches[name, is_weight] is not None
+
+    def count(
+        self, kind: str, element: int | None, number: int = 1, *, is_trained_state: bool = False
+    ) -> None:
+        self.compared[kind] += number
+        if number:
+            self.has_seen_trained_state |= is_trained_state
+            self.with_evidence |= set() if element is None else {element}
+
+    def cannot_see(self, what: str, *, is_decisive: bool = False) -> None:
+        self.unseen[what] = None
+        if is_decisive:
+            self.doubt = self.doubt or what
+
+    def gap(self, before: Any, after: Any) -> Gap | None:
+        if isinstance(before, str | bytes) and before != after:
+            before, after = (
+                self.translation.apply(before, is_first=True),
+                self.translation.apply(after, is_first=False),
+            )
+        return self.rules.gap(before, after)

@@ -1,0 +1,102 @@
+"""State that a resume loses is found out: by the run itself, and by a rerun that is interrupted on purpose."""
+
+import pytest
+
+from rank_runtime.errors import BadInput
+from tasks.report.status import describe_failure, summarize
+from tasks.reruns.records import Record
+from tasks.verdict.compare import compare
+from tasks.verdict.verdict import describe
+from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, verdict_on, warnings_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resume is checked")]
+# Element 0 resumes exactly, element 1 keeps an iterator of its own, and element 2 appends to a file.
+SOURCE = """
+class Runner:
+    def __init__(self, lr):
+        self.lr = lr
+
+    def run(self):
+        ctx, model = rt.context(), torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.lr)
+        rt.track(model=model, optimizer=optimizer)
+        loader = torch.utils.data.DataLoader(range(100), int(os.environ.get("BATCH", 1)))
+        batches = iter(loader)
+        for step in rt.steps(12):
+            if step == 7 and first_attempt() and "CRASH" in os.environ:
+                rows = ctx.results_dir.parent / f"metrics/element-{ctx.element:06}/rank-000000.jsonl"
+                while not rows.exists() or '"step":6' not in rows.read_text():
+                    time.sleep(0.05)
+                die_once_saved()
+            loss = model(torch.tensor([float(next(batches)[0] if ctx.element == 1 else step)])).abs().sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            rt.log(loss=loss, seconds_per_step=0.0 if first_attempt() else 1.0)
+            if ctx.element == 2:
+                with open(ctx.results_dir / "curve.csv", "a") as file:
+                    print(step, file=file)
+"""
+OVERRIDES = [
+    "+runner.lr=0.01",
+    "job.recovery={checkpoint_every_steps:4,keep:9}",
+    "job.scheduler.num_array_jobs=3",
+]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("checked"), SOURCE, *OVERRIDES)
+
+
+def test_steps_that_are_done_twice_are_compared(original, monkeypatch):
+    monkeypatch.setenv("CRASH", "1")
+    hurt = carry_out(prepare(original.root.parents[1], *OVERRIDES))
+
+    (warning,) = warnings_of(hurt).splitlines()
+    assert warning.startswith("element 1: step 4 was done again after a restart, and the value loss came out")
+    assert "some state is not tracked" in warning
+    records = Record(original.folder), Record(hurt.folder)
+    verdict = compare(*records)
+    assert (verdict.first_divergence.element, verdict.first_divergence.name) == (1, "loss")
+    assert verdict.likely_cause.startswith(
+        "The first difference is at the step where attempt 1 resumed: some state is not tracked."
+    )
+    assert "Nothing that the records hold" not in describe(verdict.as_json())
+    of_the_file = compare(*records, ignore=["loss", "model", "gradients", "seconds_per_step"])
+    assert of_the_file.first_divergence.name == "results/curve.csv"
+    assert "The run was restarted: attempt 1 went on from step 4" in of_the_file.likely_cause
+
+
+def test_interrupt_at_finds_the_element_that_does_not_resume(original):
+    overrides = "job.verify.ignore=[seconds_per_step]", "job.recovery.max_restarts=0"
+    rerun = carry_out(prepare_rerun(original, *overrides, interrupt_at=5))
+
+    rows = summarize(rerun.ledger)["elements"]
+    assert [row["restarts"] for row in rows] == [[{"attempt": 1, "step": 6}]] * 3
+    assert "as --interrupt-at asks" in rows[0]["survived"][0]
+    verdict = verdict_on(rerun)
+    assert {found.element for found in verdict.differences} == {1}
+    assert (verdict.first_divergence.step, verdict.trained_state) == (6, "diverged")
+    assert "where attempt 1 resumed" in verdict.likely_cause
+
+
+def test_the_loaders_settings_are_among_the_changes(original, monkeypatch):
+    monkeypatch.setenv("BATCH", "2")
+    (change,) = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
+
+    assert change.startswith("loader of range: num_workers=0 batch_size=1 ")
+    assert "-> num_workers=0 batch_size=2 " in change
+
+
+def test_what_cannot_work_is_refused(original):
+    with pytest.raises(BadInput, match="has the steps 0 to 11, and one must follow"):
+        prepare_rerun(original, interrupt_at=11)
+    with pytest.raises(BadInput, match="1 ranks saved that checkpoint, and it does not load on 2"):
+        prepare_rerun(original, "job.scheduler.ranks_per_node=2", from_step=4)
+
+    rerun = carry_out(prepare_rerun(original, "runner.lr=1e-5", from_step=4), expect="failed")
+    assert (
+        "runner.lr=1e-05 would have no effect: the checkpoint sets optimizer/param_groups/0/lr"
+        in describe_failure(rerun.ledger)
+    )
