@@ -68,7 +68,7 @@ class Evidence:
         )
 
     def _metrics_row(self, place: Row, values: dict[str, Any]) -> Row:
-        self.finiteness.see_metrics(place["step"], values)
+        self.finiteness.see_metrics(place, values)
         return place | {"values": values}
 
     def before_step(self, step: int) -> None:
@@ -80,14 +80,14 @@ class Evidence:
         if self._tracer:
             row["trace"] = self._tracer.take()
         if is_last or _wants_tensors(step + 1, self._every_steps):
-            fingerprints = self._start_fingerprints(with_gradients=is_last)
+            fingerprints = self._start_fingerprints(with_gradients=False)
             self._fingerprints.add(lambda: row | fingerprints())
         else:
             self._fingerprints.add(row)
 
     def add_final_tensors(self) -> None:
         """Code after the loop may have changed them."""
-        if any((fingerprints := self._start_fingerprints(with_gradients=False)()).values()):
+        if any((fingerprints := self._start_fingerprints(with_gradients=True)()).values()):
             self._fingerprints.add({"step": None, **fingerprints})
 
     def _start_fingerprints(self, *, with_gradients: bool) -> Callable[[], Row]:

@@ -7,6 +7,7 @@ import torch
 
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.rows import Row, position
 from rank_runtime.training import cuda
 from rank_runtime.training.fingerprints.tensors import dense_values
 
@@ -19,23 +20,23 @@ class Finiteness:
         self.problem: str | None = None
         """The first that was seen."""
         self._run, self._element, self._rank = run, element, rank
-        self._broken_losses: set[str] = set()
+        self._broken_since: dict[str, int | None] = {}
+        """For each loss that was not finite when it was last logged, the step of the loop since which it is so."""
         self._told: set[str] = set()
 
-    @property
-    def losses_are_finite(self) -> bool:
-        """As they were last logged."""
-        return not self._broken_losses
+    def losses_were_finite_before(self, step: int) -> bool:
+        """A checkpoint is written while later steps run."""
+        return all(since is None or since >= step for since in list(self._broken_since.values()))
 
-    def see_metrics(self, step: int | None, values: dict[str, Any]) -> None:
-        if not self._broken_losses and _NOT_FINITE.isdisjoint(values.values()):
+    def see_metrics(self, place: Row, values: dict[str, Any]) -> None:
+        if not self._broken_since and _NOT_FINITE.isdisjoint(values.values()):
             return
         for name, value in values.items():
             if value not in _NOT_FINITE:
-                self._broken_losses.discard(name)
+                self._broken_since.pop(name, None)
             elif "loss" in name.lower():
-                self._broken_losses.add(name)
-                when = "" if step is None else f" at step {step}"
+                self._broken_since.setdefault(name, position(place))
+                when = "" if place["step"] is None else f" at step {place['step']}"
                 self._tell("nan-loss", f"{name} is {value}{when} on rank {self._rank}")
 
     def see_weights(self, step: int, *, have_nan: bool) -> None:

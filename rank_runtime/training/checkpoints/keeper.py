@@ -131,7 +131,7 @@ class Checkpoints:
                 own_part = self._write_own_part(snapshot, step)
             self._finiteness.see_weights(step, have_nan=has_nan())
             with telemetry.span("checkpoint_save_finalization", step=step):
-                is_finite = self._finiteness.losses_are_finite and not has_nan()
+                is_finite = self._finiteness.losses_were_finite_before(step) and not has_nan()
                 parts, finite = zip(*self._exchange.gather([own_part, is_finite]), strict=True)
                 problem = next((part for part in parts if isinstance(part, str)), None)
                 if self._exchange.rank == 0:
