@@ -108,9 +108,9 @@ def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]
 
 def moved(text: str, moves: dict[str, str]) -> str:
     """Wherever `text` names one of the old places or something below it, as in `--out=/data/x/model.pt`."""
-    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+    olds = "|".join(map(re.escape, sorted((old for old in moves if old in text), key=len, reverse=True)))
     place = rf"(?:(?<![\w./~-])|(?<=file://)|(?<=sqlite:///))({olds})(?![\w.-])"
-    return re.sub(place, lambda match: moves[match[1]], text) if moves else text
+    return re.sub(place, lambda match: moves[match[1]], text) if olds else text
 
 
 def with_paths_moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 _OF_THE_CLOCK = re.compile(
-    r"(^|[\W_])(\w{0,4}times?|timings?|timestamp|clock|date|elapsed|duration|latency|eta|dt|secs?|seconds?|ms|minutes"
-    r"|hours|throughput|speed|[fitsw]ps|mfu|t?flops|mem|memory|util|utilization|host|hostname|pid|attempt)($|[\W_\d])"
-    r"|[_/]s$",
+    r"(^|[\W_])(\w{0,4}times?|timings?|timestamp|clock|wall|date|elapsed|duration|latency|wait|eta|dt|secs?|seconds?"
+    r"|ms|minutes?|per_min|hours?|throughput|speed|[fitsw]ps|mfu|t?flops|mem|memory|v?ram|rss|[gm]i?b|allocated"
+    r"|reserved|gpu|cpu|util|utilization|host|hostname|pid|attempt)($|[\W_\d])|[_/]s$",
 )
 _WILDCARD = re.compile(r"[*?[]")
 

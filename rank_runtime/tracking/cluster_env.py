@@ -38,13 +38,12 @@ def has_changed_in(path: Path, attempt: int) -> bool:
 
 def add_loaders(path: Path) -> None:
     """Their settings often come from the environment, and decide the order of an IterableDataset's batches."""
-    loaders = [
-        each for each in gc.get_objects() if issubclass(type(each), DataLoader) and hasattr(each, "drop_last")
-    ]
+    loaders = [each for each in gc.get_objects() if issubclass(type(each), DataLoader)]
     settings: dict[str, set[str]] = {}
     for each in loaders:
-        text = f"num_workers={each.num_workers} batch_size={each.batch_size} drop_last={each.drop_last}"
-        settings.setdefault(type(each.dataset).__name__, set()).add(text)
+        with suppress(AttributeError):  # A subclass need not call DataLoader's constructor.
+            text = f"num_workers={each.num_workers} batch_size={each.batch_size} drop_last={each.drop_last}"
+            settings.setdefault(type(each.dataset).__name__, set()).add(text)
     if described := {name: ", ".join(sorted(texts)) for name, texts in settings.items() if name[0] != "_"}:
         write_yaml(path, read_yaml(path) | {"loaders": described})
 

@@ -1,7 +1,6 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ class Evidence:
         self._repeats = Repeats(run, element, rank, ignore)
         self._metrics = RowWriter(run.metrics(element, rank), see_metrics, before_writing)
         self._fingerprints = RowWriter(run.fingerprints(element, rank), self._repeats.see, before_writing)
-        self._without_own_names = partial(_without_own_names, run)
+        self._run = run
         self._tracked = tracked
         self._device = device
         self._every_steps = every_steps
@@ -97,11 +96,7 @@ class Evidence:
         if self._is_format_1:
             return lambda: {"tensors": tensors()}
         rest: dict[str, Any] = {"rt.state": self._tracked.values()}
-        values = {
-            path: value
-            for name, tree in (objects | rest).items()
-            for path, value in other_values(tree, name, self._without_own_names)
-        }
+        values = other_values(objects | rest, self._run)
         if with_gradients:  # Those of earlier steps show in the weights.
             rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
         other_tensors = start_fingerprints(_tensors_in(rest))
@@ -118,13 +113,6 @@ class Evidence:
 
 def _tensors_in(tree: Any) -> dict[str, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, torch.Tensor)}
-
-
-def _without_own_names(run: RunFolder, text: str) -> str:
-    """A digest cannot be rid of the run's folder afterwards."""
-    for place, own in run.facts.rerun.own_places.items() if run.facts.rerun else ():
-        text = text.replace(own, place)
-    return text.replace(str(run.root), "<run folder>")
 
 
 def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:

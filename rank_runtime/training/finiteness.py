@@ -1,5 +1,6 @@
 """Noticing that training has gone to NaN, which by itself raises no error."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from rank_runtime.training.fingerprints.tensors import dense_values
 
 _NOT_FINITE = frozenset({"nan", "inf", "-inf"})
 """As a row spells them."""
+_STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)
 
 
 class Finiteness:
@@ -34,7 +36,7 @@ class Finiteness:
         for name, value in values.items():
             if value not in _NOT_FINITE:
                 self._broken_since.pop(name, None)
-            elif "loss" in name.lower():
+            elif "loss" in name.lower() and not (value == "inf" and _STARTS_AT_INFINITY.search(name)):
                 self._broken_since.setdefault(name, position(place))
                 when = "" if place["step"] is None else f" at step {place['step']}"
                 self._tell("nan-loss", f"{name} is {value}{when} on rank {self._rank}")

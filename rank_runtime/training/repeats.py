@@ -18,6 +18,7 @@ class Repeats:
         self._run, self._element, self._rank, self._ignore = run, element, rank, ignore
         self._earlier: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
         self._first_step = 0
+        self._told: set[str] = set()
 
     def expect(self, rows: Iterable[Row], first_step: int, *, has_exact_sums: bool) -> None:
         """Where sums may vary by themselves, only the generators show that something is amiss."""
@@ -36,23 +37,29 @@ class Repeats:
     def see(self, rows: list[Row]) -> None:
         for key, value in _entries(rows) if self._earlier else ():
             if (earlier := self._earlier.get(key)) and repr(earlier.popleft()) != repr(value):
-                self._earlier.clear()
                 self._warn(*key)
-            elif not earlier:
+            if not earlier:
                 self._earlier.pop(key, None)
 
     def _warn(self, step: int | None, kind: str, name: str) -> None:
+        # A value that we cannot tell from a timing says less than the loss or the state does.
+        is_sure = kind in ("generators", "tensors") or "loss" in name.lower()
+        topic = "untracked" if is_sure else "repeated"
+        if self._told & {"untracked", topic}:
+            return
+        self._told.add(topic)
         cause = (
             f"some state is not tracked, so the run has not resumed exactly at step {self._first_step}. "
             "Give that state to rt.track or rt.state, and take the data from rt.batches"
             if self._first_step
             else "something is not seeded, or some state is not tracked and has outlived the crash"
         )
+        lead = ":" if is_sure else ". If it measures the machine, add it to job.verify.ignore. Otherwise"
         text = (
             f"{element_label(self._element)}: step {step} was done again after a restart, and {_KINDS[kind]} "
-            f"{name} came out otherwise on rank {self._rank}: {cause}. If it may differ, add it to job.verify.ignore."
+            f"{name} came out otherwise on rank {self._rank}{lead} {cause}."
         )
-        leave_note(self._run, f"untracked-{self._element}", text)
+        leave_note(self._run, f"{topic}-{self._element}", text)
 
 
 def _entries(rows: Iterable[Row]) -> Iterator[tuple[tuple[int | None, str, str], Any]]:

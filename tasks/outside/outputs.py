@@ -1,22 +1,22 @@
 """Which of the places that a run names it has changed. The times of the files tell, whatever wrote them."""
 
-import heapq
 import math
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 
 from rank_runtime.record.binding import job_of, moved
-from rank_runtime.record.entries import Outcome
+from rank_runtime.record.entries import Claim, Outcome
 from rank_runtime.record.files import digest_of_file, read_json, stamped, unstamped, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 from tasks.outside import places
+from tasks.outside.walking import Walker
 
 MOST_FILES = 50_000
 """For each place. Folders are searched newest first, and a new file makes its folder new."""
@@ -24,6 +24,7 @@ _MOST_FILES_NAMED_IN_CODE = 2_000
 _MOST_BYTES_TO_DIGEST = 1 << 30
 _CLOCK_SKEW_S = 2
 _FRESH_FOR_S = 120
+_EDITED_BY_HAND = (".py", ".sh", ".md", ".ipynb", ".swp", ".toml")
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ class Output:
     changed_later: list[str] = field(default_factory=list)
     """Where the record has no list of its own, any of these may have been the run's."""
     named_in: str | None = None
-    """The file of the snapshot, if the config does not name it."""
+    """Where it is named, if not in the config. Then it cannot be redirected."""
     was_absent: bool = False
     """At the launch, as far as that is known."""
+    is_private: bool = False
+    """No other program is likely to write there."""
 
     def intact(self, name: str) -> Path | None:
         """The file, if it is still as the run left it."""
@@ -68,9 +71,11 @@ def end_of(run: RunFolder) -> float:
 
 def note_absent_places(run: RunFolder) -> None:
     """At the launch. Code may refuse to start where its folder exists, or expect that it does."""
-    own_places = run.facts.rerun.own_places if run.facts.rerun else {}
-    paths = {place: str(places.real_path(moved(place, own_places))) for place in places.in_config(run)}
-    if absent := [place for place, path in paths.items() if not next(walk(path), None)]:
+    walker = Walker()
+    paths = {place: places.path_for(run, place) for place in places.in_config(run)}
+    if absent := [
+        place for place, path in paths.items() if not os.path.exists(path) and not walker.tops(path)
+    ]:
         write_json(run.absent_places_file, absent)
 
 
@@ -99,37 +104,74 @@ def _noted(run: RunFolder, end: float) -> Outside | None:
 
 
 def find_outputs(run: RunFolder, end: float, moves: dict[str, str], *, is_fresh: bool) -> Outside:
-    own_places = run.facts.rerun.own_places if run.facts.rerun else {}
-    in_config = places.in_config(run)
-    real = [places.real_path(place) for place in in_config]
-    in_code = {
-        place: name
-        for place, name in places.in_code(run).items()
-        if not any(map(places.real_path(place).is_relative_to, real))
-    }
+    search, in_config = _Search(run, end, is_fresh), places.in_config(run)
     shared = job_of(run.config).verify.shared_paths
-    absent = read_json(run.absent_places_file) if run.absent_places_file.exists() else []
-    outside, budget = Outside([], []), _MOST_BYTES_TO_DIGEST
-    for place in (place for place in [*in_config, *in_code] if not is_shared(place, shared)):
-        path = str(places.real_path(moved(moved(place, moves), own_places)))
-        limit = _MOST_FILES_NAMED_IN_CODE if place in in_code else MOST_FILES
-        entries = list(islice(walk(path), limit + 1))
-        changed = {name: found for name, found in entries if found.st_mtime >= run.facts.created}
-        ours = {name: found for name, found in changed.items() if found.st_mtime <= end}
-        files = {name: [found.st_size, found.st_mtime_ns] for name, found in ours.items() if _is_file(found)}
-        later = [] if is_fresh or place in in_code else [name for name in changed if name not in ours]
+    for place in (place for place in in_config if not is_shared(place, shared)):
+        search.look_at(place, places.path_for(run, moved(place, moves)))
+    redirected = set(map(places.real_path, in_config))
+    # The code may come by the path of an input in any way.
+    others = dict.fromkeys(places.inputs(run), "job.inputs alone") | places.in_code(run)
+    for place, source in others.items():
+        # Where the code names the very same place, that is commonly the default of an argument.
+        is_covered = (path := places.real_path(place)) in redirected or (
+            source.startswith("job.inputs") and not redirected.isdisjoint(path.parents)
+        )
+        if not is_covered and not is_shared(place, shared):
+            search.look_at(
+                place, str(path), source, left_out={each for each in redirected if path in each.parents}
+            )
+    return search.found
+
+
+class _Search:
+    def __init__(self, run: RunFolder, end: float, is_fresh: bool) -> None:
+        self.found = Outside([], [])
+        self._run, self._end, self._is_fresh = run, end, is_fresh
+        # Data may be put in place while the job waits in the queue.
+        claims = Ledger(run).all(Claim) if run.ledger.exists() else []
+        self._start = max(run.facts.created, min((claim.time for claim in claims), default=0) - _CLOCK_SKEW_S)
+        self._absent = set(read_json(run.absent_places_file) if run.absent_places_file.exists() else [])
+        self._bytes_to_digest = _MOST_BYTES_TO_DIGEST
+        self._walker = Walker()
+
+    def look_at(
+        self, place: str, path: str, named_in: str | None = None, left_out: Set[Path] = frozenset()
+    ) -> None:
+        limit = _MOST_FILES_NAMED_IN_CODE if named_in else MOST_FILES
+        entries = list(islice(self._walker.walk(path), limit + 1))
+        changed = {
+            name: found
+            for name, found in entries
+            if found.st_mtime >= self._start and self._may_be_output(Path(path + name), left_out)
+        }
+        files = {
+            name: [found.st_size, found.st_mtime_ns]
+            for name, found in changed.items()
+            if _is_file(found) and found.st_mtime <= self._end
+        }
+        later = (
+            []
+            if self._is_fresh
+            else [name for name, found in changed.items() if _is_file(found) and name not in files]
+        )
+        folders = [name for name, found in changed.items() if stat.S_ISDIR(found.st_mode)]
         # A rerun may not get as far as its original, and its own rerun must still stay away.
-        is_redirected = moved(place, own_places) != place
-        if files or (place not in in_code and (ours or later or is_redirected)):
-            budget -= sum(size for size, _ in files.values())
-            digests = _digests(path, files) if is_fresh and budget >= 0 else {}
-            later = [name for name in later if _is_file(changed[name])]
-            folders = [name for name, found in changed.items() if stat.S_ISDIR(found.st_mode)]
-            output = Output(place, path, files, folders, digests, later, in_code.get(place), place in absent)
-            outside.outputs.append(output)
-        elif len(entries) > limit and place not in in_code:
-            outside.too_large.append(place)
-    return outside
+        is_redirected = Path(path).is_relative_to(self._run.outside)
+        if files or (not named_in and (folders or later or is_redirected)):
+            self._bytes_to_digest -= sum(size for size, _ in files.values())
+            digests = _digests(path, files) if self._is_fresh and self._bytes_to_digest >= 0 else {}
+            was_absent = place in self._absent
+            is_private = is_redirected or was_absent or places.differs_by_run(place)
+            self.found.outputs.append(
+                Output(place, path, files, folders, digests, later, named_in, was_absent, is_private)
+            )
+        elif len(entries) > limit and not named_in:
+            self.found.too_large.append(place)
+
+    def _may_be_output(self, path: Path, left_out: Set[Path]) -> bool:
+        """The user goes on working in the project while a run trains."""
+        is_edit = path.is_relative_to(self._run.facts.live_root) and path.suffix in _EDITED_BY_HAND
+        return not is_edit and left_out.isdisjoint([path, *path.parents])
 
 
 def is_shared(place: str, shared_paths: list[str]) -> bool:
@@ -143,42 +185,3 @@ def _is_file(found: os.stat_result) -> bool:
 
 def _digests(path: str, names: dict[str, list[int]]) -> dict[str, str]:
     return {name: digest_of_file(Path(path + name)) for name in names if os.access(path + name, os.R_OK)}
-
-
-def walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Files and folders, by what follows `path` in theirs. Links are followed, and run folders left out.
-
-    A path that does not exist may be a prefix, as `/out/model` is of `/out/model.pt`.
-    """
-    parent, prefix = os.path.split(path)
-    is_prefix = not os.path.exists(path) and parent != "/"
-    waiting = (
-        [each for each in _entries(parent) if os.path.basename(each).startswith(prefix)]
-        if is_prefix
-        else [path]
-    )
-    folders: list[tuple[float, str]] = []
-    seen = set()
-    while waiting or folders:
-        for each in waiting or _entries(heapq.heappop(folders)[1]):
-            with suppress(OSError):
-                found = os.stat(each)
-                if stat.S_ISDIR(found.st_mode):
-                    if (found.st_dev, found.st_ino) in seen or _is_no_output(each):
-                        continue
-                    seen.add((found.st_dev, found.st_ino))
-                    heapq.heappush(folders, (-found.st_mtime, each))
-                yield each.removeprefix(path), found
-        waiting = []
-
-
-def _entries(folder: str) -> Iterator[str]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        yield from (entry.path for entry in entries)
-
-
-def _is_no_output(folder: str) -> bool:
-    is_run = os.path.exists(os.path.join(folder, "run.json")) and os.path.isdir(
-        os.path.join(folder, "ledger")
-    )
-    return is_run or os.path.basename(folder) in ("__pycache__", ".git")

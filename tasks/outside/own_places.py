@@ -10,7 +10,8 @@ from rank_runtime.errors import Unverifiable
 from rank_runtime.record.binding import moved
 from rank_runtime.record.folder import RunFolder
 from tasks.outside import places
-from tasks.outside.outputs import MOST_FILES, Output, is_shared, walk
+from tasks.outside.outputs import MOST_FILES, Output, is_shared
+from tasks.outside.walking import Walker
 
 _MOST_BYTES_TO_COPY = 1 << 30
 
@@ -28,51 +29,54 @@ def make_own_places(
     outputs = [output for output in outputs if not is_shared(output.place, shared_paths)]
     for output in outputs:
         _refuse_if_harmful(output, inputs)
-    known = {output.place for output in outputs}
+    known, walker = {output.place for output in outputs}, Walker()
     # The original may have been cut off before it wrote there, or its files may have been taken away.
-    outputs += [
-        Output(place, str(path))
-        for place in places.in_config(original)
-        if place not in known and not is_shared(place, shared_paths) and moved(place, moves) == place
-        if not (path := places.real_path(place)).exists()
-        and path.parent.is_dir()
-        and path.parent != Path("/")
-        if not next(walk(str(path)), None)
-    ]
+    for place in places.in_config(original):
+        if place not in known and not is_shared(place, shared_paths) and moved(place, moves) == place:
+            path = places.real_path(place)
+            if (
+                not os.path.exists(path)
+                and not walker.tops(str(path))
+                and os.path.isdir(path.parent)
+                and path.parent.name
+            ):
+                outputs.append(Output(place, str(path)))
     own_places: dict[str, str] = {}
+    furnished: set[Path] = set()
     for output in sorted(outputs, key=lambda output: len(output.path)):
-        place = moved(output.place, moves)
-        own = run.outside / places.real_path(place).relative_to("/")
-        if not any(map(own.is_relative_to, own_places.values())):
-            source = output.path if place == output.place else str(places.real_path(place))
-            _furnish(own, source, output)
-        own_places[place] = str(own)
+        if not places.differs_by_run(place := moved(output.place, moves)):
+            own = run.outside / places.real_path(place).relative_to("/")
+            if furnished.isdisjoint([own, *own.parents]):
+                furnished.add(own)
+                source = output.path if place == output.place else str(places.real_path(place))
+                _furnish(own, source, output, walker)
+            own_places[place] = str(own)
     return own_places
 
 
 def _refuse_if_harmful(output: Output, inputs: Collection[Path]) -> None:
     escape = f"If runs may share it, add job.verify.shared_paths=[{output.place}]."
+    if "" in output.files and any(places.real_path(str(path)) == Path(output.path) for path in inputs):
+        raise Unverifiable(
+            f"The original has overwritten its input {output.place}, so what it read is gone, and a rerun would "
+            f"overwrite it again. Have the code write to another path. {escape}"
+        )
     if output.named_in:
         raise Unverifiable(
             f"{output.path}{next(iter(output.files))} was written while the original ran, and {output.named_in} names "
             f"{output.place}, so a rerun would overwrite it. Pass that path in the config or in script.args, "
             f"where a rerun gets its own, or write below ${{job.metadata.results_dir}}. {escape}"
         )
-    if "" in output.files and any(places.real_path(str(path)) == Path(output.path) for path in inputs):
-        raise Unverifiable(
-            f"The original has overwritten its input {output.place}, so what it read is gone, and a rerun would "
-            f"overwrite it again. Have the code write to another path. {escape}"
-        )
 
 
-def _furnish(own: Path, source: str, output: Output) -> None:
+def _furnish(own: Path, source: str, output: Output, walker: Walker) -> None:
     """With all that the original did not write. Beyond a limit, what is older than the original is linked."""
     own.parent.mkdir(parents=True, exist_ok=True)
     if output.was_absent:
         return
     if "" in output.folders:
         own.mkdir(exist_ok=True)
-    entries = dict(islice(walk(source), MOST_FILES + 1))
+    entries = dict(islice(walker.walk(source), MOST_FILES + 1))
     size = sum(found.st_size for name, found in entries.items() if name not in output.files)
     if len(entries) <= MOST_FILES and size <= _MOST_BYTES_TO_COPY:
         to_copy = set(entries)
@@ -90,12 +94,12 @@ def _furnish(own: Path, source: str, output: Output) -> None:
     while tops:
         name = tops.pop()
         old, new = Path(source + name), Path(f"{own}{name}")
-        if old.is_dir() and name in to_open:
+        if os.path.isdir(old) and name in to_open:
             new.mkdir(exist_ok=True)
             tops += (f"{name}/{child}" for child in os.listdir(old))
         elif name in output.files or os.path.lexists(new):
             continue
-        elif name in to_copy and old.is_file() and os.access(old, os.R_OK):
+        elif name in to_copy and os.path.isfile(old) and os.access(old, os.R_OK):
             shutil.copy2(old, new)
         else:
             new.symlink_to(old)

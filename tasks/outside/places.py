@@ -4,51 +4,69 @@ import os
 import re
 import tarfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
+from rank_runtime.record.binding import job_of, moved
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from tasks.config.suggestions import dotted
 
 _PATH = re.compile(r"""(?:^|(?<=[\s=,'"\[(:@])|(?<=file://)|(?<=sqlite:///))~?/(?!/)[^\s,:'"\])]+""")
 _TEMPLATE = re.compile(r"\$\{|[{%*?]")
-_DIFFERS_BY_RUN = re.compile(r"\$\{job\.(timestamp_id|metadata\.(run_id|\w+_dir))\}")
+_RUN_ID = re.compile(r"\$\{job\.(timestamp_id|metadata\.run_id)\}")
+_OWN = "<run id>"
 _NO_OUTPUT = re.compile(
     r"~|/(tmp|var|var/tmp|home)?|/(dev|proc|sys|usr|etc|run|bin|lib|lib64|var/(log|run))(/.*)?"
 )
 _NAMES_NO_OUTPUT = re.compile(
-    r"job\.(?!env\.|runner_state_path)|job\.env\.((PYTHON|LD_LIBRARY_|LIBRARY_|C)?PATH$|.*(CACHE|TMP|_HOME$))"
+    r"job\.(?!env\.|runner_state_path)"
+    r"|job\.env\.((PYTHON|LD_LIBRARY_|LIBRARY_|C)?PATH$|(HF|TORCH|TRITON|CUDA|JAVA|XDG_\w+)_HOME$|.*(CACHE|TMP))"
 )
-_MAY_HOLD_PATHS = (".py", ".yaml", ".yml", ".toml", ".json", ".gin", ".cfg", ".ini")
+_SETS_A_VARIABLE = re.compile(r"\b(\w+)=(\S+)")
+_MAY_HOLD_PATHS = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".gin", ".cfg", ".ini")
 _LARGEST_SOURCE = 256 << 10
 
 
 def in_config(run: RunFolder) -> list[str]:
-    """As they are written in the config and the arguments, and the inputs and links. Those can be redirected."""
+    """As they are written in the config and the arguments, and the targets of links. Those can be redirected."""
     changes = (change for each in (run.configs.changes or {}).values() for change in each)
     trees = [run.config, *({".".join(map(str, each["path"])): each.get("value")} for each in changes)]
-    texts = dict.fromkeys(
-        value
-        for tree in trees
-        for key, value in dotted(tree)
-        if isinstance(value, str) and not _NAMES_NO_OUTPUT.match(key)
-    )
-    found = [place for text in texts for place in _places_in(text)]
-    found += [facts["path"] for facts in read_yaml(run.job_env_file)["inputs"].values()]
-    return [
-        place for place in dict.fromkeys([*found, *run.facts.input_links.values()]) if _is_outside(run, place)
-    ]
+    values = (pair for tree in trees for pair in dotted(tree))
+    texts = {
+        value: None for key, value in values if isinstance(value, str) and not _NAMES_NO_OUTPUT.match(key)
+    }
+    found = [*(place for text in texts for place in _places_in(text)), *run.facts.input_links.values()]
+    return [place for place in dict.fromkeys(found) if _is_outside(run, place)]
+
+
+def inputs(run: RunFolder) -> list[str]:
+    return [facts["path"] for facts in read_yaml(run.job_env_file)["inputs"].values()]
 
 
 def in_code(run: RunFolder) -> dict[str, str]:
-    """Those that are written in the files of the snapshot, each with the name of one such file."""
+    """Those that are written in the snapshot or in a setup line, each with one place where it is."""
+    setup = "\n".join(job_of(run.config).scheduler.slurm.setup)
+    exported = (
+        value
+        for name, value in _SETS_A_VARIABLE.findall(setup)
+        if not _NAMES_NO_OUTPUT.match(f"job.env.{name}")
+    )
+    texts = chain(_sources(run), [("job.scheduler.slurm.setup", " ".join(exported))])
     found = {
-        place: name
-        for name, text in _sources(run)
-        for word in _PATH.findall(text)
-        if (place := _as_place(word))
+        place: name for name, text in texts for word in _PATH.findall(text) if (place := _as_place(word))
     }
     return {place: name for place, name in found.items() if _is_outside(run, place)}
+
+
+def differs_by_run(place: str) -> bool:
+    return _OWN in place
+
+
+def path_for(run: RunFolder, place: str) -> str:
+    """Where the place is for this run."""
+    own_places = run.facts.rerun.own_places if run.facts.rerun else {}
+    return str(real_path(own_places.get(place) or moved(place.replace(_OWN, run.facts.run_id), own_places)))
 
 
 def _sources(run: RunFolder) -> Iterator[tuple[str, str]]:
@@ -74,7 +92,7 @@ def _places_in(text: str) -> Iterator[str]:
     # A path may hold spaces and commas, so where the whole value leads somewhere, it is one.
     is_one_path = whole.startswith(("/", "~/")) and os.path.exists(os.path.dirname(os.path.expanduser(whole)))
     for word in [whole] if is_one_path else _PATH.findall(text):
-        if not _DIFFERS_BY_RUN.search(word) and (place := _as_place(word)):
+        if place := _as_place(_RUN_ID.sub(_OWN, word)):
             yield place
 
 

@@ -18,7 +18,10 @@ class Account:
         self.compared: Counter[str] = Counter()
         self.with_evidence: set[int] = set()
         """The elements that have some of their own."""
-        self.has_seen_trained_state = False
+        self.with_trained_state: set[int | None] = set()
+        """Those whose weights were compared. None stands for a shared file."""
+        self.with_lone_weights: set[int] = set()
+        """Those with a checkpoint of their own that only one run has."""
         self.ignored: dict[str, set[str]] = defaultdict(set)
         """The names that each pattern has hidden."""
         self.unseen: dict[str, None] = {}
@@ -40,7 +43,7 @@ class Account:
     ) -> None:
         self.compared[kind] += number
         if number:
-            self.has_seen_trained_state |= is_trained_state
+            self.with_trained_state |= {element} if is_trained_state else set()
             self.with_evidence |= set() if element is None else {element}
 
     def cannot_see(self, what: str, *, is_decisive: bool = False) -> None:

@@ -12,7 +12,7 @@ from tasks.reruns.records import Record
 from tasks.verdict.account import Account
 from tasks.verdict.causes import likely_cause, rows_of
 from tasks.verdict.changes import find_changes
-from tasks.verdict.files import CHECKPOINT_DIR, compare_own_files
+from tasks.verdict.files import compare_own_files
 from tasks.verdict.rules import Rules
 from tasks.verdict.shared_files import compare_shared_files, paired_places
 from tasks.verdict.steps import Window, compare_steps
@@ -97,7 +97,7 @@ def _is_mere_timing(found: Divergence) -> bool:
 def _trained_state(account: Account) -> str:
     if any(each.is_trained_state for each in account.differences):
         return str(Answer.DIVERGED)
-    if not account.has_seen_trained_state or account.doubt:
+    if not account.with_trained_state or account.doubt:
         return str(Answer.UNVERIFIABLE)
     return str(Answer.IDENTICAL if account.rules.tolerance is None else Answer.CLOSE)
 
@@ -120,15 +120,16 @@ def _suggested_ignore(account: Account) -> list[str] | None:
     """The value of `job.verify.ignore` that would leave out all that differs."""
 
     def pattern(found: Divergence) -> str:
-        name = f"generators/{found.name}" if found.kind == "generator" else found.name
-        if found.kind == "file":  # The numbers in a file's name often change from run to run.
-            last = name.rpartition("/")[2]
-            name = last if _is_mere_timing(found) else name
-        name = re.sub(r"[*?[]", r"[\g<0>]", name)
+        name = re.sub(r"[*?[]", r"[\g<0>]", found.name)
+        if found.kind != "file":
+            return f"generators/{name}" if found.kind == "generator" else name
+        if ".tfevents." in name:
+            return "*.tfevents.*"
+        # An index in a list, a time or a process id may be another in the next run.
         return (
-            re.sub(r"(?<=/)\d+(?=/)|[A-Z][a-z]{2}\d\d_[^/]*|\d{4,}[^/]*", "*", name)
-            if found.kind == "file"
-            else name
+            name.rpartition("/")[2]
+            if _is_mere_timing(found)
+            else re.sub(r"(?<=/)\d+(?=/)|\d{4,}", "[0-9]*", name)
         )
 
     new = list(dict.fromkeys(map(pattern, account.differences)))
@@ -153,7 +154,7 @@ def _reason_for_doubt(
         others = f" and {len(silent) - 1} more" if len(silent) > 1 else ""
         where = f" in element {silent[0]}{others}" if silent and account.compared.total() else ""
         return f"there is nothing to compare{where}. Use rt.log or rt.track, or write results that name their element"
-    if not account.has_seen_trained_state and any(each.startswith(CHECKPOINT_DIR) for each in account.unseen):
+    if None not in account.with_trained_state and account.with_lone_weights - account.with_trained_state:
         return "the runs have no checkpoint of the same name, and no other evidence of their trained state"
     if (before.num_elements, before.subset) != (after.num_elements, after.subset):
         return "the runs agree where both have elements, but one has more"

@@ -23,7 +23,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"BZh": bz2.decompress,
     b"\xfd7zXZ": lzma.decompress,
 }
-_LEGACY_TORCH = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+LEGACY_TORCH = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 
 
@@ -70,14 +70,16 @@ def _tar(name: str, data: bytes, depth: int) -> Parts:
 
 
 def _torch(name: str, data: bytes, _depth: int) -> Parts:
-    if data.startswith(_LEGACY_TORCH) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
+    if data.startswith(LEGACY_TORCH) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
         import torch
 
         file = io.BytesIO(data)
         content = torch.load(file, map_location="cpu", weights_only=True)
-        if data.startswith(_LEGACY_TORCH):
+        if data.startswith(LEGACY_TORCH):
             yield from _what_follows(name, file)
         for path, leaf in _leaves(name, content):
+            if torch.is_storage(leaf):  # As a tensor in a plain pickle holds its values.
+                leaf = torch.empty(0, dtype=getattr(leaf, "dtype", torch.uint8)).set_(leaf)
             if isinstance(leaf, torch.Tensor):
                 dense = leaf.detach().to_dense()
                 # NumPy lacks the narrow types, and float32 holds each of their values exactly.
@@ -123,11 +125,13 @@ def _json(name: str, data: bytes, _depth: int) -> Parts:
         yield from _leaves(name, [json.loads(line) for line in data.splitlines()])
 
 
-def _pickle(name: str, data: bytes, _depth: int) -> Parts:
+def _pickle(name: str, data: bytes, depth: int) -> Parts:
     """Also a torch file's, where that holds objects. A pickle gives the length of each path that it holds."""
     if re.match(rb"\x80[\x02-\x05]", data):
         file = io.BytesIO(data)
-        yield from _leaves(name, read_pickle(file))
+        for path, leaf in _leaves(name, read_pickle(file)):
+            is_tensor = isinstance(leaf, bytes) and leaf.startswith(LEGACY_TORCH)
+            yield from parts_of(path, leaf, depth).items() if is_tensor else [(path, leaf)]
         yield from _what_follows(name, file)
 
 

@@ -1,10 +1,10 @@
 """Comparing the files of two runs by their content."""
 
 import filecmp
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,9 @@ from tasks.verdict.account import Account
 from tasks.verdict.file_contents import parts_of
 from tasks.verdict.rules import Gap, only_in
 from tasks.verdict.verdict import Divergence
+from tasks.verdict.weights import holds_weights
 
-_WEIGHTS = (
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".bin",
-    ".safetensors",
-    ".distcp",
-    ".npz",
-    ".npy",
-    ".pkl",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-)
 _LARGE_BYTES = 256 << 20
-CHECKPOINT_DIR = "checkpoint_dir"
 Files = dict[str, Path]
 
 
@@ -42,6 +28,10 @@ class Pair:
     before: Path | None
     after: Path | None
 
+    @cached_property
+    def holds_weights(self) -> bool:
+        return holds_weights(self.after or self.before or Path())
+
 
 def named(base: Path, paths: Iterable[Path], prefix: str = "") -> Files:
     return {prefix + str(path.relative_to(base)): path for path in paths}
@@ -50,20 +40,22 @@ def named(base: Path, paths: Iterable[Path], prefix: str = "") -> Files:
 def compare_own_files(before: RunFolder, after: RunFolder, element: int, account: Account) -> None:
     """What the element has written to its working folder and to `job.metadata.checkpoint_dir`."""
     saved = (
-        named(
-            run.checkpoints(element).runner, contents.runner_checkpoints(run, element), f"{CHECKPOINT_DIR}/"
-        )
+        named(run.checkpoints(element).runner, contents.runner_checkpoints(run, element), "checkpoint_dir/")
         for run in (before, after)
     )
+    has_lone_weights = False
     for pair in pair_up(account, *saved):
         if pair.before and pair.after:
             compare_pair(pair, element, account)
-        elif not account.ignores(pair.name, is_weight=True):
+        elif not account.ignores(pair.name, is_weight=pair.holds_weights):
+            has_lone_weights |= pair.holds_weights
             # When a run saves, and which saves it keeps, may depend on the clock and on interruptions.
             account.cannot_see(f"{pair.name}, since {only_in(is_first=bool(pair.before)).detail}")
     outputs = (named(run.work(element), contents.outputs(run, element)) for run in (before, after))
     for pair in pair_up(account, *outputs):
         compare_pair(pair, element, account)
+    if has_lone_weights:
+        account.with_lone_weights.add(element)
 
 
 def pair_up(account: Account, old: Files, new: Files) -> list[Pair]:
@@ -91,16 +83,12 @@ def pair_up(account: Account, old: Files, new: Files) -> list[Pair]:
             *(Pair(name, old[name], None) for name in firsts),
             *(Pair(name, None, new[name]) for name in seconds),
         ]
-    return sorted(pairs, key=lambda pair: (not may_hold_weights(pair.name), pair.name))
-
-
-def may_hold_weights(name: str) -> bool:
-    return name.endswith(_WEIGHTS) or name.startswith(f"{CHECKPOINT_DIR}/")
+    return sorted(pairs, key=lambda pair: (not pair.holds_weights, pair.name))
 
 
 def compare_pair(pair: Pair, element: int | None, account: Account) -> bool:
     """Returns whether it was evidence of anything."""
-    name, may_be_weights = pair.name, may_hold_weights(pair.name)
+    name, may_be_weights = pair.name, pair.holds_weights
     if account.ignores(name, is_weight=may_be_weights):
         return False
     gaps: list[tuple[str, Gap, bool]] = []
@@ -114,12 +102,11 @@ def compare_pair(pair: Pair, element: int | None, account: Account) -> bool:
         gaps, is_evidence = [(name, Gap("its bytes differ, and it was not opened"), False)], True
     else:
         old, new = (
-            _parts(name, pair.before, account, is_first=True),
-            _parts(name, pair.after, account, is_first=False),
+            _parts(pair, pair.before, account, is_first=True),
+            _parts(pair, pair.after, account, is_first=False),
         )
         gaps, is_evidence = list(_gaps(old, new, account, may_be_weights=may_be_weights)), bool(old)
-    is_state = bool(is_evidence and may_be_weights and pair.before and _has_tensors(pair.before))
-    account.count("files", element, is_evidence, is_trained_state=is_state)
+    account.count("files", element, is_evidence, is_trained_state=may_be_weights)
     account.differences += (
         Divergence(part, "file", gap.detail, gap.size, element, is_trained_state=is_weight)
         for part, gap, is_weight in gaps
@@ -127,20 +114,12 @@ def compare_pair(pair: Pair, element: int | None, account: Account) -> bool:
     return is_evidence
 
 
-def _has_tensors(path: Path) -> bool:
-    """Hugging Face's `training_args.bin`, for one, has none."""
-    if path.suffix != ".bin" or not zipfile.is_zipfile(path):
-        return True
-    with zipfile.ZipFile(path) as archive:
-        return any("/data/" in member for member in archive.namelist())
-
-
 def _is_weight(part: Any, *, may_be_weights: bool) -> bool:
-    return may_be_weights and isinstance(part, np.ndarray | bytes)
+    return isinstance(part, np.ndarray) or (may_be_weights and isinstance(part, bytes))
 
 
-def _parts(name: str, path: Path, account: Account, *, is_first: bool) -> dict[str, Any]:
-    data, translation = path.read_bytes(), account.translation
+def _parts(pair: Pair, path: Path, account: Account, *, is_first: bool) -> dict[str, Any]:
+    name, data, translation = pair.name, path.read_bytes(), account.translation
     if name.endswith(".log"):
         account.ignored["the times in a log"].add(name)
         text = translation.apply(data.decode(errors="surrogateescape"), is_first=is_first)
@@ -152,7 +131,7 @@ def _parts(name: str, path: Path, account: Account, *, is_first: bool) -> dict[s
     return {
         key: part
         for key, part in named_parts
-        if not account.ignores(key, is_weight=_is_weight(part, may_be_weights=may_hold_weights(name)))
+        if not account.ignores(key, is_weight=_is_weight(part, may_be_weights=pair.holds_weights))
     }
 
 

@@ -12,7 +12,9 @@ from rank_runtime.record.ledger import Ledger
 from tasks.outside.outputs import MOST_FILES, Output, Outside
 from tasks.report.values import value_at, varying_paths
 from tasks.verdict.account import Account
-from tasks.verdict.files import Pair, compare_pair, may_hold_weights, named, pair_up
+from tasks.verdict.files import Pair, compare_pair, named, pair_up
+
+_LARGEST_APPENDED_FILE = 256 << 20
 
 
 class Authors:
@@ -101,16 +103,17 @@ def _compare_outputs(
         pair
         for pair in pair_up(account, *files)
         if not done & {pair.before, pair.after}
-        and not account.ignores(pair.name, is_weight=may_hold_weights(pair.name))
+        and not account.ignores(pair.name, is_weight=pair.holds_weights)
     ]
     done |= {path for pair in pairs for path in (pair.before, pair.after) if path}
     lone = [pair for pair in pairs if not pair.before or not pair.after]
     for pair in lone:
         name = pair.name.removeprefix(label)
-        if len({bool(each.before) for each in lone}) > 1:
-            compare_pair(pair, None, account)
-        elif name in (new if pair.before else old).changed_later:
+        owner, other = (old, new) if pair.before else (new, old)
+        if name in other.changed_later:
             account.cannot_see(f"{old.place}{name}, which has been overwritten since", is_decisive=True)
+        elif len({bool(each.before) for each in lone}) > 1 or (owner.is_private and other.files):
+            compare_pair(pair, None, account)
         else:  # Some other program may have written it meanwhile.
             text = f"{old.place}{name}, which was written while only one of the runs ran"
             account.cannot_see(text, is_decisive=len(lone) == len(pairs))
@@ -120,10 +123,22 @@ def _compare_outputs(
             yield first if of_first else second
 
 
+def _was_appended_to(pair: Pair, old: Output, new: Output) -> bool:
+    """A rerun starts without the file, where its original may have found the lines of earlier runs."""
+    if not pair.before or not pair.after or old.is_private or not new.is_private:
+        return False
+    if not 0 < pair.after.stat().st_size < pair.before.stat().st_size < _LARGEST_APPENDED_FILE:
+        return False
+    return pair.before.read_bytes().endswith(b"\n" + pair.after.read_bytes())
+
+
 def _compare_output(
     pair: Pair, first: tuple[Output, str], second: tuple[Output, str], account: Account
 ) -> bool:
     if pair.before != pair.after and Output.intact(*first) and Output.intact(*second):
+        if _was_appended_to(pair, first[0], second[0]):
+            account.ignored["what a file held before the run"].add(pair.name)
+            return False
         return compare_pair(pair, None, account)
     digests = {
         output.digests.get(name) or ((path := output.intact(name)) and digest_of_file(path))
@@ -137,5 +152,5 @@ def _compare_output(
         )
         return False
     is_evidence = output.files[name][0] > 0
-    account.count("files", None, is_evidence, is_trained_state=may_hold_weights(pair.name))
+    account.count("files", None, is_evidence, is_trained_state=pair.holds_weights)
     return is_evidence

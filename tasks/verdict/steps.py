@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.names import is_about_the_machine
 from rank_runtime.record.rows import (
     DEVICE_DIGEST_PREFIX,
     has_own_step,
@@ -140,9 +139,8 @@ class _Comparison:
     def _tracked(self, before: dict[str, Any], after: dict[str, Any], counted_as: str) -> Iterator[Finding]:
         for name in before | after:
             old, new = before.get(name), after.get(name)
-            is_array = any(isinstance(each, dict) and each["norm"] is not None for each in (old, new))
-            is_weight = is_array and not name.startswith("rt.state/")
-            kind = "tensor" if is_weight or (is_array and not is_about_the_machine(name)) else "state"
+            is_array = any(isinstance(each, dict) and not each.get("is_plain") for each in (old, new))
+            kind = "tensor" if is_array else "state"
             if self.account.ignores(name, is_weight=kind == "tensor"):
                 continue
             if name not in before or name not in after:

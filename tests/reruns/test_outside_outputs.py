@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from rank_runtime.errors import Unverifiable
 from rank_runtime.record.binding import attempt_config
@@ -41,7 +42,7 @@ def play(run, code, *, is_noted=True):
     ledger.add(claim)
     wait_for_the_file_clock(run.folder.private)
     write_files(run.folder.results, {"constant": "1"})
-    code(attempt_config(ledger, 0, 0)["runner"])
+    code(OmegaConf.create(attempt_config(ledger, 0, 0)).runner)
     close_claim(ledger, claim, Ending.SUCCEEDED, Cause.NONE, None)
     if is_noted:
         note_outputs(run.folder)
@@ -84,6 +85,8 @@ def test_a_script_that_writes_to_its_argument_its_input_and_through_a_link(proje
         ("{out}", lambda value: f"{value}/model.pt"),
         ("{out}/with space/", lambda value: f"{value}model.pt"),
         ("{out}/prefix", lambda value: f"{value}.pt"),
+        ("{out}/older.txt", lambda value: f"{value}.pt"),
+        ("{out}/${{job.timestamp_id}}", lambda value: f"{value}/model.pt"),
         ("{out}/model-%d.pt", lambda value: value % 7),
         ("--lr 1 --to {out}/model.pt", lambda value: value.split()[-1]),
         ("sqlite:///{out}/study.db", lambda value: value.removeprefix("sqlite:///")),
@@ -108,7 +111,8 @@ def test_a_rerun_and_its_rerun_get_their_own(project, out, monkeypatch, value, p
     same = play(prepare_rerun(original), writing("a"))
     other = play(prepare_rerun(same), writing("b"))
 
-    assert contents_of(out) == before
+    assert before.items() <= contents_of(out).items()
+    assert len(contents_of(out)) == len(before) + 2 * ("timestamp_id" in value)
     assert (verdict_on(same).answer, verdict_on(same).compared) == ("identical", {"files": 2})
     assert verdict_on(other).answer == "diverged"
 
@@ -145,10 +149,12 @@ def test_what_is_only_read_stays_shared_and_what_is_large_is_linked(project, out
     assert verdict.unseen[0].startswith(f"whether a run wrote to {tmp_path}/data")
 
 
-@pytest.mark.parametrize("name", ["tool.py", "conf/train.yaml"])
+@pytest.mark.parametrize("name", ["tool.py", "run.sh", "conf/train.yaml"])
 def test_a_path_in_the_code_is_refused_unless_it_may_be_shared(project, out, name):
     write_files(project, {name: f"out: '{out}/model.pt'"})
-    original = play(prepare(project), lambda _: (out / "model.pt").write_text("weights"))
+    original = play(
+        prepare(project, f"+runner.data={out}"), lambda _: (out / "model.pt").write_text("weights")
+    )
     with pytest.raises(Unverifiable, match=f"{name} names {out}/model.pt, so a rerun would overwrite it"):
         prepare_rerun(original)
 
@@ -164,3 +170,31 @@ def test_an_input_that_was_overwritten_is_refused(project, out):
     )
     with pytest.raises(Unverifiable, match="has overwritten its input"):
         prepare_rerun(original)
+
+
+def test_a_variable_of_a_setup_line_is_refused_and_edits_to_the_project_are_no_output(project, out):
+    write_files(project, {"tool.py": f"sys.path.append('{project}')"})
+    edited = play(prepare(project, f"+runner.prompt=/{'a' * 300}"), lambda _: (project / "notes.md").touch())
+    assert prepare_rerun(edited).folder.facts.rerun.own_places == {}
+
+    setup = f"job.scheduler.slurm.setup=['export EXP_HOME={out}']"
+    with pytest.raises(Unverifiable, match=r"job\.scheduler\.slurm\.setup names"):
+        prepare_rerun(play(prepare(project, setup), lambda _: (out / "model.pt").touch()))
+
+
+def test_links_to_the_newest_folder_and_a_file_that_runs_append_to(project, out):
+    def code(runner):
+        write_files(Path(runner["out"]), {"step-10/model.pt": "weights"})
+        for name in ("latest", "best", "a", "z"):
+            Path(runner["out"], name).symlink_to("step-10")
+        with open(f"{runner['out']}/all.csv", "a") as file:
+            print("this run", file=file)
+
+    write_files(out, {"all.csv": "an earlier run\n"})
+    original = play(prepare(project, f"+runner.out={out}"), code)
+    before = contents_of(out / "step-10")
+    rerun = play(prepare_rerun(original), code)
+
+    assert (contents_of(out / "step-10"), verdict_on(rerun).answer) == (before, "identical")
+    more = play(prepare_rerun(original), lambda runner: (code(runner), Path(runner["out"], "more").touch()))
+    assert verdict_on(more).first_divergence.detail == "only the second run has it"

@@ -403,5 +403,15 @@ def test_checkpoints_that_do_not_pair_up_are_no_evidence_of_sameness(record):
     runs = [record(ranks=[losses(1)]) for _ in range(2)]
     for number, each in enumerate(runs):
         write_atomically(each.folder.checkpoints(0).runner / f"loss={number}.pt", "weights")
+        write_atomically(each.folder.checkpoints(0).runner / "hparams.yaml", "lr: 1")
 
     assert compare(*runs).answer == "unverifiable"
+
+
+@pytest.mark.parametrize("pack", [saved, pickle.dumps], ids=["torch", "pickle"])
+def test_weights_are_known_by_their_content(record, pack):
+    tensors = [torch.tensor([value]) for value in (1.0, 1.0, 2.0)]
+    first, same, other = (record(files={"checkpoint.tar": pack({"time_embed": each})}) for each in tensors)
+
+    assert compare(first, same).answer == "identical"
+    assert compare(first, other).trained_state == "diverged"

@@ -1,51 +1,58 @@
 """What a checkpoint holds besides tensors: NumPy arrays, numbers, text, and collections of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import storable_number
-from rank_runtime.record.secrets import redact
+from rank_runtime.record.secrets import redact, secret_values
 
 _MOST_ITEMS = 32
+_MOST_KEYS = 256
+"""A value that has a name can be ignored by it, so more of those are kept apart."""
 _LONGEST_TEXT = 500
 _SCALARS = (bool, int, float, type(None))
+Values = Iterator[tuple[str, Any]]
 
 
-def other_values(tree: Any, path: str, without_own_names: Callable[[str], str]) -> Iterator[tuple[str, Any]]:
+def other_values(tree: dict[str, Any], run: RunFolder) -> dict[str, Any]:
     """By path: a small value as it is, and a fingerprint for an array or a long collection. Tensors are left out."""
+    found = {path: value for name, each in tree.items() for path, value in _values(each, name, run)}
+    texts = [path for path, value in found.items() if isinstance(value, str)]
+    secrets = secret_values() if texts else {}
+    return found | {path: redact(found[path], secrets) for path in texts}
+
+
+def _values(tree: Any, path: str, run: RunFolder) -> Values:
     if isinstance(tree, np.generic):
         tree = tree.item()
-    if isinstance(tree, torch.Tensor):
-        return
-    if isinstance(tree, np.ndarray) and not tree.dtype.hasobject:
-        yield path, _of_array(tree)
-    elif isinstance(tree, _SCALARS):
+    if isinstance(tree, _SCALARS) or (isinstance(tree, str) and len(tree) <= _LONGEST_TEXT):
         yield path, storable_number(tree)
-    elif isinstance(tree, str) and len(tree) <= _LONGEST_TEXT:
-        yield path, redact(tree)
+    elif isinstance(tree, np.ndarray) and not tree.dtype.hasobject:
+        yield path, _of_array(tree)
     elif isinstance(tree, dict | list | tuple):
-        yield from _of_collection(tree, path, without_own_names)
-    else:
-        text = repr(sorted(map(repr, tree)) if isinstance(tree, set) else tree)
-        yield path, _of_text(without_own_names(text))
+        yield from _of_collection(tree, path, run)
+    elif not isinstance(tree, torch.Tensor):
+        yield path, _of_plain(sorted(map(repr, tree)) if isinstance(tree, set) else tree, run)
 
 
-def _of_collection(
-    tree: Any, path: str, without_own_names: Callable[[str], str]
-) -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, dict) and len(tree) > _MOST_ITEMS and set(map(type, tree)) <= {int, float}:
-        yield path, _of_array(np.array(tree, dtype=np.float64)) | {"digest": _of_text(repr(tree))["digest"]}
+def _of_collection(tree: Any, path: str, run: RunFolder) -> Values:
+    most = _MOST_KEYS if isinstance(tree, dict) else _MOST_ITEMS
+    if (
+        not isinstance(tree, dict)
+        and len(tree) > most
+        and (kinds := set(map(type, tree))) <= {int, float, str}
+    ):
+        norm = None if str in kinds else _of_array(np.array(tree, dtype=np.float64))["norm"]
+        yield path, _of_plain(tree, run) | {"norm": norm}
         return
     items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-    found = [pair for key, each in items for pair in other_values(each, f"{path}/{key}", without_own_names)]
-    if len(tree) > _MOST_ITEMS and len(found) > _MOST_ITEMS:
-        yield path, _of_text(without_own_names(repr(found)))
-    else:
-        yield from found
+    found = [pair for key, each in items for pair in _values(each, f"{path}/{key}", run)]
+    yield from [(path, _of_plain(found, run))] if min(len(tree), len(found)) > most else found
 
 
 def _of_array(array: np.ndarray) -> dict[str, Any]:
@@ -53,8 +60,13 @@ def _of_array(array: np.ndarray) -> dict[str, Any]:
     with np.errstate(all="ignore"):
         norm = storable_number(float(np.linalg.norm(data))) if array.dtype.kind in "biufc" else None
     content = xxh3_64_hexdigest(data.view(np.uint8).data)
-    return _of_text(f"{array.dtype}{array.shape}{content}") | {"norm": norm}
+    return {"digest": xxh3_64_hexdigest(f"{array.dtype}{array.shape}{content}".encode()), "norm": norm}
 
 
-def _of_text(text: str) -> dict[str, Any]:
-    return {"digest": xxh3_64_hexdigest(text.encode(errors="backslashreplace")), "norm": None}
+def _of_plain(value: Any, run: RunFolder) -> dict[str, Any]:
+    """Without the run's own folders, which could not be taken out of the digest afterwards."""
+    text = repr(value)
+    for place, own in run.facts.rerun.own_places.items() if run.facts.rerun else ():
+        text = text.replace(own, place)
+    digest = xxh3_64_hexdigest(text.replace(str(run.root), "<run folder>").encode())
+    return {"digest": digest, "norm": None, "is_plain": True}
