@@ -82,7 +82,7 @@ def exit_code_of(verdict: dict[str, Any]) -> int:
 def describe(verdict: dict[str, Any]) -> str:
     verdict = Verdict(Answer(verdict["verdict"])).as_json() | verdict  # Format 1 has fewer keys.
     lines = [f"{verdict['verdict']}: {verdict['reason']}" if verdict["reason"] else verdict["verdict"]]
-    if state := verdict["trained_state"]:
+    if (state := verdict["trained_state"]) and (state != verdict["verdict"] or state == Answer.DIVERGED):
         lines.append(f"Trained state: {'not seen' if state == Answer.UNVERIFIABLE else state}")
     if verdict["likely_cause"]:
         lines.append(f"Likely cause: {verdict['likely_cause']}")
