@@ -65,6 +65,7 @@ def survived_faults(summary: dict[str, Any]) -> list[str]:
     faults = [
         f"{element_label(REDUCER if row['index'] is None else row['index'])} survived: {fault}"
         for row in rows
+        if row["state"] != "failed"
         for fault in row.get("survived", ())
     ]
     rest = len(faults) - _MOST_FAULTS

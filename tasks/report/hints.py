@@ -11,6 +11,7 @@ _FULL_DISK = re.compile(r"No space left|Disk quota exceeded")
 _MISSING_INPUT = re.compile(r"to job\.inputs")
 _FROM_OUTSIDE = re.compile(
     r"\[Errno|killed by|exited with code|CUDA|NCCL|MemoryError|Timeout|Connection|StoreError|could not start"
+    r"|ModuleNotFoundError|ImportError"
 )
 
 
@@ -28,6 +29,8 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
     if run.facts.is_live:
         return f"Once that is mended, {resume} goes on from where it stands."
     command = read_yaml(run.launch_info_file)["cmd"]
+    if run.facts.rerun and _is_the_runs_own(first):
+        return f"To resume would fail in the same way. Mend the cause, and start again: {command}"
     if _is_the_runs_own(first):
         return f"A run keeps the code and config of its launch. Mend them, and start a new run: {command}"
     return (
