@@ -97,7 +97,7 @@ def _compare_outputs(
     old: Output, new: Output, done: set[Path], account: Account, *, of_first: bool
 ) -> Iterator[str]:
     """Yields the names of those that were evidence."""
-    label = old.place.lstrip("/")
+    label = old.place
     files = ({label + name: Path(each.path + name) for name in each.files} for each in (old, new))
     pairs = [
         pair

@@ -74,7 +74,7 @@ def test_a_script_that_writes_to_its_argument_its_input_and_through_a_link(proje
     verdict = verdict_on(carry_out(prepare_rerun(original)))
 
     assert (contents_of(out), contents_of(project / "data")) == before
-    assert [found.name for found in verdict.differences] == [f"{out}/model".lstrip("/")]
+    assert [found.name for found in verdict.differences] == [f"{out}/model"]
     assert (verdict.compared, verdict.changes) == ({"files": 4}, [])
 
 
