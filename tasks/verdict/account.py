@@ -20,6 +20,7 @@ class Account:
         """The elements that have some of their own."""
         self.with_trained_state: set[int | None] = set()
         """Those whose weights were compared. None stands for a shared file."""
+        self.lacks_trained_state = False
         self.with_lone_weights: set[int] = set()
         """Those with a checkpoint of their own that only one run has."""
         self.ignored: dict[str, set[str]] = defaultdict(set)
@@ -46,7 +47,8 @@ class Account:
             self.with_trained_state |= {element} if is_trained_state else set()
             self.with_evidence |= set() if element is None else {element}
 
-    def cannot_see(self, what: str, *, is_decisive: bool = False) -> None:
+    def cannot_see(self, what: str, *, is_decisive: bool = False, is_trained_state: bool = False) -> None:
+        self.lacks_trained_state |= is_trained_state
         self.unseen[what] = None
         if is_decisive:
             self.doubt = self.doubt or what

@@ -97,7 +97,7 @@ def _is_mere_timing(found: Divergence) -> bool:
 def _trained_state(account: Account) -> str:
     if any(each.is_trained_state for each in account.differences):
         return str(Answer.DIVERGED)
-    if not account.with_trained_state or account.doubt:
+    if not account.with_trained_state or account.lacks_trained_state:
         return str(Answer.UNVERIFIABLE)
     return str(Answer.IDENTICAL if account.rules.tolerance is None else Answer.CLOSE)
 

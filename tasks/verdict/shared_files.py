@@ -111,12 +111,14 @@ def _compare_outputs(
         name = pair.name.removeprefix(label)
         owner, other = (old, new) if pair.before else (new, old)
         if name in other.changed_later:
-            account.cannot_see(f"{old.place}{name}, which has been overwritten since", is_decisive=True)
+            text = f"{old.place}{name}, which has been overwritten since"
+            account.cannot_see(text, is_decisive=True, is_trained_state=pair.holds_weights)
         elif len({bool(each.before) for each in lone}) > 1 or (owner.is_private and other.files):
             compare_pair(pair, None, account)
         else:  # Some other program may have written it meanwhile.
             text = f"{old.place}{name}, which was written while only one of the runs ran"
-            account.cannot_see(text, is_decisive=len(lone) == len(pairs))
+            matters = pair.holds_weights or (len(lone) == len(pairs) and not account.with_trained_state)
+            account.cannot_see(text, is_decisive=matters, is_trained_state=pair.holds_weights)
     for pair in (pair for pair in pairs if pair.before and pair.after):
         first, second = str(pair.before).removeprefix(old.path), str(pair.after).removeprefix(new.path)
         if _compare_output(pair, (old, first), (new, second), account):
@@ -147,9 +149,8 @@ def _compare_output(
     output, name = first
     is_one_file = pair.before == pair.after and output.files[name] == second[0].files[second[1]]
     if len(digests) > 1 or None in digests or is_one_file:
-        account.cannot_see(
-            f"{output.place}{name}, which has been overwritten or removed since", is_decisive=True
-        )
+        text = f"{output.place}{name}, which has been overwritten or removed since"
+        account.cannot_see(text, is_decisive=True, is_trained_state=pair.holds_weights)
         return False
     is_evidence = output.files[name][0] > 0
     account.count("files", None, is_evidence, is_trained_state=pair.holds_weights)

@@ -159,11 +159,12 @@ class _Comparison:
                 )
 
     def _gap_of_norms_alone(self, name: str, old: float | str, new: float | str) -> Gap | None:
-        if not self.account.doubt:
+        if not self.account.lacks_trained_state:
             self.account.cannot_see(
                 f"one run hashed {name} on a GPU and the other on the host, so only their norms could be compared. "
                 "Use `reprise rerun`, which hashes as its original did, or --tolerance",
                 is_decisive=True,
+                is_trained_state=True,
             )
         gap = Rules(_ROUNDING_OF_NORMS).gap(old, new)
         is_out_of_range = {old, new} & {0.0, "inf"}

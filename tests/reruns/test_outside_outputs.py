@@ -14,6 +14,8 @@ from rank_runtime.record.files import files_under
 from rank_runtime.supervisor.outcomes import close_claim
 from tasks.outside import outputs, own_places
 from tasks.outside.outputs import note_outputs
+from tasks.reruns.records import Record
+from tasks.verdict.compare import compare
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import (
     carry_out,
@@ -198,3 +200,19 @@ def test_links_to_the_newest_folder_and_a_file_that_runs_append_to(project, out)
     assert (contents_of(out / "step-10"), verdict_on(rerun).answer) == (before, "identical")
     more = play(prepare_rerun(original), lambda runner: (code(runner), Path(runner["out"], "more").touch()))
     assert verdict_on(more).first_divergence.detail == "only the second run has it"
+
+
+@pytest.mark.parametrize(("name", "answer"), [("crashed-once", "identical"), ("best.pt", "unverifiable")])
+def test_a_file_that_appeared_in_a_shared_folder_during_one_run_is_listed(project, out, name, answer):
+    runs = [
+        play(prepare(project, f"+runner.out={out}"), code)
+        for code in (lambda _: None, lambda _: (out / name).touch())
+    ]
+    for run in runs:
+        write_files(run.folder.results, {"model.pt": "weights"})
+    verdict = compare(*(Record(run.folder) for run in runs))
+
+    assert (verdict.answer, verdict.unseen) == (
+        answer,
+        [f"{out / name}, which was written while only one of the runs ran"],
+    )
