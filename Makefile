@@ -4,13 +4,16 @@ JOBS ?= 3
 # Packages are installed uncompiled, and only what is used gets compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test quick lint format lock schema services
+.PHONY: bench demo test long quick lint format lock schema services
 
 demo: .venv/ready
 	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
 
 test: .venv/ready services
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m "not long"
+
+long: .venv/ready services
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m long
 
 quick: .venv/ready
 	$(BIN)/pytest -m "not slow"

@@ -5,6 +5,8 @@ import re
 import subprocess
 from contextlib import suppress
 
+import pytest
+
 from rank_runtime.record.entries import Note
 from tests.support.faulty import Trial
 from tests.support.user import Run, Shell
@@ -18,6 +20,7 @@ def states(report):
     return {check["name"]: check["state"] for check in report["checks"]}
 
 
+@pytest.mark.long
 def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
     distant_cluster, project, tmp_path, monkeypatch
 ):

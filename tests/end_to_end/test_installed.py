@@ -78,6 +78,7 @@ def test_from_a_wheel_on_slurm(source, tmp_path, slurm, shell):
     assert_ran_as_installed(run, tmp_path)
 
 
+@pytest.mark.long
 def test_from_a_git_url_as_a_deployment_with_no_slurm(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "release"]):

@@ -48,6 +48,7 @@ def test_a_killed_dask_worker_and_a_flow_that_is_killed_and_retried_twice(clean,
     assert_same_training(run, clean)
 
 
+@pytest.mark.long
 def test_a_stopped_prefect_worker_a_requeue_with_no_flow_and_two_resumes_at_once(
     clean, trial, slurm, deployed
 ):
@@ -74,6 +75,7 @@ def test_a_stopped_prefect_worker_a_requeue_with_no_flow_and_two_resumes_at_once
     assert_same_training(run, clean)
 
 
+@pytest.mark.long
 def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, trial, slurm, deployed):
     trial.crawl()
     run = trial.trigger(deployed)

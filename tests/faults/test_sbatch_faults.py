@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 
 from rank_runtime.record.entries import Allocation, Started
@@ -20,6 +21,7 @@ def trains_again(run):
     run.wait_for_step(CRAWLING, attempt=attempt)
 
 
+@pytest.mark.long
 def test_every_fault_in_turn_and_an_end_with_no_flow(clean, trial, slurm, s3):
     silence = "error: Socket timed out on send/recv operation"
     trial.wrap("sbatch", f'"$REAL" "$@" >> queued; echo "{silence}" >&2; exit 1')

@@ -1,6 +1,7 @@
 """Whatever Slurm does to the job, or fails to tell, the result is that of the clean run."""
 
 import psutil
+import pytest
 
 from rank_runtime.record.entries import Started
 from tests.support.faulty import CRAWLING, assert_same_training, history, planned
@@ -14,6 +15,7 @@ def saved_where_it_stopped(run, attempt=0):
     return run.outcomes()[attempt].resume_point == f"step-{run.pulse(attempt=attempt).step:09}"
 
 
+@pytest.mark.long
 def test_the_time_limit_several_times(clean, trial, slurm):
     trial.crawl()
     run = trial.start(

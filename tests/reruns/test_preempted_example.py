@@ -2,10 +2,13 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from tests.support.user import REPOSITORY, Run, finish
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.long
 def test_the_example_was_preempted_on_slurm_and_comes_out_the_same_on_a_workstation(
     slurm, s3, shell, project, tmp_path
 ):
