@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from flows.train import final_state
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
 from rank_runtime.record.folder import RunFolder
@@ -20,6 +21,7 @@ from tasks import control
 from tasks.launchers.arrays import plain_dispatcher
 from tasks.report.status import describe_failure, exit_code, status
 from tests.support.waiting import wait_for
+from tests.support.wandb_files import offline_run_of
 from tests.support.without_prefect import carry_out, prepare, train, warnings_of, write_project
 
 pytestmark = pytest.mark.slow
@@ -60,7 +62,7 @@ def small_disk(tmp_path):
 
 def test_nan_is_a_warning_and_the_last_finite_checkpoint_stays(project):
     recovery = {"checkpoint_every_steps": 5, "keep": 1}
-    run = train(project, GOES_TO_NAN, "job.scheduler.num_array_jobs=2", recovery=recovery)
+    run = train(project, GOES_TO_NAN, "job.scheduler.num_array_jobs=2", recovery=recovery, wandb=True)
 
     assert sorted(status(run.folder)["warnings"]) == [
         "element 0: loss is nan at step 12 on rank 0.",
@@ -68,6 +70,8 @@ def test_nan_is_a_warning_and_the_last_finite_checkpoint_stays(project):
         "element 1: the weights hold NaN before step 15.",
     ]
     assert entry_of(run.ledger)["warnings"] == status(run.folder)["warnings"]
+    assert "Warning: element 0: loss is nan at step 12" in final_state(run.ledger).message
+    assert "loss is nan at step 12" in offline_run_of(run).summary["warning"]
     for element in (0, 1):
         assert run.folder.checkpoints(element).steps() == [10, 30]
         saved = torch.load(run.folder.checkpoints(element).at(10) / "rank-000000.pt")
