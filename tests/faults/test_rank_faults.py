@@ -21,7 +21,7 @@ ROWS = {
     "kill": [("kill", 3, 33)],
     "kill in save": [("kill_in_next_save", 0, 25)],
     "truncate": [("truncate_and_kill", 1, 21)],
-    "full disk": [("fill_disk_in_next_save", 2, 25), ("kill", 0, 35)],
+    "full disk": [("fill_disk_in_next_save", 2, 25), ("kill_after_save", 0, 35)],
     "sleep": [("sleep", 2, 33)],
     "stop": [("stop", 1, 33)],
     "one signal": [("warn", 2, 13)],

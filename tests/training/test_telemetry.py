@@ -25,7 +25,7 @@ class Runner:
             with rt.span("validation_loop", score=float("nan"), best=torch.tensor(2.0)):
                 copy.deepcopy(model)
                 if (ctx.attempt, ctx.rank, step) == (0, 1, 6):
-                    os.kill(os.getpid(), signal.SIGKILL)
+                    die_once_saved()
 """
 SPANS = {
     *("main_function", "training_loop", "validation_loop", "distributed_code_initialization"),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,10 @@ class Faults:
         fire()
         raise ValueError("a planted error")
 
+    def kill_after_save(self, fire):
+        self._wait_for_the_save()
+        self.kill(fire)
+
     def kill_in_next_save(self, fire):
         self._in_next_save(lambda: self.kill(fire))
 
@@ -81,7 +86,14 @@ class Faults:
         os.truncate(max(root.glob("step-*")) / "rank-000000.pt", 1000)
         self.kill(fire)
 
+    def _wait_for_the_save(self):
+        """A checkpoint is written in the background, and on a slow disk that takes many steps."""
+        for thread in threading.enumerate():
+            if thread.name == "reprise-checkpoint":
+                thread.join()
+
     def _in_next_save(self, act):
+        self._wait_for_the_save()
         real_save = torch.save
 
         def broken_save(_state, file):
