@@ -1,6 +1,7 @@
 """JSON between ranks, carried in tensors. Torch's object collectives would unpickle what a port receives."""
 
 import json
+from collections import deque
 from datetime import timedelta
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ class Exchange:
         self._device = device
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
+        self._latest: deque[dist.Work] = deque(maxlen=2)  # A call is at most two collectives.
 
     @classmethod
     def on_new_group(cls) -> Self:
@@ -30,10 +32,10 @@ class Exchange:
         """Rank 0's `value`."""
         payload = self._encode(value if self.rank == 0 else None)
         size = torch.tensor([len(payload)], device=self._device)
-        dist.broadcast(size, 0, self.group)
+        self._wait(dist.broadcast(size, 0, self.group, async_op=True))
         if self.rank != 0:
             payload = payload.new_empty(int(size))
-        dist.broadcast(payload, 0, self.group)
+        self._wait(dist.broadcast(payload, 0, self.group, async_op=True))
         return _decode(payload)
 
     def gather(self, value: Any) -> list[Any]:
@@ -42,13 +44,19 @@ class Exchange:
         (longest,) = self.largest(len(payload))
         padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
         payloads = [torch.empty_like(padded) for _ in range(self.world_size)]
-        dist.all_gather(payloads, padded, self.group)
+        self._wait(dist.all_gather(payloads, padded, self.group, async_op=True))
         return [_decode(each) for each in payloads]
 
     def largest(self, *numbers: int) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
         return tensor.tolist()
+
+    def _wait(self, work: dist.Work) -> None:
+        # Unless we keep the work, gloo's own thread frees its tensors, and takes the GIL to do so.
+        # If Python has begun to shut down by then, that aborts a rank which has already finished.
+        self._latest.append(work)
+        work.wait()
 
     def _encode(self, value: Any) -> torch.Tensor:
         return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
