@@ -21,7 +21,7 @@ class Exchange:
         self._device = device
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
-        self._latest: deque[dist.Work] = deque(maxlen=2)  # A call is at most two collectives.
+        self._recent_handles: deque[dist.Work] = deque(maxlen=2)  # A method runs at most two collectives.
 
     @classmethod
     def on_new_group(cls) -> Self:
@@ -52,11 +52,11 @@ class Exchange:
         self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
         return tensor.tolist()
 
-    def _wait(self, work: dist.Work) -> None:
-        # Unless we keep the work, gloo's own thread frees its tensors, and takes the GIL to do so.
+    def _wait(self, handle: dist.Work) -> None:
+        # Unless we keep the handle, gloo's own thread frees the tensors, and takes the GIL to do so.
         # If Python has begun to shut down by then, that aborts a rank which has already finished.
-        self._latest.append(work)
-        work.wait()
+        self._recent_handles.append(handle)
+        handle.wait()
 
     def _encode(self, value: Any) -> torch.Tensor:
         return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
