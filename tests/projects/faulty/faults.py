@@ -43,6 +43,7 @@ class Faults:
     def stop(self, fire):
         fire()
         os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(3600)  # The rank is continued so that it can write its stack, and must still be here then.
 
     def sleep(self, fire):
         fire()
