@@ -22,10 +22,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from flows.services.server import PrivateServer
+from prefect_reprise.services.server import PrivateServer
 from rank_runtime.record.entries import Cause, Ending, Failure, Note
 from rank_runtime.record.files import digest_of, write_atomically
-from rank_runtime.record.presence import local_process
+from rank_runtime.record.pid_files import local_process
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.conftest import LOOPBACK_ONLY
 from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training
@@ -114,7 +114,9 @@ class Chaos:
     def kill_dask_worker(self) -> float:
         def workers() -> list:
             return [
-                each for each in self.slurm.processes(self.job) if "prefect_reprise" in each.cmdline()[:4]
+                each
+                for each in self.slurm.processes(self.job)
+                if "dask_worker" in " ".join(each.cmdline()[:4])
             ]
 
         if not workers():  # It has left with an earlier flow, and only a job of this flow's own has one.

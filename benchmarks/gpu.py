@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rows import Row, line
+from prefect_reprise.tasks.config.site import num_local_gpus
 from rank_runtime.record.files import to_yaml
-from tasks.config.site import num_local_gpus
 from tests.support.without_prefect import carry_out, prepare
 
 SMALL = {"width": 768, "num_layers": 12, "batch_size": 24}

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from benchmarks.lab import Lab, in_turn, seconds
 from benchmarks.rows import Row
-from rank_runtime.record.store import Store
-from tasks.config.request import Request
-from tasks.plan import make_plan
-from tasks.snapshot.create import create_run
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.plan import make_plan
+from prefect_reprise.tasks.snapshot.create import create_run
+from rank_runtime.s3.store import Store
 from tests.support.s3 import BUCKET
 from tests.support.user import Run, finish
 from tests.support.without_prefect import carry_out, prepare
@@ -45,10 +45,10 @@ def signals(lab: Lab) -> Iterator[Row]:
     command, delays = shell.start("reprise", "run", "config.yaml"), []
     run = Run.appearing_in(shell.cwd / "runs")
     for attempt in range(5):
-        run.wait_for_step((run.pulse(attempt=attempt - 1).step or 0) + 100, attempt=attempt)
+        run.wait_for_step((run.heartbeat(attempt=attempt - 1).step or 0) + 100, attempt=attempt)
         time.sleep(random.random())
         began = time.time()
-        os.kill(run.pulse(rank=3).pid, signal.SIGUSR2)
+        os.kill(run.heartbeat(rank=3).pid, signal.SIGUSR2)
         delays.append(run.wait_for_outcome(attempt).time - began)
     shell.reprise("cancel", run.root)
     finish(command, 1)
@@ -69,7 +69,7 @@ def large_state(lab: Lab) -> Iterator[Row]:
         # The last fingerprint comes after the user's code, and is the last thing written to its file.
         total_s = loop_s + run.folder.fingerprints(0, 0).stat().st_mtime - loop_ended_at
         with_write.append(100 * (total_s / bare_s - 1))
-        without_write.append(100 * ((total_s - run.pulse().checkpoint_s) / bare_s - 1))
+        without_write.append(100 * ((total_s - run.heartbeat().checkpoint_s) / bare_s - 1))
         shutil.rmtree(run.root)
     work = "1 GB tracked, 210 steps of 0.1 s: over the bare loop"
     yield Row(f"{work}, the final checkpoint aside", "%", without_write)

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record.schema import Job, Script
-from tasks.starter import FOLDER
+from prefect_reprise.starter import FOLDER
+from rank_runtime.config.schema import Job, Script
 
 TARGET = FOLDER / "reprise.schema.json"
 _REFERENCE = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}

@@ -15,12 +15,12 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.context import FlowRunContext
 from prefect.exceptions import PrefectException
 
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.jobs import stop_all_jobs
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.presence import announce
-from tasks import control
-from tasks.launchers.jobs import stop_all_jobs
+from rank_runtime.record.pid_files import keep_pid_file
 
 _LABEL = "reprise.run_folder"
 _ASK_EVERY_S = 3
@@ -58,9 +58,9 @@ def attached(run: RunFolder) -> Iterator[None]:
             flow_run.id, name=f"{run.facts.job_path} {run.facts.run_id}", tags=sorted(tags)
         )
         client.update_flow_run_labels(flow_run.id, {_LABEL: str(run.root)})
-    presence = run.flow_presence(uuid.uuid4().hex)
-    announce(presence)
-    run.starting_flow_presence(os.getpid()).unlink(missing_ok=True)
+    presence = run.flow_pid_file(uuid.uuid4().hex)
+    keep_pid_file(presence)
+    run.starting_flow_pid_file(os.getpid()).unlink(missing_ok=True)
     try:
         with obeying_cancel(run):
             yield

@@ -7,29 +7,29 @@ from typing import Any
 from prefect import flow
 from prefect.states import Completed, Failed
 
-from flows.attachment import attached, cancel_its_run, folder_of_earlier_try, obeying_cancel
-from flows.steps import publish_record
-from flows.train import carry_out, final_state
+from prefect_reprise.flows.attachment import attached, cancel_its_run, folder_of_earlier_try, obeying_cancel
+from prefect_reprise.flows.elements import SNAPSHOT_STEP
+from prefect_reprise.flows.step import call_step, step
+from prefect_reprise.flows.steps import publish_record
+from prefect_reprise.flows.train import carry_out, final_state
+from prefect_reprise.flows.verdicts import announce_verdict, plot_verdict
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.plan import draft_plan
+from prefect_reprise.tasks.reruns.history import latest_success
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.rerun import create_replay, create_rerun, original_of
+from prefect_reprise.tasks.runs import find_run
+from prefect_reprise.tasks.verify.compare import compare
+from prefect_reprise.tasks.verify.locate import locate as read_traces
+from prefect_reprise.tasks.verify.locate import no_module
+from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict, describe, exit_code_of
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
-from rank_runtime.record.files import stamped, write_json
+from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger, leave_note
-from tasks import control
-from tasks.config.request import Request
-from tasks.config.site import Site
-from tasks.plan import draft_plan
-from tasks.report.elements import SNAPSHOT_STEP
-from tasks.report.verdicts import announce_verdict, plot_verdict
-from tasks.reruns.history import latest_success
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record
-from tasks.reruns.rerun import create_replay, create_rerun, original_of
-from tasks.runs import find_run
-from tasks.steps import call_step, step
-from tasks.verdict.compare import compare
-from tasks.verdict.locate import locate as read_traces
-from tasks.verdict.locate import no_module
-from tasks.verdict.verdict import Answer, Divergence, Verdict, describe, exit_code_of
+from rank_runtime.record.ledger import Ledger, add_note
 
 
 @flow(name="reproduce", on_cancellation=[cancel_its_run], persist_result=False)
@@ -113,7 +113,7 @@ def _locate(rerun: RunFolder, divergence: Divergence) -> dict[str, Any]:
         return no_module("the first difference is not in a step of an element, so there is nothing to replay")
     assert divergence.element is not None
     text = f"Replaying element {divergence.element} twice, up to step {divergence.step}, with hooks."
-    leave_note(rerun, "locate", text, is_warning=False)
+    add_note(rerun, "locate", text, is_warning=False)
     replays = []
     for number in (1, 2):
         replays.append(create_replay(rerun, number, divergence.element, divergence.step))
@@ -159,7 +159,7 @@ def report(rerun: RunFolder, verdict: dict[str, Any]) -> dict[str, Any]:
         "run_id": rerun.facts.run_id,
         "run_dir": str(rerun.root),
     }
-    write_json(rerun.verdict_file, stamped(verdict))
+    write_json(rerun.verdict_file, with_version(verdict))
     announce_verdict(verdict, rerun.facts.job_path)
     with suppress(BadInput):  # The verdict has said that the original is gone.
         plot_verdict(verdict, original_of(rerun).folder, rerun)

@@ -5,24 +5,24 @@ from typing import Any
 
 from prefect import get_run_logger
 
+from prefect_reprise.flows.artifacts import announce_run
+from prefect_reprise.flows.elements import ElementLog, report_unreported, task_state_of
+from prefect_reprise.flows.followers import Followers
+from prefect_reprise.flows.step import step
+from prefect_reprise.flows.waiting import Waiting
+from prefect_reprise.tasks import publish
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.launch.arrays import plain_dispatcher
+from prefect_reprise.tasks.launch.dispatcher import Dispatcher
+from prefect_reprise.tasks.launch.launchers import plain_launcher
+from prefect_reprise.tasks.outputs.outputs import record_outputs
+from prefect_reprise.tasks.plan import Plan, make_plan
+from prefect_reprise.tasks.runs import find_run
+from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.record import space
 from rank_runtime.record.entries import Note
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, State
-from tasks import publish
-from tasks.config.request import Request
-from tasks.launchers.arrays import plain_dispatcher
-from tasks.launchers.dispatcher import Dispatcher
-from tasks.launchers.launchers import plain_launcher
-from tasks.outside.outputs import note_outputs
-from tasks.plan import Plan, make_plan
-from tasks.report.artifacts import announce_run
-from tasks.report.elements import ElementLog, report_unreported, task_state_of
-from tasks.report.followers import Followers
-from tasks.report.waiting import Waiting
-from tasks.runs import find_run
-from tasks.snapshot.create import create_run
-from tasks.steps import step
 
 
 @step
@@ -45,7 +45,7 @@ def train_array(run: RunFolder) -> None:
     ):
         _dispatch(plain_dispatcher(run), None)
         return
-    from tasks.launchers.dask_cluster import dask_launcher
+    from prefect_reprise.tasks.launch.dask_cluster import dask_launcher
 
     with dask_launcher(run) as launcher:
         _dispatch(Dispatcher(run, launcher, for_reducer=False), launcher)
@@ -75,16 +75,16 @@ def reduce(run: RunFolder) -> Any:
 
 @step
 def open_record(run: RunFolder) -> None:
-    with publish.store_may_fail(run):
+    with publish.warn_on_store_error(run):
         publish.open_record(run)
 
 
 @step
 def publish_record(run: RunFolder) -> str | None:
     space.spend_reserve(run)
-    note_outputs(run)
+    record_outputs(run)
     if run.facts.record:
-        with publish.store_may_fail(run):
+        with publish.warn_on_store_error(run):
             publish.publish(run)
         if note := Ledger(run).get(Note, "store"):
             get_run_logger().warning("%s", note.text)

@@ -5,18 +5,18 @@ from typing import Any
 from prefect import flow
 from prefect.states import Cancelled, Completed, Failed
 
-from flows import steps
-from flows.attachment import attached, cancel_its_run, folder_of_earlier_try
+from prefect_reprise.flows import steps
+from prefect_reprise.flows.attachment import attached, cancel_its_run, folder_of_earlier_try
+from prefect_reprise.flows.elements import SNAPSHOT_STEP, element_step
+from prefect_reprise.flows.step import call_step, run_step
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.status.summary import describe_failure, summarize
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
-from tasks import control
-from tasks.config.request import Request
-from tasks.report.elements import SNAPSHOT_STEP, element_step
-from tasks.report.status import describe_failure, summarize
-from tasks.steps import call_step, run_step
 
-_MOST_WARNINGS = 3
+_MAX_WARNINGS = 3
 
 
 @flow(name="train", on_cancellation=[cancel_its_run], persist_result=False)
@@ -76,7 +76,7 @@ def final_state(ledger: Ledger) -> Any:
     run_id = ledger.run.facts.run_id
     if ledger.run_state() is State.SUCCEEDED:
         summary = summarize(ledger)
-        warnings = "".join(f" Warning: {text}" for text in summary["warnings"][-_MOST_WARNINGS:])
+        warnings = "".join(f" Warning: {text}" for text in summary["warnings"][-_MAX_WARNINGS:])
         return Completed(message=f"Run {run_id} succeeded.{warnings}", data=summary)
     if ledger.is_cancelled:
         return Cancelled(

@@ -1,6 +1,6 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
-from rank_runtime.record.secrets import redact
+from rank_runtime.secrets import redact
 
 
 class RepriseError(Exception):

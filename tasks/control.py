@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.suggestions import dotted
+from prefect_reprise.tasks.config.typed_secrets import TypedSecrets, keep_typed_secrets, load_typed_secrets
+from prefect_reprise.tasks.config.validation import validate_job
+from prefect_reprise.tasks.jobs import stop_jobs
+from prefect_reprise.tasks.launch.batch_script import check_options
+from prefect_reprise.tasks.launch.reaper import reap
+from rank_runtime.config.schema import merged
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Cancel, Resume
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State, leave_note
-from rank_runtime.record.schema import merged
-from rank_runtime.record.secrets import redact
+from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.secrets import redact
 from rank_runtime.slurm.commands import SlurmError
-from tasks.config.overrides import apply_overrides, parse_override
-from tasks.config.site import Site
-from tasks.config.suggestions import dotted
-from tasks.config.typed_secrets import TypedSecrets, keep_typed_secrets, load_typed_secrets
-from tasks.config.validation import validate_job
-from tasks.launchers.batch_script import check_options
-from tasks.launchers.jobs import stop_jobs
-from tasks.launchers.reaper import reap
 
 CHANGEABLE = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.")
-_CANCEL_PATIENCE_S = 180
+_CANCEL_TIMEOUT_S = 180
 
 
 def mark_cancelled(run: RunFolder) -> Ledger:
@@ -39,7 +39,7 @@ def mark_cancelled(run: RunFolder) -> Ledger:
 def cancel(run: RunFolder) -> None:
     """Returns once no job of the run is left, or somebody has resumed it."""
     ledger = mark_cancelled(run)
-    deadline, problem = time.monotonic() + _CANCEL_PATIENCE_S, "some are still ending"
+    deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
     while time.monotonic() < deadline:
         try:
             jobs = reap(ledger)
@@ -78,7 +78,7 @@ def _take_secrets_out(run: RunFolder, changes: dict[str, Any]) -> None:
             )
     keep_typed_secrets(run, changes)
     for warning in typed.warnings.values():
-        leave_note(run, f"secret-{digest_of(warning.encode())}", warning)
+        add_note(run, f"secret-{digest_of(warning.encode())}", warning)
 
 
 def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:

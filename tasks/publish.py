@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
-from rank_runtime.record import contents, history
+from rank_runtime.record import contents
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, leave_note
-from rank_runtime.record.mirror import Mirror, Proof
-from rank_runtime.record.settled import QUIET_S
-from rank_runtime.record.store import Store, StoreError
-from tasks.report.status import summarize
+from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.s3 import history
+from rank_runtime.s3.mirror import Mirror, Proof
+from rank_runtime.s3.open_files import QUIET_S
+from rank_runtime.s3.store import Store, StoreError
 
 
 def _store_of(ledger: Ledger) -> Store:
@@ -44,10 +45,10 @@ def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
 
 
 @contextmanager
-def store_may_fail(run: RunFolder) -> Iterator[None]:
+def warn_on_store_error(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except StoreError as error:
-        leave_note(
+        add_note(
             run, "store", f"The S3 copy is incomplete. `reprise sync {run.facts.run_id}` repairs it. {error}"
         )

@@ -7,11 +7,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.config.per_rank import for_rank
+from rank_runtime.config.schema import Job, Script, merged
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.schema import Job, Script, merged
-from rank_runtime.record.splits import for_rank
 
 _SLURM_ENV = {
     "job_id": "SLURM_JOB_ID",
@@ -43,14 +43,14 @@ def current_config(ledger: Ledger, element: int = REDUCER) -> dict[str, Any]:
 def job_of(config: dict[str, Any]) -> Job:
     """References stay as they are in `env`."""
     fields = {key: value for key, value in config["job"].items() if key != "metadata"}
-    return Job.model_validate(map_texts(_unescaped, fields) | {"env": fields["env"]})
+    return Job.model_validate(map_strings(_unescaped, fields) | {"env": fields["env"]})
 
 
-def map_texts(change: Callable[[str], str], tree: Any) -> Any:
+def map_strings(change: Callable[[str], str], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: map_texts(change, value) for key, value in tree.items()}
+        return {key: map_strings(change, value) for key, value in tree.items()}
     if isinstance(tree, list):
-        return [map_texts(change, value) for value in tree]
+        return [map_strings(change, value) for value in tree]
     return change(tree) if isinstance(tree, str) else tree
 
 
@@ -118,5 +118,5 @@ def with_paths_moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str,
     if not moves:
         return config
     job = {key: config["job"][key] for key in ("env", "runner_state_path")}
-    changed = map_texts(lambda text: moved(text, moves), config | {"job": job})
+    changed = map_strings(lambda text: moved(text, moves), config | {"job": job})
     return merged(config, changed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, ClassVar, Self
 
-from rank_runtime.record.secrets import redact
+from rank_runtime.secrets import redact
 
 
 class Ending(StrEnum):

@@ -94,11 +94,11 @@ def read_yaml(path: Path) -> Any:
     return from_yaml(path.read_bytes())
 
 
-def stamped(data: dict[str, Any]) -> dict[str, Any]:
+def with_version(data: dict[str, Any]) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **data}
 
 
-def unstamped(data: dict[str, Any], source: object) -> dict[str, Any]:
+def check_version(data: dict[str, Any], source: object) -> dict[str, Any]:
     version = data.get("format_version")
     if version not in range(1, FORMAT_VERSION + 1):
         raise BadInput(

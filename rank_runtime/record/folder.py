@@ -9,11 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rank_runtime.config.elements import Configs
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.configs import Configs
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
-from rank_runtime.record.files import files_under, read_json, read_yaml, stamped, unstamped, write_json
+from rank_runtime.record.files import (
+    check_version,
+    files_under,
+    read_json,
+    read_yaml,
+    with_version,
+    write_json,
+)
 from rank_runtime.record.sweep_file import changes_of, read_sweep
 
 REDUCER = -1
@@ -52,10 +59,10 @@ class AttemptFolder:
     def stack(self, rank: int) -> Path:
         return self.logs / f"rank-{rank:06}.stack"
 
-    def pulse(self, rank: int) -> Path:
+    def heartbeat(self, rank: int) -> Path:
         return self.scratch / f"rank-{rank:06}.pulse"
 
-    def farewell(self, rank: int) -> Path:
+    def rank_exit(self, rank: int) -> Path:
         return self.scratch / f"rank-{rank:06}.json"
 
 
@@ -152,7 +159,7 @@ class RunFolder:
         self.private = root / "private"
         self.reserve = self.private / "reserve"
         self.absent_places_file = self.private / "absent_places.json"
-        self.dask_contact = self.private / "dask.json"
+        self.dask_connection_file = self.private / "dask.json"
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.root)!r})"
@@ -173,12 +180,12 @@ class RunFolder:
             return False
 
     def seal(self, facts: RunFacts) -> None:
-        write_json(self.facts_file, stamped(asdict(facts)))
+        write_json(self.facts_file, with_version(asdict(facts)))
 
     @cached_property
     def facts(self) -> RunFacts:
         try:
-            return RunFacts.from_json(unstamped(read_json(self.facts_file), self.facts_file))
+            return RunFacts.from_json(check_version(read_json(self.facts_file), self.facts_file))
         except (ValueError, TypeError, KeyError, AttributeError):
             raise BadInput(f"{self.facts_file} is damaged: it cannot be read.") from None
 
@@ -216,20 +223,20 @@ class RunFolder:
     def elements_and_reducer(self) -> list[int]:
         return [*self.elements, *([REDUCER] if self.facts.has_reducer else [])]
 
-    def supervisor_presence(self, allocation: int) -> Path:
+    def supervisor_pid_file(self, allocation: int) -> Path:
         return self.presence / f"allocation-{allocation:04}.json"
 
-    def taken_by(self, allocation: int) -> Path:
+    def claims_file(self, allocation: int) -> Path:
         """A line for each claim, so that whoever reports on an allocation need not read all the others'."""
         return self.presence / f"allocation-{allocation:04}.taken"
 
-    def flow_presence(self, name: str) -> Path:
+    def flow_pid_file(self, name: str) -> Path:
         return self.presence / f"flow-{name}.json"
 
-    def starting_flow_presence(self, pid: int) -> Path:
-        return self.flow_presence(f"{socket.gethostname()}-{pid}")
+    def starting_flow_pid_file(self, pid: int) -> Path:
+        return self.flow_pid_file(f"{socket.gethostname()}-{pid}")
 
-    def flow_presences(self) -> list[Path]:
+    def flow_pid_files(self) -> list[Path]:
         return list(self.presence.glob("flow-*.json"))
 
     def batch_script(self, allocation: int) -> Path:

@@ -269,7 +269,7 @@ class PartialLedger(Ledger):
         self._element: int | None = None
         super().__init__(run)
 
-    def look_at(self, element: int) -> State:
+    def load_element(self, element: int) -> State:
         self._element = element
         self.refresh()
         return self.state(element)
@@ -318,7 +318,7 @@ def read_note(run: RunFolder, topic: str) -> str | None:
     return None
 
 
-def leave_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
+def add_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
     """Tell the user, once per topic. It never raises: the news may well be that the disk is full."""
     note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
     try:

@@ -15,9 +15,9 @@ def tail(path: Path, num_lines: int = 15) -> str:
 
 
 class LogFollower:
-    def __init__(self, path: Path, most_bytes: float = math.inf) -> None:
-        """If more than `most_bytes` are new, the older ones are skipped."""
-        self._most_bytes = most_bytes
+    def __init__(self, path: Path, max_bytes: float = math.inf) -> None:
+        """If more than `max_bytes` are new, the older ones are skipped."""
+        self._max_bytes = max_bytes
         self._path = path
         self._offset = 0
 
@@ -25,7 +25,7 @@ class LogFollower:
         try:
             # Opened anew each time, because that is when NFS looks for new data.
             with self._path.open("rb") as file:
-                self._offset = int(max(self._offset, file.seek(0, os.SEEK_END) - self._most_bytes))
+                self._offset = int(max(self._offset, file.seek(0, os.SEEK_END) - self._max_bytes))
                 file.seek(self._offset)
                 data = file.read()
         except FileNotFoundError:

@@ -5,14 +5,14 @@ import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
-from rank_runtime.record.configs import Change
+from rank_runtime.config.elements import Change
 from rank_runtime.record.files import (
+    check_version,
     from_yaml,
     read_yaml,
-    stamped,
     to_yaml,
     to_yaml_line,
-    unstamped,
+    with_version,
     write_atomically,
 )
 
@@ -21,11 +21,11 @@ _INDENT = b"\n  "
 
 def write_sweep(path: Path, changes: Mapping[int, list[Change]]) -> None:
     lines = (f"  {element}: {to_yaml_line(changes[element])}\n" for element in sorted(changes))
-    write_atomically(path, "".join([to_yaml(stamped({})), "elements:\n", *lines]))
+    write_atomically(path, "".join([to_yaml(with_version({})), "elements:\n", *lines]))
 
 
 def read_sweep(path: Path) -> dict[int, list[Change]]:
-    elements: dict[int, list[Change]] = unstamped(read_yaml(path), path)["elements"]
+    elements: dict[int, list[Change]] = check_version(read_yaml(path), path)["elements"]
     return elements
 
 

@@ -36,7 +36,7 @@ class SlurmError(RepriseError):
     pass
 
 
-class SlurmSilent(SlurmError):
+class SlurmNoAnswer(SlurmError):
     """No answer came, so the request may or may not have been carried out."""
 
 
@@ -86,21 +86,21 @@ def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float
     except FileNotFoundError:
         raise SlurmError(f"{argv[0]} is not on the PATH") from None
     except subprocess.TimeoutExpired:
-        raise SlurmSilent(f"{shlex.join(argv)} gave no answer in {timeout_s:.0f} s") from None
+        raise SlurmNoAnswer(f"{shlex.join(argv)} gave no answer in {timeout_s:.0f} s") from None
     if done.returncode != 0:
         message = done.stderr.strip() or f"{argv[0]} exited with {done.returncode}"
-        raise (SlurmSilent if done.returncode < 0 or _NO_ANSWER.search(message) else SlurmError)(message)
+        raise (SlurmNoAnswer if done.returncode < 0 or _NO_ANSWER.search(message) else SlurmError)(message)
     return done.stdout
 
 
 def submit(script: Path, env: Mapping[str, str]) -> str:
     output = run_slurm("sbatch", "--parsable", str(script), env=env)
     if not (match := re.search(r"^(\d+)(;.*)?$", output, re.MULTILINE)):
-        raise SlurmSilent(f"sbatch printed no job id: {output.strip()}")
+        raise SlurmNoAnswer(f"sbatch printed no job id: {output.strip()}")
     return match[1]
 
 
-def try_out(script: Path, env: Mapping[str, str]) -> None:
+def submit_test_only(script: Path, env: Mapping[str, str]) -> None:
     """Raises what `submit` would, and queues nothing."""
     run_slurm("sbatch", "--test-only", str(script), env=env)
 
@@ -130,7 +130,7 @@ def jobs_of(user: str) -> list[JobStatus]:
 def job_status(job_id: str) -> JobStatus:
     for status in _squeue(f"--jobs={job_id}", timeout_s=10):
         return status
-    raise SlurmSilent(f"squeue does not list job {job_id}")
+    raise SlurmNoAnswer(f"squeue does not list job {job_id}")
 
 
 def cancel(job_ids: Iterable[str]) -> None:

@@ -64,7 +64,7 @@ class Backlog:
             has_found_any = False
             stopped = (element for glance in self._glances() for element in glance.stopped)
             for element in chain(stopped, *map(self._unclaimed_in, self._shards)):
-                if (state := self._ledger.look_at(element)) is State.CANCELLED:
+                if (state := self._ledger.load_element(element)) is State.CANCELLED:
                     return
                 if state is State.PENDING:
                     has_found_any = True

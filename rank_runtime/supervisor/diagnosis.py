@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from rank_runtime import signals
 from rank_runtime.record.entries import Ending, Failure
-from rank_runtime.record.farewell import read_farewell
 from rank_runtime.record.folder import AttemptFolder
+from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.logs import tail
-from rank_runtime.record.pulse import Pulse
+from rank_runtime.record.rank_exit import read_rank_exit
 
 _FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
 
@@ -37,28 +37,30 @@ class Exit:
 class Inspection:
     rank: int
     host: str
-    pulse: Pulse
+    heartbeat: Heartbeat
     was_stopped: bool
 
 
 def is_bystander(exit: Exit, folder: AttemptFolder) -> bool:
     if exit.ending:
-        farewell = read_farewell(folder.farewell(exit.rank))
-        return bool(farewell and farewell.lost_a_peer)
+        rank_exit = read_rank_exit(folder.rank_exit(exit.rank))
+        return bool(rank_exit and rank_exit.lost_a_peer)
     return exit.code == -signal.SIGABRT  # How NCCL's watchdog ends a rank that waited in vain.
 
 
 def first_failure(exits: Collection[Exit], folder: AttemptFolder) -> tuple[Ending, Failure]:
     def blame_order(exit: Exit) -> tuple[bool, bool, bool, float]:
-        farewell = read_farewell(folder.farewell(exit.rank)) if exit.ending else None
+        rank_exit = read_rank_exit(folder.rank_exit(exit.rank)) if exit.ending else None
         only_killed = exit.was_killed and exit.ending not in _FAILURES
         # Peers notice a silent death sooner than its slot does, so clocks decide only among equals.
-        return only_killed, is_bystander(exit, folder), bool(farewell), (farewell or exit).time
+        return only_killed, is_bystander(exit, folder), bool(rank_exit), (rank_exit or exit).time
 
     exit = min((exit for exit in exits if not exit.has_succeeded), key=blame_order)
-    farewell = read_farewell(folder.farewell(exit.rank))
-    if farewell and farewell.ending in _FAILURES:
-        return farewell.ending, Failure(farewell.message, exit.rank, exit.host, exit.step, farewell.traceback)
+    rank_exit = read_rank_exit(folder.rank_exit(exit.rank))
+    if rank_exit and rank_exit.ending in _FAILURES:
+        return rank_exit.ending, Failure(
+            rank_exit.message, exit.rank, exit.host, exit.step, rank_exit.traceback
+        )
     if exit.problem:
         return Ending.REFUSED, Failure(f"could not start: {exit.problem}", exit.rank, exit.host)
     return Ending.CRASHED, Failure(
@@ -77,12 +79,12 @@ def stalled_rank(inspections: Collection[Inspection], folder: AttemptFolder, tim
     """The others wait for it, so they are at a later step or have entered one more collective."""
 
     def blame_order(each: Inspection) -> tuple[bool, int, int, int]:
-        step = -1 if each.pulse.step is None else each.pulse.step
-        return not each.was_stopped, step, each.pulse.num_collectives, each.rank
+        step = -1 if each.heartbeat.step is None else each.heartbeat.step
+        return not each.was_stopped, step, each.heartbeat.num_collectives, each.rank
 
     culprit = min(inspections, key=blame_order)
     how = "was stopped by a signal" if culprit.was_stopped else "stalled"
     message = f"{how}: no heartbeat for {timeout_s:g} s. Every rank's stack is in {folder.logs}"
     return Failure(
-        message, culprit.rank, culprit.host, culprit.pulse.step, tail(folder.stack(culprit.rank), 40)
+        message, culprit.rank, culprit.host, culprit.heartbeat.step, tail(folder.stack(culprit.rank), 40)
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.config.schema import Job
 from rank_runtime.record import dump
 from rank_runtime.record.binding import (
     JOB_LOG_VARIABLE,
@@ -22,11 +23,10 @@ from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.schema import Job
 from rank_runtime.slurm.network import is_loopback
 from rank_runtime.supervisor import scripts, working_folder
 
-_MOST_RANKS_IN_A_FULL_MESH = 128
+_MAX_RANKS_IN_A_FULL_MESH = 128
 _COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
@@ -90,7 +90,7 @@ def _read_at_start_up(job: Job, run: RunFolder) -> dict[str, object]:
     return {
         "PYTHONHASHSEED": 0,
         # Or each of our gloo groups would connect every rank to every other.
-        **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MOST_RANKS_IN_A_FULL_MESH else {}),
+        **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MAX_RANKS_IN_A_FULL_MESH else {}),
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
         # NCCL would choose by the topology, so other nodes could sum in another order. Every collective has a ring.
         **({"NCCL_ALGO": "Ring"} if job.deterministic and run.facts.runtime_version > 1 else {}),

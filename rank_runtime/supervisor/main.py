@@ -14,22 +14,22 @@ from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger
-from rank_runtime.record.presence import announce
-from rank_runtime.supervisor.sites import Site, SlurmJob, UsersJob
+from rank_runtime.record.pid_files import keep_pid_file
+from rank_runtime.supervisor.backends import Backend, InteractiveJob, SlurmJob
 from rank_runtime.supervisor.supervisor import Supervisor
 
 _TIME_TO_FINISH_REPORTS_S = 3
 
 
-def _site(ledger: Ledger, allocation: Allocation) -> Site:
+def _backend(ledger: Ledger, allocation: Allocation) -> Backend:
     if ledger.run.facts.has_jobs:
         return SlurmJob()
-    announce(ledger.run.supervisor_presence(allocation.number))
+    keep_pid_file(ledger.run.supervisor_pid_file(allocation.number))
     if ledger.run.facts.launcher == "bash":
-        return UsersJob(
+        return InteractiveJob(
             allocation.lane, current_job(ledger).shape(for_reducer=allocation.for_reducer).num_nodes
         )
-    return Site()
+    return Backend()
 
 
 def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[PartialLedger, Allocation]:
@@ -37,7 +37,7 @@ def supervise(run_folder: str, submission: str, *companion_command: str) -> tupl
     number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
     ledger = PartialLedger(run, int(submission), number)
     allocation = ledger.allocation(number)
-    supervisor = Supervisor(ledger, allocation, _site(ledger, allocation))
+    supervisor = Supervisor(ledger, allocation, _backend(ledger, allocation))
     companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None
     try:
         if supervisor.serve() and companion:

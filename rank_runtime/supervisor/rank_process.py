@@ -14,9 +14,9 @@ import psutil
 
 from rank_runtime import signals
 from rank_runtime.record.folder import AttemptFolder
-from rank_runtime.record.pulse import Pulse, read_pulse
-from rank_runtime.record.secrets import StreamRedactor, secret_values
-from rank_runtime.supervisor.warmth import BecomeRank, place_variables
+from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
+from rank_runtime.secrets import StreamRedactor, secret_values
+from rank_runtime.supervisor.fork_server import BecomeRank, place_variables
 
 RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
@@ -92,12 +92,12 @@ class RankProcess:
             if self._echoes:
                 os.write(2, text)
 
-    def pulse(self) -> Pulse:
-        return read_pulse(self.folder.pulse(self.rank)) or Pulse()
+    def heartbeat(self) -> Heartbeat:
+        return read_heartbeat(self.folder.heartbeat(self.rank)) or Heartbeat()
 
     def _own_pid(self) -> int:
         """`rank_prefix` may have put the rank below the process that was started."""
-        pid = self.pulse().pid
+        pid = self.heartbeat().pid
         with suppress(OSError):
             if pid and os.getpgid(pid) == self._pid:
                 return pid

@@ -4,12 +4,12 @@ import glob
 from contextlib import suppress
 from pathlib import Path
 
+from rank_runtime.config.schema import Script
 from rank_runtime.record import contents, dump
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.schema import Script
+from rank_runtime.record.ledger import add_note
 
 
 def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
@@ -44,7 +44,7 @@ def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
             else "it has no resume_if, signal or rt checkpoint"
         )
         text = f"{element_label(element)} starts over, since {why}. What it had written is kept in {kept}."
-        leave_note(run, f"starts-over-{element}-{claim.attempt}", text)
+        add_note(run, f"starts-over-{element}-{claim.attempt}", text)
     return False
 
 

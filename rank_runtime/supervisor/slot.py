@@ -16,26 +16,26 @@ from contextlib import suppress
 from typing import Any
 
 from rank_runtime import signals
-from rank_runtime.record.farewell import read_farewell
-from rank_runtime.record.pulse import Pulse
-from rank_runtime.supervisor import warmth
+from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.record.rank_exit import read_rank_exit
+from rank_runtime.supervisor import fork_server
 from rank_runtime.supervisor.rank_process import RANK_MODULE, RankProcess
 
-_PULSE_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25
 _HEARTBEAT_EVERY_S = 1.0
 _SIGNAL_LAG_S = 0.2  # Slurm may reach a rank before its slot.
 
 
 class Slot:
-    def __init__(self, rank: int, local_rank: int, warm: warmth.Warmth | None) -> None:
+    def __init__(self, rank: int, local_rank: int, warm: fork_server.ForkServer | None) -> None:
         self._rank = rank
         self._local_rank = local_rank
         self._child: RankProcess | None = None
-        self._warmth = warm
+        self._fork_server = warm
         self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
         self._unread = b""
         self._caught: set[int] = set()
-        self._last_told = Pulse()
+        self._last_told = Heartbeat()
         self._last_told_at = 0.0
 
     def serve(self) -> None:
@@ -48,7 +48,7 @@ class Slot:
         self._selector.register(0, selectors.EVENT_READ, self._read_orders)
         try:
             while True:
-                for key, _ in self._selector.select(_PULSE_EVERY_S if self._child else None):
+                for key, _ in self._selector.select(_POLL_EVERY_S if self._child else None):
                     key.data()
                 if self._child:
                     self._look_after(self._child)
@@ -78,14 +78,16 @@ class Slot:
                 case "signal", RankProcess() as child:
                     child.interrupt(order["number"], has_reached_the_slot=order["number"] in self._caught)
                 case "inspect", RankProcess() as child:
-                    pulse = vars(child.pulse())
-                    self._tell("inspected", pulse=pulse, was_stopped=child.dump_stacks(), host=_host())
+                    heartbeat = vars(child.heartbeat())
+                    self._tell(
+                        "inspected", heartbeat=heartbeat, was_stopped=child.dump_stacks(), host=_host()
+                    )
                 case "kill", RankProcess() as child:
                     child.kill()
 
     def _start(self, order: dict[str, Any]) -> None:
-        self._last_told = Pulse()
-        is_warm = self._warmth is not None and self._warmth.suits(order)
+        self._last_told = Heartbeat()
+        is_warm = self._fork_server is not None and self._fork_server.suits(order)
         try:
             self._child = RankProcess(order, self._rank, self._local_rank, is_warm=is_warm)
         except OSError as error:
@@ -107,36 +109,38 @@ class Slot:
     def _look_after(self, child: RankProcess) -> None:
         code = child.exit_code()
         waited_s = time.monotonic() - self._last_told_at
-        if code is None and waited_s < _PULSE_EVERY_S:
+        if code is None and waited_s < _POLL_EVERY_S:
             return
-        pulse = child.pulse()
-        if pulse.signal and not self._last_told.signal:
-            self._tell("signal", number=pulse.signal)
-            self._last_told.signal = pulse.signal
+        heartbeat = child.heartbeat()
+        if heartbeat.signal and not self._last_told.signal:
+            self._tell("signal", number=heartbeat.signal)
+            self._last_told.signal = heartbeat.signal
         if code is not None:
-            self._report_exit(child, code, pulse)
-        elif pulse.num_beats != self._last_told.num_beats and waited_s >= _HEARTBEAT_EVERY_S:
-            self._tell("beat", is_watched=pulse.is_watched)
-            self._last_told, self._last_told_at = pulse, time.monotonic()
+            self._report_exit(child, code, heartbeat)
+        elif heartbeat.num_beats != self._last_told.num_beats and waited_s >= _HEARTBEAT_EVERY_S:
+            self._tell("beat", is_watched=heartbeat.is_watched)
+            self._last_told, self._last_told_at = heartbeat, time.monotonic()
 
-    def _report_exit(self, child: RankProcess, code: int, pulse: Pulse) -> None:
+    def _report_exit(self, child: RankProcess, code: int, heartbeat: Heartbeat) -> None:
         was_killed, ended_at = child.was_killed, time.time()
         child.kill()  # Whatever the rank left behind.
         with suppress(KeyError):
             self._selector.unregister(child.output)
         child.close()
         self._child = None
-        farewell = read_farewell(child.folder.farewell(self._rank))
+        rank_exit = read_rank_exit(child.folder.rank_exit(self._rank))
         self._tell(
             "exit",
             code=code,
             host=_host(),
             time=ended_at,
-            step=pulse.step,
+            step=heartbeat.step,
             was_killed=was_killed,
-            ending=farewell.ending if farewell else None,
+            ending=rank_exit.ending if rank_exit else None,
             has_only_saved=bool(
-                farewell and farewell.handles_signals and child.signalled_at < farewell.time + _SIGNAL_LAG_S
+                rank_exit
+                and rank_exit.handles_signals
+                and child.signalled_at < rank_exit.time + _SIGNAL_LAG_S
             ),
         )
 
@@ -149,17 +153,17 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
     place = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
     rank, local_rank = map(int, place[:2])
-    warmth.restart_with_the_ranks_variables(rank, local_rank)
-    warm = warmth.warm_up()
-    number, forked = warmth.fork_slots()
+    fork_server.restart_with_the_ranks_variables(rank, local_rank)
+    warm = fork_server.warm_up()
+    number, forked = fork_server.fork_slots()
     try:
         Slot(rank + number, local_rank + number, warm).serve()
         for pid in forked:  # The supervisor waits only for the slot that it started.
             os.waitpid(pid, 0)
         os._exit(0)  # Unloading torch takes a second.
-    except warmth.BecomeRank as fork:
+    except fork_server.BecomeRank as fork:
         arguments = fork.arguments
-    warmth.run_rank(RANK_MODULE, arguments)
+    fork_server.run_rank(RANK_MODULE, arguments)
 
 
 if __name__ == "__main__":

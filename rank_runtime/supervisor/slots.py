@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, Self
 
-from rank_runtime.record.schema import Scheduler
-from rank_runtime.supervisor.warmth import FORKED_SLOTS
+from rank_runtime.config.schema import Scheduler
+from rank_runtime.supervisor.fork_server import FORKED_SLOTS
 
 
 def slot_command(shape: Scheduler) -> list[str]:
@@ -20,7 +20,7 @@ def slot_command(shape: Scheduler) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Line:
+class Channel:
     """To one slot, or to an `srun` that has them all."""
 
     orders: IO[bytes]
@@ -66,7 +66,7 @@ class Line:
 
 
 class Slots:
-    def __init__(self, lines: Sequence[Line], num_slots: int) -> None:
+    def __init__(self, lines: Sequence[Channel], num_slots: int) -> None:
         self.num_slots = num_slots
         self.are_lost = False
         self._lines = lines

@@ -24,27 +24,27 @@ from rank_runtime.record.entries import (
     Started,
 )
 from rank_runtime.record.folder import REDUCER, RunFolderGone, element_label
-from rank_runtime.record.ledger import Ledger, PartialLedger, State, is_superseded, leave_note
-from rank_runtime.record.mirror import Mirror
-from rank_runtime.record.store import Store
-from rank_runtime.supervisor import warmth, working_folder
+from rank_runtime.record.ledger import Ledger, PartialLedger, State, add_note, is_superseded
+from rank_runtime.s3.mirror import Mirror
+from rank_runtime.s3.store import Store
+from rank_runtime.supervisor import fork_server, working_folder
+from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.interruption import Interruption
 from rank_runtime.supervisor.launch import reserved_port, start_order
+from rank_runtime.supervisor.monitor import AttemptMonitor
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
-from rank_runtime.supervisor.sites import Site
 from rank_runtime.supervisor.slots import Slots
-from rank_runtime.supervisor.watch import Watch
 
-_SLURM_PATIENCE_S = 60
+_SLURM_TIMEOUT_S = 60
 
 
 class Supervisor:
-    def __init__(self, ledger: PartialLedger, allocation: Allocation, site: Site) -> None:
+    def __init__(self, ledger: PartialLedger, allocation: Allocation, backend: Backend) -> None:
         self._ledger = ledger
         self._allocation = allocation
-        self._site = site
+        self._backend = backend
         self._shape = current_job(ledger).shape(for_reducer=allocation.for_reducer)
         self._interruption = Interruption(self._is_cancelled, self._shape.slurm.signal_lead_s)
         self._backlog = Backlog(ledger, allocation, self._elements())
@@ -64,7 +64,7 @@ class Supervisor:
         self._interruption.listen()
         if self._ledger.get(Ended, number) or self._ledger.get(Retired, number):
             return False
-        self._ledger.add(Started(allocation=number, restart=self._site.restart, nodes=self._site.nodes))
+        self._ledger.add(Started(allocation=number, restart=self._backend.restart, nodes=self._backend.nodes))
         self._close_claims_of_earlier_starts()
         try:
             while not self._work_until_interrupted():
@@ -85,10 +85,10 @@ class Supervisor:
         return bool(self._ledger.halt and self._ledger.halt.is_out_of_space)
 
     def _close_claims_of_earlier_starts(self) -> None:
-        for element in self._backlog.running() if self._site.restart else ():
-            self._ledger.look_at(element)
+        for element in self._backlog.running() if self._backend.restart else ():
+            self._ledger.load_element(element)
         for claim in self._ledger.open_claims():
-            if claim.allocation == self._allocation.number and claim.restart < self._site.restart:
+            if claim.allocation == self._allocation.number and claim.restart < self._backend.restart:
                 close_claim(self._ledger, claim, Ending.LOST, Cause.REQUEUE, None)
 
     def _work_until_interrupted(self) -> bool:
@@ -120,7 +120,7 @@ class Supervisor:
     def _has_time_for_another(self) -> bool:
         if self._longest_element_s is None:
             return True
-        return self._site.seconds_left() > self._shape.slurm.signal_lead_s + self._longest_element_s
+        return self._backend.seconds_left() > self._shape.slurm.signal_lead_s + self._longest_element_s
 
     def _attempt(self, element: int) -> Action | None:
         """None if another supervisor was quicker."""
@@ -129,12 +129,12 @@ class Supervisor:
             element=element,
             attempt=ledger.num_attempts(element),
             allocation=self._allocation.number,
-            restart=self._site.restart,
+            restart=self._backend.restart,
         )
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None
         _say(f"{element_label(element)}, attempt {claim.attempt}: starting")
-        with suppress(OSError), ledger.run.taken_by(claim.allocation).open("a") as taken:
+        with suppress(OSError), ledger.run.claims_file(claim.allocation).open("a") as taken:
             print(element, claim.attempt, file=taken)
         ending, failure = self._run_ranks(claim)
         if ledger.run.is_gone:
@@ -147,7 +147,7 @@ class Supervisor:
             return Action.STOP
         is_script = element != REDUCER and "script" in ledger.run.config
         cause = cause_of(
-            self._site.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
+            self._backend.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
         )
         if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
             ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
@@ -169,10 +169,10 @@ class Supervisor:
                 self._mirror = self._mirror or Mirror(run, Store(current_job(self._ledger).store.credentials))
                 self._mirror.mark_finished(element)
         except (RepriseError, OSError) as error:
-            leave_note(run, "store", f"An upload failed. `reprise sync` repairs it. {error}")
+            add_note(run, "store", f"An upload failed. `reprise sync` repairs it. {error}")
 
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
-        address = self._site.first_node_address()
+        address = self._backend.first_node_address()
         with reserved_port(address) as port:
             try:
                 order = start_order(
@@ -185,7 +185,9 @@ class Supervisor:
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
             hang_timeout_s = current_job(self._ledger, claim.element).recovery.hang_timeout_s
             is_over = partial(is_superseded, self._ledger.run, *claim.key)
-            return Watch(self._slots, folder, self._interruption, hang_timeout_s, is_over).until_the_end()
+            return AttemptMonitor(
+                self._slots, folder, self._interruption, hang_timeout_s, is_over
+            ).until_the_end()
 
     def _open_slots(self, first_order: dict[str, Any]) -> Slots:
         shape = self._shape
@@ -195,13 +197,13 @@ class Supervisor:
         }
         is_warm = shape.warm and not shape.rank_prefix
         modules = [*(module for module, is_needed in needed.items() if is_needed), *shape.preload]
-        request = warmth.request_for(first_order, modules) if is_warm else {}
-        return Slots(self._site.open_lines(shape, request), shape.world_size)
+        request = fork_server.request_for(first_order, modules) if is_warm else {}
+        return Slots(self._backend.open_channels(shape, request), shape.world_size)
 
     def _give_up_allocation(self) -> bool:
         self._close_slots()
         is_terminated = self._interruption.is_terminated
-        if self._site.requeue(patience_s=0 if is_terminated else _SLURM_PATIENCE_S) or is_terminated:
+        if self._backend.requeue(timeout_s=0 if is_terminated else _SLURM_TIMEOUT_S) or is_terminated:
             return True
         self._interruption.clear()
         return False

@@ -10,7 +10,7 @@ from rank_runtime.record.binding import moved
 from rank_runtime.record.contents import is_from_snapshot
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.secrets import is_secret_file
+from rank_runtime.secrets import is_secret_file
 
 
 def prepare(run: RunFolder, element: int) -> Path:

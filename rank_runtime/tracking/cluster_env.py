@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from rank_runtime.record import environment
-from rank_runtime.record.files import read_yaml, stamped, write_yaml
-from rank_runtime.record.surroundings import changes_between
-from rank_runtime.supervisor.warmth import is_warm
+from rank_runtime import environment
+from rank_runtime.environment import changes_between
+from rank_runtime.record.files import read_yaml, with_version, write_yaml
+from rank_runtime.supervisor.fork_server import is_warm
 from rank_runtime.training.process_group import Placement
 
 
@@ -80,7 +80,7 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
     }
     if place.rank == 0:
         facts |= {"torch_build": torch.__config__.show(), "packages": environment.packages()}
-    return stamped(facts)
+    return with_version(facts)
 
 
 def _driver_version() -> str | None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rank_runtime.record.rows import storable_number
-from rank_runtime.record.secrets import redact
+from rank_runtime.secrets import redact
 
 _PLAIN = (float, int, str, type(None))
 

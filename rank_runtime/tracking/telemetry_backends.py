@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.secrets import redact_all
+from rank_runtime.record.ledger import add_note
+from rank_runtime.secrets import redact_all
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.telemetry import Backend, Event
 
@@ -96,7 +96,7 @@ _BACKENDS: dict[str, Callable[[Path, int], Backend]] = {"logger": _logger, "file
 def turn_on(names: list[str], run: RunFolder, element: int, rank: int) -> None:
     def warn(name: str, problem: str) -> None:
         topic = name if name in _BACKENDS else "unknown"
-        leave_note(run, f"telemetry-{topic}", f"The telemetry back end {name} is skipped: {problem}")
+        add_note(run, f"telemetry-{topic}", f"The telemetry back end {name} is skipped: {problem}")
 
     backends = {}
     for name in names:

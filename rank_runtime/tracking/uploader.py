@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.mirror import Mirror
-from rank_runtime.record.settled import QUIET_S
-from rank_runtime.record.store import JobStore, StoreError
+from rank_runtime.record.ledger import add_note
+from rank_runtime.s3.mirror import Mirror
+from rank_runtime.s3.open_files import QUIET_S
+from rank_runtime.s3.store import JobStore, StoreError
 
 _LOOK_EVERY_S = 1
 _SEND_EVERY_S = 30
@@ -38,7 +38,7 @@ def uploading(
         try:
             upload()
         except (StoreError, OSError) as error:
-            leave_note(
+            add_note(
                 run, "store", f"An upload failed, and training goes on. `reprise sync` repairs it. {error}"
             )
 

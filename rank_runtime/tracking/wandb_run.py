@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rank_runtime.config.schema import Job, Wandb
 from rank_runtime.record.binding import EXPERIMENT_RUNNER, JOB_LOG_VARIABLE
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import leave_note, read_note
-from rank_runtime.record.pulse import Pulse
+from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.record.ledger import add_note, read_note
 from rank_runtime.record.rows import Row
-from rank_runtime.record.schema import Job, Wandb
-from rank_runtime.record.secrets import redact
+from rank_runtime.secrets import redact
 from rank_runtime.tracking.uploader import UPLOAD_THREAD
 from rank_runtime.tracking.wandb_history import AXIS, History
 
@@ -43,9 +43,9 @@ def stand_in(config: dict[str, Any]) -> None:
 
 
 class WandbRun:
-    def __init__(self, run: RunFolder, element: int, attempt: int, job: Job, pulse: Pulse) -> None:
+    def __init__(self, run: RunFolder, element: int, attempt: int, job: Job, heartbeat: Heartbeat) -> None:
         self._folder, self._element, self._attempt = run, element, attempt
-        self._job, self._options, self._pulse = job, job.wandb or Wandb(), pulse
+        self._job, self._options, self._heartbeat = job, job.wandb or Wandb(), heartbeat
         self._run: Any = None
         self._history: History | None = None
         self._send: Any = None
@@ -160,7 +160,7 @@ class WandbRun:
     def add(self, rows: list[Row]) -> None:
         with self._lock:
             if history := self._history:
-                self._guarded(lambda: history.add(rows, self._pulse.step))
+                self._guarded(lambda: history.add(rows, self._heartbeat.step))
 
     def _log(self, values: dict[str, Any], axis: str = AXIS) -> None:
         self._has_logged = True
@@ -210,4 +210,4 @@ class WandbRun:
             self._warn(f"Logging to W&B failed, and training goes on: {error!r}")
 
     def _warn(self, text: str, topic: str = "wandb") -> None:
-        leave_note(self._folder, topic, text)
+        add_note(self._folder, topic, text)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
-from rank_runtime.record.store import JobStore
+from rank_runtime.s3.store import JobStore
 
 
 @dataclass(frozen=True)

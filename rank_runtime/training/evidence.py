@@ -15,7 +15,7 @@ from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
 from rank_runtime.training.fingerprints.values import other_values
 from rank_runtime.training.finiteness import Finiteness
-from rank_runtime.training.repeats import MOST_STEPS, Repeats
+from rank_runtime.training.repeats import MAX_STEPS, Repeats
 from rank_runtime.training.tracing import Tracer
 
 
@@ -52,7 +52,7 @@ class Evidence:
 
     def loop_begins_at(self, step: int, *, has_exact_sums: bool) -> None:
         for writer in (self._metrics, self._fingerprints):
-            self._repeats.expect(writer.loop_begins_at(step, MOST_STEPS), step, has_exact_sums=has_exact_sums)
+            self._repeats.expect(writer.loop_begins_at(step, MAX_STEPS), step, has_exact_sums=has_exact_sums)
 
     def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
         on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]

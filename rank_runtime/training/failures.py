@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Ending
-from rank_runtime.record.farewell import Farewell
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.secrets import redact
+from rank_runtime.record.rank_exit import RankExit
+from rank_runtime.secrets import redact
 
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError|Socket Timeout"
@@ -23,16 +23,16 @@ class NotFinite(BaseException):
     """Not an Exception, so that the user's `except Exception` lets it through."""
 
 
-def farewell_for(error: BaseException, run: RunFolder) -> Farewell:
+def farewell_for(error: BaseException, run: RunFolder) -> RankExit:
     now = time.time()
     if isinstance(error, BadInput):
-        return Farewell(Ending.REFUSED, now, str(error))
+        return RankExit(Ending.REFUSED, now, str(error))
     if isinstance(error, NotFinite):
-        return Farewell(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")
+        return RankExit(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")
     first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
     message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _hint(error, run)
     lost_a_peer = isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
-    return Farewell(Ending.CRASHED, now, redact(message), redact(_users_traceback(error)), lost_a_peer)
+    return RankExit(Ending.CRASHED, now, redact(message), redact(_users_traceback(error)), lost_a_peer)
 
 
 def _users_traceback(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
 from rank_runtime.training import cuda
 from rank_runtime.training.fingerprints.tensors import dense_values
@@ -49,7 +49,7 @@ class Finiteness:
         self.problem = self.problem or problem
         if topic not in self._told:
             self._told.add(topic)
-            leave_note(self._run, f"{topic}-{self._element}", f"{element_label(self._element)}: {problem}.")
+            add_note(self._run, f"{topic}-{self._element}", f"{element_label(self._element)}: {problem}.")
 
 
 def look_for_nan(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection
 
 from rank_runtime import signals
-from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 
 class Interrupted(BaseException):
@@ -14,14 +14,14 @@ class Interrupted(BaseException):
 
 
 class Interruption:
-    def __init__(self, heart: Heart) -> None:
+    def __init__(self, heart: HeartbeatWriter) -> None:
         self.is_left_to_the_code = False
         self._heart = heart
         self._unwinding: Callable[[], Collection[int]] = tuple
 
     @property
     def signal(self) -> int | None:
-        return self._heart.pulse.signal
+        return self._heart.heartbeat.signal
 
     def may_have_been_answered(self) -> bool:
         """If a signal was sent, whether the user's code may have taken it for a reason to return early."""
@@ -43,7 +43,7 @@ class Interruption:
         self._unwinding = choose
 
     def _handle(self, number: int, _frame: object) -> None:
-        self._heart.pulse.signal = number
+        self._heart.heartbeat.signal = number
         self._heart.write()
         if number in self._unwinding():
             self._unwinding = tuple

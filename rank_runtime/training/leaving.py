@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import is_superseded
-from rank_runtime.supervisor.warmth import is_warm
+from rank_runtime.supervisor.fork_server import is_warm
 
 _TIME_TO_TIDY_S = 5
 _SIGNS_OF_A_PROFILER = ("LD_PRELOAD", "CUDA_INJECTION64_PATH")

@@ -71,8 +71,8 @@ class Loop:
             self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
         self._first_step = self.step
         rank.loop_begins_at(self.step)
-        pulse = rank.heart.pulse
-        pulse.num_steps, pulse.first_step, pulse.loop_began_at = num_steps, self.step, time.time()
+        heartbeat = rank.heart.heartbeat
+        heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
         rank.heart.write()
         self._saved_at_time = time.monotonic()
         self._plan_to_prepare(num_steps)
@@ -172,7 +172,7 @@ class Loop:
         assert self._checkpoints is not None
         began, self._prepare_at_step, self._prepare_at_time = time.monotonic(), math.inf, math.inf
         self._checkpoints.prepare()
-        self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
+        self._rank.heart.heartbeat.checkpoint_s += time.monotonic() - began
 
     def _save(self, *, waits: bool, is_last: bool) -> None:
         if self.step > self._first_step:  # Where the loop begins, there is nothing new to save.
@@ -185,7 +185,7 @@ class Loop:
                 waits=waits,
                 is_last=is_last,
             )
-            self._rank.heart.pulse.checkpoint_s += time.monotonic() - began
+            self._rank.heart.heartbeat.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
 
 

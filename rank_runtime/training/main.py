@@ -13,9 +13,9 @@ from pathlib import Path
 
 from rank_runtime import signals
 from rank_runtime.record.entries import Ending
-from rank_runtime.record.farewell import Farewell
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.tracking.heart import Heart
+from rank_runtime.record.rank_exit import RankExit
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
 from rank_runtime.training.failures import farewell_for
 from rank_runtime.training.imports import import_from_snapshot
@@ -30,7 +30,7 @@ def _import_from_snapshot(run: RunFolder, element: int) -> None:
 def main(run: RunFolder, element: int, attempt: int) -> None:
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = run.attempt(element, attempt)
-    heart = Heart(folder.pulse(rank))
+    heart = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
     faulthandler.register(signals.DUMP_STACKS, os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666))
     interruption = Interruption(heart)
@@ -42,22 +42,22 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
 
         _import_from_snapshot(run, element)
         Life(Home(run, element, attempt), heart, interruption).live()
-        farewell = Farewell(
+        rank_exit = RankExit(
             Ending.SUCCEEDED, time.time(), handles_signals=rank == 0 and interruption.may_have_been_answered()
         )
     except Interrupted:
-        farewell = Farewell(Ending.INTERRUPTED, time.time())
+        rank_exit = RankExit(Ending.INTERRUPTED, time.time())
     except BaseException as error:
-        farewell = farewell_for(error, run)
-        print(farewell.traceback or farewell.message, file=sys.stderr)
-    if os.getpid() != heart.pulse.pid:
-        os._exit(farewell.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
+        rank_exit = farewell_for(error, run)
+        print(rank_exit.traceback or rank_exit.message, file=sys.stderr)
+    if os.getpid() != heart.heartbeat.pid:
+        os._exit(rank_exit.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
     for number in signals.INTERRUPTING:  # Python's own shutdown would restore the default, which is to die.
         signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
-        farewell.write(folder.farewell(rank))
-    if farewell.ending is not Ending.SUCCEEDED or is_uploading():
-        leave_now(has_succeeded=farewell.ending is Ending.SUCCEEDED)
+        rank_exit.write(folder.rank_exit(rank))
+    if rank_exit.ending is not Ending.SUCCEEDED or is_uploading():
+        leave_now(has_succeeded=rank_exit.ending is Ending.SUCCEEDED)
     leave_early_if_harmless(preloaded)
 
 

@@ -7,7 +7,7 @@ holds at its next boundary for as long as it takes to find the furthest one, and
 import threading
 from collections.abc import Callable
 
-from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.training.exchange import Exchange
 
 _ASK_EVERY_S = 0.25
@@ -19,7 +19,7 @@ class Meetings:
         exchange: Exchange,
         wants_one: Callable[[], bool],
         first_boundary: int,
-        heart: Heart,
+        heart: HeartbeatWriter,
         on_overtaken: Callable[[int, bool], None],
     ) -> None:
         """`on_overtaken` hears that another rank has the step at which this one ends, and whether that rank waits."""

@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 
+from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Ending
-from rank_runtime.record.farewell import Farewell
 from rank_runtime.record.files import FORMAT_VERSION
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import leave_note, read_note
-from rank_runtime.record.schema import Job
+from rank_runtime.record.ledger import add_note, read_note
+from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.tracking import cluster_env
-from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.wandb_run import WandbRun
 from rank_runtime.training import process_group
@@ -58,7 +58,7 @@ class Rank:
         context: Context,
         home: Home | None,
         job: Job,
-        heart: Heart,
+        heart: HeartbeatWriter,
         interruption: Interruption,
         tracker: WandbRun | None = None,
     ) -> None:
@@ -133,7 +133,7 @@ class Rank:
             place = {"step": self.loop.step} if step is None else place | {"loop_step": self.loop.step}
         elif step is not None:
             place["attempt"] = self.context.attempt
-            self.heart.pulse.step = place["step"]
+            self.heart.heartbeat.step = place["step"]
             self.heart.write()
         checked = {str(name): checked_metric(name, value) for name, value in values.items()}
         if self.evidence:
@@ -163,7 +163,7 @@ class Rank:
         if self.context.rank == 0 and not read_note(run, topic := f"interrupted-{element}"):
             self.flush_evidence()
             text = f"killed after step {self.rerun.interrupt_at}, as --interrupt-at asks"
-            leave_note(run, topic, f"{element_label(element)} is {text}.", is_warning=False)
+            add_note(run, topic, f"{element_label(element)} is {text}.", is_warning=False)
             self._say_farewell(Ending.CRASHED, text)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -175,8 +175,8 @@ class Rank:
 
     def _say_farewell(self, ending: Ending, message: str) -> None:
         if home := self._home:
-            path = home.run.attempt(home.element, home.attempt).farewell(self.context.rank)
-            Farewell(ending, time.time(), message).write(path)
+            path = home.run.attempt(home.element, home.attempt).rank_exit(self.context.rank)
+            RankExit(ending, time.time(), message).write(path)
 
     def flush_evidence(self) -> None:
         if self.evidence:
@@ -226,5 +226,5 @@ def _outside_reprise() -> Rank:
         config=OmegaConf.create(),
         store=None,
     )
-    heart = Heart(None)
+    heart = HeartbeatWriter(None)
     return Rank(context, None, Job(run_name="standalone"), heart, Interruption(heart))

@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rank_runtime.config.ignore_patterns import is_about_the_machine, matching_pattern
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.names import is_about_the_machine, matching_pattern
+from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
 
-MOST_STEPS = 1000
+MAX_STEPS = 1000
 _KINDS = {"values": "the value", "generators": "the generator", "tensors": "the tensor", "state": "the state"}
 
 
@@ -59,7 +59,7 @@ class Repeats:
             f"{element_label(self._element)}: step {step} was done again after a restart, and {_KINDS[kind]} "
             f"{name} came out otherwise on rank {self._rank}{lead} {cause}."
         )
-        leave_note(self._run, f"{topic}-{self._element}", text)
+        add_note(self._run, f"{topic}-{self._element}", text)
 
 
 def _entries(rows: Iterable[Row]) -> Iterator[tuple[tuple[int | None, str, str], Any]]:

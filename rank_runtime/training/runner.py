@@ -13,9 +13,9 @@ from omegaconf import DictConfig
 from rank_runtime import signals
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import EXPERIMENT_RUNNER
-from rank_runtime.record.files import stamped, write_json
+from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder
-from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.ledger import add_note
 from rank_runtime.training.experiment import ExperimentRunner
 from rank_runtime.training.interruption import Interrupted
 from rank_runtime.training.rank import Home, Rank
@@ -42,7 +42,7 @@ def call_runner(rank: Rank, home: Home) -> None:
             f"job.runner_state_path is given to load_state(), which {config[key]._target_} lacks, so Reprise loads "
             "nothing from it and training starts at step 0. To fork a run from its checkpoint, add that method."
         )
-        leave_note(home.run, "runner-state-path", text)
+        add_note(home.run, "runner-state-path", text)
     # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
         rank.interruption.unwind_on(lambda: _signals_that_unwind(rank, runner))
@@ -101,7 +101,7 @@ def _save_state(runner: Any, checkpoints: CheckpointFolder, attempt: int) -> Non
     earlier = checkpoints.saved_preemption()
     if not runner.save_state(str(checkpoints.preemption(attempt)), is_preemption=True):
         return
-    write_json(checkpoints.preemption_pointer, stamped({"attempt": attempt}))
+    write_json(checkpoints.preemption_pointer, with_version({"attempt": attempt}))
     if earlier and earlier.is_symlink():
         earlier.unlink()
     elif earlier and not checkpoints.preemption(attempt).resolve().is_relative_to(earlier.resolve()):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime import signals
+from rank_runtime.config.schema import Script
 from rank_runtime.errors import BadInput
-from rank_runtime.record.schema import Script
 from rank_runtime.training.interruption import Interrupted, Interruption
 from rank_runtime.training.rank import Rank
 

@@ -12,14 +12,14 @@ import hydra.utils
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
+from rank_runtime.config.per_rank import for_rank
 from rank_runtime.record.binding import RESUMES_VARIABLE, job_of, script_of
 from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
-from rank_runtime.record.splits import for_rank
-from rank_runtime.record.store import JobStore
+from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.cluster_env import record_rank
-from rank_runtime.tracking.heart import Heart
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, stand_in
 from rank_runtime.training import graph_parallel, process_group
@@ -32,7 +32,7 @@ from rank_runtime.training.rank import Home, Rank
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
 
-_SHORTEST_COLLECTIVE_TIMEOUT_S = 1800
+_MIN_COLLECTIVE_TIMEOUT_S = 1800
 
 
 def _flush_rows() -> None:
@@ -42,7 +42,7 @@ def _flush_rows() -> None:
 
 
 class Life:
-    def __init__(self, home: Home, heart: Heart, interruption: Interruption) -> None:
+    def __init__(self, home: Home, heart: HeartbeatWriter, interruption: Interruption) -> None:
         self._home, self._heart, self._interruption = home, heart, interruption
         self._is_reducer = home.element == REDUCER
         self._place = process_group.Placement.from_environment()
@@ -56,7 +56,7 @@ class Life:
         is_replay = home.run.facts.rerun and home.run.facts.rerun.replay
         is_tracked = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
         self._tracker = (
-            WandbRun(home.run, home.element, home.attempt, self._job, heart.pulse) if is_tracked else None
+            WandbRun(home.run, home.element, home.attempt, self._job, heart.heartbeat) if is_tracked else None
         )
 
     def live(self) -> None:
@@ -99,7 +99,7 @@ class Life:
             seed_everything(self._job.seed)
             if self._job.deterministic:
                 make_deterministic(fills_memory=self._job.fill_uninitialized_memory)
-            self._heart.pulse.work_began_at = time.time()
+            self._heart.heartbeat.work_began_at = time.time()
             self._heart.write()
             self._call(work)
         if dist.is_initialized() and not self._interruption.signal:
@@ -199,7 +199,7 @@ class Life:
     def _timeout(self) -> timedelta:
         # Longer than the supervisor's, whose report names the rank that stalled and not those that waited.
         hang_timeout_s = self._job.recovery.hang_timeout_s or 86400
-        return timedelta(seconds=max(_SHORTEST_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
+        return timedelta(seconds=max(_MIN_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 
     def _rendezvous(self) -> dist.Store:
         home = self._home

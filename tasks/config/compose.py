@@ -16,10 +16,10 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from prefect_reprise.tasks.config.overrides import Override, parse_override
+from prefect_reprise.tasks.config.suggestions import did_you_mean
+from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.errors import BadInput
-from tasks.config.overrides import Override, parse_override
-from tasks.config.suggestions import did_you_mean
-from tasks.config.yaml_files import parse_yaml, read_text
 
 
 class _Source(FileConfigSource):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.suggestions import dotted
+from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
+from rank_runtime.config.per_rank import OPTIONS, REPEAT, is_split
 from rank_runtime.errors import BadInput
-from rank_runtime.record.splits import OPTIONS, REPEAT, is_split
-from tasks.config.suggestions import dotted
-from tasks.config.yaml_files import parse_yaml, read_text
 
 _SECTIONS = (
     *("job", "runner", "script", "job.scheduler", "job.scheduler.slurm"),
@@ -16,7 +16,7 @@ _SECTIONS = (
 )
 
 
-def laid_over(lower: Any, upper: Any, path: str = "") -> Any:
+def merge_layer(lower: Any, upper: Any, path: str = "") -> Any:
     """`upper` is nested. A split is one value: it replaces what was there, and a plain value replaces it."""
     if not isinstance(upper, dict):
         return upper
@@ -26,7 +26,7 @@ def laid_over(lower: Any, upper: Any, path: str = "") -> Any:
     if is_split(lower):
         are_mappings = all(isinstance(option, dict) for option in lower[OPTIONS])
         return (
-            lower | {OPTIONS: [laid_over(each, upper, path) for each in lower[OPTIONS]]}
+            lower | {OPTIONS: [merge_layer(each, upper, path) for each in lower[OPTIONS]]}
             if are_mappings
             else upper
         )
@@ -37,12 +37,12 @@ def laid_over(lower: Any, upper: Any, path: str = "") -> Any:
             raise BadInput(
                 f"{path}.{last}: the list has {len(lower)} items. To add one, give the whole list."
             )
-        return list(laid_over(dict(enumerate(lower)), upper, path).values())
+        return list(merge_layer(dict(enumerate(lower)), upper, path).values())
     if not isinstance(lower, dict):
         return upper
     changes = _in_the_keys_of(lower, upper).items()
     return lower | {
-        key: laid_over(lower.get(key), value, f"{path}.{key}".lstrip(".")) for key, value in changes
+        key: merge_layer(lower.get(key), value, f"{path}.{key}".lstrip(".")) for key, value in changes
     }
 
 
@@ -93,7 +93,7 @@ def nested(layer: Any) -> Any:
             node = node[section]
         value = nested(value)
         are_sections = isinstance(node.get(last), dict) and isinstance(value, dict)
-        node[last] = laid_over(node[last], value) if are_sections else value
+        node[last] = merge_layer(node[last], value) if are_sections else value
     return result
 
 

@@ -11,10 +11,10 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from prefect_reprise.tasks.config.layers import merge_layer
+from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from rank_runtime.config.per_rank import OPTIONS, REPEAT
 from rank_runtime.errors import BadInput
-from rank_runtime.record.splits import OPTIONS, REPEAT
-from tasks.config.layers import laid_over
-from tasks.config.suggestions import dotted, nearest_key
 
 
 @dataclass(frozen=True)
@@ -84,4 +84,4 @@ def _apply(config: dict[str, Any], override: Override) -> None:
         elif override.prefix == "~":
             del node[key]
         else:
-            node[key] = laid_over(node[key] if exists else None, override.value, override.key)
+            node[key] = merge_layer(node[key] if exists else None, override.value, override.key)

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.resolvers import oc
 
 from rank_runtime.record.binding import METADATA_KEYS
-from rank_runtime.record.secrets import is_secret, secret_values
+from rank_runtime.secrets import is_secret, secret_values
 
 _MARK = "\U000f0000"
 

@@ -7,18 +7,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.compose import compose
+from prefect_reprise.tasks.config.layers import merge_layer, new_keys, read_layer
+from prefect_reprise.tasks.config.overrides import Override, apply_overrides
+from prefect_reprise.tasks.config.references import with_secrets_as_references
+from prefect_reprise.tasks.config.resolve import Resolver
+from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
+from rank_runtime.config.elements import Config, Configs
 from rank_runtime.errors import BadInput
-from rank_runtime.record.configs import Config, Configs
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.secrets import redact
+from rank_runtime.secrets import redact
 from rank_runtime.supervisor.world import World
-from tasks.config.compose import compose
-from tasks.config.layers import laid_over, new_keys, read_layer
-from tasks.config.overrides import Override, apply_overrides
-from tasks.config.references import with_secrets_as_references
-from tasks.config.resolve import Resolver
-from tasks.config.suggestions import dotted, nearest_key
-from tasks.config.sweeps import Sweep, read_sweep
 
 _SAME_IN_ALL_ELEMENTS = (
     *("scheduler", "device_type", "project", "group", "run_name", "run_dir", "timestamp_id"),
@@ -80,7 +80,7 @@ class Request:
     def read(self, locate: Callable[[str], Path]) -> Layers:
         return Layers(*compose(locate(self.config), self.overrides))
 
-    def in_our_sections(self, config: Config, element: int) -> Config:
+    def translate(self, config: Config, element: int) -> Config:
         """For front doors whose files have another shape."""
         return config
 
@@ -95,7 +95,7 @@ class Request:
 def _shaped_by(world: World, config: Config) -> Config:
     ranks_per_node = world.size // world.num_nodes
     shape = {"mode": "local", "num_nodes": world.num_nodes, "ranks_per_node": ranks_per_node}
-    shaped: Config = laid_over(config, {"job": {"scheduler": shape}})
+    shaped: Config = merge_layer(config, {"job": {"scheduler": shape}})
     reducer = shaped["job"]["scheduler"].get("reducer")
     if isinstance(reducer, dict) and isinstance(wanted := reducer.get("ranks_per_node"), int):
         shaped["job"]["scheduler"]["reducer"] = reducer | {"ranks_per_node": min(wanted, ranks_per_node)}
@@ -120,12 +120,12 @@ def read_configs(
             for key in set(new_keys(config, layer)) - warnings.keys():
                 hint = nearest_key(key, (name for name, _ in dotted(config)))
                 warnings[key] = f"{key} is set by a layer, but no layer below has it.{hint}"
-            config = laid_over(config, layer)
-        config = request.in_our_sections(apply_overrides(config, layers.overrides), element)
+            config = merge_layer(config, layer)
+        config = request.translate(apply_overrides(config, layers.overrides), element)
         if request.world:
             config = _shaped_by(request.world, config)
         if request.array:
-            config = laid_over(config, {"job": {"scheduler": {"num_array_jobs": len(sweep)}}})
+            config = merge_layer(config, {"job": {"scheduler": {"num_array_jobs": len(sweep)}}})
         return resolver.resolve(config, [*(tag for entry in entries for tag in entry.tags), *request.tags])
 
     alike = None if request.array else config_of(0)

@@ -8,16 +8,16 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from prefect_reprise.tasks.compat.fairchem import in_our_keys
+from prefect_reprise.tasks.config import references
+from prefect_reprise.tasks.config.compose import first_line
+from prefect_reprise.tasks.config.suggestions import did_you_mean, dotted
+from prefect_reprise.tasks.config.typed_secrets import TypedSecrets
+from prefect_reprise.tasks.config.validation import check_sections, job_defaults, validate_job
+from rank_runtime.config.schema import GitSource, Job, merged
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import map_texts
-from rank_runtime.record.schema import GitSource, Job, merged
-from rank_runtime.record.secrets import has_url_login, names_a_secret, secret_values, without_url_login
-from tasks.config import references
-from tasks.config.compose import first_line
-from tasks.config.fairchem import in_our_keys
-from tasks.config.suggestions import did_you_mean, dotted
-from tasks.config.typed_secrets import TypedSecrets
-from tasks.config.validation import check_sections, job_defaults, validate_job
+from rank_runtime.record.binding import map_strings
+from rank_runtime.secrets import has_url_login, names_a_secret, secret_values, without_url_login
 
 SECTIONS = ("job", "runner", "script", "reducer")
 _MAY_HOLD_REFERENCES = ("job.env.", "job.logger.", "job.on_process_group.")
@@ -50,7 +50,7 @@ class Resolver:
                 | ({} if fields["timestamp_id"] else {"timestamp_id": None}),
                 more_tags,
             )
-            content["job"] = map_texts(references.escaped, job) | held | run_id
+            content["job"] = map_strings(references.escaped, job) | held | run_id
             others = self._resolved(content, [name for name in SECTIONS[1:] if composed.get(name)])
         except MissingMandatoryValue as error:
             raise BadInput(
@@ -62,7 +62,7 @@ class Resolver:
         canonical = {"job": job, **self._with_secrets_held(others)}
         _check_for_written_secrets(canonical)
         check_sections(canonical)
-        return dict(map_texts(references.released, canonical))
+        return dict(map_strings(references.released, canonical))
 
     def _settled(self, fields: dict[str, Any], more_tags: Sequence[str]) -> dict[str, Any]:
         fields.pop("metadata", None)
@@ -101,7 +101,7 @@ class Resolver:
             self._secrets = secret_values()
 
     def _with_secrets_held(self, tree: Any) -> Any:
-        return map_texts(lambda text: references.hold_secret_values(text, self._secrets), tree)
+        return map_strings(lambda text: references.hold_secret_values(text, self._secrets), tree)
 
 
 def _referenced_names(composed: dict[str, Any]) -> set[str]:

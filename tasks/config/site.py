@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.suggestions import did_you_mean
+from rank_runtime.config.schema import Job, Scheduler, Slurm, merged
+from rank_runtime.environment import numerics_variables
 from rank_runtime.errors import BadInput
-from rank_runtime.record.environment import numerics_variables
-from rank_runtime.record.schema import Job, Scheduler, Slurm, merged
 from rank_runtime.slurm import commands
-from rank_runtime.slurm.commands import Partition, SlurmError, SlurmSilent
-from tasks.config.suggestions import did_you_mean
+from rank_runtime.slurm.commands import Partition, SlurmError, SlurmNoAnswer
 
 
 @cache
@@ -109,7 +109,7 @@ class Site:
             if shape.environment:
                 check_environment(shape.environment)
             if job.scheduler.launcher_in_effect == "bash":
-                check_users_job(shape)
+                check_interactive_job(shape)
             elif job.scheduler.mode == "slurm":
                 self._check_slurm(shape.slurm)
             else:
@@ -174,7 +174,7 @@ def check_environment(folder: str) -> None:
         )
 
 
-def check_users_job(shape: Scheduler) -> None:
+def check_interactive_job(shape: Scheduler) -> None:
     """For the `bash` launcher."""
     job_id, fix = os.environ.get("SLURM_JOB_ID"), f"Run it inside `salloc --nodes={shape.num_nodes}`."
     if not job_id or "SLURM_JOB_NODELIST" not in os.environ:
@@ -186,7 +186,7 @@ def check_users_job(shape: Scheduler) -> None:
     try:
         state = commands.job_status(job_id).state
     except SlurmError as error:
-        state = "RUNNING" if isinstance(error, SlurmSilent) else "over"
+        state = "RUNNING" if isinstance(error, SlurmNoAnswer) else "over"
     if state != "RUNNING":
         raise BadInput(f"Your Slurm job {job_id} is {state}, so the bash launcher has no nodes. {fix}")
 

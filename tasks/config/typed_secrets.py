@@ -11,19 +11,19 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.references import holds_reference
+from prefect_reprise.tasks.config.suggestions import dotted
+from prefect_reprise.tasks.runs import reprise_home
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.secrets import (
-    SHORTEST_SECRET,
+from rank_runtime.secrets import (
+    MIN_SECRET,
     is_issued_token,
     is_secret,
     looks_random,
     names_a_secret,
     secret_values,
 )
-from tasks.config.references import holds_reference
-from tasks.config.suggestions import dotted
-from tasks.runs import reprise_home
 
 _PREFIX = "REPRISE_SECRET_"
 _SET_BY_THE_USER = frozenset(os.environ)
@@ -86,7 +86,7 @@ def _as_variable_name(name: str) -> str:
 
 
 def _may_be_secret(value: Any) -> bool:
-    is_text = isinstance(value, str) and len(value) >= SHORTEST_SECRET
+    is_text = isinstance(value, str) and len(value) >= MIN_SECRET
     return is_text and not (
         holds_reference(value) or value.startswith(("/", "~/", "./")) or os.path.exists(value)
     )

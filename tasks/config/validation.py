@@ -5,11 +5,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from prefect_reprise.tasks.config.layers import check_splits
+from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from rank_runtime.config.per_rank import for_rank
+from rank_runtime.config.schema import GitSource, Job, Script, Section, Wandb
 from rank_runtime.errors import BadInput
-from rank_runtime.record.schema import GitSource, Job, Script, Section, Wandb
-from rank_runtime.record.splits import for_rank
-from tasks.config.layers import check_splits
-from tasks.config.suggestions import dotted, nearest_key
 
 
 def job_defaults(run_name: str) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 import shutil
 from pathlib import Path
 
+from prefect_reprise.tasks.config.overrides import parse_override
+from prefect_reprise.tasks.reruns.origin import Origin, find_inputs, seal_derived_run
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
-from rank_runtime.record.ledger import Ledger, leave_note
-from tasks.config.overrides import parse_override
-from tasks.reruns.origin import Origin, find_inputs, seal_offspring
-from tasks.reruns.records import Record
-from tasks.runs import new_run_folder
+from rank_runtime.record.ledger import Ledger, add_note
 
 # On another machine, a resumed run may also need another place for everything.
 _MOVABLE = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.", "job.store.")
@@ -40,7 +40,7 @@ def create_continuation(origin: Origin) -> RunFolder:
                         copy_function=shutil.move,
                         dirs_exist_ok=True,
                     )
-            seal_offspring(run, record, configs, inputs, origin.command("resume"), parent=origin.name)
+            seal_derived_run(run, record, configs, inputs, origin.command("resume"), parent=origin.name)
             _carry_over_elements(record, run)
     return run
 
@@ -55,7 +55,7 @@ def _tell_of_damage(record: Record, run: RunFolder, element: int) -> bool:
         text = (
             f"{element_label(element)} goes on from step {newest}. A checkpoint on S3 is damaged: {damage}."
         )
-        leave_note(run, f"damaged-{element}-{path.name}", text)
+        add_note(run, f"damaged-{element}-{path.name}", text)
     return any(path > folder.at(newest) for path in damaged)
 
 

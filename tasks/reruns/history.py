@@ -3,15 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
+from prefect_reprise.tasks.reruns.records import StoredRecord, is_address
+from prefect_reprise.tasks.runs import known_runs, runs_in
+from prefect_reprise.tasks.status.summary import status
+from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.history import HistoryEntry, entry_of, read_history
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.record.schema import Job
-from rank_runtime.record.store import Store
-from tasks.report.status import status
-from tasks.reruns.records import StoredRecord, is_address
-from tasks.runs import known_runs, runs_in
+from rank_runtime.s3.history import HistoryEntry, entry_of, read_history
+from rank_runtime.s3.store import Store
 
 
 def local_history(job_path: str | None) -> list[HistoryEntry]:

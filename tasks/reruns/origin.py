@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
+from prefect_reprise.tasks.config.references import with_secrets_as_references
+from prefect_reprise.tasks.config.resolve import Resolver
+from prefect_reprise.tasks.config.site import Site, absolute
+from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets, variables_in
+from prefect_reprise.tasks.git import GitFacts
+from prefect_reprise.tasks.launch.batch_script import check_options
+from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
+from prefect_reprise.tasks.snapshot.create import seal_run
+from rank_runtime.config.elements import Configs
+from rank_runtime.config.schema import Job, merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.record.binding import job_of, with_paths_moved
-from rank_runtime.record.configs import Configs
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.schema import Job, merged
-from rank_runtime.record.secrets import redact
-from tasks.config.overrides import apply_overrides, parse_override
-from tasks.config.references import with_secrets_as_references
-from tasks.config.resolve import Resolver
-from tasks.config.site import Site, absolute
-from tasks.config.typed_secrets import load_typed_secrets, variables_in
-from tasks.launchers.batch_script import check_options
-from tasks.reruns.records import Record, is_address, open_record
-from tasks.snapshot.create import seal_run
-from tasks.snapshot.git import GitFacts
+from rank_runtime.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def find_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseE
     return places
 
 
-def seal_offspring(
+def seal_derived_run(
     run: RunFolder,
     record: Record,
     configs: Configs,

@@ -13,17 +13,17 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from prefect_reprise.tasks.outputs.outputs import end_of
+from prefect_reprise.tasks.runs import find_run
+from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
 from rank_runtime.record.facts import RunFacts
-from rank_runtime.record.files import digest_of, digest_of_file, read_json, unstamped, write_json
+from rank_runtime.record.files import check_version, digest_of, digest_of_file, read_json, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.mirror import MANIFEST
-from rank_runtime.record.store import NoSuchObject, Store
-from tasks.outside.outputs import end_of
-from tasks.report.status import summarize
-from tasks.runs import find_run
+from rank_runtime.s3.mirror import MANIFEST
+from rank_runtime.s3.store import NoSuchObject, Store
 
 _SUMMARY = "summary.json"
 _CHECKPOINT = re.compile(r"checkpoints/[^/]+/step-\d+(?=/)")
@@ -187,7 +187,7 @@ class StoredRecord:
             # A copy made by another tool has lost the digest that came with the object.
             if self._store.digest(url) not in ("", digest_of(content)):
                 raise ValueError
-            return unstamped(json.loads(content), url)
+            return check_version(json.loads(content), url)
         except NoSuchObject:
             raise _damaged(self.address, name, "is missing") from None
         except (ValueError, AttributeError):

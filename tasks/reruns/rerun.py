@@ -6,20 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.suggestions import dotted
+from prefect_reprise.tasks.outputs.outputs import outputs_of
+from prefect_reprise.tasks.outputs.own_places import make_own_places
+from prefect_reprise.tasks.reruns.origin import Origin, find_inputs, moves_of, seal_derived_run
+from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
+from prefect_reprise.tasks.runs import new_run_folder
+from rank_runtime.config.elements import Configs
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.binding import job_of
-from rank_runtime.record.configs import Configs
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import read_json, read_yaml
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import position, read_rows
-from tasks.config.suggestions import dotted
-from tasks.outside.outputs import outputs_of
-from tasks.outside.own_places import make_own_places
-from tasks.reruns.origin import Origin, find_inputs, moves_of, seal_offspring
-from tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
-from tasks.runs import new_run_folder
 
 _STEPS_TO_TRACE = 100
 
@@ -75,7 +75,7 @@ def create_rerun(
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
             rerun = replace(rerun, own_places=_own_places(run, record, configs, inputs))
-            seal_offspring(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
+            seal_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
             _tell_what_differs(run, rerun)
             if is_address(origin.name):
                 shutil.move(record.folder.root, run.original)
@@ -100,13 +100,13 @@ def _tell_what_differs(run: RunFolder, rerun: Rerun) -> None:
     if rerun.own_places:
         places = ", ".join(list(rerun.own_places)[:5])
         text = f"So that the original stays as it is, the rerun has its own {places} in {run.outside}."
-        leave_note(run, "own-places", text, is_warning=False)
+        add_note(run, "own-places", text, is_warning=False)
     if rerun.changed:
         text = (
             f"The checkpoint of step {rerun.first_step} is loaded over all that is tracked. "
             f"If it holds a value of {', '.join(rerun.changed)}, the ranks refuse to start."
         )
-        leave_note(run, "overrides", text, is_warning=False)
+        add_note(run, "overrides", text, is_warning=False)
 
 
 def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
@@ -162,7 +162,7 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
         original = original_of(rerun)
         _copy_checkpoints(original, run, first_step, [element], rerun.configs)
         window = replace(window, own_places=_own_places(run, original, rerun.configs, inputs))
-        seal_offspring(
+        seal_derived_run(
             run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window
         )
     return run

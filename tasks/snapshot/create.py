@@ -10,33 +10,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks import git
+from prefect_reprise.tasks.config.typed_secrets import keep_typed_secrets
+from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inputs
+from prefect_reprise.tasks.outputs.outputs import record_absent_paths
+from prefect_reprise.tasks.plan import Plan
+from prefect_reprise.tasks.runs import new_run_folder, user_name
+from prefect_reprise.tasks.snapshot.copying import copy_files, pack
+from prefect_reprise.tasks.snapshot.selection import (
+    edited_secret_files,
+    is_environment_or_run,
+    private_files,
+    select_files,
+)
+from rank_runtime import environment
+from rank_runtime.config.elements import Configs
+from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput
-from rank_runtime.record import dump, environment, space
+from rank_runtime.record import dump, space
 from rank_runtime.record.binding import job_of, moved
-from rank_runtime.record.configs import Configs
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
 from rank_runtime.record.files import (
     FORMAT_VERSION,
     digest_of,
     digest_of_file,
-    stamped,
+    with_version,
     write_atomically,
     write_yaml,
 )
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import leave_note
-from rank_runtime.record.schema import Job
-from rank_runtime.record.store import RUNS_FOLDER, Store, StoreError
+from rank_runtime.record.ledger import add_note
 from rank_runtime.record.sweep_file import write_sweep
-from tasks.config.typed_secrets import keep_typed_secrets
-from tasks.outside.outputs import note_absent_places
-from tasks.plan import Plan
-from tasks.runs import new_run_folder, user_name
-from tasks.snapshot import git
-from tasks.snapshot.copying import copy_files, pack
-from tasks.snapshot.inputs import describe_input, input_links, locate_inputs
-from tasks.snapshot.selection import edited_secret_files, is_environment_or_run, private_files, select_files
+from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
 
 _LARGE_SNAPSHOT_MB = 500
 
@@ -47,7 +53,7 @@ def create_run(plan: Plan) -> RunFolder:
     links = input_links(inputs, plan.start_folder)
     with new_run_folder(Path(job.run_dir), job.timestamp_id) as run:
         for number, warning in enumerate([*plan.warnings, *_about_the_shape(plan)]):
-            leave_note(run, f"config-{number}", warning)
+            add_note(run, f"config-{number}", warning)
         left_out = _left_out(plan, links)
         plan.request.furnish(run)
         names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
@@ -58,7 +64,7 @@ def create_run(plan: Plan) -> RunFolder:
             text = (
                 f"{name} differs from the commit and may hold secrets, so it is linked in, and is not stored."
             )
-            leave_note(run, f"private-{digest_of(os.fsencode(name))}", text)
+            add_note(run, f"private-{digest_of(os.fsencode(name))}", text)
         outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
         inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
         pack(run.code, run.code_archive)
@@ -122,8 +128,8 @@ def seal_run(
     write_yaml(run.config_file, configs.first)
     if configs.changes is not None:
         write_sweep(run.sweep_file, configs.changes)
-    write_yaml(run.job_env_file, stamped(job_env))
-    write_yaml(run.launch_info_file, stamped(launch_info))
+    write_yaml(run.job_env_file, with_version(job_env))
+    write_yaml(run.launch_info_file, with_version(launch_info))
     run.seal(
         RunFacts(
             run_id=run.root.name,
@@ -144,7 +150,7 @@ def seal_run(
         )
     )
     keep_typed_secrets(run, configs)
-    note_absent_places(run)
+    record_absent_paths(run)
     dump.point_at(run)
 
 
@@ -170,11 +176,11 @@ def _is_data(target: Path, left_out: set[Path]) -> bool:
 
 def _record_address(run: RunFolder, job: Job) -> str | None:
     if not job.store.url:
-        leave_note(run, "local", "job.store.url is not set, so the record stays local.", is_warning=False)
+        add_note(run, "local", "job.store.url is not set, so the record stays local.", is_warning=False)
         return None
     if not (store := Store(job.store.credentials)).has_credentials:
         fix = "Set job.store.credentials, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        leave_note(
+        add_note(
             run, "local", f"There are no credentials for {job.store.url}, so the record stays local. {fix}"
         )
         return None
@@ -191,4 +197,4 @@ def _record_address(run: RunFolder, job: Job) -> str | None:
 def _warn_if_large(run: RunFolder) -> None:
     if (size_mb := run.code_archive.stat().st_size >> 20) > _LARGE_SNAPSHOT_MB:
         advice = "Every element gets a copy. Name data in job.inputs, and the rest in job.code.exclude."
-        leave_note(run, "large", f"The snapshot packs to {size_mb} MB. {advice}")
+        add_note(run, "large", f"The snapshot packs to {size_mb} MB. {advice}")

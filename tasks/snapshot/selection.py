@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from rank_runtime.record.schema import Code
-from rank_runtime.record.secrets import is_secret_file
-from tasks.snapshot import git
+from prefect_reprise.tasks import git
+from rank_runtime.config.schema import Code
+from rank_runtime.secrets import is_secret_file
 
 _NEVER_CODE = {
     ".git",

@@ -41,7 +41,9 @@ def call(*argv, **options):
 def source(tmp_path):
     copy = tmp_path / "source"
     for name in ("flows", "tasks", "rank_runtime", "prefect_reprise"):
-        shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            REPOSITORY / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, copy)
     return copy

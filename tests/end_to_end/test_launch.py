@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from prefect_reprise.tasks.compat.mpi_launcher import DEFAULT_FILE, ExperimentRequest
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.plan import draft_plan, make_plan
 from rank_runtime.errors import BadInput
-from tasks.config.experiments import DEFAULT_FILE, ExperimentRequest
-from tasks.config.site import Site
-from tasks.plan import draft_plan, make_plan
 from tests.support.user import PROJECTS, Run
 from tests.support.wandb_files import offline_run_of
 

@@ -132,7 +132,7 @@ def test_started_ranks_save_on_a_signal_and_resume(slurm, shell, project):
     assert f"reprise resume {run.root.name}" in finish(command, 1).stdout
     assert "Start `reprise resume` in the same way" in shell.reprise("resume", run.root, code=2).stderr
     shell.reprise("resume", run.root, under=srun)
-    assert run.result("0-1.json") == {"seen": list(range(run.pulse(attempt=0).step))}
+    assert run.result("0-1.json") == {"seen": list(range(run.heartbeat(attempt=0).step))}
 
 
 def test_a_rank_submits_a_run_of_its_own_in_another_environment(slurm, shell, project, tmp_path):

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from prefect.settings.models.api import APISettings
 
+from prefect_reprise.tasks.launch.relay import url_for_nodes
 from rank_runtime.record.files import read_json
-from tasks.launchers.relay import url_for_nodes
 from tests.support.faulty import CRAWLING, Trial
 from tests.support.waiting import wait_for
 
@@ -25,10 +25,12 @@ def test_dask_listens_only_on_loopback_and_wants_a_certificate(slurm, shell):
     run = trial.start("job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1")
     run.wait_for_step(CRAWLING)
     wait_for(lambda: "Task run 'element 0'" in run.folder.allocation_log(0).read_text(), "the Dask worker")
-    workers = [each for each in slurm.processes(*run.job_ids()) if "prefect_reprise" in each.cmdline()[:4]]
+    workers = [
+        each for each in slurm.processes(*run.job_ids()) if "dask_worker" in " ".join(each.cmdline()[:4])
+    ]
     addresses = listening([*run.flows(), *workers])
 
-    assert read_json(run.folder.dask_contact)["scheduler"].startswith("tls://127.0.0.1:")
+    assert read_json(run.folder.dask_connection_file)["scheduler"].startswith("tls://127.0.0.1:")
     assert [host for host, _ in addresses] == ["127.0.0.1"] * 2
     anonymous = ssl.create_default_context()
     anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
+from prefect_reprise.tasks.compat.stool import StoolRequest
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.plan import draft_plan
 from rank_runtime.errors import BadInput
-from tasks.config.site import Site
-from tasks.config.stool import StoolRequest
-from tasks.plan import draft_plan
 from tests.support.faulty import history
 from tests.support.user import PROJECTS, Run, finish
 from tests.support.waiting import wait_for

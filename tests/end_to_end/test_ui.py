@@ -86,7 +86,7 @@ def test_watch_a_run_wait_and_train_and_cancel_it(slurm, shell, deployed, page):
     assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
     wait_for(lambda: not run.flows() and not slurm.queue(), "the job and the flow to end")
     assert history(run) == [("interrupted", "cancel", "stop")]
-    assert (run.folder.checkpoints(0).steps()[-1], len(run.job_ids())) == (run.pulse().step, 1)
+    assert (run.folder.checkpoints(0).steps()[-1], len(run.job_ids())) == (run.heartbeat().step, 1)
 
 
 @pytest.mark.parametrize("name", ["train/nightly", "reproduce/nightly"])

@@ -11,7 +11,7 @@ import pytest
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.folder import REDUCER
-from rank_runtime.record.presence import local_process
+from rank_runtime.record.pid_files import local_process
 from tests.support.faulty import CRAWLING, assert_same_training, end_flow, history
 from tests.support.user import finish
 from tests.support.waiting import free_ports, wait_for
@@ -28,7 +28,9 @@ def test_a_killed_dask_worker_and_a_flow_that_is_killed_and_retried_twice(clean,
     trial.hold_at(5)
     run = trial.trigger(deployed)
     wait_for(lambda: "step 0" in deployed.logs(trial.flow_run), "the Dask worker to report")
-    (worker,) = [each for each in slurm.processes(*run.job_ids()) if "prefect_reprise" in each.cmdline()[:4]]
+    (worker,) = [
+        each for each in slurm.processes(*run.job_ids()) if "dask_worker" in " ".join(each.cmdline()[:4])
+    ]
     worker.kill()
     trial.assert_it_trains_on()
 
@@ -58,7 +60,7 @@ def test_a_stopped_prefect_worker_a_requeue_with_no_flow_and_two_resumes_at_once
     os.killpg(daemon(deployed, "worker").pid, signal.SIGTERM)
     try:
         wait_for(lambda: not daemon(deployed, "worker") and not run.flows(), "the worker and the flow to end")
-        run.wait_for_step(run.pulse().step + 2)
+        run.wait_for_step(run.heartbeat().step + 2)
         slurm.call("scontrol", "requeue", *run.job_ids())
         run.wait_for_outcome()
     finally:
@@ -82,7 +84,7 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     run.wait_for_step(CRAWLING)
     daemon(deployed, "server").kill()
     try:
-        run.wait_for_step(run.pulse().step + 25)  # Each takes 1.5 s, and a worker gives up after 33.
+        run.wait_for_step(run.heartbeat().step + 25)  # Each takes 1.5 s, and a worker gives up after 33.
         assert run.flows()
     finally:
         trial.shell.reprise("up")

@@ -41,7 +41,7 @@ def trial(services, cluster, tmp_path_factory):
         return [each for each in slots if any("torch" in library.path for library in each.memory_maps())]
 
     wait_for(importing_slots, "a slot to be importing torch")[0].send_signal(signal.SIGUSR2)
-    assert run.pulse().step is None
+    assert run.heartbeat().step is None
     trial.said = trial.finish().stdout
     return trial
 
@@ -115,7 +115,7 @@ def test_a_stalled_rank(row, trial, name, rank, words):
 def test_a_signal_to_one_rank_only(row, trial):
     element = row("one signal", REQUEUED)
 
-    (step,) = {trial.run.pulse(rank, element, attempt=0).step for rank in range(WORLD_SIZE)}
+    (step,) = {trial.run.heartbeat(rank, element, attempt=0).step for rank in range(WORLD_SIZE)}
     assert trial.run.outcomes(element)[0].resume_point == f"step-{step:09}"
 
 

@@ -7,7 +7,7 @@ import yaml
 
 from rank_runtime.record.entries import Allocation, Started
 from tests.support.faulty import CRAWLING, Trial, assert_same_training, end_flow, history, planned
-from tests.support.slurm import LARGEST_ARRAY
+from tests.support.slurm import MAX_ARRAY
 from tests.support.user import finish
 from tests.support.waiting import wait_for
 
@@ -75,14 +75,14 @@ def test_every_fault_in_turn_and_an_end_with_no_flow(clean, trial, slurm, s3):
 
 
 def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slurm):
-    size = LARGEST_ARRAY + 1
+    size = MAX_ARRAY + 1
     # The last member's own id is the array's, so a requeue by that id would restart the others too.
-    faults = planned(("warn", 0, 3, LARGEST_ARRAY - 1), ("error", 0, 3, 1))
+    faults = planned(("warn", 0, 3, MAX_ARRAY - 1), ("error", 0, 3, 1))
     trial.crawl()
     run = trial.start(
         *SBATCH, *SMALL, f"job.scheduler.num_array_jobs={size}", faults, "job.recovery.max_restarts=0"
     )
-    wait_for(lambda: len(run.outcomes(LARGEST_ARRAY - 1)) == 2, "the requeued element")
+    wait_for(lambda: len(run.outcomes(MAX_ARRAY - 1)) == 2, "the requeued element")
 
     assert "element 1 failed" in trial.finish(code=1).stderr
     first, second, reducer = run.job_ids()
@@ -90,9 +90,7 @@ def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slu
         *(f"{first}_{n}" for n in range(3)),
         f"{second}_0",
     ]
-    assert [started.allocation for started in run.ledger.all(Started) if started.restart] == [
-        LARGEST_ARRAY - 1
-    ]
+    assert [started.allocation for started in run.ledger.all(Started) if started.restart] == [MAX_ARRAY - 1]
     assert (slurm.job(reducer)["JobState"], slurm.queue(), run.ledger.halt) == ("CANCELLED", {}, None)
 
     summary = trial.shell.json("resume", run.root)

@@ -12,7 +12,7 @@ FINISHED = ("succeeded", "none", "finish")
 
 
 def saved_where_it_stopped(run, attempt=0):
-    return run.outcomes()[attempt].resume_point == f"step-{run.pulse(attempt=attempt).step:09}"
+    return run.outcomes()[attempt].resume_point == f"step-{run.heartbeat(attempt=attempt).step:09}"
 
 
 @pytest.mark.long
@@ -59,7 +59,7 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     slurm.call("scancel", urgent)
     run.wait_for_step(CRAWLING, attempt=2)
 
-    victim = psutil.Process(run.pulse(rank=3).pid)
+    victim = psutil.Process(run.heartbeat(rank=3).pid)
     slurm.kill_node("n2")
     try:
         assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE

@@ -143,7 +143,7 @@ def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
         project, code, f"+runner.kind='{kind}'", deterministic=True, scheduler=scheduler, recovery=recovery
     )
 
-    assert run.pulse(element=1).first_step == 4
+    assert run.heartbeat(element=1).first_step == 4
     unbroken, resumed = (run.folder.fingerprints(element, 0).read_text() for element in (0, 1))
     assert (unbroken, '"digest":"gpu:' in unbroken) == (resumed, True)
     assert bool(run.ledger.get(Note, "memory-0-0")) == (kind == "short of memory")

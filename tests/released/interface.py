@@ -5,11 +5,11 @@ import inspect
 
 import prefect_reprise
 import rank_runtime as rt
-from flows.cli.app import app
-from rank_runtime.record.schema import GitSource, Job, Script, Wandb
-from rank_runtime.record.store import JobStore
+from prefect_reprise.cli.app import app
+from prefect_reprise.tasks.config.suggestions import dotted
+from rank_runtime.config.schema import GitSource, Job, Script, Wandb
+from rank_runtime.s3.store import JobStore
 from rank_runtime.training.context import Context
-from tasks.config.suggestions import dotted
 
 
 def _parameters(function):

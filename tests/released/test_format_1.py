@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from flows.cli.app import main
+from prefect_reprise.cli.app import main
+from prefect_reprise.tasks.reruns.continuation import create_continuation
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record, open_record
+from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import digest_of, files_under
-from tasks.reruns.continuation import create_continuation
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record, open_record
-from tasks.reruns.rerun import create_rerun, original_of
-from tasks.verdict.compare import compare
 from tests.released.record import STORE
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out
@@ -133,7 +133,7 @@ def test_a_cancelled_run_resumes_to_the_bits_of_the_finished_one(answers, bucket
 
     assert_holds(resumed, answers["run"], with_values=False)
     assert Run(resumed["run_dir"]).log(attempt=1).splitlines()[-6:] == [f"step {n}" for n in range(6, 12)]
-    assert Run(resumed["run_dir"]).pulse().first_step == 6
+    assert Run(resumed["run_dir"]).heartbeat().first_step == 6
     verdict = ask("compare", "finished-run", "cancelled-run")
     assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
 
@@ -142,7 +142,7 @@ def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
     shutil.rmtree(project / "runs")
     run = carry_out(Run(create_continuation(Origin(f"{JOB}/job_runs/cancelled-run")).root))
 
-    assert run.pulse().first_step == 6
+    assert run.heartbeat().first_step == 6
     finished = open_record(f"{JOB}/job_runs/finished-run", tmp_path / "fetched", None)
     assert compare(finished, Record(run.folder)).answer == "identical"
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from prefect_reprise.tasks.outputs import outputs, own_places
+from prefect_reprise.tasks.outputs.outputs import record_outputs
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import Unverifiable
 from rank_runtime.record.binding import attempt_config
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending
 from rank_runtime.record.files import files_under
 from rank_runtime.supervisor.outcomes import close_claim
-from tasks.outside import outputs, own_places
-from tasks.outside.outputs import note_outputs
-from tasks.reruns.records import Record
-from tasks.verdict.compare import compare
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import (
     carry_out,
@@ -47,7 +47,7 @@ def play(run, code, *, is_noted=True):
     code(OmegaConf.create(attempt_config(ledger, 0, 0)).runner)
     close_claim(ledger, claim, Ending.SUCCEEDED, Cause.NONE, None)
     if is_noted:
-        note_outputs(run.folder)
+        record_outputs(run.folder)
     wait_for_the_file_clock(run.folder.private)
     return run
 
@@ -137,8 +137,8 @@ def test_what_is_only_read_stays_shared_and_what_is_large_is_linked(project, out
         Path(runner["out"], "new").write_text(runner["data"])
 
     write_files(tmp_path, {f"data/{number}": "" for number in range(9)})
-    monkeypatch.setattr(own_places, "_MOST_BYTES_TO_COPY", 1)
-    monkeypatch.setattr(outputs, "MOST_FILES", 5)
+    monkeypatch.setattr(own_places, "_MAX_BYTES_TO_COPY", 1)
+    monkeypatch.setattr(outputs, "MAX_FILES", 5)
     rerun = play(
         prepare_rerun(play(prepare(project, f"+runner.out={out}", f"+runner.data={tmp_path}/data"), code)),
         code,

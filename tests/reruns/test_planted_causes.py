@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record
-from tasks.reruns.rerun import create_rerun, original_of
-from tasks.verdict.compare import compare
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.verify.compare import compare
 from tests.support.user import PROJECTS, REPOSITORY, Run
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import carry_out, write_files

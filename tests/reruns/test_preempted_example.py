@@ -22,7 +22,7 @@ def test_the_example_was_preempted_on_slurm_and_comes_out_the_same_on_a_workstat
     command = shell.start("reprise", "run", "examples/language_model/nightly.yaml", *overrides)
     run = Run.appearing_in(project / "runs")
     run.wait_for_step(1)
-    os.kill(run.pulse().pid, signal.SIGSTOP)  # So that it cannot finish first. Preemption sends SIGCONT.
+    os.kill(run.heartbeat().pid, signal.SIGSTOP)  # So that it cannot finish first. Preemption sends SIGCONT.
     urgent = slurm.occupy("urgent")
     wait_for(lambda: slurm.queue()[urgent] == "RUNNING", "the urgent job")
     slurm.call("scancel", urgent)

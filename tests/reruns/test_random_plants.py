@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.folder import RunFolder
-from tasks.reruns.records import Record
-from tasks.verdict.compare import compare
 from tests.support.user import PROJECTS
 from tests.support.without_prefect import carry_out, prepare, warnings_of
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.status.summary import describe_failure, summarize
+from prefect_reprise.tasks.verify.compare import compare
+from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput
-from tasks.report.status import describe_failure, summarize
-from tasks.reruns.records import Record
-from tasks.verdict.compare import compare
-from tasks.verdict.verdict import describe
 from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, verdict_on, warnings_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resume is checked")]

@@ -12,22 +12,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.publish import open_record, publish
+from prefect_reprise.tasks.reruns.continuation import create_continuation
+from prefect_reprise.tasks.reruns.history import latest_success
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record, StoredRecord
+from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.status.summary import summarize
+from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
-from rank_runtime.record.history import add_entry, entry_of
-from rank_runtime.record.mirror import Mirror, Proof
-from rank_runtime.record.store import JobStore, Store, StoreError, job_url
-from tasks import control
-from tasks.publish import open_record, publish
-from tasks.report.status import summarize
-from tasks.reruns.continuation import create_continuation
-from tasks.reruns.history import latest_success
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record, StoredRecord
-from tasks.reruns.rerun import create_rerun, original_of
-from tasks.verdict.compare import compare
+from rank_runtime.s3.history import add_entry, entry_of
+from rank_runtime.s3.mirror import Mirror, Proof
+from rank_runtime.s3.store import JobStore, Store, StoreError, job_url
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
 from tests.support.user import Run
 from tests.support.waiting import wait_for
@@ -112,7 +112,7 @@ def test_resume_on_a_machine_that_never_had_the_folder(s3, shell, tmp_path):
     run = Run(summary["run_dir"])
     assert (summary["parent"], run.root.parent) == (record, tmp_path / "runs")
     assert not run.folder.element_logs(0).exists()
-    assert run.pulse(element=1).num_beats < 90
+    assert run.heartbeat(element=1).num_beats < 90
     assert_same_training(run, run, element=1, world_size=1)
     assert (run.folder.results / "reduced.txt").read_text() == "model-0-0.pt model-1-0.pt\n"
     assert compare(Record(run.folder), Record(run.folder)).covered.startswith(
@@ -264,7 +264,7 @@ def test_damage_at_rest_is_passed_over_by_resume_and_repaired_by_sync(project, s
     s3.write(f"{record}/{name}", whole[::-1], Metadata={"xxh3-128": digest_of(whole)})
 
     resumed = carry_out(Run(create_continuation(Origin(record, [], str(s3.credentials), str(tmp_path))).root))
-    assert (resumed.pulse().first_step, resumed.result("0-0.json")) == (3, {"total": 15})
+    assert (resumed.heartbeat().first_step, resumed.result("0-0.json")) == (3, {"total": 15})
     assert f"goes on from step 3. A checkpoint on S3 is damaged: {name} differs" in warnings_of(resumed)
     assert (publish(run.folder), publish(run.folder, Proof.CONTENT)) == ([], [name])
     assert s3.read(f"{record}/{name}") == whole

@@ -62,7 +62,7 @@ class Trial:
         write_atomically(self.control / "hold", str(step))
 
     def assert_it_trains_on(self):
-        self.hold_at(step := self.run.pulse().step + 2)
+        self.hold_at(step := self.run.heartbeat().step + 2)
         self.run.wait_for_step(step)
 
     def hurry(self):

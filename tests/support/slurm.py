@@ -12,7 +12,7 @@ import psutil
 from tests.support.waiting import free_ports, wait_for
 
 NODES = ["n1", "n2", "n3", "n4"]
-LARGEST_ARRAY = 3
+MAX_ARRAY = 3
 
 
 def why_unavailable():
@@ -27,7 +27,7 @@ def _is_alive(process):
 
 
 class Slurm:
-    def __init__(self, folder, largest_array=LARGEST_ARRAY, network=None):
+    def __init__(self, folder, largest_array=MAX_ARRAY, network=None):
         """With a `network`, the controller and each node get a namespace of their own in place of loopback."""
         self._network = network
         self._largest_array = largest_array

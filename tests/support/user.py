@@ -9,9 +9,9 @@ from pathlib import Path
 
 from rank_runtime.record.entries import Outcome, Submitted
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.presence import local_process
-from rank_runtime.record.pulse import Pulse, read_pulse
+from rank_runtime.record.pid_files import local_process
 from rank_runtime.record.rows import read_rows
 from tests.support.waiting import wait_for
 
@@ -71,14 +71,14 @@ class Run:
     def ledger(self):
         return Ledger(self.folder)
 
-    def pulse(self, rank=0, element=0, attempt=None):
+    def heartbeat(self, rank=0, element=0, attempt=None):
         attempt = self.ledger.num_attempts(element) - 1 if attempt is None else attempt
-        return read_pulse(self.folder.attempt(element, max(0, attempt)).pulse(rank)) or Pulse()
+        return read_heartbeat(self.folder.attempt(element, max(0, attempt)).heartbeat(rank)) or Heartbeat()
 
     def wait_for_step(self, step, element=0, attempt=None):
         def is_there():
             assert self.ledger.run_state() != "failed", self.outcomes(element) or self.ledger.halt
-            return (self.pulse(0, element, attempt).step or 0) >= step
+            return (self.heartbeat(0, element, attempt).step or 0) >= step
 
         wait_for(is_there, f"step {step}")
 
@@ -92,7 +92,7 @@ class Run:
         return [each.job_id for each in sorted(self.ledger.all(Submitted), key=lambda each: each.allocation)]
 
     def flows(self):
-        return {process for path in self.folder.flow_presences() if (process := local_process(path))}
+        return {process for path in self.folder.flow_pid_files() if (process := local_process(path))}
 
     def metrics(self, rank=0, element=0):
         return list(read_rows(self.folder.metrics(element, rank)))

@@ -2,20 +2,20 @@
 
 import textwrap
 
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.launch.dispatcher import Dispatcher
+from prefect_reprise.tasks.launch.launchers import LocalLauncher
+from prefect_reprise.tasks.outputs.outputs import record_outputs
+from prefect_reprise.tasks.plan import make_plan
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.status.summary import describe_failure
+from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.config.schema import merged
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
-from rank_runtime.record.schema import merged
-from tasks.config.request import Request
-from tasks.launchers.dispatcher import Dispatcher
-from tasks.launchers.launchers import LocalLauncher
-from tasks.outside.outputs import note_outputs
-from tasks.plan import make_plan
-from tasks.report.status import describe_failure
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record
-from tasks.reruns.rerun import create_rerun, original_of
-from tasks.snapshot.create import create_run
-from tasks.verdict.compare import compare
 from tests.support.user import Run
 
 _PREAMBLE = """\
@@ -64,7 +64,7 @@ def carry_out(run, expect="succeeded"):
         if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
             for _ in Dispatcher(run.folder, LocalLauncher(run.folder), for_reducer=for_reducer).ticks():
                 pass
-    note_outputs(run.folder)
+    record_outputs(run.folder)
     assert run.ledger.run_state() == expect, describe_failure(run.ledger)
     return run
 

@@ -17,7 +17,8 @@ MB = 1 << 20
 CODE = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from rank_runtime.training.checkpoints import buffers, memory
+from rank_runtime.training.checkpoints import buffers
+from rank_runtime.training.checkpoints import memory
 
 def parameters(tensor):
     return torch.nn.ParameterList([tensor])
@@ -81,7 +82,7 @@ class TestFourRanks:
         assert "Training waits for each write instead" in note.text
 
     def test_every_rank_gets_its_own_state_back_and_lets_go_of_the_files(self, run):
-        assert run.pulse(element=1).first_step == 8
+        assert run.heartbeat(element=1).first_step == 8
         for rank in range(4):
             unbroken, resumed = (run.folder.fingerprints(element, rank).read_text() for element in (0, 1))
             assert unbroken == resumed

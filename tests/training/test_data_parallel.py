@@ -88,7 +88,7 @@ def run(tmp_path_factory):
 def test_resume_is_exact_with_every_option_where_stock_ddps_is_not(run):
     pairs = zip(run.metrics(element=0), run.metrics(element=1), strict=True)
 
-    assert run.pulse(element=1).first_step == 4
+    assert run.heartbeat(element=1).first_step == 4
     assert {name for unbroken, resumed in pairs if unbroken != resumed for name in resumed["values"]} == {
         "stock"
     }

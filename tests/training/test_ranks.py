@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from prefect_reprise.tasks.status.summary import describe_failure, exit_code, summarize
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER
-from tasks.report.status import describe_failure, exit_code, summarize
 from tests.support.waiting import free_ports
 from tests.support.without_prefect import carry_out, prepare, train, write_files, write_project
 

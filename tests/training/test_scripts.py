@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Note
-from tasks.reruns.records import Record
-from tasks.verdict.compare import compare
 from tests.support.faulty import history
 from tests.support.user import REPOSITORY, Run
 from tests.support.without_prefect import carry_out, prepare, write_files

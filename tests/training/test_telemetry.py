@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 import torch
 
+from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.tracking import model_spans, telemetry, telemetry_backends
-from tasks.report.status import summarize
 from tests.support.without_prefect import train
 
 CODE = """

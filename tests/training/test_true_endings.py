@@ -10,16 +10,16 @@ import psutil
 import pytest
 import torch
 
-from flows.train import final_state
+from prefect_reprise.flows.train import final_state
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.launch.arrays import plain_dispatcher
+from prefect_reprise.tasks.status.summary import describe_failure, exit_code, status
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.history import entry_of
-from rank_runtime.record.presence import local_process
+from rank_runtime.record.pid_files import local_process
+from rank_runtime.s3.history import entry_of
 from rank_runtime.supervisor.outcomes import close_claim
-from tasks import control
-from tasks.launchers.arrays import plain_dispatcher
-from tasks.report.status import describe_failure, exit_code, status
 from tests.support.waiting import wait_for
 from tests.support.wandb_files import offline_run_of
 from tests.support.without_prefect import carry_out, prepare, train, warnings_of, write_project
@@ -136,7 +136,7 @@ def test_a_run_whose_folder_is_moved_stops(project):
     with ThreadPoolExecutor() as pool:
         dispatching = pool.submit(carry_out, run)
         run.wait_for_step(2)
-        pids = run.pulse().pid, local_process(run.folder.supervisor_presence(0)).pid
+        pids = run.heartbeat().pid, local_process(run.folder.supervisor_pid_file(0)).pid
         shutil.move(run.root, project / "moved")
         with pytest.raises(RepriseError, match=f"{run.root} has been moved or deleted"):
             dispatching.result()
@@ -151,11 +151,11 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
     run = prepare(project)
     plain_dispatcher(run.folder).begin()
     run.wait_for_step(1)
-    supervisor = local_process(run.folder.supervisor_presence(0))
+    supervisor = local_process(run.folder.supervisor_pid_file(0))
     supervisor.suspend()
     close_claim(run.ledger, run.ledger.get(Claim, 0, 0), Ending.LOST, Cause.NONE, Failure("went away"))
     supervisor.resume()
-    wait_for(lambda: is_gone(supervisor.pid) and is_gone(run.pulse().pid), "both to end")
+    wait_for(lambda: is_gone(supervisor.pid) and is_gone(run.heartbeat().pid), "both to end")
 
     assert run.ledger.num_attempts(0) == 1
 
@@ -165,7 +165,7 @@ def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
     run = prepare(project)
     plain_dispatcher(run.folder).begin()
     wait_for(run.metrics, "some rows")
-    supervisor, rank = local_process(run.folder.supervisor_presence(0)), run.pulse().pid
+    supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), run.heartbeat().pid
     supervisor.suspend()
     try:
         close_claim(run.ledger, run.ledger.get(Claim, 0, 0), Ending.LOST, Cause.NONE, Failure("went away"))

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
+from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.record.entries import Note
 from rank_runtime.record.folder import REDUCER
-from tasks.report.status import summarize
 from tests.support.faulty import history
 from tests.support.waiting import free_ports
 from tests.support.wandb_files import offline_run_of, read_offline_run

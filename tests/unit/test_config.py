@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from prefect_reprise.tasks.config import references
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.plan import make_plan
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import job_of
 from rank_runtime.record.files import from_yaml, to_yaml
-from tasks.config import references
-from tasks.config.request import Request
-from tasks.plan import make_plan
 from tests.support.without_prefect import write_files
 
 CONFIG = """\

@@ -9,9 +9,15 @@ import pytest
 @pytest.mark.parametrize(
     ("modules", "forbidden"),
     [
-        ("flows.train, flows.cli.app, tasks.launchers.dask_cluster", "torch"),
+        (
+            "prefect_reprise.flows.train, prefect_reprise.cli.app, prefect_reprise.tasks.launch.dask_cluster",
+            "torch",
+        ),
         ("rank_runtime.supervisor.main, rank_runtime.supervisor.slot", "torch prefect dask"),
-        ("flows.cli.app, tasks.report.status, tasks.control", "torch prefect dask boto3"),
+        (
+            "prefect_reprise.cli.app, prefect_reprise.tasks.status.summary, prefect_reprise.tasks.control",
+            "torch prefect dask boto3",
+        ),
         (
             "tests.support.without_prefect, tests.support.faulty, rank_runtime.training.start_up",
             "prefect dask",

@@ -10,8 +10,8 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Outcome, Resume
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger
-from rank_runtime.record.secrets import StreamRedactor, names_a_secret, redact
 from rank_runtime.record.sweep_file import changes_of, read_sweep, write_sweep
+from rank_runtime.secrets import StreamRedactor, names_a_secret, redact
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.support.without_prefect import prepare, write_project
@@ -138,7 +138,7 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     part = PartialLedger(run, 300, 599)
     backlog = Backlog(part, part.allocation(599), range(600))
     assert next(backlog.waiting()) == 300
-    assert (part.all(Claim), part.look_at(299), len(part.all(Claim))) == ([], "succeeded", 1)
+    assert (part.all(Claim), part.load_element(299), len(part.all(Claim))) == ([], "succeeded", 1)
     ledger.add(Claim(element=300, attempt=0, allocation=300, restart=0))
     ledger.add(
         Outcome(element=300, attempt=0, resume_point="", made_progress=True, **finished | {"action": "fail"})

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.launch.batch_script import job_name
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import files_under
-from rank_runtime.record.secrets import StreamRedactor, is_secret, redact
-from tasks import control
-from tasks.launchers.batch_script import job_name
+from rank_runtime.secrets import StreamRedactor, is_secret, redact
 from tests.support.without_prefect import prepare, train, warnings_of, write_files, write_project
 
 SECRET = "abc123XYZ789qrs456"

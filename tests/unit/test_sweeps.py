@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefect_reprise.tasks.config.layers import merge_layer, nested
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.suggestions import dotted
+from prefect_reprise.tasks.config.sweeps import Sweep, parse_subset
+from prefect_reprise.tasks.plan import draft_plan, make_plan
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.rerun import create_rerun
+from prefect_reprise.tasks.snapshot.create import create_run
+from rank_runtime.config.elements import Configs
+from rank_runtime.config.per_rank import for_rank
 from rank_runtime.errors import BadInput
-from rank_runtime.record.configs import Configs
 from rank_runtime.record.files import to_yaml
-from rank_runtime.record.splits import for_rank
-from tasks.config.layers import laid_over, nested
-from tasks.config.request import Request
-from tasks.config.site import Site
-from tasks.config.suggestions import dotted
-from tasks.config.sweeps import Sweep, parse_subset
-from tasks.plan import draft_plan, make_plan
-from tasks.reruns.origin import Origin
-from tasks.reruns.rerun import create_rerun
-from tasks.snapshot.create import create_run
 from tests.support.without_prefect import write_files
 
 BASE = {"job": {"tags": ["base"]}, "runner": {"_target_": "mine.Runner", "a": 0, "b": 0, "sizes": [1, 2]}}
@@ -164,7 +164,7 @@ def test_nested_and_dotted_keys_mean_the_same(tree):
 @seeded
 @given(trees, trees)
 def test_the_upper_layer_wins_and_the_lower_shows_through(lower, upper):
-    result = dict(dotted(laid_over(lower, upper)))
+    result = dict(dotted(merge_layer(lower, upper)))
 
     assert all(result[key] == value for key, value in dotted(upper) if not isinstance(value, dict))
     assert all(result[key] == lower[key] for key in lower.keys() - upper.keys())

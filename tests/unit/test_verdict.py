@@ -14,20 +14,20 @@ import pytest
 import torch
 import yaml
 
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.plan import draft_plan
+from prefect_reprise.tasks.reruns.history import latest_success
+from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.rerun import create_rerun
+from prefect_reprise.tasks.verify.compare import compare
+from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
 from rank_runtime.supervisor.outcomes import close_claim
-from tasks.config.request import Request
-from tasks.config.site import Site
-from tasks.plan import draft_plan
-from tasks.reruns.history import latest_success
-from tasks.reruns.origin import Origin
-from tasks.reruns.records import Record
-from tasks.reruns.rerun import create_rerun
-from tasks.verdict.compare import compare
-from tasks.verdict.verdict import describe
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
 

@@ -16,7 +16,14 @@ import torch
 import xxhash
 
 from rank_runtime.errors import BadInput
-from rank_runtime.record.files import digest_of_file, files_under, read_json, stamped, unstamped, write_json
+from rank_runtime.record.files import (
+    check_version,
+    digest_of_file,
+    files_under,
+    read_json,
+    with_version,
+    write_json,
+)
 from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.training.checkpoints import sharded
 from rank_runtime.training.checkpoints.replicas import owner_of
@@ -89,7 +96,7 @@ class _Output:
 
 def write_manifest(folder: Path, step: int, digests: list[dict[str, str]], *, is_finite: bool) -> None:
     manifest = {"step": step, "is_finite": is_finite, "digests_by_rank": digests}
-    write_json(folder / CheckpointFolder.MANIFEST, stamped(manifest))
+    write_json(folder / CheckpointFolder.MANIFEST, with_version(manifest))
 
 
 def is_finite(folder: Path) -> bool:
@@ -103,7 +110,7 @@ def find_damage(folder: Path, exchange: Exchange) -> str | None:
     """In the files that this rank wrote. Together the ranks check them all."""
     manifest = folder / CheckpointFolder.MANIFEST
     try:
-        digests = unstamped(read_json(manifest), manifest)["digests_by_rank"]
+        digests = check_version(read_json(manifest), manifest)["digests_by_rank"]
     except (FileNotFoundError, ValueError, KeyError, AttributeError):
         return f"{manifest.name} cannot be read"
     if len(digests) != exchange.world_size:

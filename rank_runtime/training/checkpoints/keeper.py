@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import leave_note
+from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
 from rank_runtime.training.checkpoints.buffers import HostBuffers
@@ -184,4 +184,4 @@ class Checkpoints:
     def _warn(self, topic: str, text: str) -> None:
         label = element_label(self._element)
         print(f"reprise: {text}", flush=True)
-        leave_note(self._run, f"{topic}-{self._element}-{self._attempt}", f"{label}: {text}")
+        add_note(self._run, f"{topic}-{self._element}-{self._attempt}", f"{label}: {text}")

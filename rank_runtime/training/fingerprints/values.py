@@ -9,12 +9,12 @@ from xxhash import xxh3_64_hexdigest
 
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import storable_number
-from rank_runtime.record.secrets import redact, secret_values
+from rank_runtime.secrets import redact, secret_values
 
-_MOST_ITEMS = 32
-_MOST_KEYS = 256
+_MAX_ITEMS = 32
+_MAX_KEYS = 256
 """A value that has a name can be ignored by it, so more of those are kept apart."""
-_LONGEST_TEXT = 500
+_MAX_TEXT = 500
 _SCALARS = (bool, int, float, type(None))
 Values = Iterator[tuple[str, Any]]
 
@@ -30,7 +30,7 @@ def other_values(tree: dict[str, Any], run: RunFolder) -> dict[str, Any]:
 def _values(tree: Any, path: str, run: RunFolder) -> Values:
     if isinstance(tree, np.generic):
         tree = tree.item()
-    if isinstance(tree, _SCALARS) or (isinstance(tree, str) and len(tree) <= _LONGEST_TEXT):
+    if isinstance(tree, _SCALARS) or (isinstance(tree, str) and len(tree) <= _MAX_TEXT):
         yield path, storable_number(tree)
     elif isinstance(tree, np.ndarray) and not tree.dtype.hasobject:
         yield path, _of_array(tree)
@@ -41,7 +41,7 @@ def _values(tree: Any, path: str, run: RunFolder) -> Values:
 
 
 def _of_collection(tree: Any, path: str, run: RunFolder) -> Values:
-    most = _MOST_KEYS if isinstance(tree, dict) else _MOST_ITEMS
+    most = _MAX_KEYS if isinstance(tree, dict) else _MAX_ITEMS
     if (
         not isinstance(tree, dict)
         and len(tree) > most

@@ -1,0 +1,78 @@
+"""`reprise run --dry-run`."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect_reprise.cli.output import Output, print_error
+from prefect_reprise.cli.tables import table
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.launch import batch_script
+from prefect_reprise.tasks.launch.arrays import array_dependency, in_arrays, largest_array, reducer_dependency
+from prefect_reprise.tasks.plan import Plan, draft_plan
+from prefect_reprise.tasks.status.values import value_at
+from rank_runtime.config.elements import Configs
+from rank_runtime.record.entries import Allocation
+from rank_runtime.record.files import to_yaml
+from rank_runtime.record.folder import RunFolder
+
+
+def show_dry_run(request: Request, output: Output) -> None:
+    site = Site()
+    plan = draft_plan(request, site)
+    configs, scripts = plan.configs, _batch_scripts(plan, site)
+    for warning in plan.warnings:
+        print_error(f"warning: {warning}")
+    if output.as_json:
+        each = ((index, configs.of(index)) for index in configs.indices)
+        elements = [
+            {"index": index, "tags": config["job"]["tags"], "config": config} for index, config in each
+        ]
+        output.result({"elements": elements, "scripts": scripts})
+        return
+    indices = list(configs.indices)
+    output.say(
+        f"# {len(indices)} element(s) of {plan.job.scheduler.world_size} rank(s). The first has this config:"
+    )
+    output.say(to_yaml(configs.first))
+    if configs.changes:
+        _show_differences(configs, output)
+    output.say("\n".join(scripts))
+
+
+def _batch_scripts(plan: Plan, site: Site) -> list[str]:
+    job = plan.job
+    run = RunFolder(Path(job.run_dir, job.timestamp_id or "RUN_ID"))
+    if job.scheduler.launcher_in_effect not in ("dask", "sbatch"):
+        return []
+    allocations, job_ids = [Allocation(number=0, generation=0, for_reducer=False)], list[str]()
+    if job.scheduler.launcher == "sbatch":
+        allocations, number = [], 0
+        for elements in in_arrays(list(plan.configs.indices), largest_array()):
+            dependency = array_dependency(job, job_ids)
+            allocations.append(
+                Allocation(
+                    number=number, generation=0, for_reducer=False, elements=elements, dependency=dependency
+                )
+            )
+            job_ids.append(f"ARRAY_{len(job_ids)}")
+            number += len(elements)
+    if "reducer" in plan.configs.first:
+        number = allocations[-1].number + len(allocations[-1].elements or [0])
+        dependency = reducer_dependency(job_ids) or None
+        allocations.append(Allocation(number=number, generation=0, for_reducer=True, dependency=dependency))
+    return [
+        batch_script.render(run, job, each, site.partition(job.shape(for_reducer=each.for_reducer).slurm))
+        for each in allocations
+    ]
+
+
+def _show_differences(configs: Configs, output: Output) -> None:
+    paths = configs.varying_paths()
+
+    def row(index: int) -> list[Any]:
+        return [index, *(value_at(configs.of(index), path) for path in paths)]
+
+    columns = ["element", *(".".join(map(str, path)) for path in paths)]
+    output.console.print(table(columns, map(row, configs.indices)), soft_wrap=False)
+    output.say("")

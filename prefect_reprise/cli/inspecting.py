@@ -1,0 +1,174 @@
+"""The commands that need only the run folder and Slurm."""
+
+import time
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from rank_runtime.errors import BadInput
+
+
+def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonFlag = False) -> int:
+    """Show where a run stands.
+
+    Parameters
+    ----------
+    run
+        A run folder, a run id or the record's s3:// address.
+    """
+    from prefect_reprise.cli.tables import elements_table, survived_faults
+    from prefect_reprise.tasks.runs import find_run, look_up_run
+    from prefect_reprise.tasks.status import summary as report
+    from prefect_reprise.tasks.status.timing import describe_time
+
+    output = Output(as_json)
+    summary: dict[str, Any]
+    if run.startswith("s3://") and not look_up_run(run):
+        from prefect_reprise.tasks.reruns.records import StoredRecord
+
+        summary = StoredRecord(run, credentials).summary() | {"jobs": [], "unsynced": [], "has_flow": None}
+    else:
+        summary = report.status(find_run(run))
+    if as_json:
+        output.result(summary)
+        return 0
+    run_id = summary["run_id"]
+    if summary["reason"]:
+        output.say(summary["reason"])
+    output.say(f"Run {run_id} of {summary['job_path']}: {summary['state']}\nFolder: {summary['run_dir']}")
+    output.say(f"Record: {summary['record'] or 'local only'}")
+    output.console.print(elements_table(summary), soft_wrap=False)
+    if summary["time"]:
+        output.say(describe_time(summary["time"]))
+    if summary["wandb"]:
+        output.say(f"W&B: {summary['wandb']}")
+    if summary.get("verdict"):
+        output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
+    for job in summary["jobs"]:
+        if job["state"] == "PENDING":
+            output.say(f"Slurm job {job['job_id']} is queued: {job['reason']}")
+    for line in survived_faults(summary):
+        output.say(line)
+    for warning in summary["warnings"]:
+        output.say(f"warning: {warning}")
+    if unsynced := summary["unsynced"]:
+        output.say(
+            f"Not on S3 yet: {len(unsynced)} file(s), such as {unsynced[0]}. `reprise sync {run_id}` sends them."
+        )
+    if summary["state"] == "failed" and summary.get("hint"):
+        output.say(summary["hint"])
+    if summary["state"] in ("pending", "running") and summary["has_flow"] is False:
+        what = "What is left" if summary["needs_resume"] else "Its jobs go on, but whatever needs a new one"
+        output.say(f"No flow is watching this run. {what} waits for `reprise resume {run_id}`.")
+    return 0
+
+
+def logs(
+    run: str,
+    /,
+    *,
+    element: Annotated[str, Parameter(name=["--element", "-e"])] = "0",
+    rank: Annotated[int, Parameter(name=["--rank", "-r"])] = 0,
+    follow: Annotated[bool, Parameter(name=["--follow", "-f"])] = False,
+) -> int:
+    """Print what a rank has printed, attempt after attempt.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id.
+    element
+        An element's index, or "reducer".
+    rank
+        The rank within it.
+    follow
+        Keep printing until the element is over.
+    """
+    from prefect_reprise.cli.output import print_error
+    from prefect_reprise.tasks.runs import find_run
+    from rank_runtime.record.binding import current_job
+    from rank_runtime.record.entries import Outcome
+    from rank_runtime.record.folder import REDUCER
+    from rank_runtime.record.ledger import Ledger
+    from rank_runtime.record.logs import LogFollower
+
+    ledger = Ledger(folder := find_run(run))
+    index = REDUCER if element == "reducer" else int(element) if element.isdecimal() else None
+    if index is None or index not in folder.elements_and_reducer:
+        reducer = " and reducer" if folder.facts.has_reducer else ""
+        raise BadInput(
+            f"--element {element}: this run has {folder.facts.subset or f'0 to {folder.elements[-1]}'}{reducer}."
+        )
+    if rank not in range(world_size := current_job(ledger).shape(for_reducer=index == REDUCER).world_size):
+        raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
+    attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))
+    while True:
+        is_finished = ledger.get(Outcome, index, attempt) is not None
+        for line in log.new_lines(is_finished=is_finished or not follow):
+            print(line, flush=True)
+        if is_finished and ledger.num_attempts(index) > attempt + 1:
+            attempt += 1
+            log = LogFollower(folder.attempt(index, attempt).log(rank))
+            print_error(f"--- attempt {attempt} ---")
+        elif not follow or ledger.state(index).is_final or ledger.run_state().is_final:
+            return 0
+        else:
+            time.sleep(0.3)
+            ledger.refresh()
+
+
+def cancel(run: str, /, *, as_json: JsonFlag = False) -> int:
+    """Stop a run. Its ranks save first, so that `reprise resume` can go on from there.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id.
+    """
+    from prefect_reprise.tasks import control
+    from prefect_reprise.tasks.runs import find_run
+    from prefect_reprise.tasks.status import summary as report
+
+    output, folder = Output(as_json), find_run(run)
+    control.cancel(folder)
+    summary = report.status(folder)
+    if summary["state"] == "succeeded":
+        output.say(f"Run {summary['run_id']} has already succeeded.")
+    else:
+        output.say(
+            f"Run {summary['run_id']} is cancelled. `reprise resume {summary['run_id']}` goes on with it."
+        )
+    output.result(summary)
+    return 0
+
+
+def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
+    """Repair the S3 copy of a run: read each object back, and send what differs from the folder.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id.
+    quick
+        Trust the digests that are stored with the objects, and download nothing.
+    """
+    from prefect_reprise.tasks.publish import publish
+    from prefect_reprise.tasks.runs import find_run
+    from prefect_reprise.tasks.status import summary as report
+    from rank_runtime.s3.mirror import Proof
+
+    output, folder = Output(as_json), find_run(run)
+    repaired = publish(folder, Proof.STORED_DIGEST if quick else Proof.CONTENT)
+    summary = report.status(folder) | {"repaired": repaired}
+    if repaired:
+        output.say(f"Repaired {len(repaired)} missing or damaged object(s): {', '.join(repaired[:5])}")
+    if summary["state"] in ("pending", "running"):
+        output.say(
+            f"{folder.facts.record} has what the run has written so far, but for files that are in use."
+        )
+    else:
+        how = "by the stored digests; no object was read back" if quick else "and its objects were read back"
+        output.say(f"{folder.facts.record} is level with the folder, {how}.")
+    output.result(summary)
+    return 0

@@ -1,0 +1,197 @@
+"""The commands that start or continue a run."""
+
+import os
+import re
+import time
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from rank_runtime.errors import BadInput
+
+Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+DryRunFlag = Annotated[
+    bool, Parameter(help="Show the config and the batch scripts. Writes nothing, and needs no cluster.")
+]
+DetachFlag = Annotated[bool, Parameter(help="Return once the run is queued.")]
+_TASK_ID = "SLURM_ARRAY_TASK_ID"
+
+
+def run(
+    *arguments: Annotated[str, Parameter(name="CONFIG OVERRIDE")],
+    config: Annotated[str | None, Parameter(name=["--config", "-c"])] = None,
+    config_files: Several = None,
+    array: str | None = None,
+    subset: Several = None,
+    tags: Several = None,
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Train a config: snapshot the code, run every element, then the reducer.
+
+    Parameters
+    ----------
+    arguments
+        The config file, then overrides such as job.seed=1.
+    config
+        The config file, if it is not the first argument.
+    config_files
+        Further files, laid over the config in this order.
+    array
+        A sweep file, which sets the elements.
+    subset
+        Only these elements, counted from 0, as in 0,3.
+    tags
+        Added to job.tags.
+    """
+    from prefect_reprise.cli.starting import start
+    from prefect_reprise.tasks.config.request import Request
+    from prefect_reprise.tasks.config.sweeps import parse_subset
+    from rank_runtime.supervisor.world import find_world
+
+    overrides = list(arguments)
+    if config is None and not overrides:
+        raise BadInput("Name a config file, as in `reprise run train.yaml`.")
+    for tag in (tag for tag in tags or () if re.match(r"[+~]*\w+(\.\w+)+=", tag)):
+        raise BadInput(f"--tags has taken {tag} for a tag. Put overrides before --tags.")
+    request = Request(
+        config or overrides.pop(0),
+        overrides,
+        None,
+        tags or [],
+        config_files or [],
+        array,
+        parse_subset(subset or []),
+        find_world(),
+    )
+    return start(request, Output(as_json), dry_run=dry_run, detach=detach)
+
+
+def stool(
+    *words: Annotated[str, Parameter(name="KEY=VALUE")],
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Launch a script from stool's command line, as in config=debug.yaml nodes=2.
+
+    Parameters
+    ----------
+    words
+        stool's keys, and any job.* key.
+    """
+    from prefect_reprise.cli.output import confirm
+    from prefect_reprise.cli.starting import start
+    from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
+    from prefect_reprise.tasks.compat.stool import StoolRequest
+
+    request, output = StoolRequest.from_words(words), Output(as_json)
+
+    def before_creating() -> None:
+        if moved := prepare_dump_folder(request, confirm):
+            output.say(f"What was in {request.folder} is now in {moved}")
+
+    return start(request, output, dry_run=dry_run, detach=detach, before_creating=before_creating)
+
+
+def launch(
+    *,
+    config_files: Annotated[Several, Parameter(name=["--config_files", "--config-files"])] = None,
+    config: Several = None,
+    array: str | None = None,
+    subset: Several = None,
+    tags: Several = None,
+    job_type: Annotated[str | None, Parameter(name=["--job_type", "--job-type"])] = None,
+    entry: str = "experiment.Experiment",
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Run an experiment class from layered configs, as the MPI sweep launcher does.
+
+    Parameters
+    ----------
+    config_files
+        Files that are laid over configs/default.yaml, in this order.
+    config
+        KEY=VALUE, above all files.
+    array
+        A sweep file, which sets the elements.
+    subset
+        Only these elements, counted from 0.
+    tags
+        Added to job.tags.
+    job_type
+        For W&B.
+    entry
+        The class, if not experiment.Experiment.
+    """
+    from prefect_reprise.cli.starting import start
+    from prefect_reprise.tasks.compat.mpi_launcher import DEFAULT_FILE, ExperimentRequest
+    from prefect_reprise.tasks.config.sweeps import parse_subset
+    from rank_runtime.supervisor.world import World, find_world, is_called_by_a_rank
+
+    world = find_world()
+    task_id = os.environ.get(_TASK_ID) if world or not is_called_by_a_rank(_TASK_ID) else None
+    request = ExperimentRequest(
+        DEFAULT_FILE,
+        config or [],
+        tags=tags or [],
+        config_files=config_files or [],
+        array=array,
+        subset=parse_subset(subset or []),
+        world=world or (World(key=f"alone-{os.getpid()}") if task_id else None),
+        entry=entry,
+        job_type=job_type,
+    )
+    request = request.as_task(int(task_id)) if task_id else request
+    return start(request, Output(as_json), dry_run=dry_run, detach=detach)
+
+
+def resume(
+    run: str,
+    /,
+    *overrides: str,
+    credentials: CredentialsOption = None,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Go on with a run: finished elements are kept, running ones adopted, and the rest started.
+
+    Parameters
+    ----------
+    run
+        A run folder, a run id, or the record's s3:// address, which on another machine starts a new run.
+    overrides
+        New values for job.scheduler.slurm.* and job.recovery.*.
+    """
+    from prefect_reprise.cli.watching import follow
+    from prefect_reprise.tasks import control
+    from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
+    from prefect_reprise.tasks.runs import find_run, look_up_run
+    from rank_runtime.record.ledger import Ledger
+    from rank_runtime.record.pid_files import local_process
+
+    output, began = Output(as_json), time.time()
+    if run.startswith("s3://") and not look_up_run(run):
+        from prefect_reprise.tasks.reruns.continuation import create_continuation
+        from prefect_reprise.tasks.reruns.origin import Origin
+
+        folder = create_continuation(Origin(run, overrides, credentials))
+        output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
+        return follow(folder, output, since=began, detach=detach)
+    folder = find_run(run)
+    if folder.facts.launcher == "external":
+        from prefect_reprise.cli.starting import resume_as_rank
+
+        return resume_as_rank(folder, overrides, output)
+    if folder.dump.is_symlink():
+        refuse_if_in_use(folder.dump.resolve(), except_by=folder)
+    ledger = Ledger(folder)
+    # A flow on another host may have just died. A second flow does no harm.
+    has_flow_here = any(map(local_process, folder.flow_pid_files()))
+    is_attended = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
+    control.reattach(folder, overrides)
+    return follow(folder, output, since=began, detach=detach, starts_flow=not is_attended)

@@ -1,0 +1,46 @@
+"""Where a command's words go. With --json, standard output holds one object and nothing else."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from rank_runtime.errors import RepriseError
+
+JsonFlag = Annotated[
+    bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
+]
+CredentialsOption = Annotated[str | None, Parameter(help="A JSON file with the keys for an s3:// address.")]
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        # Names, paths and tracebacks are the user's text, never markup.
+        self.console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if not self.console.is_terminal:
+            self.console.width = 10_000  # A folded run id cannot be searched for.
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def result(self, data: dict[str, Any]) -> None:
+        if self.as_json:
+            print(json.dumps(data, default=str), flush=True)
+
+    def refuse(self, error: RepriseError) -> int:
+        message = str(error)
+        print_error(f"reprise: {message}")
+        self.result({"error": message})
+        return error.exit_code
+
+
+def confirm(question: str) -> bool:
+    print(f"{question} [yes/no] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def print_error(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,110 @@
+"""The one path of every front door: plan, snapshot, start."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+from prefect_reprise.cli.output import Output
+from prefect_reprise.cli.watching import follow
+from prefect_reprise.tasks import control, external
+from prefect_reprise.tasks.compat.mpi_launcher import ExperimentRequest
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.plan import make_plan
+from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.snapshot.create import create_run
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.supervisor.external_ranks import ExternalRanks, serve_as_slot
+from rank_runtime.supervisor.world import World, find_world
+
+
+def start(
+    request: Request,
+    output: Output,
+    *,
+    dry_run: bool,
+    detach: bool,
+    before_creating: Callable[[], None] = lambda: None,
+) -> int:
+    began = time.time()
+
+    def create() -> RunFolder:
+        plan = make_plan(request)
+        if request.world and detach:
+            raise BadInput("--detach: these ranks were started for the run, so they cannot leave it.")
+        if isinstance(request, ExperimentRequest) and request.world and len(list(plan.configs.indices)) > 1:
+            raise BadInput(
+                "Ranks that mpirun or srun has started serve one element. Choose it with --subset or "
+                "SLURM_ARRAY_TASK_ID, or call `reprise launch` by itself to have them all submitted."
+            )
+        before_creating()
+        run = create_run(plan)
+        output.say(f"Run {run.facts.run_id} is in {run.root}")
+        return run
+
+    if dry_run:
+        from prefect_reprise.cli.dry_run import show_dry_run
+
+        if not (request.world and request.world.rank):
+            show_dry_run(request, output)
+        return 0
+    if request.world:
+        return _act_as_rank(request.world, create, output)
+    _refuse_a_server_that_is_not_there()
+    return follow(create(), output, since=began, detach=detach)
+
+
+def _refuse_a_server_that_is_not_there() -> None:
+    """The first jobs are queued before Prefect is loaded, so this is asked without it."""
+    url = urlsplit(os.environ.get("PREFECT_API_URL", ""))
+    if url.hostname and not any(
+        os.environ.get(name) for name in (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY")
+    ):
+        try:
+            socket.create_connection(
+                (url.hostname, url.port or (443 if url.scheme == "https" else 80)), 30
+            ).close()
+        except (OSError, ValueError) as error:
+            raise RepriseError(
+                f"The Prefect server at {url.geturl()} cannot be used: {error}. "
+                "Check PREFECT_API_URL, or unset it to use a private server."
+            ) from None
+
+
+def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:
+    size = current_job(Ledger(run)).scheduler.world_size
+    world = find_world() or World(key=run.facts.run_id)
+    if world.size != size:
+        raise BadInput(
+            f"Run {run.facts.run_id} ran on {size} ranks that torchrun, srun or mpirun had started. "
+            "Start `reprise resume` in the same way."
+        )
+
+    def reattach() -> RunFolder:
+        control.reattach(run, overrides)
+        return run
+
+    return _act_as_rank(world, reattach, output)
+
+
+def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output) -> int:
+    """Only rank 0 prepares and speaks. All exit with its code."""
+    contact = reprise_home() / "worlds" / f"{world.key}.json"
+    if world.rank:
+        return serve_as_slot(world, contact)
+    ranks, began, exit_code = ExternalRanks(world, contact), time.time(), 1
+    threading.Thread(target=serve_as_slot, args=(world, contact), daemon=True).start()
+    try:
+        run = prepare()
+        external.carry_out(run, ranks)
+        exit_code = follow(run, output, since=began, detach=False, starts_flow=False)
+    except RepriseError as error:
+        exit_code = output.refuse(error)  # Now, since launchers kill all ranks once one has failed.
+    finally:
+        ranks.dismiss(exit_code)
+    return exit_code

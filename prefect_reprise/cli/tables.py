@@ -1,0 +1,70 @@
+"""Runs, as a person reads them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from prefect_reprise.tasks.status.values import describe_metrics
+from rank_runtime.record.folder import REDUCER, element_label
+
+_STYLE = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
+_MAX_ROWS = 20
+_MAX_FAULTS = 5
+_BAR_WIDTH = 16
+
+
+def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    result = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False, header_style="dim")
+    result.columns[0].no_wrap = True
+    for column in result.columns:
+        column.overflow = "fold"
+    for row in rows:
+        cells = ("" if cell is None else str(cell) for cell in row)
+        result.add_row(*(Text(cell, style=_STYLE.get(cell, "")) for cell in cells))
+    return result
+
+
+def _progress(row: dict[str, Any]) -> str:
+    if row["step"] is None or not row["num_steps"]:
+        return "" if row["step"] is None else f"step {row['step']}"
+    filled = min(_BAR_WIDTH, _BAR_WIDTH * row["step"] // row["num_steps"])
+    return f"{'#' * filled:.<{_BAR_WIDTH}} {row['step']}/{row['num_steps']}"
+
+
+def elements_table(summary: dict[str, Any]) -> Table:
+    rows = summary["elements"]
+    counts = Counter(row["state"] for row in rows)
+    if is_cut := len(rows) > _MAX_ROWS:
+        rows = sorted(rows, key=lambda row: (row["state"] != "failed", row["state"] != "running"))[:_MAX_ROWS]
+    cells = [
+        {
+            "element": "reducer" if row["index"] is None else row["index"],
+            "values": row["label"],
+            "state": row["state"],
+            "attempts": row["attempts"],
+            "job": row["job_id"],
+            "progress": _progress(row),
+            "metrics": describe_metrics(row["metrics"]),
+        }
+        for row in [*rows, *filter(None, [summary["reducer"]])]
+    ]
+    columns = [name for name in cells[0] if any(row[name] not in (None, "") for row in cells)]
+    result = table(columns, ([row[name] for name in columns] for row in cells))
+    if is_cut:
+        result.caption = "In all: " + ", ".join(f"{count} {state}" for state, count in counts.items())
+    return result
+
+
+def survived_faults(summary: dict[str, Any]) -> list[str]:
+    rows = filter(None, [*summary["elements"], summary["reducer"]])
+    faults = [
+        f"{element_label(REDUCER if row['index'] is None else row['index'])} survived: {fault}"
+        for row in rows
+        if row["state"] != "failed"
+        for fault in row.get("survived", ())
+    ]
+    rest = len(faults) - _MAX_FAULTS
+    return [*faults[-_MAX_FAULTS:], *([f"`reprise status --json` lists {rest} more."] if rest > 0 else [])]

@@ -1,0 +1,155 @@
+"""The commands that end in a verdict, and the history that holds the verdicts."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+
+
+def rerun(
+    run: str,
+    /,
+    *overrides: str,
+    steps: int | None = None,
+    from_step: int | None = None,
+    tolerance: float | None = None,
+    locate: bool = False,
+    interrupt_at: int | None = None,
+    credentials: CredentialsOption = None,
+    detach: bool = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Train a run again from its record, and say whether it comes out the same.
+
+    Parameters
+    ----------
+    run
+        A run folder, a run id or the record's s3:// address.
+    overrides
+        Changes for the rerun, such as another partition, or job.inputs for data that has moved.
+    steps
+        Check only this many steps.
+    from_step
+        Start from the stored checkpoint of this step.
+    tolerance
+        For other hardware: the relative difference to allow. The verdict is then at best "close".
+    locate
+        After a divergence, replay twice to find the first module that differs.
+    interrupt_at
+        Kill the rerun after this step, to show whether the code resumes exactly.
+    detach
+        Return once the rerun is queued.
+    """
+    from prefect_reprise.cli.watching import follow
+    from prefect_reprise.tasks.reruns.origin import Origin
+    from prefect_reprise.tasks.reruns.rerun import create_rerun
+    from prefect_reprise.tasks.verify.verdict import Answer, Verdict
+    from rank_runtime.errors import Unverifiable
+
+    output, began = Output(as_json), time.time()
+    try:
+        origin = Origin(run, overrides, credentials)
+        folder = create_rerun(
+            origin,
+            steps=steps,
+            from_step=from_step,
+            tolerance=tolerance,
+            locate=locate,
+            interrupt_at=interrupt_at,
+        )
+    except Unverifiable as error:
+        return _tell(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
+    output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
+    return follow(folder, output, since=began, detach=detach)
+
+
+def compare(
+    first: str,
+    second: str,
+    /,
+    *,
+    tolerance: float | None = None,
+    ignore: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    credentials: CredentialsOption = None,
+    as_json: JsonFlag = False,
+) -> int:
+    """Say whether two runs came out the same, where they first differ, and what changed.
+
+    Parameters
+    ----------
+    first
+        A run folder, a run id or the record's s3:// address.
+    second
+        Another.
+    tolerance
+        The relative difference to allow. The verdict is then at best "close".
+    ignore
+        Patterns to leave out, beside those of job.verify.ignore.
+    """
+    from prefect_reprise.tasks.reruns.records import open_record
+    from prefect_reprise.tasks.verify.compare import compare as compare_records
+    from rank_runtime.errors import BadInput
+
+    if tolerance is not None and not tolerance >= 0:
+        raise BadInput(f"--tolerance {tolerance}: it must be 0 or more.")
+    with tempfile.TemporaryDirectory(prefix="reprise-compare-") as scratch:
+        before, after = (
+            open_record(name, Path(scratch, side), credentials)
+            for side, name in (("a", first), ("b", second))
+        )
+        if before.folder.facts.run_id == after.folder.facts.run_id:
+            raise BadInput(f"Both are run {before.folder.facts.run_id}. To check it, use `reprise rerun`.")
+        return _tell(compare_records(before, after, tolerance, ignore or ()).as_json(), Output(as_json))
+
+
+def _tell(verdict: dict[str, Any], output: Output) -> int:
+    from prefect_reprise.tasks.verify.verdict import describe, exit_code_of
+
+    output.say(describe(verdict))
+    output.result(verdict)
+    return exit_code_of(verdict)
+
+
+def history(
+    job_path: str | None = None, /, *, credentials: CredentialsOption = None, as_json: JsonFlag = False
+) -> int:
+    """List runs and their verdicts, oldest first.
+
+    Parameters
+    ----------
+    job_path
+        project/group/run_name or the start of it, for runs on this machine; or s3://.../project/group/run_name.
+    """
+    from prefect_reprise.cli.tables import table
+    from prefect_reprise.tasks.reruns.history import local_history
+    from rank_runtime.s3.history import read_history
+    from rank_runtime.s3.store import Store
+
+    output = Output(as_json)
+    is_stored = job_path is not None and job_path.startswith("s3://")
+    entries = (
+        read_history(Store(credentials), str(job_path).rstrip("/")) if is_stored else local_history(job_path)
+    )
+    output.result({"runs": entries})
+    columns = {
+        "run": "run_id",
+        "job": "job_path",
+        "state": "state",
+        "rerun of": "rerun_of",
+        "verdict": "verdict",
+        "command": "cmd",
+    }
+    if not entries:
+        output.say(f"There are no runs{f' of {job_path}' if job_path else ''} yet.")
+    elif not as_json:
+        output.console.print(
+            table(columns, (map(entry.get, columns.values()) for entry in entries)), soft_wrap=False
+        )
+        for entry in entries:
+            for warning in entry.get("warnings", ()):
+                output.say(f"warning: {entry['run_id']}: {warning}")
+    return 0

@@ -1,0 +1,216 @@
+"""Starting a run's flow, and following the run from its folder."""
+
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from rich.live import Live
+
+from prefect_reprise.cli.output import Output, print_error
+from prefect_reprise.cli.tables import elements_table, survived_faults
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.launch.arrays import plain_dispatcher
+from prefect_reprise.tasks.status.summary import describe_failure, exit_code, has_live_flow, status, summarize
+from prefect_reprise.tasks.status.timing import describe_time
+from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
+from rank_runtime.record.files import check_version, read_json
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.logs import LogFollower, tail
+from rank_runtime.record.pid_files import write_pid_file
+
+_TICK_S = 0.1
+_REDRAW_EVERY_S = 0.5
+_FLOW_EXIT_TIMEOUT_S = 15
+
+
+class FlowProcess:
+    def __init__(self, run: RunFolder) -> None:
+        plain_dispatcher(run).begin()  # Prefect takes seconds to load, in which the jobs can queue.
+        with run.flow_log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prefect_reprise.background", str(run.root)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._starting = run.starting_flow_pid_file(self._process.pid)
+        write_pid_file(self._starting, self._process.pid)  # The flow takes this over once it runs.
+
+    @property
+    def is_starting(self) -> bool:
+        return self._starting.exists() and self._process.poll() is None
+
+    def wait(self) -> None:
+        # With the server down, a flow that has done all its work takes minutes to give up.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_FLOW_EXIT_TIMEOUT_S)
+
+
+class EventPrinter:
+    """Says what is new in the ledger, a line each."""
+
+    def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
+        self._ledger, self._output, self._since = ledger, output, since
+        self._num_told = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
+        self._echoes: dict[int, LogFollower] = {}
+        self._shows_output = current_job(ledger).echo and ledger.run.facts.launcher in ("local", "bash")
+
+    def catch_up(self) -> None:
+        for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
+            if entry.time >= self._since and (line := self._line(entry)):
+                self._output.say(line)
+        for allocation in self._ledger.all(Allocation) if self._shows_output else ():
+            log = self._echoes.setdefault(allocation.number, LogFollower(self._ledger.run.log_of(allocation)))
+            for line in log.new_lines() if allocation.time >= self._since else ():
+                self._output.say(line)
+
+    def _new_entries(self) -> Iterator[Entry]:
+        for kind, num_told in self._num_told.items():
+            entries: list[Entry] = self._ledger.all(kind)
+            self._num_told[kind] = len(entries)
+            yield from entries[num_told:]
+
+    def _line(self, entry: Entry) -> str | None:
+        has_table = self._output.console.is_terminal
+        match entry:
+            case Note():
+                return f"warning: {entry.text}" if entry.is_warning else entry.text
+            case Submitted() if self._ledger.run.facts.has_jobs:
+                return f"queued Slurm job {entry.job_id}"
+            case Claim() if not has_table:
+                return f"{element_label(entry.element)} running (attempt {entry.attempt})"
+            case Outcome(action=Action.FINISH) if not has_table:
+                return f"{element_label(entry.element)} succeeded"
+            case Outcome(action=Action.RESTART | Action.REQUEUE):
+                why = entry.failure.headline if entry.failure else entry.ending
+                return f"{element_label(entry.element)} will {entry.action}: {why}"
+        return None
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
+
+
+def follow(run: RunFolder, output: Output, *, since: float, detach: bool, starts_flow: bool = True) -> int:
+    """Returns the command's exit code."""
+    ledger = Ledger(run)
+    printer = EventPrinter(ledger, output, since=since)
+    flow: FlowProcess | None = None
+    try:
+        if starts_flow:
+            with _ctrl_c_deferred():  # Or a job could be queued that has no flow, and that nobody is told of.
+                flow = FlowProcess(run)
+        _watch(ledger, printer, output, flow if detach else None, detach=detach)
+    except KeyboardInterrupt:
+        detach = run.facts.has_jobs
+        if not detach:
+            output.say("Saving and stopping. Press Ctrl-C again to leave that to go on in the background.")
+            control.cancel(run)
+    if flow and not detach:
+        flow.wait()
+    ledger.refresh()
+    printer.catch_up()
+    if detach and has_live_flow(run) and not ledger.run_state().is_final:
+        run_id = run.facts.run_id
+        output.say(
+            f"Run {run_id} goes on. Look with `reprise status {run_id}`; stop with `reprise cancel {run_id}`."
+        )
+        output.result(status(run))
+        return 0
+    return _conclude(ledger, output)
+
+
+def _watch(
+    ledger: Ledger, printer: EventPrinter, output: Output, flow: FlowProcess | None, *, detach: bool
+) -> None:
+    with ExitStack() as stack:
+        has_table = output.console.is_terminal and not detach
+        live = stack.enter_context(Live(console=output.console, transient=True)) if has_table else None
+        redraw_at = 0.0
+        while has_live_flow(ledger.run):
+            ledger.refresh()
+            printer.catch_up()
+            if detach and not (flow and flow.is_starting) and _is_under_way(ledger):
+                return
+            if live and time.monotonic() >= redraw_at:
+                live.update(elements_table(summarize(ledger)))
+                redraw_at = time.monotonic() + _REDRAW_EVERY_S * (1 + ledger.run.facts.num_elements / 200)
+            time.sleep(_TICK_S)
+
+
+def _is_under_way(ledger: Ledger) -> bool:
+    """Slurm has taken a job, so a rejected `sbatch` cannot go unseen."""
+    return any(ledger.job_id(each.number) for each in ledger.working_allocations())
+
+
+def _conclude(ledger: Ledger, output: Output) -> int:
+    run, summary = ledger.run, status(ledger.run)
+    state = State(summary["state"])
+    ledger.refresh()
+    if state is State.FAILED:
+        print_error(f"{describe_failure(ledger) or summary['reason']}\n")
+    elif not state.is_final and run.facts.launcher != "external":
+        print_error(
+            f"The flow ended before the run did. The end of {run.flow_log}:\n{tail(run.flow_log, 3)}\n"
+        )
+    output.console.print(elements_table(summary), soft_wrap=False)
+    if state is State.SUCCEEDED:
+        _show_what_the_reducer_said(ledger, output)
+    for line in [*survived_faults(summary), describe_time(summary["time"])]:
+        output.say(line)
+    verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
+    output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
+    if run.facts.record:
+        output.say(
+            f"Record: {run.facts.record}"
+            + (" (incomplete; see `reprise sync`)" if summary["unsynced"] else "")
+        )
+    if summary["wandb"]:
+        output.say(f"W&B: {summary['wandb']}")
+    if state is not State.SUCCEEDED:
+        output.say(summary["hint"] or _what_still_runs(summary, has_jobs=run.facts.has_jobs))
+    elif not run.facts.rerun and not run.facts.is_live:
+        output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
+    if run.facts.rerun:
+        return _conclude_rerun(ledger, summary, output)
+    output.result(summary)
+    return exit_code(ledger)
+
+
+def _what_still_runs(summary: dict[str, Any], *, has_jobs: bool) -> str:
+    run_id, ids = summary["run_id"], ", ".join(job["job_id"] for job in summary["jobs"][:8])
+    what = f"Slurm still has its job(s) {ids}" if has_jobs and ids else "It may still be training"
+    return f"{what}. `reprise cancel {run_id}` stops the run, and `reprise resume {run_id}` watches it again."
+
+
+def _conclude_rerun(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:
+    has_verdict = ledger.run.verdict_file.exists() and not ledger.is_cancelled
+    verdict = Verdict(Answer.UNVERIFIABLE, "the rerun was cut off before its verdict").as_json()
+    if has_verdict:
+        verdict = check_version(read_json(ledger.run.verdict_file), ledger.run.verdict_file)
+    output.say(describe(verdict))
+    output.result(summary | verdict)
+    has_failed = not has_verdict or (summary["state"] != "succeeded" and not verdict["first_divergence"])
+    return max(exit_code(ledger), 1) if has_failed else exit_code_of(verdict)
+
+
+def _show_what_the_reducer_said(ledger: Ledger, output: Output) -> None:
+    run = ledger.run
+    if (claim := ledger.last_claim(REDUCER)) and (said := tail(run.attempt(REDUCER, claim.attempt).log(0))):
+        output.say(said)

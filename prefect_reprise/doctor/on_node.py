@@ -1,0 +1,50 @@
+"""What the probe job runs on a compute node: `python -m prefect_reprise.doctor.on_node FOLDER`."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from urllib.request import urlopen
+
+from rank_runtime.record.files import read_json, write_json
+
+_TIMEOUT_S = 10
+_WHAT_A_RANK_NEEDS = (
+    "import platform, sys, torch, rank_runtime.training.start_up;"
+    "assert sys.argv[1] == 'cpu' or torch.cuda.is_available(), 'torch finds no usable GPU';"
+    "print(f'Python {platform.python_version()}, torch {torch.__version__}, {torch.cuda.device_count()} GPU(s)')"
+)
+
+
+def main(folder: Path) -> None:
+    asked = read_json(folder / "asked.json")
+
+    def interpreter() -> str:
+        done = subprocess.run(
+            [*asked["python"], "-P", "-c", _WHAT_A_RANK_NEEDS, asked["device"]],
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode != 0:
+            raise OSError(done.stderr.strip().rpartition("\n")[2])
+        return done.stdout.strip().rpartition("\n")[2]
+
+    def prefect() -> str:
+        urlopen(f"{asked['api_url']}/health", timeout=_TIMEOUT_S).close()
+        return str(asked["api_url"])
+
+    def dask() -> str:
+        socket.create_connection((asked["host"], asked["port"]), _TIMEOUT_S).close()
+        return str(asked["host"])
+
+    answers = {}
+    for check in (interpreter, *((prefect, dask) if asked["api_url"] else ())):
+        try:
+            answers[check.__name__] = [True, check()]
+        except OSError as error:
+            answers[check.__name__] = [False, str(error)]
+    write_json(folder / "answers.json", answers)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

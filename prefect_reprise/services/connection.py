@@ -1,0 +1,69 @@
+"""Which Prefect server a command talks to: the user's if one is configured, else the private one."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+from prefect import get_client
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
+
+from prefect_reprise.services import profile
+from prefect_reprise.services.server import PrivateServer
+from rank_runtime.errors import RepriseError
+
+_RETRY_DELAYS_S = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Connection:
+    api_url: str
+    private: PrivateServer | None = None
+    notice: str | None = None
+
+
+@contextmanager
+def connected() -> Iterator[Connection]:
+    configured = get_current_settings().api.url
+    if configured and configured != profile.url_in_profile():
+        _check(configured)
+        yield Connection(configured)
+        return
+    server = PrivateServer()
+    verb = "Started a" if server.ensure_running() else "Using the"
+    if configured and configured != server.api_url:
+        profile.activate(server)
+    notice = f"{verb} private Prefect server at {server.ui_url} (its password is in {server.password_file})."
+    with temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password}):
+        yield Connection(server.api_url, server, notice)
+
+
+def _greet() -> None:
+    """A server that restarts, or a proxy in front of it, fails for a few seconds."""
+    for delay_s in (*_RETRY_DELAYS_S, None):
+        try:
+            with get_client(sync_client=True) as client:
+                client.hello()
+            return
+        except httpx.HTTPError as error:
+            is_final = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+            if is_final or delay_s is None:
+                raise
+            time.sleep(delay_s)
+
+
+def _check(url: str) -> None:
+    try:
+        _greet()
+    except httpx.HTTPError as error:
+        problem = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise RepriseError(
+            f"The Prefect server at {url} cannot be used: {problem}. Check PREFECT_API_URL and "
+            "PREFECT_API_AUTH_STRING, or unset them to use a private server."
+        ) from None

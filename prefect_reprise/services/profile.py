@@ -1,0 +1,57 @@
+"""The Prefect profile through which a plain `prefect` command finds the private server."""
+
+from pathlib import Path
+
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    Profile,
+    get_current_settings,
+    load_profiles,
+    save_profiles,
+)
+
+from prefect_reprise.services.server import PrivateServer
+from prefect_reprise.tasks.runs import reprise_home
+from rank_runtime.record.files import write_atomically
+
+NAME = "reprise"
+
+
+def _earlier_file() -> Path:
+    return reprise_home() / "services" / "earlier-profile"
+
+
+def url_in_profile() -> str | None:
+    profiles = load_profiles()
+    is_ours = NAME in profiles.names and _earlier_file().exists()
+    return profiles[NAME].settings.get(PREFECT_API_URL) if is_ours else None
+
+
+def activate(server: PrivateServer) -> None:
+    profiles = load_profiles()
+    if profiles.active_name != NAME or not _earlier_file().exists():
+        write_atomically(_earlier_file(), "" if profiles.active_name == NAME else profiles.active_name or "")
+    kept = profiles.active_profile.settings if profiles.active_profile else {}
+    ours = {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password}
+    if NAME in profiles.names:
+        profiles.remove_profile(NAME)
+    path = get_current_settings().profiles_path
+    profiles.add_profile(Profile(name=NAME, settings={**kept, **ours}, source=path))
+    profiles.set_active(NAME)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    path.chmod(0o600)
+    save_profiles(profiles)
+
+
+def deactivate() -> None:
+    if url_in_profile() is None:
+        return
+    profiles = load_profiles()
+    if profiles.active_name == NAME:
+        earlier = _earlier_file().read_text()
+        profiles.set_active(earlier if earlier in profiles.names else "ephemeral")
+    profiles.remove_profile(NAME)
+    save_profiles(profiles)
+    _earlier_file().unlink()

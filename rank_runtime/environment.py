@@ -1,0 +1,66 @@
+"""Facts about a process's surroundings that can change a result."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.metadata import PathDistribution
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.secrets import is_secret, redact
+
+_NUMERICS = re.compile(
+    r"(OMP|MKL|OPENBLAS|NUMEXPR)_NUM_THREADS|MKL_(CBWR|DYNAMIC|ENABLE_INSTRUCTIONS)|OPENBLAS_CORETYPE"
+    r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|CUBLAS_WORKSPACE_CONFIG"
+    r"|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|NCCL_(ALGO|PROTO)|PYTHONHASHSEED"
+)
+
+
+def numerics_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: value for name, value in sorted(env.items()) if _NUMERICS.fullmatch(name)}
+
+
+def job_variables() -> dict[str, str]:
+    named = (item for item in sorted(os.environ.items()) if item[0].startswith(("SLURM_", "SLURMD_", "NGC_")))
+    return {name: redact(value) for name, value in named if not is_secret(name, value)}
+
+
+def packages() -> dict[str, str]:
+    """By the names of the metadata folders: opening each one is slow on a shared file system."""
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        with suppress(OSError):
+            for entry in os.listdir(folder or "."):
+                if match := re.fullmatch(r"([^-]+)(?:-([^-]+).*)?\.(dist|egg)-info", entry):
+                    version = match[2] or PathDistribution(Path(folder, entry)).version
+                    found.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), str(version))
+    return dict(sorted(found.items()))
+
+
+def cpu_model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+_SECTIONS = {"hardware": "hardware", "versions": "version of", "variables": "variable", "packages": "package"}
+
+
+def differences(label: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield f"{label} {key}: {old.get(key, 'none')} -> {new.get(key, 'none')}".strip()
+
+
+def changes_between(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    plain = ({"world size": facts["world_size"], "threads": facts["threads"]} for facts in (old, new))
+    yield from differences("", *plain)
+    if "loaders" in old and "loaders" in new:
+        yield from differences("loader of", old["loaders"], new["loaders"])
+    for key, label in _SECTIONS.items():
+        yield from differences(label, old.get(key, {}), new.get(key, {}))

@@ -1,0 +1,47 @@
+"""A rank's live state: one small file that it overwrites in place at every step."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+_SIZE = 512
+_HEAD_SIZE = 112
+_HEAD_FIELDS = ("step", "step_began_at", "num_beats", "is_watched")
+
+
+@dataclass
+class Heartbeat:
+    pid: int = 0
+    num_beats: int = 0
+    is_watched: bool = False
+    """Whether silence means a stall: true in the loop and after `rt.heartbeat`."""
+    step: int | None = None
+    num_steps: int | None = None
+    num_collectives: int = 0
+    signal: int | None = None
+    first_step: int = 0
+    work_began_at: float | None = None
+    loop_began_at: float | None = None
+    step_began_at: float | None = None
+    checkpoint_s: float = 0
+    """How long the loop has stalled for checkpoints."""
+    num_looks: int = 0
+    num_looks_behind: int = 0
+    """How often another rank had entered a collective that this one had not."""
+
+    def encode(self) -> bytes:
+        rest = dict(vars(self))
+        head = json.dumps({name: rest.pop(name) for name in _HEAD_FIELDS})
+        return f"{head[:-1]:{_HEAD_SIZE}},{json.dumps(rest)[1:]}".encode().ljust(_SIZE)
+
+    def encode_head(self) -> bytes:
+        """The start of `encode`, with the fields that change at every step of the loop. It takes a tenth as long."""
+        text = b'{"step":%d,"step_began_at":%.6f,"num_beats":%d,"is_watched":true'
+        return (text % (self.step, self.step_began_at, self.num_beats)).ljust(_HEAD_SIZE)
+
+
+def read_heartbeat(path: Path) -> Heartbeat | None:
+    try:
+        return Heartbeat(**json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):  # Not written yet, or caught in the middle of a write.
+        return None

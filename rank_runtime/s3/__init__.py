@@ -1,0 +1,1 @@
+"""The copy of a run on S3."""

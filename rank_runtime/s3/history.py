@@ -1,0 +1,66 @@
+"""A job's history: one entry per run.
+
+On S3 each run writes an object of its own, and `job_history.yaml` is rebuilt from those. That needs no
+conditional write, which some stores accept and ignore.
+"""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import yaml
+
+from rank_runtime.record.entries import Note
+from rank_runtime.record.files import from_yaml, read_json, read_yaml, to_yaml
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.s3.store import NoSuchObject, Store, job_url
+
+HistoryEntry = dict[str, Any]
+_INDEX = "job_history.yaml"
+_ENTRIES = "history"
+_MAX_WARNINGS = 3
+
+
+def entry_of(ledger: Ledger) -> HistoryEntry:
+    run = ledger.run
+    return {
+        **read_yaml(run.launch_info_file),
+        "run_id": run.facts.run_id,
+        "job_path": run.facts.job_path,
+        "timestamp": datetime.fromtimestamp(run.facts.created, UTC).isoformat(timespec="microseconds"),
+        "reproduce_dir": run.facts.record or str(run.root),
+        "state": str(ledger.run_state()),
+        "parent": run.facts.parent,
+        "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
+        "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
+        "warnings": [note.text for note in ledger.all(Note) if note.is_warning][-_MAX_WARNINGS:],
+    }
+
+
+def add_entry(store: Store, entry: HistoryEntry) -> None:
+    url = job_url(entry["reproduce_dir"])
+    store.put_bytes(f"{url}/{_ENTRIES}/{entry['run_id']}.yaml", to_yaml(entry).encode())
+    # Whoever writes last looks again afterwards, so the index that stands has every entry.
+    listing = None
+    while listing != (listing := store.list(f"{url}/{_ENTRIES}")):
+        store.put_bytes(f"{url}/{_INDEX}", to_yaml(dict(enumerate(_entries(store, url, listing)))).encode())
+
+
+def read_history(store: Store, url: str) -> list[HistoryEntry]:
+    """Oldest first."""
+    return _entries(store, url, store.list(f"{url}/{_ENTRIES}"))
+
+
+def _entries(store: Store, url: str, listing: dict[str, str]) -> list[HistoryEntry]:
+    indexed: list[HistoryEntry] = []
+    with suppress(NoSuchObject, yaml.YAMLError, AttributeError):
+        indexed = [
+            each for each in from_yaml(store.get_bytes(f"{url}/{_INDEX}")).values() if isinstance(each, dict)
+        ]
+    known = {each["etag"]: each for each in indexed if "etag" in each}
+    ours = [
+        known.get(etag) or {**from_yaml(store.get_bytes(f"{url}/{_ENTRIES}/{name}")), "etag": etag}
+        for name, etag in listing.items()
+    ]
+    from_other_tools = [each for each in indexed if "etag" not in each]
+    return [*from_other_tools, *sorted(ours, key=lambda each: (each["timestamp"], each["run_id"]))]

@@ -1,0 +1,171 @@
+"""The copy of a run folder on S3. A receipt in the folder stands for each file that has arrived."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.record import contents
+from rank_runtime.record.files import digest_of, only_grows, read_json, with_version, write_json
+from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
+from rank_runtime.s3.open_files import unsettled
+from rank_runtime.s3.store import Store
+
+MANIFEST = "manifest.json"
+MAX_ELEMENTS_THAT_SEND_RESULTS = 500
+_NUM_THREADS = 8
+
+
+class Proof(Enum):
+    """What it takes to believe that a file which was sent once is on S3."""
+
+    RECEIPT = auto()
+    STORED_DIGEST = auto()
+    CONTENT = auto()
+
+
+def _receipt_path(run: RunFolder, path: Path) -> Path:
+    return run.receipts / f"{digest_of(bytes(path.relative_to(run.root)))}.json"
+
+
+def _version(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+def synced_digest(run: RunFolder, path: Path) -> str | None:
+    """None unless the file went to the store just as it is now."""
+    with suppress(FileNotFoundError):
+        receipt = read_json(_receipt_path(run, path))
+        if receipt["version"] == _version(path):
+            return str(receipt["digest"])
+    return None
+
+
+def unsynced(run: RunFolder) -> list[str]:
+    names = [
+        contents.name_in_record(run, path) for path in contents.all_files(run) if not synced_digest(run, path)
+    ]
+    return names or ([] if (run.receipts / MANIFEST).exists() else [MANIFEST])
+
+
+class Mirror:
+    def __init__(self, run: RunFolder, store: Store, proof: Proof = Proof.RECEIPT) -> None:
+        assert run.facts.record is not None
+        self.repaired: list[str] = []
+        """Objects that had arrived once, and were found missing or damaged."""
+        self._proof = proof
+        self._run = run
+        self._store = store
+        self._url = run.facts.record
+
+    def send(self, paths: Iterable[Path]) -> dict[str, str]:
+        """Upload those that have changed, and return the digests of all. The first failure ends it."""
+        digests: dict[str, str] = {}
+        files: list[Path] = []
+        markers: list[Path] = []
+        for path in paths:
+            (markers if self._vouches_for_others(path) else files).append(path)
+        pool = ThreadPoolExecutor(_NUM_THREADS)
+        try:
+            for batch in (files, markers):
+                sent = pool.map(self._send_one, batch)
+                digests |= {
+                    self._name(path): digest for path, digest in zip(batch, sent, strict=True) if digest
+                }
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return digests
+
+    def send_settled(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
+        """While the code runs. Half a file would replace the whole one that the store has."""
+        changed = (path for path in paths if not synced_digest(self._run, path))
+        left_out = unsettled(self._run, changed, quiet_s)
+        return self.send(path for path in paths if path not in left_out)
+
+    def send_element(self, element: int, quiet_s: float) -> None:
+        self.reopen()
+        self._retire_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
+
+    def _files_of(self, element: int) -> list[Path]:
+        run = self._run
+        # The launch files cost nothing once they have arrived, and without them no record can be resumed.
+        results = contents.results(run) if self._sends_results(element) else []
+        return [*contents.launch_files(run), *contents.element_files(run, element), *results]
+
+    def _sends_results(self, element: int) -> bool:
+        """They are shared, so in a large array each element would go through those of all the others."""
+        return element == REDUCER or len(self._run.elements) <= MAX_ELEMENTS_THAT_SEND_RESULTS
+
+    def mark_finished(self, element: int) -> None:
+        """Only for the supervisor that has recorded the element's success. A rank cannot know of it."""
+        if not self._sends_results(element):
+            return
+        digests = self.send(self._files_of(element))
+        own = {
+            name: digest
+            for name, digest in digests.items()
+            if not name.startswith(("results/", "dump/", "logs/"))
+        }
+        self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
+
+    def complete(self, summary: dict[str, Any]) -> None:
+        """Send all that is not known to be there, and write the manifest last."""
+        self.reopen()
+        digests = self.send(contents.all_files(self._run))
+        self._put_json(MANIFEST, {**summary, "digests": digests})
+        write_json(self._run.receipts / MANIFEST, summary)
+        for element in self._run.elements_and_reducer:
+            self._retire_checkpoints(element, digests)
+
+    def reopen(self) -> None:
+        """Before a resumed run changes files that the manifest vouches for."""
+        if (receipt := self._run.receipts / MANIFEST).exists():
+            self._store.delete(f"{self._url}/{MANIFEST}")
+            receipt.unlink(missing_ok=True)
+
+    def _name(self, path: Path) -> str:
+        return contents.name_in_record(self._run, path)
+
+    def _put_json(self, name: str, data: dict[str, Any]) -> None:
+        self._store.put_bytes(f"{self._url}/{name}", json.dumps(with_version(data), indent=1).encode())
+
+    def _vouches_for_others(self, path: Path) -> bool:
+        is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
+        return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
+
+    def _is_there(self, url: str, digest: str) -> bool:
+        if self._proof is Proof.CONTENT:
+            return self._store.holds(url, digest)
+        return self._proof is Proof.RECEIPT or self._store.digest(url) == digest
+
+    def _send_one(self, path: Path) -> str | None:
+        url = f"{self._url}/{self._name(path)}"
+        if digest := synced_digest(self._run, path):
+            if self._is_there(url, digest):
+                return digest
+            self.repaired.append(self._name(path))
+        try:
+            version = _version(path)
+            digest = self._store.put_file(url, path)
+            if _version(path) != version and not only_grows(path):  # It may be half of each version.
+                self._store.delete(url)
+                return None
+        except FileNotFoundError:  # A checkpoint that was retired meanwhile.
+            return None
+        write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})
+        return digest
+
+    def _retire_checkpoints(self, element: int, sent: dict[str, str]) -> None:
+        checkpoints = self._run.checkpoints(element)
+        steps = checkpoints.steps()
+        if not steps or self._name(checkpoints.at(steps[-1]) / checkpoints.MANIFEST) not in sent:
+            return  # Until a newer one has arrived, the old ones are all that the store has.
+        folder = self._name(checkpoints.root)
+        stored = (name for name in self._store.list(f"{self._url}/{folder}") if name.startswith("step-"))
+        stale = [name for name in stored if not (checkpoints.root / name).exists()]
+        for name in sorted(stale, key=lambda name: not name.endswith(checkpoints.MANIFEST)):
+            self._store.delete(f"{self._url}/{folder}/{name}")

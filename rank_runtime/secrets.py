@@ -1,0 +1,151 @@
+"""Telling secrets from other values, and the one function that takes them out of text: `redact`.
+
+All text that leaves a process passes through it at one place for each way out: `RepriseError` for our messages,
+`Ledger.add` and `add_note` for the run's state, `checked_metric` for rows, `StreamRedactor` for a rank's
+output, and a filter on Prefect's loggers. A config holds references in the place of secrets, and S3, W&B and
+Prefect's artifacts are filled from what these have stored.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+MIN_SECRET = 8
+"""Replacing "1" or "true" wherever it occurs would wreck the text and hide nothing."""
+
+_TELLING_WORD = r"(^|_)(TOKEN|KEY|APIKEY|PAT|JWT|AUTH|PASS|CREDENTIALS?)"
+_SECRET_NAME = re.compile(
+    rf"{_TELLING_WORD}(_?\d+)?$|SECRET|PASSWORD|PASSWD|PASSPHRASE|ACCESS_KEY|API_KEY|AUTH_STRING",
+    re.IGNORECASE,
+)
+_NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)
+# HF_TOKEN_READ is a secret, and TOKEN_TYPE is a setting.
+_MAY_NAME_A_SECRET = re.compile(rf"{_TELLING_WORD}_", re.IGNORECASE)
+_NAMES_A_SETTING = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|URL|HOST|TYPE|MODE|METHOD|FORMAT|NAME|USER|COLUMN|FIELD|PREFIX|SUFFIX|IDS?)$",
+    re.IGNORECASE,
+)
+# As Hugging Face, GitHub, GitLab, OpenAI, Anthropic, Slack, Prefect, W&B and AWS issue them.
+_ISSUED_TOKEN = re.compile(
+    r"(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|pn[ub]_|wandb_v1_)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}"
+)
+# After the colon comes a password, which may hold anything, unless it is a port.
+_URL_LOGIN = re.compile(
+    r"(?:(?<=://)[^/\s:@\[]*:(?!\d+/)[^\s@'\"]+@|(?:(?<=http://)|(?<=https://))[^/\s@]+@)(?:[^/\s@]*@)*"
+)
+_URL_PARAMETER = re.compile(
+    r"(?<=[?&])((?P<sure>[\w-]*(?:signature|credential|password|secret|api_?key|(?:access|auth|private|security).token)"
+    r"|token)|[\w-]*token|key|sig)=(?P<value>[^&\s'\"$<]{8,})",
+    re.IGNORECASE,
+)
+_SECRET_FILE = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
+_LAST_WORD = re.compile(r"\S*")
+_MAX_URL = 4096
+
+
+def names_a_secret(name: str) -> bool:
+    """Whether a variable of this name is a secret whatever its value."""
+    return bool(_SECRET_NAME.search(name)) and not _NAMES_A_PLACE.search(name)
+
+
+def looks_random(value: str) -> bool:
+    """True of keys that a service has made, and false of words such as `validation_split_2024`."""
+    return any(
+        (not run.isalpha() and not run.isdigit()) or len(re.findall("[a-z][A-Z]", run)) > 3
+        for run in re.findall(r"[A-Za-z0-9]{12,}", value)
+    )
+
+
+def is_issued_token(value: str) -> bool:
+    return bool(_ISSUED_TOKEN.fullmatch(value)) and looks_random(value)
+
+
+def is_secret(name: str, value: str) -> bool:
+    may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
+    is_one_word = len(value) >= MIN_SECRET and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
+    return (
+        names_a_secret(name)
+        or bool(may_be_one and is_one_word)
+        or is_issued_token(value)
+        or has_url_login(value)
+    )
+
+
+def is_secret_file(name: str) -> bool:
+    return bool(_SECRET_FILE.search(name))
+
+
+def has_url_login(text: str) -> bool:
+    return without_url_login(text) != text
+
+
+def without_url_login(text: str) -> str:
+    """Also without the value of a parameter that grants access, as in a presigned URL."""
+
+    def hidden(parameter: re.Match[str]) -> str:
+        is_hidden = parameter["sure"] or looks_random(parameter["value"])
+        return f"{parameter[1]}=<secret>" if is_hidden else parameter[0]
+
+    # The searches for a character are far quicker than the patterns, and a rank waits for its output.
+    if "@" in text:
+        text = _URL_LOGIN.sub("", text)
+    return _URL_PARAMETER.sub(hidden, text) if "?" in text or "&" in text else text
+
+
+def secret_values(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The secrets of `env` by name, longest first, so that none is half replaced by a shorter one."""
+    return dict(_secrets_among(tuple(env.items())))
+
+
+@lru_cache(maxsize=4)
+def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
+    found = [
+        (name, value)
+        for name, value in variables
+        if len(value) >= MIN_SECRET and is_secret(name, value) and not os.path.exists(value)
+    ]
+    return sorted(found, key=lambda item: -len(item[1]))
+
+
+def _without_values(text: str, secrets: Mapping[str, str]) -> str:
+    for name, value in secrets.items():
+        text = text.replace(value, f"<{name}>")
+    return text
+
+
+def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
+    """By default, the secrets are those of this process's environment."""
+    return without_url_login(_without_values(text, secret_values() if secrets is None else secrets))
+
+
+def redact_all(tree: Any) -> Any:
+    """A copy of nested dicts and lists, with each text redacted."""
+    if isinstance(tree, dict):
+        return {key: redact_all(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(redact_all, tree))
+    return redact(tree) if isinstance(tree, str) else tree
+
+
+class StreamRedactor:
+    """Redacts output that arrives in pieces, which may cut a secret or a URL in two."""
+
+    def __init__(self, secrets: Mapping[str, str]) -> None:
+        self._secrets = secrets
+        self._held = ""
+
+    def feed(self, piece: bytes) -> bytes:
+        """What is safe to write now. An empty piece ends the stream."""
+        text = _without_values(self._held + os.fsdecode(piece), self._secrets)
+        cut = self._start_of_unfinished(text) if piece else len(text)
+        self._held = text[cut:]
+        return os.fsencode(without_url_login(text[:cut]))
+
+    def _start_of_unfinished(self, text: str) -> int:
+        """The last word may go on in the next piece, and so may a secret that holds white space."""
+        starts = (value[:length] for value in self._secrets.values() for length in range(1, len(value)))
+        cut = len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
+        word = _LAST_WORD.match(text[max(0, cut - _MAX_URL) : cut][::-1])
+        return cut - (word.end() if word else 0)

@@ -1,0 +1,162 @@
+"""Making slots of the processes that torchrun, srun or mpirun has started.
+
+Rank 0 listens, and leaves its address and a token in a file that only its owner can read. Every process, rank 0
+too, connects and is told either to start a slot on that connection or to exit.
+"""
+
+import hmac
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rank_runtime import signals
+from rank_runtime.config.schema import Scheduler
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.files import read_json, write_json
+from rank_runtime.slurm.network import LOOPBACK, address_facing
+from rank_runtime.supervisor.backends import Backend, address_facing_job
+from rank_runtime.supervisor.slots import Channel, slot_command
+from rank_runtime.supervisor.world import World
+
+_JOIN_TIMEOUT_S = 300
+_PARTING_TIMEOUT_S = 10
+# Prefect's settings hold its keys. Told the second, the code's own init_process_group would wait for torchrun's store.
+_NOT_FOR_RANKS = ("PREFECT_", "TORCHELASTIC_USE_AGENT_STORE")
+
+
+def _send(connection: socket.socket, **message: Any) -> None:
+    connection.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _receive(connection: socket.socket) -> Any:
+    """Unbuffered, since what follows the line is the slot's to read."""
+    with connection.makefile("rb", buffering=0) as file:
+        return json.loads(file.readline(1 << 20))
+
+
+def _address_for(world: World) -> str:
+    if world.local_size == world.size:
+        return LOOPBACK
+    if nodes := os.environ.get("SLURM_JOB_NODELIST"):
+        return address_facing_job(nodes)
+    facing = address_facing(filter(None, [os.environ.get("MASTER_ADDR")]))
+    return socket.getfqdn() if facing == LOOPBACK else facing
+
+
+class ExternalRanks(Backend):
+    """Rank 0's side."""
+
+    def __init__(self, world: World, contact: Path) -> None:
+        self._world, self._contact = world, contact
+        self._address, self._token = _address_for(world), secrets.token_hex(16)
+        # On many hosts their own name stands for loopback.
+        self._listener = socket.create_server(
+            (LOOPBACK if world.local_size == world.size else "", 0), backlog=4096
+        )
+        self._waiting: dict[int, socket.socket] = {}
+        self._changed = threading.Condition()
+        threading.Thread(target=self._keep_accepting, name="gathering", daemon=True).start()
+        port = self._listener.getsockname()[1]
+        write_json(contact, {"address": self._address, "port": port, "token": self._token}, mode=0o600)
+
+    def _keep_accepting(self) -> None:
+        while True:
+            threading.Thread(target=self._admit, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            connection.settimeout(_PARTING_TIMEOUT_S)
+            hello = _receive(connection)
+            if hmac.compare_digest(hello["token"], self._token):
+                connection.settimeout(None)
+                _send(connection, is_admitted=True)
+                with self._changed:
+                    self._waiting[hello["rank"]] = connection
+                    self._changed.notify_all()
+                return
+        connection.close()
+
+    def _missing_after(self, timeout_s: float, num_ranks: int) -> list[int]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting.keys() >= set(range(num_ranks)), timeout_s)
+            return sorted(set(range(num_ranks)) - self._waiting.keys())
+
+    def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
+        if missing := self._missing_after(_JOIN_TIMEOUT_S, shape.world_size):
+            raise RepriseError(
+                f"Rank {missing[0]} of {self._world.size} has not joined. Every rank must run the same command, "
+                f"and see {self._contact.parent}; REPRISE_HOME moves that."
+            )
+        return [
+            self._open_channel(self._waiting.pop(rank), shape, variables) for rank in range(shape.world_size)
+        ]
+
+    @staticmethod
+    def _open_channel(connection: socket.socket, shape: Scheduler, variables: dict[str, str]) -> Channel:
+        def finish() -> None:
+            with suppress(OSError), connection:
+                connection.shutdown(socket.SHUT_WR)
+
+        with suppress(OSError):
+            _send(connection, command=slot_command(shape), variables=variables)
+        return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
+
+    def first_node_address(self) -> str:
+        return self._address
+
+    def requeue(self, *, timeout_s: float) -> bool:
+        return True
+
+    def dismiss(self, exit_code: int) -> None:
+        self._missing_after(_PARTING_TIMEOUT_S, self._world.size)
+        for connection in list(self._waiting.values()):
+            with suppress(OSError), connection:
+                _send(connection, exit_code=exit_code)
+        self._contact.unlink(missing_ok=True)
+
+
+def _join(world: World, contact: Path, timeout_s: float) -> socket.socket:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        with suppress(OSError, ValueError):  # The file may be missing yet, or left by an earlier world.
+            place = read_json(contact)
+            connection = socket.create_connection((place["address"], place["port"]), _PARTING_TIMEOUT_S)
+            _send(connection, token=place["token"], rank=world.rank)
+            _receive(connection)
+            connection.settimeout(None)
+            return connection
+        if time.monotonic() > deadline:
+            raise RepriseError(
+                f"Rank {world.rank} cannot reach rank 0, whose address should be in {contact}."
+            )
+        time.sleep(0.1)
+
+
+def serve_as_slot(world: World, contact: Path) -> int:
+    """Every rank's side. Returns the exit code that rank 0 has chosen."""
+    if threading.current_thread() is threading.main_thread():
+        for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot hears of them.
+            signal.signal(number, lambda *_: None)
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_RANKS)}
+    timeout_s = _JOIN_TIMEOUT_S
+    while True:
+        with _join(world, contact, timeout_s) as connection:
+            try:
+                order = _receive(connection)
+            except (OSError, ValueError):
+                raise RepriseError(f"Rank {world.rank} has lost rank 0.") from None
+            if "exit_code" in order:
+                return int(order["exit_code"])
+            argv = [*order["command"], str(world.rank), str(world.local_rank)]
+            line = connection.fileno()
+            # MPI may need a descriptor that the launcher has opened.
+            subprocess.run(argv, stdin=line, stdout=line, env=env | order["variables"], close_fds=False)
+        timeout_s = _PARTING_TIMEOUT_S

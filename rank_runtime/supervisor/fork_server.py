@@ -1,0 +1,170 @@
+"""Warm ranks: a slot imports torch once, and forks a fresh rank for each attempt.
+
+The slot touches neither CUDA nor the user's code and starts no thread, so a fork of it is as good as new.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rank_runtime.config.schema import Scheduler
+
+REQUEST = "REPRISE_WARM_UP"
+FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
+"""For each slot that this one is to fork: the descriptors of its orders and its events."""
+PRELOADED = (
+    *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports", "leaving")),
+    *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
+)
+_READ_AFTER_START_UP = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PWD",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "REPRISE_SCRIPT_RESUMES",
+)
+_ORIGINALS = "REPRISE_VARIABLES_BEFORE_WARM_UP"
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_is_forked = False
+
+
+def _read_at_start_up(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name not in _READ_AFTER_START_UP}
+
+
+def request_for(order: dict[str, Any], more_modules: Iterable[str]) -> dict[str, str]:
+    """The variable that makes slots warm up for ranks like those of `order`."""
+    request = {
+        "env": _read_at_start_up(order["env"]),
+        "modules": [*PRELOADED, *more_modules],
+        "ranks_per_node": order["ranks_per_node"],
+    }
+    return {REQUEST: json.dumps(request)}
+
+
+def place_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str, str]:
+    return {
+        "RANK": str(rank),
+        "ROLE_RANK": str(rank),
+        "LOCAL_RANK": str(local_rank),
+        "GROUP_RANK": str(rank // ranks_per_node),
+    }
+
+
+@dataclass(frozen=True)
+class ForkServer:
+    env: dict[str, str]
+
+    def suits(self, order: dict[str, Any]) -> bool:
+        """Thread counts, hash seeds and the like cannot be changed in a running interpreter."""
+        return not order["prefix"] and _read_at_start_up(order["env"]) == self.env
+
+
+def restart_with_the_ranks_variables(rank: int, local_rank: int) -> None:
+    """They are for ranks only: `srun` and the supervisor must not run under the user's LD_PRELOAD, say."""
+    if REQUEST in os.environ and _ORIGINALS not in os.environ:
+        request = json.loads(os.environ[REQUEST])
+        originals = json.dumps({name: os.environ.get(name) for name in [*request["env"], _ASK_NVML]})
+        place = place_variables(rank, local_rank, request["ranks_per_node"])
+        # Without the first, torch.cuda.is_available() would start the driver.
+        env = {_ASK_NVML: "1", **os.environ, **request["env"], **place, _ORIGINALS: originals}
+        os.execve(sys.executable, sys.orig_argv, env)
+
+
+def _restore_variables() -> None:
+    """Each rank is given its own, and must not inherit those of the allocation's first element."""
+    for name, value in json.loads(os.environ.pop(_ORIGINALS)).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def warm_up() -> ForkServer | None:
+    if REQUEST not in os.environ:
+        return None
+    request = json.loads(os.environ.pop(REQUEST))
+    gc.disable()
+    try:
+        for module in request["modules"]:
+            importlib.import_module(module)
+    except Exception as error:
+        print(f"Ranks start cold, since preloading failed: {error!r}", file=sys.stderr)
+        return None
+    finally:
+        _restore_variables()
+        gc.freeze()  # A rank's collector then never walks, and so never copies, what was imported.
+        gc.enable()
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False  # What they clean up is the slot's, and no rank's.
+    if _has_started_cuda():
+        print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
+        return None
+    return ForkServer(request["env"])
+
+
+def may_fork_slots(variables: Mapping[str, str], shape: "Scheduler") -> bool:
+    """Not if code of the user's could run before the fork, where every slot would seem to be rank 0.
+
+    Nor in another environment, whose Reprise may be older than this one.
+    """
+    if REQUEST not in variables or shape.preload or shape.environment:
+        return False
+    env = {**os.environ, **json.loads(variables[REQUEST])["env"]}
+    return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # The first can hold a sitecustomize.py.
+
+
+def fork_slots() -> tuple[int, list[int]]:
+    """Returns 0 and the others' process ids in the slot that was started, and 1, 2... in those that it forks."""
+    pipes = json.loads(os.environ.pop(FORKED_SLOTS, "[]"))
+    number, forked = 0, []
+    for index, ends in enumerate(pipes, 1):
+        forked.append(os.fork())
+        if forked[-1] == 0:
+            number, forked = index, []
+            os.setsid()
+            for standard, descriptor in enumerate(ends):
+                os.dup2(descriptor, standard)
+            break
+    for ends in pipes:  # Or the supervisor would not see another slot's end.
+        for descriptor in ends:
+            os.close(descriptor)
+    return number, forked
+
+
+def _has_started_cuda() -> bool:
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}") in ("/dev/nvidia-uvm", "/dev/kfd"):
+                return True
+    return False
+
+
+class BecomeRank(BaseException):
+    """Unwinds a forked slot, so that the rank runs, and exits, as a main program does."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
+
+
+def is_warm() -> bool:
+    return _is_forked
+
+
+def run_rank(module: str, arguments: list[str]) -> None:
+    global _is_forked
+    _is_forked = True
+    relative = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if not os.path.isabs(entry)]
+    sys.path[:0] = [os.path.abspath(entry) for entry in relative if entry]
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

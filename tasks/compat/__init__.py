@@ -1,0 +1,1 @@
+"""Other launchers' command lines and keys, each translated into a plain config."""

@@ -1,0 +1,55 @@
+"""Making way for a launch in a dump folder that exists. Nothing is ever deleted."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from prefect_reprise.tasks.compat.stool import StoolRequest
+from prefect_reprise.tasks.jobs import job_statuses
+from prefect_reprise.tasks.runs import add_to_index, known_runs
+from prefect_reprise.tasks.status.summary import has_live_flow
+from rank_runtime.errors import BadInput
+from rank_runtime.record import dump
+from rank_runtime.record.files import files_under
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+
+
+def prepare_dump_folder(request: StoolRequest, confirm: Callable[[str], bool]) -> Path | None:
+    """Returns where the old folder was moved."""
+    folder, keys = request.folder, request.keys
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{folder} is a file. Choose another name or dump_dir.")
+    if not any(files_under(folder)):
+        return None
+    if not (keys.override or keys.dirs_exists_ok):
+        raise BadInput(
+            f"{folder} exists. Add dirs_exists_ok=true to go on in it, or override=true to move it aside."
+        )
+    refuse_if_in_use(folder)
+    if not keys.override:
+        return None
+    if not confirm(f"Move {folder} aside?"):
+        raise BadInput(f"override=true was not confirmed, so {folder} stays and nothing was started.")
+    refuse_if_in_use(folder)
+    real, runs = folder.resolve(), _runs_below(folder)
+    moved = dump.set_aside(folder)
+    for run in runs:
+        add_to_index(RunFolder(moved.resolve() / run.root.relative_to(real)))
+    return moved
+
+
+def _runs_below(folder: Path) -> list[RunFolder]:
+    """Those of other names too, such as evaluations that were launched into a subfolder."""
+    return [run for run in known_runs(folder / dump.RUNS) if run.root.is_relative_to(folder.resolve())]
+
+
+def refuse_if_in_use(folder: Path, *, except_by: RunFolder | None = None) -> None:
+    for run in _runs_below(folder):
+        if except_by and (run.root == except_by.root or run.root.parent != except_by.root.parent):
+            continue
+        ledger = Ledger(run)
+        jobs = job_statuses(run, ledger.unended_allocations()).values()
+        if any(not job.is_final for job in jobs) or (has_live_flow(run) and not ledger.run_state().is_final):
+            raise BadInput(
+                f"{folder} has a live job. Stop it with `reprise cancel {run.facts.run_id}`, or wait."
+            )

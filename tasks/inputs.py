@@ -1,0 +1,64 @@
+"""Data outside the snapshot: where it is linked in, and what is recorded of it."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prefect_reprise.tasks.config.site import absolute
+from rank_runtime.errors import BadInput
+from rank_runtime.record.files import digest_of, digest_of_file
+
+MAX_BYTES_TO_DIGEST = 1 << 30
+MAX_FILES_TO_LIST = 100_000
+
+
+def locate_inputs(names: list[str], project_dir: Path) -> dict[str, Path]:
+    places = {name: absolute(name, project_dir) for name in names}
+    for name, path in places.items():
+        if not path.exists():
+            raise BadInput(f"job.inputs names {name}, but {path} does not exist.")
+    return places
+
+
+def input_links(places: dict[str, Path], start_folder: str) -> dict[str, str]:
+    links = {}
+    for name, path in places.items():
+        if os.path.isabs(os.path.expanduser(name)):
+            continue
+        place = os.path.normpath(os.path.join(start_folder, name))
+        if place in (".", "..") or place.startswith("../.."):
+            raise BadInput(f"job.inputs: {name} holds the project, or lies too far above it. Use {path}.")
+        links[place] = str(path)
+    # A link below another would be made inside the user's own folder.
+    return {
+        place: path
+        for place, path in links.items()
+        if not any(str(up) in links for up in Path(place).parents)
+    }
+
+
+def describe_input(path: Path) -> dict[str, Any]:
+    """Size and digest, or size and time where reading it all would hold up the launch."""
+    files = list(itertools.islice(_files_of(path), MAX_FILES_TO_LIST + 1))
+    stats = [file.stat() for file in files]
+    facts = {"path": str(path), "num_files": len(files), "size": sum(stat.st_size for stat in stats)}
+    if len(files) > MAX_FILES_TO_LIST or sum(stat.st_size for stat in stats) > MAX_BYTES_TO_DIGEST:
+        return facts | {"modified": max(stat.st_mtime for stat in stats)}
+    listing = (bytes(file.relative_to(path)) + digest_of_file(file).encode() for file in files)
+    return facts | {"digest": digest_of(b"\0".join(listing))}
+
+
+def _files_of(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        files = (Path(folder, name) for name in sorted(names))
+        yield from (file for file in files if file.is_file() and os.access(file, os.R_OK))

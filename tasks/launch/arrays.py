@@ -1,0 +1,123 @@
+"""The `sbatch` launcher: native job arrays, and a reducer's job that depends on them, all queued at once."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from prefect_reprise.tasks.launch.dispatcher import QUEUE_IS_FULL, Dispatcher
+from prefect_reprise.tasks.launch.launchers import plain_launcher
+from rank_runtime.config.schema import Job
+from rank_runtime.errors import RepriseError
+from rank_runtime.record.binding import current_job
+from rank_runtime.record.entries import Allocation, Ended, Retired, Submitted
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.ledger import State
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import SlurmError
+
+
+def largest_array() -> int:
+    with suppress(SlurmError):
+        return max(1, commands.largest_array())
+    return commands.DEFAULT_LARGEST_ARRAY
+
+
+def in_arrays(elements: Sequence[int], size: int) -> Iterator[list[int]]:
+    return (list(elements[first : first + size]) for first in range(0, len(elements), size))
+
+
+def array_dependency(job: Job, earlier: Sequence[str]) -> str | None:
+    """Each array has a throttle of its own, so with `max_parallel` they take turns."""
+    return f"afterany:{earlier[-1]}" if earlier and job.scheduler.max_parallel else None
+
+
+def reducer_dependency(sound: Sequence[str], patched: Sequence[str] = ()) -> str:
+    """`patched` are arrays of which a member has failed and is run again elsewhere. They never end well."""
+    kinds = {"afterok": sound, "afterany": patched}
+    return ",".join(":".join([kind, *job_ids]) for kind, job_ids in kinds.items() if job_ids)
+
+
+class ArrayDispatcher(Dispatcher):
+    @cached_property
+    def _largest(self) -> int:
+        return largest_array()
+
+    def _live_arrays(self) -> dict[int, str] | None:
+        """Their job ids. None while one is not known yet."""
+        numbers = sorted({each.submission for each in self._mine(self.ledger.unended_allocations())})
+        known = {number: each.job_id for number in numbers if (each := self.ledger.get(Submitted, number))}
+        return known if len(known) == len(numbers) else None
+
+    def _top_up(self, states: Counter[State]) -> None:
+        ledger = self.ledger
+        working = self._mine(ledger.working_allocations())
+        if not self._may_submit():
+            return
+        if states[State.PENDING] + states[State.RUNNING] > len(working):
+            queued = {element for each in working for element in each.elements or ()}
+            waiting = [
+                each
+                for each in ledger.run.elements
+                if each not in queued and ledger.state(each) is State.PENDING
+            ]
+            if not all(map(self._submit_array, in_arrays(waiting, self._largest))):
+                return
+        if (
+            ledger.run.facts.has_reducer
+            and not states[State.FAILED]
+            and ledger.state(REDUCER) is State.PENDING
+        ):
+            self._submit_reducer()
+
+    def _submit_array(self, elements: list[int]) -> bool:
+        if (live := self._live_arrays()) is None:
+            return False
+        job = current_job(self.ledger)
+        dependency = array_dependency(job, list(live.values()))
+        return self._submit(job, for_reducer=False, elements=elements, dependency=dependency)
+
+    def _submit_reducer(self) -> None:
+        ledger = self.ledger
+        if not (live := self._live_arrays()) or ledger.allocation(ledger.next_allocation - 1).for_reducer:
+            return
+        ends = (ledger.get(Ended, each.number) for each in ledger.all(Allocation) if each.submission in live)
+        patched = {
+            ledger.allocation(end.allocation).submission for end in ends if end and end.state != "COMPLETED"
+        }
+        dependency = reducer_dependency(
+            [job_id for number, job_id in live.items() if number not in patched],
+            [job_id for number, job_id in live.items() if number in patched],
+        )
+        self._submit(current_job(ledger), for_reducer=True, dependency=dependency)
+
+    def _needless(self, queued: list[Allocation]) -> list[Allocation]:
+        """A reducer's job is, once an element has failed or has been queued after it."""
+        is_hopeless = bool(self.ledger.halt or self._tally()[State.FAILED])
+        reducers = (each for each in queued if each.for_reducer)
+        outdated = [each for each in reducers if is_hopeless or each.number < self.ledger.next_allocation - 1]
+        return [*super()._needless(queued), *outdated]
+
+    def _leaving(self) -> list[Allocation]:
+        ledger = self.ledger
+        return [
+            each
+            for each in ledger.unended_allocations()
+            if not each.for_reducer or ledger.get(Retired, each.number) or not ledger.array_has_succeeded
+        ]
+
+    def _after_rejection(self, allocation: Allocation, error: RepriseError) -> None:
+        super()._after_rejection(allocation, error)
+        if (
+            QUEUE_IS_FULL.search(str(error))
+            and len(allocation.elements or ()) > 1
+            and not self._live_arrays()
+        ):
+            # The site's limit may be smaller than one array.
+            self._largest, self._no_submits_before = len(allocation.elements or ()) // 2, 0
+
+
+def plain_dispatcher(run: RunFolder) -> Dispatcher:
+    """For the elements, without Dask."""
+    kind = ArrayDispatcher if run.facts.launcher == "sbatch" else Dispatcher
+    return kind(run, plain_launcher(run), for_reducer=False)

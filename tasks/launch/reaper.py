@@ -1,0 +1,101 @@
+"""Recording what became of allocations that could not record it themselves."""
+
+import time
+
+from prefect_reprise.tasks.jobs import job_statuses
+from rank_runtime.record.entries import (
+    Allocation,
+    Cause,
+    Ended,
+    Ending,
+    Failure,
+    Halt,
+    Outcome,
+    Retired,
+    Started,
+    Submitted,
+)
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.logs import tail
+from rank_runtime.slurm.commands import JobStatus
+from rank_runtime.supervisor.outcomes import close_claim
+from rank_runtime.supervisor.policy import cause_of
+
+_SUBMISSION_TIMEOUT_S = 90
+_MAX_FRUITLESS = 3
+
+
+def reap(ledger: Ledger) -> dict[int, JobStatus]:
+    """Returns the jobs that are left. Raises SlurmError where Slurm does not answer."""
+    ledger.refresh()
+    # Read before Slurm is asked, so that a job submitted in between is not taken for a lost one.
+    allocations = ledger.unended_allocations()
+    should_be_listed = {each.number for each in allocations if _should_be_listed(ledger, each)}
+    jobs = job_statuses(ledger.run, allocations)
+    ledger.refresh()
+    listed = {ledger.allocation(number).submission for number in jobs}
+    for allocation in allocations:
+        number = allocation.number
+        job = jobs.get(number)
+        if job and not ledger.job_id(number):
+            ledger.add(Submitted(allocation=allocation.submission, job_id=job.job_id.partition("_")[0]))
+        if job and not job.is_final:
+            if job.state == "PENDING":
+                _close_claims(ledger, number, job, before_restart=job.restart_count)
+        elif job or number in should_be_listed:
+            # Slurm keeps no record of a member that is cancelled while it waits.
+            was_cancelled = allocation.submission in listed and not ledger.get(Started, number, 0)
+            unlisted = JobStatus(ledger.job_id(number) or "?", "CANCELLED" if was_cancelled else "GONE")
+            _end(ledger, allocation, job or unlisted)
+    return {number: job for number, job in jobs.items() if not job.is_final}
+
+
+def _should_be_listed(ledger: Ledger, allocation: Allocation) -> bool:
+    is_old = time.time() - allocation.time > _SUBMISSION_TIMEOUT_S
+    return is_old or ledger.job_id(allocation.number) is not None
+
+
+def _name(ledger: Ledger, job: JobStatus) -> str:
+    return f"Slurm job {job.job_id}" if ledger.run.facts.has_jobs else "the supervisor"
+
+
+def _close_claims(ledger: Ledger, allocation: int, job: JobStatus, before_restart: float) -> None:
+    for claim in ledger.claims_of(allocation)[-1:]:
+        if claim.restart < before_restart and not ledger.get(Outcome, *claim.key):
+            failure = Failure(f"{_name(ledger, job)} went away ({job.state})")
+            close_claim(ledger, claim, Ending.LOST, cause_of(job, claim.restart), failure)
+
+
+def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
+    number = allocation.number
+    _close_claims(ledger, number, job, before_restart=float("inf"))
+    was_expected = bool(ledger.get(Retired, number)) or ledger.was_cancelled_since(allocation.generation)
+    # Slurm cancels a reducer's job whose dependency has failed.
+    was_expected |= bool(allocation.for_reducer and allocation.dependency) and not ledger.array_has_succeeded
+    was_fruitless = not was_expected and not ledger.claims_of(number)
+    if (
+        not was_expected
+        and not ledger.halt
+        and (reason := _reason_to_halt(ledger, number, job, was_fruitless))
+    ):
+        ledger.add(Halt(generation=ledger.generation, reason=reason))
+    ledger.add(
+        Ended(allocation=number, generation=ledger.generation, state=job.state, was_fruitless=was_fruitless)
+    )
+
+
+def _reason_to_halt(ledger: Ledger, number: int, job: JobStatus, was_fruitless: bool) -> str | None:
+    if cause_of(job, job.restart_count) is Cause.SCANCEL:
+        return f"{_name(ledger, job)} was CANCELLED from outside Reprise (scancel)."
+    never_started = not ledger.get(Started, number, job.restart_count)
+    ends = (ended for ended in ledger.all(Ended) if ended.generation == ledger.generation)
+    by_submission = {ledger.allocation(ended.allocation).submission: ended for ended in ends}
+    earlier = [ended for each, ended in by_submission.items() if each != ledger.allocation(number).submission]
+    keeps_failing = was_fruitless and all(ended.was_fruitless for ended in earlier[1 - _MAX_FRUITLESS :])
+    if (never_started and job.state == "FAILED") or (keeps_failing and len(earlier) + 1 >= _MAX_FRUITLESS):
+        log = ledger.run.log_of(ledger.allocation(number))
+        evidence = (
+            f"The end of {log}:\n{tail(log)}" if log.exists() else f"Can the nodes write to {log.parent}?"
+        )
+        return f"{_name(ledger, job)} ended {job.state} before it began any work. {evidence}"
+    return None

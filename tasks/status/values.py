@@ -1,0 +1,82 @@
+"""What tells an element from the others, and what it has logged."""
+
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.logs import tail
+from rank_runtime.record.rows import position, read_rows, without_superseded
+
+Curve = list[tuple[float, float]]
+_MAX_LABEL = 80
+_MAX_POINTS = 300
+
+
+@lru_cache(maxsize=4)
+def varying_paths(run: RunFolder) -> list[tuple[Any, ...]]:
+    return run.configs.varying_paths()
+
+
+def label_of(run: RunFolder, element: int) -> str:
+    """As in `lr=0.1, width=64`. Empty where the elements are alike."""
+    paths = [path for path in varying_paths(run) if path != ("runner", "config", "task_id")]
+    paths = [path for path in paths if path != ("job", "tags")] or paths
+    if element == REDUCER or not paths:
+        return ""
+    config, uses = run.configs.of(element), Counter(path[-1] for path in paths)
+    names = (str(path[-1]) if uses[path[-1]] == 1 else ".".join(map(str, path)) for path in paths)
+    label = ", ".join(f"{name}={value_at(config, path)}" for name, path in zip(names, paths, strict=True))
+    return shortened(label, _MAX_LABEL)
+
+
+def shortened(text: str, length: int) -> str:
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def value_at(node: Any, path: tuple[Any, ...]) -> str:
+    for key in path:
+        if not isinstance(node, dict) or key not in node:
+            return "-"
+        node = node[key]
+    return str(node)
+
+
+def latest_metrics(run: RunFolder, element: int) -> dict[str, Any]:
+    """Rank 0's, of the names that it has logged lately."""
+    values: dict[str, Any] = {}
+    for line in tail(run.metrics(element, 0), 200).splitlines():
+        with suppress(ValueError, TypeError, KeyError):  # The first and the last may be cut off.
+            values |= json.loads(line)["values"]
+    return values
+
+
+def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
+    names = sorted(values, key=lambda name: "loss" not in name.lower())[:most]
+    words = (
+        f"{name} {values[name]:.4g}" if isinstance(values[name], float) else f"{name} {values[name]}"
+        for name in names
+    )
+    return ", ".join(shortened(word, 40) for word in words)
+
+
+def main_metric(run: RunFolder) -> str | None:
+    logged = next(filter(None, (latest_metrics(run, element) for element in run.elements[:20])), {})
+    numbers = [name for name, value in logged.items() if type(value) in (int, float)]
+    return min(numbers, key=lambda name: (name != "loss", "loss" not in name.lower()), default=None)
+
+
+def curve_of(run: RunFolder, element: int, name: str, rank: int = 0) -> Curve:
+    rows = without_superseded(read_rows(run.metrics(element, rank)))
+    points = [
+        (step, value)
+        for row in rows
+        if (step := position(row)) is not None
+        and type(value := row["values"].get(name)) in (int, float)
+        and math.isfinite(value)
+    ]
+    return [*points[: -1 : len(points) // _MAX_POINTS + 1], *points[-1:]]

@@ -1,0 +1,70 @@
+"""What in the history of two runs may explain their first difference."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.verify.verdict import Divergence
+from rank_runtime.record.files import read_yaml
+from rank_runtime.record.folder import REDUCER, element_label
+
+_STEPS_OF_LOOKAHEAD = 2
+"""A batch that was drawn ahead shows a step or two after the resume."""
+_MAX_NAMED = 3
+
+
+def likely_cause(first: Record, second: Record, found: Divergence, changes: list[str]) -> str | None:
+    causes = [
+        cause
+        for record, side in ((first, "first"), (second, "second"))
+        for cause in _of_restarts(record, side, found)
+    ]
+    if packages := [change for change in changes if change.startswith(("package ", "version of "))]:
+        causes.append(f"The software has changed: {', '.join(packages[:_MAX_NAMED])}.")
+    return " ".join(causes[:_MAX_NAMED]) or None
+
+
+def rows_of(record: Record) -> dict[int, dict[str, Any]]:
+    rows = filter(None, [*record.summary["elements"], record.summary["reducer"]])
+    return {REDUCER if row["index"] is None else row["index"]: row for row in rows}
+
+
+def _of_restarts(record: Record, side: str, found: Divergence) -> Iterator[str]:
+    for element, row in rows_of(record).items():
+        if found.element not in (None, element):
+            continue
+        # The summary of a format 1 record on S3 has only the number of attempts.
+        restarts = row.get("restarts", [{"attempt": n, "step": None} for n in range(1, row["attempts"])])
+        for restart in restarts:
+            if text := _describe(restart["attempt"], restart["step"], found):
+                changed = _changed_in(record, element, restart["attempt"])
+                also = f" That attempt also had another {', '.join(changed[:_MAX_NAMED])}." if changed else ""
+                yield f"{text} (In {element_label(element)} of the {side} run.){also}"
+                break
+
+
+def _describe(attempt: int, step: int | None, found: Divergence) -> str | None:
+    if found.kind == "file" or found.step is None:
+        where = "" if step is None else f" from step {step}"
+        return (
+            f"The run was restarted: attempt {attempt} went on{where}. What the code appends to a file is then "
+            "there twice, and what it keeps outside rt.track and rt.state is lost."
+        )
+    if step is None:
+        return f"The run was restarted (attempt {attempt}), and its code may not resume exactly."
+    if step and step == found.step:
+        return (
+            f"The first difference is at the step where attempt {attempt} resumed: some state is not tracked."
+        )
+    was_first_look = found.last_equal_step is None or found.last_equal_step < step
+    if 0 < step < found.step and (was_first_look or found.step <= step + _STEPS_OF_LOOKAHEAD):
+        return (
+            f"The first difference shows at the first look after attempt {attempt} resumed at step {step}: "
+            "some state may not be tracked."
+        )
+    return None
+
+
+def _changed_in(record: Record, element: int, attempt: int) -> list[str]:
+    path = record.folder.cluster_env(element, 0)
+    return list(read_yaml(path).get("changed_in_attempt", {}).get(attempt, [])) if path.exists() else []

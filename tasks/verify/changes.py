@@ -1,0 +1,91 @@
+"""What differs between the circumstances of two runs, as far as their records know."""
+
+import filecmp
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+from prefect_reprise.tasks.config.suggestions import dotted
+from rank_runtime.environment import changes_between, differences
+from rank_runtime.record.binding import job_of
+from rank_runtime.record.files import digest_of, read_yaml
+from rank_runtime.record.folder import RunFolder
+
+_OF_NO_CONSEQUENCE = (
+    "job.run_dir",
+    "job.store.",
+    "job.tags",
+    "job.inputs",
+    "job.timestamp_id",
+    "job.telemetry.",
+    "job.wandb",
+    "job.verify.ignore",
+    "job.verify.shared_paths",
+)
+_MAX_OF_A_KIND = 30
+
+
+def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
+    kinds = (
+        _surroundings(before, after),
+        _config(before, after),
+        _code(before, after),
+        _inputs(before, after),
+    )
+    changes = []
+    for kind in kinds:
+        lines = list(dict.fromkeys(kind))
+        rest = len(lines) - _MAX_OF_A_KIND
+        changes += [*lines[:_MAX_OF_A_KIND], *([f"and {rest} more of that kind"] if rest > 0 else [])]
+    return changes
+
+
+def _surroundings(before: RunFolder, after: RunFolder) -> list[str]:
+    """As the ranks saw them: setup lines and containers give them other packages than the login node has."""
+    found: list[str] = []
+    for element in after.elements_and_reducer:
+        for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
+            if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():
+                found += changes_between(read_yaml(earlier), read_yaml(path))
+    return sorted(found, key=lambda change: change.startswith("package "))  # Those may be many.
+
+
+def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    def values(config: dict[str, Any]) -> dict[str, Any]:
+        config = config | {"job": job_of(config).model_dump()}  # With the keys that an older release lacks.
+        leaves = ((key, value) for key, value in dotted(config) if not isinstance(value, dict | list))
+        return {key: value for key, value in leaves if not key.startswith(_OF_NO_CONSEQUENCE)}
+
+    is_sweep = before.configs.changes or after.configs.changes
+    for element in sorted({*before.elements} & {*after.elements}) if is_sweep else [0]:
+        yield from differences("config", *(values(run.configs.of(element)) for run in (before, after)))
+
+
+def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    def digests(run: RunFolder) -> dict[str, str]:
+        with tarfile.open(run.code_archive) as archive:
+            files = ((member.name, archive.extractfile(member)) for member in archive if member.isfile())
+            return {name: digest_of(file.read()) for name, file in files if file}
+
+    if filecmp.cmp(before.code_archive, after.code_archive, shallow=False):
+        return
+    if before.facts.commit != after.facts.commit:
+        yield f"code commit: {before.facts.commit} -> {after.facts.commit}"
+    old, new = digests(before), digests(after)
+    for name in sorted(old | new):
+        if old.get(name) != new.get(name):
+            yield f"code {name}: {'added' if name not in old else 'removed' if name not in new else 'edited'}"
+
+
+def _inputs(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    old, new = (read_yaml(run.job_env_file)["inputs"] for run in (before, after))
+    for name in old | new:
+        was, now = old.get(name), new.get(name)
+        if not was or not now:
+            yield f"input {name}: {'removed' if was else 'added'}"
+        elif was["size"] != now["size"]:
+            yield f"input {name}: {was['size']} -> {now['size']} bytes"
+        elif was.get("digest") != now.get("digest"):
+            yield f"input {name}: other content of the same size"
+        elif was.get("modified") != now.get("modified"):
+            yield f"input {name}: modified since (it is too large to have a digest)"

@@ -1,0 +1,143 @@
+"""What a file holds, apart from how it was packed: honest reruns differ in timestamps and archive order."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from prefect_reprise.tasks.verify.pickles import read_pickle
+
+Parts = Iterator[tuple[str, Any]]
+_MAX_DEPTH = 5
+_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+}
+LEGACY_TORCH = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+
+
+def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:
+    """Arrays, plain values and bytes, by name. What cannot be taken apart is one part."""
+    if depth < _MAX_DEPTH:
+        for read in (_decompressed, _torch, _zip, _tar, _numpy, _safetensors, _json, _pickle):
+            with suppress(Exception):  # A reader that cannot make sense of it leaves it to the next.
+                if parts := _by_name(read(name, data, depth + 1)):
+                    return parts
+    return {name: data}
+
+
+def _by_name(parts: Parts) -> dict[str, Any]:
+    """Two parts may have one name, as under the keys 1 and "1", and neither must be lost."""
+    found: dict[str, Any] = {}
+    for name, part in parts:
+        found[f"{name}#{len(found)}" if name in found else name] = part
+    return found
+
+
+def _decompressed(name: str, data: bytes, depth: int) -> Parts:
+    for magic, decompress in _DECOMPRESSORS.items():
+        if data.startswith(magic):
+            yield from parts_of(name, decompress(data), depth).items()
+
+
+def _zip(name: str, data: bytes, depth: int) -> Parts:
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for member in sorted(archive.namelist()):
+                if not member.endswith(("/", "/.data/serialization_id")):
+                    yield from parts_of(f"{name}/{member}", archive.read(member), depth).items()
+
+
+def _tar(name: str, data: bytes, depth: int) -> Parts:
+    if data[257:262] == b"ustar":
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+            for member in archive:
+                if member.issym() or member.islnk():
+                    yield f"{name}/{member.name}", member.linkname
+                elif file := archive.extractfile(member):
+                    yield from parts_of(f"{name}/{member.name}", file.read(), depth).items()
+
+
+def _torch(name: str, data: bytes, _depth: int) -> Parts:
+    if data.startswith(LEGACY_TORCH) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
+        import torch
+
+        file = io.BytesIO(data)
+        content = torch.load(file, map_location="cpu", weights_only=True)
+        if data.startswith(LEGACY_TORCH):
+            yield from _what_follows(name, file)
+        for path, leaf in _leaves(name, content):
+            if torch.is_storage(leaf):  # As a tensor in a plain pickle holds its values.
+                leaf = torch.empty(0, dtype=getattr(leaf, "dtype", torch.uint8)).set_(leaf)
+            if isinstance(leaf, torch.Tensor):
+                dense = leaf.detach().to_dense()
+                # NumPy lacks the narrow types, and float32 holds each of their values exactly.
+                is_narrow = dense.is_floating_point() and dense.element_size() < 4
+                yield path, (dense.float() if is_narrow else dense).numpy()
+                yield f"{path}/dtype", str(dense.dtype)
+            else:
+                yield path, leaf
+
+
+def _numpy(name: str, data: bytes, _depth: int) -> Parts:
+    if data.startswith(b"\x93NUMPY"):
+        file = io.BytesIO(data)
+        yield name, np.load(file, allow_pickle=False)
+        yield from _what_follows(name, file)
+
+
+def _what_follows(name: str, file: io.BytesIO) -> Parts:
+    """Several objects can be saved to one open file."""
+    if rest := file.read():
+        yield f"{name}/(the rest)", rest
+
+
+def _safetensors(name: str, data: bytes, _depth: int) -> Parts:
+    if name.endswith(".safetensors"):
+        start = 8 + int.from_bytes(data[:8], "little")
+        for key, entry in json.loads(data[8:start]).items():
+            if key != "__metadata__":
+                begin, end = entry["data_offsets"]
+                values = np.frombuffer(
+                    data[start + begin : start + end], _SAFETENSORS_TYPES.get(entry["dtype"], "u1")
+                )
+                if entry["dtype"] == "BF16":
+                    values = (values.view("<u2").astype("<u4") << 16).view("<f4")
+                yield f"{name}/{key}", values
+                yield f"{name}/{key}/dtype", f"{entry['dtype']}{entry['shape']}"
+
+
+def _json(name: str, data: bytes, _depth: int) -> Parts:
+    if name.endswith(".json"):
+        yield from _leaves(name, json.loads(data))
+    elif name.endswith(".jsonl"):
+        yield from _leaves(name, [json.loads(line) for line in data.splitlines()])
+
+
+def _pickle(name: str, data: bytes, depth: int) -> Parts:
+    """Also a torch file's, where that holds objects. A pickle gives the length of each path that it holds."""
+    if re.match(rb"\x80[\x02-\x05]", data):
+        file = io.BytesIO(data)
+        for path, leaf in _leaves(name, read_pickle(file)):
+            is_tensor = isinstance(leaf, bytes) and leaf.startswith(LEGACY_TORCH)
+            yield from parts_of(path, leaf, depth).items() if is_tensor else [(path, leaf)]
+        yield from _what_follows(name, file)
+
+
+def _leaves(name: str, tree: Any) -> Parts:
+    if isinstance(tree, dict | list | tuple) and tree:
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _leaves(f"{name}/{key}", value)
+    else:
+        yield name, repr(sorted(map(repr, tree))) if isinstance(tree, set | frozenset) else tree
