@@ -1,47 +1,213 @@
-"""What a run leaves in the Prefect UI. The user's text stays text, and no failure here fails a flow."""
+"""What a run shows in the Prefect UI. The user's text stays text, and no failure here fails a flow."""
 
 import base64
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Self, cast
 from urllib.parse import quote
+from uuid import UUID
 
-from prefect import get_run_logger
-from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+import httpx
+from prefect import get_client, get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.events import emit_event
+from prefect.exceptions import PrefectException
+from prefect.runtime import flow_run
 
 from prefect_reprise.flows.plots import MAX_CURVES, line_plot
+from prefect_reprise.tasks.launch.progress import Progress
 from prefect_reprise.tasks.status.summary import summarize
 from prefect_reprise.tasks.status.timing import describe_time
-from prefect_reprise.tasks.status.values import curve_of, describe_metrics, label_of, main_metric
-from rank_runtime.record.folder import RunFolder, element_label
+from prefect_reprise.tasks.status.values import curve_of, describe_metrics, legend_of, main_metric
+from prefect_reprise.tasks.verify.verdict import describe
+from rank_runtime.record.files import read_yaml, to_yaml
+from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 
+SERVER_ERRORS = (httpx.HTTPError, PrefectException)
+_RESULTS_KEY = "reprise-elements"
 _MAX_ROWS = 500
 _MAX_WARNINGS = 20
+_MAX_CONFIG_LENGTH = 100_000
 
 
 @contextmanager
-def report_may_fail(what: str) -> Iterator[None]:
+def warn_on_error(what: str) -> Iterator[None]:
+    """Turn any error in the block into a warning in the flow's log."""
     try:
         yield
     except Exception as error:
         get_run_logger().warning("%s could not be stored in Prefect: %r", what, error)
 
 
-def as_block(text: str) -> str:
+@warn_on_error("The config")
+def show_config(run: RunFolder) -> None:
+    """Show the command, the commit and the resolved config."""
+    source = read_yaml(run.job_env_file)
+    commit = f"{source['commit_id']} on {source['git_branch']}" if source["commit_id"] else "none"
+    lines = [
+        f"Command: {read_yaml(run.launch_info_file)['cmd']}",
+        f"Commit: {commit}{', with uncommitted changes' if source['git_diff'] else ''}",
+        f"Folder: {run.root}",
+    ]
+    config = to_yaml(run.config)
+    if len(config) > _MAX_CONFIG_LENGTH:
+        config = f"{config[:_MAX_CONFIG_LENGTH]}\n# The rest is in {run.config_file}"
+    heading = "The first element's config" if run.configs.changes else "The config"
+    _add("reprise-config", f"{heading}, and the commit.", f"{_paragraphs(lines)}\n\n{_code_block(config)}")
+
+
+@warn_on_error("The run's results")
+def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
+    """Show the table of elements, their curves, and links to S3 and W&B."""
+    summary = summarize(Ledger(run))
+    lines = [
+        *([describe_cancel(run)] if summary["state"] == "cancelled" else []),
+        describe_time(summary["time"]),
+        f"Folder: {run.root}",
+        f"Record: {run.facts.record or 'local only'}",
+        *(f"Warning: {text}" for text in summary["warnings"][:_MAX_WARNINGS]),
+    ]
+    report = f"{_table(summary)}\n\n{_paragraphs(lines)}"
+    _add(_RESULTS_KEY, "The elements, and where the time went.", report, flow_run_id)
+    if name := main_metric(run):
+        elements = run.elements[:MAX_CURVES]
+        if curves := {
+            legend_of(run, each): curve for each in elements if (curve := curve_of(run, each, name))
+        }:
+            plot = _image(line_plot(name, curves))
+            _add("reprise-curves", "Rank 0's curve, for the first elements.", plot, flow_run_id)
+    if record := run.facts.record:  # A browser cannot open an s3:// address, so it is shown for copying.
+        text = _paragraphs([record, f"To repeat the run on any machine: reprise rerun {record}"])
+        _add("reprise-record", "The record on S3.", text, flow_run_id)
+    if url := summary["wandb"]:
+        _add("reprise-wandb", "The run in W&B.", f"[{_text(url)}]({quote(url, safe=':/')})", flow_run_id)
+
+
+def describe_cancel(run: RunFolder) -> str:
+    """What the user is told of a cancelled run."""
+    run_id = run.facts.run_id
+    return f"Run {run_id} was cancelled. Retry, or `reprise resume {run_id}`, goes on with it."
+
+
+def show_verdict(verdict: dict[str, Any], job_path: str) -> None:
+    """Log the verdict, show it, and emit the event on which automations trigger."""
+    get_run_logger().info("%s", describe(verdict))
+    emit_event(
+        event=f"reprise.verdict.{verdict['verdict']}",
+        resource={"prefect.resource.id": f"reprise.job.{job_path}", "prefect.resource.name": job_path},
+        payload=verdict,
+    )
+    runs = {"Original": verdict.get("original"), "Rerun": verdict.get("run_dir")}
+    lines = [*describe(verdict).splitlines(), *(f"{label}: {run}" for label, run in runs.items() if run)]
+    with warn_on_error("The verdict"):
+        report = f"# {verdict['verdict'].capitalize()}\n\n{_paragraphs(lines)}"
+        _add("reprise-verdict", f"The verdict: {verdict['verdict']}", report)
+
+
+@warn_on_error("The verdict's plot")
+def show_verdict_plot(verdict: dict[str, Any], original: RunFolder, rerun: RunFolder) -> None:
+    """Show both runs' curves, with the first difference marked."""
+    found = verdict["first_divergence"] or {}
+    element = {None: rerun.elements[0], "reducer": REDUCER}.get(found.get("element"), found.get("element"))
+    name = found["name"] if found.get("kind") == "metric" else main_metric(rerun)
+    if element is None or name is None:
+        return
+    rank = (found.get("kind") == "metric" and found["rank"]) or 0
+    curves = {
+        side: curve_of(run, element, name, rank) for side, run in (("original", original), ("rerun", rerun))
+    }
+    mark = None if found.get("step") is None else (found["step"], f"first difference: step {found['step']}")
+    if all(curves.values()):
+        _add("reprise-verdict-plot", "The original and the rerun.", _image(line_plot(name, curves, mark)))
+
+
+def has_results(flow_run_id: UUID) -> bool:
+    """Whether `show_results` has been called for this flow run."""
+    return any(each.key == _RESULTS_KEY for each in _artifacts_of(flow_run_id))
+
+
+@warn_on_error("The removal of the last try's artifacts")
+def delete_all(flow_run_id: UUID) -> None:
+    """Remove what an earlier try has shown, so that it does not stand beside the new."""
+    with get_client(sync_client=True) as client:
+        for each in _artifacts_of(flow_run_id):
+            if each.type == "progress" or (each.key or "").startswith("reprise-"):
+                client.delete_artifact(each.id)
+
+
+class ProgressBar:
+    """A progress bar on the current task, for as long as the `with` block lasts."""
+
+    def __init__(self, name: str, num_elements: int) -> None:
+        self._name = name
+        self._id: UUID | None = None
+        self._every_s = min(max(5, num_elements / 20), 120)  # All elements call the one server.
+        self._update_at = time.monotonic() + self._every_s
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._id:
+            with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
+                client.delete_artifact(self._id)
+
+    def update(self, progress: Progress) -> None:
+        """Does nothing until some seconds have passed since the last update."""
+        if time.monotonic() < self._update_at or not (progress.step and progress.num_steps):
+            return
+        percent = min(100.0, round(100 * progress.step / progress.num_steps, 1))
+        text = _text(f"{self._name}: step {progress.step} of {progress.num_steps}. {progress.usage}".strip())
+        with suppress(*SERVER_ERRORS):
+            if self._id:
+                update_progress_artifact(self._id, percent, text)
+            else:
+                self._id = cast(UUID, create_progress_artifact(percent, description=text))
+        self._update_at = time.monotonic() + self._every_s
+
+
+def _add(key: str, description: str, markdown: str, flow_run_id: UUID | None = None) -> None:
+    """Prefect's own helpers need a running flow, which a hook does not have."""
+    artifact = ArtifactCreate(
+        key=key,
+        type="markdown",
+        description=description,
+        data=markdown,
+        flow_run_id=flow_run_id or flow_run.id,
+    )
+    with get_client(sync_client=True) as client:
+        client.create_artifact(artifact)
+
+
+def _artifacts_of(flow_run_id: UUID) -> list[Any]:
+    with get_client(sync_client=True) as client:
+        wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}})
+        return client.read_artifacts(artifact_filter=wanted)
+
+
+def _text(value: object) -> str:
+    """Escapes with character references, which Markdown never takes for markup."""
+    return re.sub(r"[^\w ,=]|_", lambda match: f"&#{ord(match[0])};", "" if value is None else str(value))
+
+
+def _paragraphs(lines: list[str]) -> str:
+    """Unlike a code block, these wrap in a narrow window. An indented line becomes an item of a list."""
+    return "\n\n".join(f"{'- ' * line.startswith(' ')}{_text(line.strip())}" for line in lines)
+
+
+def _code_block(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"
 
 
-def as_cell(value: object) -> str:
-    """Markdown has no way to mean anything by a character reference."""
-    return re.sub(r"[^\w ,=]|_", lambda match: f"&#{ord(match[0])};", "" if value is None else str(value))
-
-
-def add_plot(key: str, description: str, svg: str) -> None:
-    url = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-    create_image_artifact(url, key=key, description=description)
+def _image(svg: str) -> str:
+    """An image artifact would do, but the UI prints its whole address below it."""
+    return f"![plot](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -50,42 +216,10 @@ def _table(summary: dict[str, Any]) -> str:
     lines = [["element", "values", "state", "attempts", "Slurm job", "final metrics"], ["---"] * 6]
     for row in filter(None, [*rows, summary["reducer"]]):
         index = "reducer" if row["index"] is None else row["index"]
-        cells = [
-            index,
-            row["label"],
-            row["state"],
-            row["attempts"],
-            row["job_id"],
-            describe_metrics(row["metrics"], 6),
-        ]
-        lines.append(list(map(as_cell, cells)))
+        metrics = describe_metrics(row["metrics"], 6)
+        lines.append(
+            list(map(_text, [index, row["label"], row["state"], row["attempts"], row["job_id"], metrics]))
+        )
     left_out = len(summary["elements"]) - len(rows)
     rest = f"\n\n`reprise status --json` has {left_out} more." if left_out else ""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + rest
-
-
-def _plot_curves(run: RunFolder) -> None:
-    if name := main_metric(run):
-        curves = {
-            f"{element_label(element)} {label_of(run, element)}": curve
-            for element in run.elements[:MAX_CURVES]
-            if (curve := curve_of(run, element, name))
-        }
-        if curves:
-            add_plot("reprise-curves", "Rank 0's curve, for the first elements.", line_plot(name, curves))
-
-
-@report_may_fail("The run's artifacts")
-def announce_run(run: RunFolder) -> None:
-    summary = summarize(Ledger(run))
-    places = f"Folder: {run.root}\nRecord: {run.facts.record or 'local only'}"
-    places += "".join(f"\nWarning: {text}" for text in summary["warnings"][:_MAX_WARNINGS])
-    report = f"{_table(summary)}\n\n{describe_time(summary['time'])}\n\n{as_block(places)}"
-    create_markdown_artifact(
-        report, key="reprise-elements", description="The elements, and where the time went."
-    )
-    _plot_curves(run)
-    links = {"record": run.facts.record, "wandb": summary["wandb"]}
-    for name, address in links.items():
-        if address:
-            create_link_artifact(quote(address, safe=":/"), as_cell(address), key=f"reprise-{name}")

@@ -1,4 +1,4 @@
-"""find the record → train again → compare → locate → report"""
+"""The `reproduce` flow: restore the record → train and reduce again → compare → locate → report → publish."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,13 +7,10 @@ from typing import Any
 from prefect import flow
 from prefect.states import Completed, Failed
 
-from prefect_reprise.flows.attachment import attached, cancel_its_run, folder_of_earlier_try, obeying_cancel
-from prefect_reprise.flows.elements import SNAPSHOT_STEP
-from prefect_reprise.flows.step import call_step, step
-from prefect_reprise.flows.steps import publish_record
-from prefect_reprise.flows.train import carry_out, final_state
-from prefect_reprise.flows.verdicts import announce_verdict, plot_verdict
-from prefect_reprise.tasks import control
+from prefect_reprise.flows import artifacts
+from prefect_reprise.flows.decorators import entry_point, step
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder, stopping_on_request
+from prefect_reprise.flows.train import final_state, publish, train_and_reduce
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.plan import draft_plan
@@ -25,14 +22,15 @@ from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.locate import locate as read_traces
 from prefect_reprise.tasks.verify.locate import no_module
-from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict, describe, exit_code_of
-from rank_runtime.errors import BadInput, RepriseError, Unverifiable
+from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
+from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 
 
-@flow(name="reproduce", on_cancellation=[cancel_its_run], persist_result=False)
+@flow(name="reproduce", **FLOW_OPTIONS)
+@entry_point
 def reproduce(
     run: str | None = None,
     config: str | None = None,
@@ -59,7 +57,6 @@ def reproduce(
         run_folder: A rerun that `reprise rerun` has prepared. Leave it empty otherwise.
         interrupt_at: Kill the rerun after this step, to show whether the code resumes exactly.
     """
-    earlier = folder_of_earlier_try()
     request = Request(config or "", overrides or [], project_dir)
     options = {
         "steps": steps,
@@ -69,65 +66,30 @@ def reproduce(
         "interrupt_at": interrupt_at,
     }
     try:
-        rerun = call_step(
-            SNAPSHOT_STEP,
-            restore_record,
-            run=run,
-            request=request,
-            options=options,
-            known=earlier or run_folder,
-        )
+        rerun = restore_record(run, request, options, existing_run=attached_folder() or run_folder)
     except Unverifiable as error:
-        verdict = Verdict(Answer.UNVERIFIABLE, str(error)).as_json()
-        announce_verdict(verdict, run or request.config)
-        return Failed(message=describe(verdict))
-    except RepriseError as error:
-        return Failed(message=str(error))
-    if earlier:
-        control.reattach(rerun)
+        result = Verdict(Answer.UNVERIFIABLE, str(error)).as_json()
+        artifacts.show_verdict(result, run or request.config)
+        return _state_of(result)
     with attached(rerun):
-        return _check(rerun)
+        rerun.verdict_file.unlink(missing_ok=True)
+        results = train_and_reduce(rerun)
+        if Ledger(rerun).is_cancelled:
+            publish(rerun, wait_for=results)
+            return final_state(Ledger(rerun))
+        verdict = compare_with_original(rerun, wait_for=results)
+        result = report(rerun, verdict, located=_locate(rerun, verdict))
+        publish(rerun, wait_for=[result])
+    return _state_of(result)
 
 
-def _check(rerun: RunFolder) -> Any:
-    assert rerun.facts.rerun is not None
-    rerun.verdict_file.unlink(missing_ok=True)
-    last = carry_out(rerun)
-    if Ledger(rerun).is_cancelled:
-        call_step("publish", publish_record, after=last, run=rerun)
-        return final_state(Ledger(rerun))
-    verdict = call_step("compare", compare_with_original, after=last, rerun=rerun)
-    if rerun.facts.rerun.locate and verdict.first_divergence:
-        verdict = replace(verdict, located=_locate(rerun, verdict.first_divergence))
-    result = call_step("report", report, after=["compare"], rerun=rerun, verdict=verdict.as_json())
-    call_step("publish", publish_record, after=["report"], run=rerun)
-    return (
-        Failed(message=describe(result))
-        if exit_code_of(result)
-        else Completed(message=describe(result), data=result)
-    )
-
-
-def _locate(rerun: RunFolder, divergence: Divergence) -> dict[str, Any]:
-    if divergence.step is None or divergence.element in (None, REDUCER):
-        return no_module("the first difference is not in a step of an element, so there is nothing to replay")
-    assert divergence.element is not None
-    text = f"Replaying element {divergence.element} twice, up to step {divergence.step}, with hooks."
-    add_note(rerun, "locate", text, is_warning=False)
-    replays = []
-    for number in (1, 2):
-        replays.append(create_replay(rerun, number, divergence.element, divergence.step))
-        with obeying_cancel(replays[-1], also_of=rerun):
-            carry_out(replays[-1])
-    return read_traces(*replays)
-
-
-@step
+@step("restore record")
 def restore_record(
-    run: str | None, request: Request, options: dict[str, Any], known: str | None
+    run: str | None, request: Request, options: dict[str, Any], existing_run: str | None
 ) -> RunFolder:
-    if known:
-        return find_run(known)
+    """Make the rerun's folder from the original's record, unless the rerun exists."""
+    if existing_run:
+        return find_run(existing_run)
     if bool(run) == bool(request.config):
         raise BadInput(
             "Give either `run`, the run to check, or `config`, whose latest successful run is checked."
@@ -142,8 +104,9 @@ def restore_record(
     return create_rerun(origin, **options)
 
 
-@step
+@step("compare")
 def compare_with_original(rerun: RunFolder) -> Verdict:
+    """Compare metrics, fingerprints and files."""
     assert rerun.facts.rerun is not None
     try:
         return compare(original_of(rerun), Record(rerun), rerun.facts.rerun.tolerance)
@@ -151,16 +114,53 @@ def compare_with_original(rerun: RunFolder) -> Verdict:
         return Verdict(Answer.UNVERIFIABLE, str(error))
 
 
-@step
-def report(rerun: RunFolder, verdict: dict[str, Any]) -> dict[str, Any]:
+def _locate(rerun: RunFolder, verdict: Verdict) -> dict[str, Any] | None:
+    """If asked to, replay the diverging element twice with hooks, to find the first module that differs."""
+    if not (rerun.facts.rerun and rerun.facts.rerun.locate and (divergence := verdict.first_divergence)):
+        return None
+    if divergence.step is None or divergence.element is None or divergence.element == REDUCER:
+        return no_module("the first difference is not in a step of an element, so there is nothing to replay")
+    text = f"Replaying element {divergence.element} twice, up to step {divergence.step}, with hooks."
+    add_note(rerun, "locate", text, is_warning=False)
+    replays, results = [], list[Any]()
+    for number in (1, 2):
+        replays.append(prepare_replay(rerun, verdict, number))
+        with stopping_on_request(replays[-1], parent=rerun):
+            results += train_and_reduce(replays[-1])
+    return compare_traces(*replays, wait_for=results)
+
+
+@step("prepare replay")
+def prepare_replay(rerun: RunFolder, verdict: Verdict, number: int) -> RunFolder:
+    """Make a run that plays the diverging element up to the first difference."""
+    divergence = verdict.first_divergence
+    assert divergence and divergence.element is not None and divergence.step is not None
+    return create_replay(rerun, number, divergence.element, divergence.step)
+
+
+@step("locate")
+def compare_traces(first: RunFolder, second: RunFolder) -> dict[str, Any]:
+    """Find the first module whose input or output differs between the two replays."""
+    return read_traces(first, second)
+
+
+@step("report")
+def report(rerun: RunFolder, verdict: Verdict, located: dict[str, Any] | None) -> dict[str, Any]:
+    """Store the verdict in the rerun's folder, and show it."""
     assert rerun.facts.rerun is not None
-    verdict = verdict | {
+    result = replace(verdict, located=located).as_json() | {
         "original": rerun.facts.rerun.original,
         "run_id": rerun.facts.run_id,
         "run_dir": str(rerun.root),
     }
-    write_json(rerun.verdict_file, with_version(verdict))
-    announce_verdict(verdict, rerun.facts.job_path)
+    write_json(rerun.verdict_file, with_version(result))
+    artifacts.show_verdict(result, rerun.facts.job_path)
     with suppress(BadInput):  # The verdict has said that the original is gone.
-        plot_verdict(verdict, original_of(rerun).folder, rerun)
-    return verdict
+        artifacts.show_verdict_plot(result, original_of(rerun).folder, rerun)
+    return result
+
+
+def _state_of(result: dict[str, Any]) -> Any:
+    if not exit_code_of(result):
+        return Completed(message=describe(result), data=result)
+    return Failed(name="Diverged" if result["verdict"] == Answer.DIVERGED else None, message=describe(result))

@@ -1,25 +1,36 @@
-"""resolve config → snapshot code → train element 0..N-1 → reduce → publish"""
+"""The `train` flow: resolve config → snapshot code → train element 0..N-1 → reduce → publish.
 
+The command line, deployments, subflows, `resume` and `rerun` all come through here. The flow queues jobs and
+watches them, but the training does not depend on it: each job's batch script starts a supervisor
+(`rank_runtime.supervisor`), which takes elements and records what becomes of them in the run folder.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.states import Cancelled, Completed, Failed
 
-from prefect_reprise.flows import steps
-from prefect_reprise.flows.attachment import attached, cancel_its_run, folder_of_earlier_try
-from prefect_reprise.flows.elements import SNAPSHOT_STEP, element_step
-from prefect_reprise.flows.step import call_step, run_step
-from prefect_reprise.tasks import control
+from prefect_reprise.flows import artifacts
+from prefect_reprise.flows.attempts import Attempt
+from prefect_reprise.flows.decorators import entry_point, step
+from prefect_reprise.flows.dispatch import dispatch
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder
+from prefect_reprise.tasks import publish as records
 from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.launch.open import open_launcher
+from prefect_reprise.tasks.plan import Plan, make_plan
+from prefect_reprise.tasks.runs import find_run
+from prefect_reprise.tasks.snapshot.create import create_run
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
-from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, State, read_note
 
 _MAX_WARNINGS = 3
 
 
-@flow(name="train", on_cancellation=[cancel_its_run], persist_result=False)
+@flow(name="train", **FLOW_OPTIONS)
+@entry_point
 def train(
     config: str,
     overrides: list[str] | None = None,
@@ -36,50 +47,84 @@ def train(
         config: The YAML file, relative to the project.
         overrides: Changes to it, such as job.seed=1.
         project_dir: The user's project. By default, the folder in which the flow starts.
-        config_files: Further files, laid over the config in this order.
+        config_files: Further files, merged over the config in this order.
         array: A sweep file, which sets the elements.
         subset: Only these elements, counted from 0.
         tags: Added to job.tags.
         run_folder: A run that `reprise run` or `reprise resume` has prepared. Leave it empty to start a new one.
     """
-    earlier = folder_of_earlier_try()
-    try:
-        request = Request(
-            config, overrides or [], project_dir, tags or [], config_files or [], array, subset or []
-        )
-        plan = call_step("resolve config", steps.resolve_config, request=request, known=earlier or run_folder)
-        run = call_step(SNAPSHOT_STEP, steps.snapshot_code, after=["resolve config"], plan=plan)
-    except RepriseError as error:
-        return Failed(message=str(error))
-    if earlier:
-        control.reattach(run)
+    add_tags(tags or [])
+    request = Request(
+        config, overrides or [], project_dir, tags or [], config_files or [], array, subset or []
+    )
+    plan = resolve_config(request, existing_run=attached_folder() or run_folder)
+    run = snapshot_code(plan)
     with attached(run):
-        call_step("publish", steps.publish_record, after=carry_out(run), run=run)
+        results = train_and_reduce(run)
+        publish(run, wait_for=results)
     return final_state(Ledger(run))
 
 
-def carry_out(run: RunFolder) -> list[str]:
-    """Returns the names of its last steps."""
-    opening = steps.open_record.submit(run) if run.facts.record else None
-    steps.train_array(run)
-    ledger = Ledger(run)
-    last = [element_step(run, element) for element in run.elements]
-    if ledger.array_has_succeeded and run.facts.has_reducer:
-        run_step("reduce", steps.reduce, after=last, run=run)
-        last = ["reduce"]
-    if opening:
-        opening.wait()
-    return last
+def train_and_reduce(run: RunFolder) -> Sequence[Any]:
+    """Train the array, then reduce it. Returns the tasks that the next step should wait for."""
+    uploads = [upload_snapshot.submit(run)] if run.facts.record else []
+    with open_launcher(run) as launcher:  # On Slurm, by default, a dask-jobqueue SLURMCluster.
+        results = dispatch(train_element, launcher)
+    if run.facts.has_reducer and Ledger(run).array_has_succeeded:
+        with open_launcher(run, for_reducer=True) as launcher:
+            results = dispatch(reduce, launcher, wait_for=results)
+    return [*uploads, *results]
+
+
+@step("resolve config")
+def resolve_config(request: Request, existing_run: str | None) -> Plan | RunFolder:
+    """Compose and check the config. A run that exists keeps the one that it was launched with."""
+    return find_run(existing_run) if existing_run else make_plan(request)
+
+
+@step("snapshot code")
+def snapshot_code(plan: Plan | RunFolder) -> RunFolder:
+    """Make the run folder, with a copy of the code, unless the run exists."""
+    run = create_run(plan) if isinstance(plan, Plan) else plan
+    get_run_logger().info("Run %s is in %s", run.facts.run_id, run.root)
+    return run
+
+
+@step("upload snapshot")
+def upload_snapshot(run: RunFolder) -> None:
+    """Send the config and the code to S3 while the jobs queue."""
+    records.begin_record(run)
+
+
+@step("train element", run_name=lambda parameters: parameters["attempt"].name)
+def train_element(run: RunFolder, attempt: Attempt) -> Any:
+    """One attempt of one element. It lasts as long as the ranks do, and ends in the attempt's outcome."""
+    return attempt.follow(run)
+
+
+@step("reduce", run_name=lambda parameters: parameters["attempt"].name)
+def reduce(run: RunFolder, attempt: Attempt) -> Any:
+    """One attempt of the reducer, which has a job of its own."""
+    return attempt.follow(run)
+
+
+@step("publish")
+def publish(run: RunFolder) -> None:
+    """Complete the record, and show the results. Failed and cancelled runs are published too."""
+    records.finish_record(run)
+    if problem := read_note(run, "store"):
+        get_run_logger().warning("%s", problem)
+    get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")
+    artifacts.show_results(run)
 
 
 def final_state(ledger: Ledger) -> Any:
+    """The flow run's last state, which repeats what the run folder says."""
     run_id = ledger.run.facts.run_id
     if ledger.run_state() is State.SUCCEEDED:
         summary = summarize(ledger)
         warnings = "".join(f" Warning: {text}" for text in summary["warnings"][-_MAX_WARNINGS:])
         return Completed(message=f"Run {run_id} succeeded.{warnings}", data=summary)
     if ledger.is_cancelled:
-        return Cancelled(
-            message=f"Run {run_id} was cancelled. Retry, or `reprise resume {run_id}`, goes on with it."
-        )
+        return Cancelled(message=artifacts.describe_cancel(ledger.run))
     return Failed(message=describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.")

@@ -1,44 +1,53 @@
-"""The process in which the command line runs a flow: `python -m prefect_reprise.background RUN_FOLDER`.
+"""The process in which the command line runs a flow. It reads the run folder's path from standard input.
 
-It is apart from the terminal, so that leaving the terminal costs the run nothing.
+It has a session of its own, so that closing the terminal costs the run nothing.
 """
 
-import re
+import gc
+import os
 import sys
 from pathlib import Path
 
-from prefect_reprise.flows.train import train
-from prefect_reprise.services.connection import connected
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 
 
-def main(run: RunFolder) -> None:
-    launch = read_yaml(run.launch_info_file)
-    name = re.sub("[{}]", "", f"{run.facts.job_path} {run.facts.run_id}")  # Prefect takes it for a template.
-    with connected() as connection:
-        if connection.notice:
-            add_note(run, "server", connection.notice, is_warning=False)
-        if run.facts.rerun:
-            from prefect_reprise.flows.reproduce import reproduce
+def main() -> None:
+    """Import Prefect, wait for the run, and call its flow."""
+    gc.disable()  # Otherwise a quarter of the import time goes to the collector.
+    from prefect_reprise.flows.reproduce import reproduce
+    from prefect_reprise.flows.train import train
+    from prefect_reprise.services.connection import connected
 
-            named = reproduce.with_options(flow_run_name=name)
-            named(run=run.facts.rerun.original, run_folder=str(run.root), return_state=True)
-            return
-        train.with_options(flow_run_name=name)(
-            config=launch["args_cfg_path"],
-            overrides=launch["args_override"],
-            project_dir=str(Path(run.facts.live_root, run.facts.start_folder)),
-            run_folder=str(run.root),
-            return_state=True,
-        )
+    gc.freeze()
+    gc.enable()
+    if not (path := os.fsdecode(sys.stdin.buffer.read())):
+        return
+    run = RunFolder(Path(path))
+    with run.flow_log.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    launch = read_yaml(run.launch_info_file)
+    try:
+        with connected() as connection:
+            if connection.notice:
+                add_note(run, "server", connection.notice, is_warning=False)
+            if run.facts.rerun:
+                reproduce(run=run.facts.rerun.original, run_folder=path, return_state=True)
+            else:
+                train(
+                    config=launch["args_cfg_path"],
+                    overrides=launch["args_override"],
+                    project_dir=str(Path(run.facts.live_root, run.facts.start_folder)),
+                    run_folder=path,
+                    return_state=True,
+                )
+    except RepriseError as error:
+        add_note(run, "flow", f"The flow could not start. {error}")
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    try:
-        main(RunFolder(Path(sys.argv[1])))
-    except RepriseError as error:
-        add_note(RunFolder(Path(sys.argv[1])), "flow", f"The flow could not start. {error}")
-        sys.exit(str(error))
+    main()

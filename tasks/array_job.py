@@ -1,8 +1,8 @@
-"""What a job of the `sbatch` launcher runs: a supervisor, and then what no flow may be left to do."""
+"""What a job of the `sbatch` launcher runs: a supervisor. The last job also publishes, in case no flow is alive."""
 
 import sys
 
-from prefect_reprise.tasks.publish import publish, warn_on_store_error
+from prefect_reprise.tasks.publish import finish_record
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.supervisor.backlog import Backlog
@@ -10,7 +10,7 @@ from rank_runtime.supervisor.main import supervise
 
 
 def main(run_folder: str, submission: str) -> int:
-    """The exit code is what the reducer's `afterok` goes by."""
+    """Returns 0 if the job's element has succeeded, which is what the reducer's `afterok` dependency goes by."""
     ledger, allocation = supervise(run_folder, submission)
     run = ledger.run
     (element,) = allocation.elements or [REDUCER]
@@ -21,8 +21,7 @@ def main(run_folder: str, submission: str) -> int:
         and Backlog(ledger, allocation, run.elements).may_be_over()
     )
     if is_last and Ledger(run).run_state().is_final:
-        with warn_on_store_error(run):
-            publish(run)
+        finish_record(run)
     return 0 if ledger.state(element) is State.SUCCEEDED else 1
 
 

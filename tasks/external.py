@@ -7,8 +7,7 @@ from contextlib import redirect_stdout
 
 from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets
 from prefect_reprise.tasks.launch.reaper import reap
-from prefect_reprise.tasks.outputs.outputs import record_outputs
-from prefect_reprise.tasks.publish import open_record, publish, warn_on_store_error
+from prefect_reprise.tasks.publish import begin_record, finish_record
 from rank_runtime.record.entries import Allocation, Ended, Submitted
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger, State
@@ -17,27 +16,23 @@ from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.supervisor import Supervisor
 
 
-def carry_out(run: RunFolder, backend: Backend) -> None:
+def run_without_flow(run: RunFolder, backend: Backend) -> None:
+    """Train, reduce and publish in this process. It is on a compute node, which may have no way to Prefect."""
     load_typed_secrets(run)
     ledger = Ledger(run)
     # A supervisor that died on another host takes a while to show it.
     while ledger.open_claims() and reap(ledger):
         time.sleep(1)
-    if run.facts.record:
-        with warn_on_store_error(run):
-            open_record(run)
-    for for_reducer in (False, True):
-        if ledger.tally(for_reducer=for_reducer)[State.PENDING] and (
-            ledger.array_has_succeeded or not for_reducer
-        ):
-            _supervise(ledger, backend, for_reducer)
-    record_outputs(run)
-    if run.facts.record:
-        with warn_on_store_error(run):
-            publish(run)
+    begin_record(run)
+    _supervise(ledger, backend, for_reducer=False)
+    if ledger.array_has_succeeded:
+        _supervise(ledger, backend, for_reducer=True)
+    finish_record(run)
 
 
-def _supervise(ledger: Ledger, backend: Backend, for_reducer: bool) -> None:
+def _supervise(ledger: Ledger, backend: Backend, *, for_reducer: bool) -> None:
+    if not ledger.tally(for_reducer=for_reducer)[State.PENDING]:
+        return
     while True:
         allocation = Allocation(
             number=ledger.next_allocation, generation=ledger.generation, for_reducer=for_reducer

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
-from rank_runtime.record import contents
+from rank_runtime.record import contents, space
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
@@ -21,13 +22,25 @@ def _store_of(ledger: Ledger) -> Store:
     return Store(current_job(ledger).store.credentials)
 
 
-def open_record(run: RunFolder) -> None:
-    ledger = Ledger(run)
-    store = _store_of(ledger)
-    mirror = Mirror(run, store)
-    mirror.reopen()
-    mirror.send(contents.launch_files(run))
-    history.add_entry(store, history.entry_of(ledger))
+def begin_record(run: RunFolder) -> None:
+    """Send the launch files and the history entry, if the run has a store. A failure leaves a warning."""
+    if run.facts.record:
+        with _warn_on_store_error(run):
+            ledger = Ledger(run)
+            store = _store_of(ledger)
+            mirror = Mirror(run, store)
+            mirror.reopen()
+            mirror.send(contents.launch_files(run))
+            history.add_entry(store, history.entry_of(ledger))
+
+
+def finish_record(run: RunFolder) -> None:
+    """Record what the run wrote outside its folder, and complete the S3 copy. A failure leaves a warning."""
+    space.spend_reserve(run)
+    record_outputs(run)
+    if run.facts.record:
+        with _warn_on_store_error(run):
+            publish(run)
 
 
 def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
@@ -45,7 +58,7 @@ def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
 
 
 @contextmanager
-def warn_on_store_error(run: RunFolder) -> Iterator[None]:
+def _warn_on_store_error(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except StoreError as error:

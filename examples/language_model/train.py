@@ -28,9 +28,8 @@ class Trainer:
     def run(self) -> None:
         ctx = rt.context()
         model = ByteTransformer(**self.model).to(ctx.device)
-        optimizer = torch.optim.AdamW(
-            model.parameters(), lr=self.learning_rates[ctx.element % len(self.learning_rates)]
-        )
+        lr = self.learning_rates[ctx.element % len(self.learning_rates)]
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
         ddp = rt.data_parallel(model)
         windows = load_text()[0].unfold(0, self.model["context"] + 1, 1)
         torch.manual_seed(ctx.rank_seed)
@@ -42,7 +41,7 @@ class Trainer:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            rt.log(loss=loss)
+            rt.log(loss=loss, lr=lr)
             if step % 25 == 0:
                 print(f"step {step}: {loss.item():.2f} bits per byte")
 

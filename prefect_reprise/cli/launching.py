@@ -167,7 +167,7 @@ def resume(
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
     """
-    from prefect_reprise.cli.watching import follow
+    from prefect_reprise.cli.watching import FlowProcess, follow
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
     from prefect_reprise.tasks.runs import find_run, look_up_run
@@ -181,7 +181,7 @@ def resume(
 
         folder = create_continuation(Origin(run, overrides, credentials))
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
-        return follow(folder, output, since=began, detach=detach)
+        return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
     folder = find_run(run)
     if folder.facts.launcher == "external":
         from prefect_reprise.cli.starting import resume_as_rank
@@ -194,4 +194,4 @@ def resume(
     has_flow_here = any(map(local_process, folder.flow_pid_files()))
     is_attended = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
     control.reattach(folder, overrides)
-    return follow(folder, output, since=began, detach=detach, starts_flow=not is_attended)
+    return follow(folder, output, since=began, detach=detach, flow=None if is_attended else FlowProcess())

@@ -13,9 +13,9 @@ def up(*, pool: str = "reprise", as_json: JsonFlag = False) -> int:
     pool
         The work pool, if not "reprise". On a shared server, each person needs their own.
     """
-    from prefect_reprise.services import deployments
+    from prefect_reprise.services import up_down
 
-    output, facts = Output(as_json), deployments.up(Path.cwd(), pool)
+    output, facts = Output(as_json), up_down.up(Path.cwd(), pool)
     if facts["ui_url"]:
         output.say(f"Prefect UI: {facts['ui_url']} (private; its password is in {facts['password_file']})")
         output.say("The `prefect` command now uses it, through the profile 'reprise'.")
@@ -24,6 +24,10 @@ def up(*, pool: str = "reprise", as_json: JsonFlag = False) -> int:
     output.say(f"A worker serves the pool '{facts['work_pool']}'.")
     for name in facts["deployments"]:
         output.say(f"Deployed: prefect deployment run {name}")
+    for notice in facts["notices"]:
+        output.say(notice)
+    for run_id in facts["reconnected"]:
+        output.say(f"Run {run_id} had lost its flow, and gets a new one.")
     if not Path("prefect.yaml").exists():
         output.say("There is no prefect.yaml here, so nothing new was deployed.")
     output.result(facts)
@@ -32,13 +36,18 @@ def up(*, pool: str = "reprise", as_json: JsonFlag = False) -> int:
 
 def down(*, as_json: JsonFlag = False) -> int:
     """Stop the worker and the server that Reprise started. Training goes on."""
-    from prefect_reprise.services import deployments
+    from prefect_reprise.services import up_down
 
-    output, stopped = Output(as_json), deployments.down()
+    output, (stopped, running) = Output(as_json), up_down.down()
     output.say(
         f"Stopped the Prefect {' and '.join(stopped)}."
         if stopped
         else "Nothing that Reprise started is running."
     )
-    output.result({"stopped": stopped})
+    if running:
+        output.say(
+            f"warning: {len(running)} run(s) go on training: {', '.join(running[:5])}. The UI stands still, and a job "
+            "that is not queued yet may wait, until `reprise up`. `reprise cancel` stops a run."
+        )
+    output.result({"stopped": stopped, "running": running})
     return 0

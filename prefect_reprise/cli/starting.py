@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from prefect_reprise.cli.output import Output
-from prefect_reprise.cli.watching import follow
+from prefect_reprise.cli.watching import FlowProcess, follow
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.compat.mpi_launcher import ExperimentRequest
 from prefect_reprise.tasks.config.request import Request
@@ -56,11 +56,12 @@ def start(
     if request.world:
         return _act_as_rank(request.world, create, output)
     _refuse_a_server_that_is_not_there()
-    return follow(create(), output, since=began, detach=detach)
+    with FlowProcess() as flow:
+        return follow(create(), output, since=began, detach=detach, flow=flow)
 
 
 def _refuse_a_server_that_is_not_there() -> None:
-    """The first jobs are queued before Prefect is loaded, so this is asked without it."""
+    """A plain connection, since importing Prefect takes seconds. It spares a run folder that no flow could serve."""
     url = urlsplit(os.environ.get("PREFECT_API_URL", ""))
     if url.hostname and not any(
         os.environ.get(name) for name in (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY")
@@ -101,8 +102,8 @@ def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output)
     threading.Thread(target=serve_as_slot, args=(world, contact), daemon=True).start()
     try:
         run = prepare()
-        external.carry_out(run, ranks)
-        exit_code = follow(run, output, since=began, detach=False, starts_flow=False)
+        external.run_without_flow(run, ranks)
+        exit_code = follow(run, output, since=began, detach=False, flow=None)
     except RepriseError as error:
         exit_code = output.refuse(error)  # Now, since launchers kill all ranks once one has failed.
     finally:

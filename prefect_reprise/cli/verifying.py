@@ -44,7 +44,7 @@ def rerun(
     detach
         Return once the rerun is queued.
     """
-    from prefect_reprise.cli.watching import follow
+    from prefect_reprise.cli.watching import FlowProcess, follow
     from prefect_reprise.tasks.reruns.origin import Origin
     from prefect_reprise.tasks.reruns.rerun import create_rerun
     from prefect_reprise.tasks.verify.verdict import Answer, Verdict
@@ -64,7 +64,7 @@ def rerun(
     except Unverifiable as error:
         return _tell(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
     output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
-    return follow(folder, output, since=began, detach=detach)
+    return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
 
 
 def compare(

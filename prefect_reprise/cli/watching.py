@@ -1,19 +1,20 @@
 """Starting a run's flow, and following the run from its folder."""
 
+import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from rich.live import Live
 
 from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.launch.arrays import plain_dispatcher
 from prefect_reprise.tasks.status.summary import describe_failure, exit_code, has_live_flow, status, summarize
 from prefect_reprise.tasks.status.timing import describe_time
 from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
@@ -31,22 +32,35 @@ _FLOW_EXIT_TIMEOUT_S = 15
 
 
 class FlowProcess:
-    def __init__(self, run: RunFolder) -> None:
-        plain_dispatcher(run).begin()  # Prefect takes seconds to load, in which the jobs can queue.
-        with run.flow_log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "prefect_reprise.background", str(run.root)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self._starting = run.starting_flow_pid_file(self._process.pid)
-        write_pid_file(self._starting, self._process.pid)  # The flow takes this over once it runs.
+    """The background process that runs a flow. Make it early: it imports Prefect while the run is being prepared."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "prefect_reprise.background"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._pid_file: Path | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._pid_file:  # The input was refused, so it never got a run.
+            self._process.kill()
+
+    def start(self, run: RunFolder) -> None:
+        """Tell the process which run is its own."""
+        assert self._process.stdin is not None
+        self._pid_file = run.starting_flow_pid_file(self._process.pid)
+        write_pid_file(self._pid_file, self._process.pid)  # The flow replaces this one once it runs.
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(os.fsencode(run.root))
 
     @property
     def is_starting(self) -> bool:
-        return self._starting.exists() and self._process.poll() is None
+        return bool(self._pid_file and self._pid_file.exists()) and self._process.poll() is None
 
     def wait(self) -> None:
         # With the server down, a flow that has done all its work takes minutes to give up.
@@ -107,15 +121,14 @@ def _ctrl_c_deferred() -> Iterator[None]:
         signal.raise_signal(signal.SIGINT)
 
 
-def follow(run: RunFolder, output: Output, *, since: float, detach: bool, starts_flow: bool = True) -> int:
-    """Returns the command's exit code."""
+def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: FlowProcess | None) -> int:
+    """Give the run to `flow`, if there is one, and print its progress. Returns the command's exit code."""
     ledger = Ledger(run)
     printer = EventPrinter(ledger, output, since=since)
-    flow: FlowProcess | None = None
     try:
-        if starts_flow:
-            with _ctrl_c_deferred():  # Or a job could be queued that has no flow, and that nobody is told of.
-                flow = FlowProcess(run)
+        if flow:
+            with _ctrl_c_deferred():  # Or the run could be left with a flow that nobody is told of.
+                flow.start(run)
         _watch(ledger, printer, output, flow if detach else None, detach=detach)
     except KeyboardInterrupt:
         detach = run.facts.has_jobs

@@ -1,10 +1,7 @@
-"""config → Prefect → Slurm → a probe job → bucket → W&B"""
+"""`reprise doctor`'s checks, in order: config → Prefect → Slurm → a probe job → bucket → W&B."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-
-from prefect.settings import get_current_settings
 
 from prefect_reprise.doctor.finding import Finding
 from prefect_reprise.doctor.probe import probe
@@ -15,7 +12,7 @@ from prefect_reprise.tasks.config.overrides import apply_overrides, parse_overri
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.launch.relay import address_facing_nodes, url_for_nodes
+from prefect_reprise.tasks.launch.launchers import address_facing_nodes
 from prefect_reprise.tasks.plan import make_plan
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, RepriseError
@@ -32,22 +29,17 @@ def examine(config: str | None, overrides: list[str], timeout_s: float) -> Itera
         return
     launcher = job.scheduler.launcher_in_effect
     yield Finding("config", "ok", f"{config or 'the defaults'}: launcher {launcher}, on {job.device_type}")
-    with ExitStack() as stack:
-        connection = None
-        try:
-            connection = stack.enter_context(connected())
+    try:
+        with connected() as connection:
             yield Finding("Prefect", "ok", connection.notice or redact(connection.api_url))
-        except RepriseError as error:
-            yield Finding("Prefect", "failed", str(error))
-        if launcher in ("dask", "sbatch"):
-            yield from check_slurm(job, site, has_reducer=has_reducer)
-            host, api_url = address_facing_nodes(), None
-            if connection and launcher == "dask":
-                api_url = stack.enter_context(url_for_nodes(get_current_settings().api, host))
-            yield from probe(job, site, host, api_url, timeout_s)
-        else:
-            why = f"the {launcher} launcher queues no jobs" if site.partitions else "it does not answer here"
-            yield Finding("Slurm", "skipped", why)
+    except RepriseError as error:
+        yield Finding("Prefect", "failed", str(error))
+    if launcher in ("dask", "sbatch"):
+        yield from check_slurm(job, site, has_reducer=has_reducer)
+        yield from probe(job, site, address_facing_nodes(), timeout_s)
+    else:
+        why = f"the {launcher} launcher queues no jobs" if site.partitions else "it does not answer here"
+        yield Finding("Slurm", "skipped", why)
     yield check_bucket(job)
     yield check_wandb(job)
 

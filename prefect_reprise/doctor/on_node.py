@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from urllib.request import urlopen
 
 from rank_runtime.record.files import read_json, write_json
 
@@ -29,16 +28,12 @@ def main(folder: Path) -> None:
             raise OSError(done.stderr.strip().rpartition("\n")[2])
         return done.stdout.strip().rpartition("\n")[2]
 
-    def prefect() -> str:
-        urlopen(f"{asked['api_url']}/health", timeout=_TIMEOUT_S).close()
-        return str(asked["api_url"])
-
     def dask() -> str:
         socket.create_connection((asked["host"], asked["port"]), _TIMEOUT_S).close()
         return str(asked["host"])
 
     answers = {}
-    for check in (interpreter, *((prefect, dask) if asked["api_url"] else ())):
+    for check in (interpreter, *([dask] if asked["needs_dask"] else [])):
         try:
             answers[check.__name__] = [True, check()]
         except OSError as error:

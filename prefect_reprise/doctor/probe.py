@@ -22,11 +22,11 @@ from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
 from rank_runtime.supervisor.slots import slot_command
 
 _MINUTES = 5
-_NO_WAY_BACK = "Training works without it, and the flow reports in the nodes' place. "
+_NO_WAY_BACK = "Training works without it, and the flow reads its output from the run folder. "
 
 
-def probe(job: Job, site: Site, host: str, api_url: str | None, timeout_s: float) -> Iterator[Finding]:
-    """`host` is this machine as the nodes see it. Without `api_url`, no way back is needed."""
+def probe(job: Job, site: Site, host: str, timeout_s: float) -> Iterator[Finding]:
+    """Submit the probe job, and yield what it finds. `host` is this machine as the nodes see it."""
     folder = Path(job.run_dir, f".probe-{uuid.uuid4().hex[:8]}")
     try:
         with socket.create_server((host, 0)) as in_place_of_dask:
@@ -35,7 +35,7 @@ def probe(job: Job, site: Site, host: str, api_url: str | None, timeout_s: float
             asked = {
                 "python": python,
                 "device": job.device_type,
-                "api_url": api_url and redact(api_url),
+                "needs_dask": job.scheduler.launcher == "dask",
                 "host": host,
                 "port": port,
             }
@@ -111,7 +111,6 @@ def _read_answers(folder: Path, host: str) -> Iterator[Finding]:
             "interpreter",
             "Install Reprise, and a torch that fits the device, where the ranks run.",
         ),
-        "prefect": ("way to Prefect", _NO_WAY_BACK + "Exempt the server from the nodes' proxy or firewall."),
         "dask": (
             "way to Dask",
             _NO_WAY_BACK + f"Open the way to {host}, or set job.scheduler.launcher=sbatch.",

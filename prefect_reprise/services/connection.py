@@ -23,15 +23,23 @@ _RETRY_DELAYS_S = (1, 2, 4, 8)
 
 @dataclass(frozen=True)
 class Connection:
+    """The server in use. `private` and `notice` are set if it is Reprise's own."""
+
     api_url: str
     private: PrivateServer | None = None
     notice: str | None = None
 
 
+def uses_own_server() -> bool:
+    """Whether the user has configured a server other than the private one."""
+    return get_current_settings().api.url not in (None, "", profile.url_in_profile())
+
+
 @contextmanager
 def connected() -> Iterator[Connection]:
+    """Point Prefect's client at a server that answers. The private one is started if it is needed."""
     configured = get_current_settings().api.url
-    if configured and configured != profile.url_in_profile():
+    if configured and uses_own_server():
         _check(configured)
         yield Connection(configured)
         return
@@ -44,7 +52,7 @@ def connected() -> Iterator[Connection]:
         yield Connection(server.api_url, server, notice)
 
 
-def _greet() -> None:
+def _wait_for_hello() -> None:
     """A server that restarts, or a proxy in front of it, fails for a few seconds."""
     for delay_s in (*_RETRY_DELAYS_S, None):
         try:
@@ -60,7 +68,7 @@ def _greet() -> None:
 
 def _check(url: str) -> None:
     try:
-        _greet()
+        _wait_for_hello()
     except httpx.HTTPError as error:
         problem = str(error).splitlines()[0] if str(error) else type(error).__name__
         raise RepriseError(

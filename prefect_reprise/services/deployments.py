@@ -1,92 +1,103 @@
-"""`reprise up` and `reprise down`."""
+"""Deploying a project's prefect.yaml without undoing what was changed in the UI.
 
-import os
+`prefect deploy` overwrites a deployment. So each `reprise up` remembers what the file gave, and the next one makes a
+three-way merge of that, the file as it is now, and the server's values.
+"""
+
+import json
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from prefect import get_client
-from prefect.exceptions import ObjectNotFound
-from prefect.settings import get_current_settings
+from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.filters import WorkPoolFilter, WorkPoolFilterName
+from prefect.client.schemas.responses import DeploymentResponse
 
-from prefect_reprise.services import profile
-from prefect_reprise.services.connection import connected
-from prefect_reprise.services.daemons import Daemon, services_folder
-from prefect_reprise.services.server import PrivateServer
+from prefect_reprise.tasks.runs import reprise_home
 from rank_runtime.errors import BadInput
-from rank_runtime.record.files import write_atomically
+from rank_runtime.record.files import read_json, write_json
 from rank_runtime.secrets import redact
 
-_PREFECT = [sys.executable, "-P", "-m", "prefect"]
+PREFECT = [sys.executable, "-P", "-m", "prefect"]
+Settings = dict[str, Any]
+"""What the UI can edit. Each parameter has a key of its own, as in `parameters.config`."""
+_FIELDS = {"paused", "description", "tags", "job_variables"}
+_PARAMETER = "parameters."
 
 
-def up(project: Path, pool: str) -> dict[str, Any]:
-    with connected() as connection:
-        if connection.private:
-            profile.activate(connection.private)
-        env = {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
-        _ensure_worker(connection.api_url, pool, env)
-        if (project / "prefect.yaml").exists():
-            _deploy(project, env)
-        return {
-            "api_url": redact(connection.api_url),
-            "ui_url": connection.private and connection.private.ui_url,
-            "password_file": connection.private and str(connection.private.password_file),
-            "work_pool": pool,
-            "deployments": _deployments_on(pool),
-        }
+def deploy(project: Path, pool: str, env: dict[str, str]) -> list[str]:
+    """Deploy prefect.yaml. Returns a sentence for each change from the UI that was kept or replaced."""
+    before = {each.id: _settings_of(each) for each in deployments_on(pool).values()}
+    output, notices = _run_prefect_deploy(project, env), list[str]()
+    for name, deployment in deployments_on(pool).items():
+        if str(deployment.id) in output:  # Other projects may use the same pool.
+            from_file = _settings_of(deployment)
+            path = reprise_home() / "services" / "deployed" / f"{deployment.id}.json"
+            last = read_json(path) if path.exists() else None
+            merged, said = merge_settings(last, from_file, before.get(deployment.id, from_file))
+            if merged != from_file:
+                _store(deployment.id, merged)
+            write_json(path, from_file, mode=0o600)
+            notices += (redact(f"{name}: {sentence}") for sentence in said)
+    return notices
 
 
-def down() -> list[str]:
-    """Returns what was stopped. Training goes on."""
-    stopped = [daemon.name for daemon in (Daemon("worker"), PrivateServer().daemon) if daemon.stop()]
-    profile.deactivate()
-    return stopped
+def merge_settings(
+    last: Settings | None, from_file: Settings, on_server: Settings
+) -> tuple[Settings, list[str]]:
+    """The server's value stays, unless the file's has changed since the `last` time, or that is not known."""
+    merged, notices = {}, []
+    for key in sorted(from_file.keys() | on_server.keys()):
+        merged[key] = new = from_file.get(key)
+        old = on_server.get(key)
+        if old == new or (last is not None and old == last.get(key)):
+            continue
+        if last is not None and new == last.get(key):
+            merged[key] = old
+            notices.append(f"kept the change to {key} that was made in Prefect. `prefect deploy` undoes it.")
+        else:
+            notices.append(f"prefect.yaml has replaced {key}, which was {json.dumps(old)}.")
+    return {key: value for key, value in merged.items() if value is not None}, notices
 
 
-def _ensure_worker(api_url: str, pool: str, env: dict[str, str]) -> None:
-    worker, serves = Daemon("worker"), services_folder() / "worker-api"
-    wanted = f"{redact(api_url)} {pool}"
-    with worker.locked():
-        if serves.exists() and serves.read_text() != wanted:
-            worker.stop()
-        if not worker.is_running:
-            write_atomically(serves, wanted)
-            argv = [
-                *_PREFECT,
-                "worker",
-                "start",
-                "--pool",
-                pool,
-                "--type",
-                "process",
-                "--install-policy",
-                "never",
-            ]
-            worker.start(argv, {"PREFECT_WORKER_QUERY_SECONDS": "2", **env})
-        worker.wait_until(lambda: _pool_exists(pool))
-
-
-def _pool_exists(pool: str) -> bool:
+def deployments_on(pool: str) -> dict[str, DeploymentResponse]:
+    """The pool's deployments, by names such as `train/nightly`."""
     with get_client(sync_client=True) as client:
-        try:
-            return bool(client.read_work_pool(pool).base_job_template)
-        except ObjectNotFound:
-            return False
+        found = client.read_deployments(work_pool_filter=WorkPoolFilter(name=WorkPoolFilterName(any_=[pool])))
+        return {f"{client.read_flow(each.flow_id).name}/{each.name}": each for each in found}
 
 
-def _deploy(project: Path, env: dict[str, str]) -> None:
-    argv = [*_PREFECT, "--no-prompt", "deploy", "--all"]
+def _run_prefect_deploy(project: Path, env: dict[str, str]) -> str:
     done = subprocess.run(
-        argv, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        [*PREFECT, "--no-prompt", "deploy", "--all"],
+        cwd=project,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
     if done.returncode != 0 or "Deployment '" not in done.stdout:
         ending = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
         raise BadInput(f"Prefect could not deploy {project / 'prefect.yaml'}:\n{ending}")
+    return done.stdout
 
 
-def _deployments_on(pool: str) -> list[str]:
+def _settings_of(deployment: DeploymentResponse) -> Settings:
+    fields = {"schedule", "active", "parameters", "slug"}
+    schedules = [each.model_dump(mode="json", include=fields) for each in deployment.schedules]
+    settings = {
+        **deployment.model_dump(mode="json", include=_FIELDS),
+        **{_PARAMETER + name: value for name, value in deployment.parameters.items()},
+        "schedules": sorted(schedules, key=json.dumps),
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _store(deployment_id: UUID, settings: Settings) -> None:
+    fields = {key: value for key, value in settings.items() if not key.startswith(_PARAMETER)}
+    parameters = {key.removeprefix(_PARAMETER): settings[key] for key in settings.keys() - fields.keys()}
     with get_client(sync_client=True) as client:
-        ours = (each for each in client.read_deployments() if each.work_pool_name == pool)
-        return sorted(f"{client.read_flow(each.flow_id).name}/{each.name}" for each in ours)
+        client.update_deployment(deployment_id, DeploymentUpdate(**fields, parameters=parameters))

@@ -1,12 +1,12 @@
 """`python -m rank_runtime.supervisor.main RUN_FOLDER ALLOCATION [COMPANION COMMAND...]`
 
-The companion is the Dask worker. Training never depends on it, and it never outlives the supervisor.
+This is what a batch script runs. The companion is the Dask worker. Training never depends on it, and
+it never outlives the supervisor.
 """
 
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.errors import RepriseError
@@ -18,10 +18,8 @@ from rank_runtime.record.pid_files import keep_pid_file
 from rank_runtime.supervisor.backends import Backend, InteractiveJob, SlurmJob
 from rank_runtime.supervisor.supervisor import Supervisor
 
-_TIME_TO_FINISH_REPORTS_S = 3
 
-
-def _backend(ledger: Ledger, allocation: Allocation) -> Backend:
+def _backend_of(ledger: Ledger, allocation: Allocation) -> Backend:
     if ledger.run.facts.has_jobs:
         return SlurmJob()
     keep_pid_file(ledger.run.supervisor_pid_file(allocation.number))
@@ -33,16 +31,15 @@ def _backend(ledger: Ledger, allocation: Allocation) -> Backend:
 
 
 def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[PartialLedger, Allocation]:
+    """Serve one allocation until its work or its time runs out. Returns the allocation and its view of the ledger."""
     run = RunFolder(Path(run_folder))
     number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
     ledger = PartialLedger(run, int(submission), number)
     allocation = ledger.allocation(number)
-    supervisor = Supervisor(ledger, allocation, _backend(ledger, allocation))
+    supervisor = Supervisor(ledger, allocation, _backend_of(ledger, allocation))
     companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None
     try:
-        if supervisor.serve() and companion:
-            with suppress(subprocess.TimeoutExpired):
-                companion.communicate(b"over", _TIME_TO_FINISH_REPORTS_S)
+        supervisor.serve()
     finally:
         if companion:
             companion.kill()  # A Dask worker that gets TERM while it closes often hangs.

@@ -6,12 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 
 from prefect_reprise.tasks.launch.dispatcher import QUEUE_IS_FULL, Dispatcher
-from prefect_reprise.tasks.launch.launchers import plain_launcher
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.binding import current_job
 from rank_runtime.record.entries import Allocation, Ended, Retired, Submitted
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import State
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError
@@ -115,9 +114,3 @@ class ArrayDispatcher(Dispatcher):
         ):
             # The site's limit may be smaller than one array.
             self._largest, self._no_submits_before = len(allocation.elements or ()) // 2, 0
-
-
-def plain_dispatcher(run: RunFolder) -> Dispatcher:
-    """For the elements, without Dask."""
-    kind = ArrayDispatcher if run.facts.launcher == "sbatch" else Dispatcher
-    return kind(run, plain_launcher(run), for_reducer=False)

@@ -1,42 +1,55 @@
-"""The `dask` launcher: allocations as the jobs of a dask-jobqueue `SLURMCluster`."""
+"""The `dask` launcher: the array's jobs are those of a dask-jobqueue `SLURMCluster` in the flow's process.
+
+Each job runs a supervisor and, beside it, a Dask worker. The supervisor trains, and needs neither Dask nor the
+flow. The worker answers the flow's questions about the running attempt, from the node on which it runs.
+"""
 
 import asyncio
 import logging
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import dask
 from dask_jobqueue import SLURMCluster
 from dask_jobqueue.slurm import SLURMJob
-from distributed import Security
+from distributed import Client, Security
 from distributed.deploy.spec import ProcessInterface
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
-from prefect_dask.client import PrefectDaskClient
 
-from prefect_reprise.flows.elements import allocation_on_worker
 from prefect_reprise.tasks.launch.dask_worker import DASK_SETTINGS, worker_name
-from prefect_reprise.tasks.launch.launchers import SlurmLauncher
-from prefect_reprise.tasks.launch.relay import address_facing_nodes, url_for_nodes
+from prefect_reprise.tasks.launch.launchers import SlurmLauncher, address_facing_nodes
+from prefect_reprise.tasks.launch.progress import Progress, read_progress
 from rank_runtime.config.schema import Job
-from rank_runtime.record.entries import Allocation
+from rank_runtime.record.entries import Allocation, Claim
 from rank_runtime.record.files import write_atomically, write_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm.commands import SlurmError
+from rank_runtime.record.ledger import add_note
+from rank_runtime.record.logs import LogFollower
 from rank_runtime.slurm.network import LOOPBACK
+
+_WORKER_START_TIMEOUT_S = 45
+_ANSWER_TIMEOUT_S = 5
 
 
 class AllocationJob(SLURMJob):  # type: ignore[misc]
-    """Asks for an element's whole shape, and leaves its job running when the cluster closes."""
+    """A job of the cluster. Unlike the stock class, it asks for an element's whole shape and outlives the flow."""
 
     def __init__(
-        self, *args: Any, script: str = "", submit: Callable[[str], str] = str, **kwargs: Any
+        self,
+        *args: Any,
+        script: str = "",
+        submit: Callable[[str], str] = str,
+        submitted: Future[str] | None = None,
+        **kwargs: Any,
     ) -> None:
+        """`submitted` gets the job's id, or Slurm's refusal. The cluster also builds a dummy, with no options."""
         super().__init__(*args, **kwargs)
-        self._script, self._submit = script, submit
-        self.error: SlurmError | None = None
+        self._script, self._submit, self._submitted = script, submit, submitted or Future()
 
     def job_script(self) -> str:
         return self._script
@@ -44,69 +57,73 @@ class AllocationJob(SLURMJob):  # type: ignore[misc]
     async def start(self) -> None:
         try:
             self.job_id = await asyncio.to_thread(self._submit, self.job_script())
-        except SlurmError as error:
-            self.error = error
+            self._submitted.set_result(self.job_id)
+        except Exception as error:
+            self._submitted.set_exception(error)
         await ProcessInterface.start(self)
 
     async def close(self) -> None:
-        await ProcessInterface.close(self)
+        await ProcessInterface.close(self)  # The stock class would cancel the job.
 
 
 class DaskLauncher(SlurmLauncher):
-    def __init__(
-        self, run: RunFolder, cluster: SLURMCluster, client: PrefectDaskClient, api_url: str
-    ) -> None:
-        super().__init__(run)
-        self._cluster, self._client, self.api_url = cluster, client, api_url
+    """Scales the cluster by one job for each allocation, and reads progress through that job's worker."""
 
-    @property
-    def address(self) -> str:
-        return str(self._cluster.scheduler_address)
+    def __init__(self, run: RunFolder, cluster: SLURMCluster, client: Client) -> None:
+        super().__init__(run)
+        self._cluster, self._client = cluster, client
+        self._first_asked_at: dict[tuple[int, int], float] = {}
+        self._has_seen_a_worker = False
 
     def start(self, allocation: Allocation, job: Job) -> str:
-        cluster, name = self._cluster, worker_name(allocation.number)
-        own = {
+        cluster, submitted = self._cluster, Future[str]()
+        options = {
             "script": self.script(allocation, job),
-            "submit": lambda script: self.submit(allocation, script),
+            "submit": partial(self.submit, allocation),
+            "submitted": submitted,
         }
-        cluster.worker_spec[name] = {"cls": AllocationJob, "options": cluster.new_spec["options"] | own}
-        cluster.sync(_brought_to_its_spec, cluster)
-        if error := cluster.workers[name].error:
-            raise error
-        return str(cluster.workers[name].job_id)
+        cluster.new_spec = cluster.new_spec | {"options": cluster.new_spec["options"] | options}
+        cluster.scale(jobs=len(cluster.worker_spec) + 1)
+        return submitted.result()
 
-    def follow(self, allocation: int) -> Any:
-        """The future of the one long task that runs on the allocation's worker."""
-        with temporary_settings({PREFECT_API_URL: self.api_url}):
-            return self._client.submit(
-                allocation_on_worker.with_options(task_run_name=f"allocation {allocation}"),
-                key=f"allocation-{allocation}",
-                workers=[worker_name(allocation)],
-                parameters={"run": self._run, "allocation": allocation},
-                return_type="state",
+    def read_progress(self, claim: Claim, log: LogFollower) -> Progress:
+        """Falls back on the shared file system while the job's worker is not connected."""
+        name = worker_name(claim.allocation)
+        if name not in self._cluster.scheduler.aliases:
+            self._warn_if_unreachable(claim)
+            return super().read_progress(claim, log)
+        self._has_seen_a_worker = True
+        folder = self.run.attempt(*claim.key)
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
+        with suppress(Exception):  # The worker ends with its job, which may be at any moment.
+            future = self._client.submit(
+                read_progress, folder, log, on_its_node=True, workers=[name], pure=False
             )
+            while name in self._cluster.scheduler.aliases and time.monotonic() < deadline:
+                with suppress(TimeoutError):
+                    progress: Progress = future.result(timeout=0.5)
+                    return progress
+        return super().read_progress(claim, log)
 
-    def connected(self) -> dict[str, str]:
-        """The address of each worker, by name."""
-        return {worker.name: worker.address for worker in list(self._cluster.scheduler.workers.values())}
-
-    def dismiss(self, address: str) -> None:
-        self._cluster.loop.add_callback(self._cluster.scheduler.close_worker, address)
-
-
-async def _brought_to_its_spec(cluster: SLURMCluster) -> None:
-    await cluster
+    def _warn_if_unreachable(self, claim: Claim) -> None:
+        since = self._first_asked_at.setdefault((claim.allocation, claim.restart), time.monotonic())
+        if not self._has_seen_a_worker and time.monotonic() - since > _WORKER_START_TIMEOUT_S:
+            self._has_seen_a_worker = True  # One warning is enough.
+            text = (
+                f"Compute nodes cannot reach the Dask scheduler at {self._cluster.scheduler_address}. "
+                "Training goes on, and the flow reads their output from the run folder."
+            )
+            add_note(self.run, "route", text)
 
 
 @contextmanager
 def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
-    host = address_facing_nodes()
+    """Start a `SLURMCluster` with no jobs yet. Its scheduler takes only TLS connections with this flow's key."""
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(DASK_SETTINGS))
-        tls = _write_keys(
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keys-", dir=run.private)))
-        )
+        keys = stack.enter_context(tempfile.TemporaryDirectory(prefix="keys-", dir=run.private))
+        tls = _write_keys(Path(keys))
         cluster = stack.enter_context(
             SLURMCluster(
                 job_cls=AllocationJob,
@@ -115,19 +132,22 @@ def dask_launcher(run: RunFolder) -> Iterator[DaskLauncher]:
                 memory="1GB",
                 processes=1,
                 security=Security(require_encryption=True, **tls),
-                scheduler_options={"host": host, "dashboard": False, "dashboard_address": f"{LOOPBACK}:0"},
+                scheduler_options={
+                    "host": address_facing_nodes(),
+                    "dashboard": False,
+                    "dashboard_address": f"{LOOPBACK}:0",
+                },
             )
         )
         cluster.loop.add_callback(cluster.scheduler.http_server.stop)
-        client = stack.enter_context(PrefectDaskClient(cluster, set_as_default=False))
-        api_url = stack.enter_context(url_for_nodes(get_current_settings().api, host))
-        # Not in the batch script, so that a job which is requeued finds the flow that is alive then.
+        client = stack.enter_context(Client(cluster, set_as_default=False))
+        # The address is not in the batch script, so that a requeued job finds the flow that is alive then.
         write_json(run.dask_connection_file, {"scheduler": cluster.scheduler_address, "tls": tls}, mode=0o600)
-        yield DaskLauncher(run, cluster, client, api_url)
+        yield DaskLauncher(run, cluster, client)
 
 
 def _write_keys(folder: Path) -> dict[str, Any]:
-    """Returns Security's arguments. One key, made for this flow, serves every role."""
+    """Make one key for all roles, and return the arguments with which `Security` finds it."""
     made = Security.temporary().get_tls_config_for_role("worker")
     for kind in ("cert", "key"):
         write_atomically(folder / kind, made[kind], mode=0o600)

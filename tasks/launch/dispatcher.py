@@ -25,7 +25,6 @@ from rank_runtime.record.entries import (
     Started,
     Submitted,
 )
-from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, add_note
 from rank_runtime.slurm.commands import JobStatus, SlurmError, SlurmNoAnswer
 
@@ -39,26 +38,21 @@ QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit", re.IGNORECASE)
 class Dispatcher:
     """Several may serve one run at once: the ledger lets only one of them start each allocation."""
 
-    def __init__(self, run: RunFolder, launcher: Launcher, *, for_reducer: bool) -> None:
-        self.ledger = Ledger(run)
-        self.refreshed_at = time.time()
+    def __init__(self, launcher: Launcher) -> None:
+        self.ledger = Ledger(launcher.run)
         self.jobs: dict[int, JobStatus] = {}
         """As of the last poll."""
         self._launcher = launcher
-        self._for_reducer = for_reducer
+        self._for_reducer = launcher.for_reducer
         self._last_poll = self._no_submits_before = 0.0
         self._last_news = time.monotonic()
         self._num_news = 0
-
-    def begin(self) -> None:
-        """Ask for the first allocations, which need not wait for a flow."""
-        self._top_up(self._tally())
 
     def ticks(self) -> Iterator[None]:
         """Yields a few times a second, until the elements are over and their jobs have left the queue."""
         last_busy = time.monotonic()
         while True:
-            began, self.refreshed_at = time.monotonic(), time.time()
+            began = time.monotonic()
             if self.ledger.refresh() and self._num_news != (num_news := self._count_news()):
                 self._last_news, self._num_news = began, num_news
             if self._is_time_to_poll():

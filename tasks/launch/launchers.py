@@ -1,31 +1,50 @@
-"""A launcher decides only where supervisors start."""
+"""Launchers, which decide only where supervisors start. The `dask` launcher is in `dask_cluster`."""
 
 import os
 import subprocess
-from typing import Protocol
+from abc import ABC, abstractmethod
+from contextlib import suppress
 
 from prefect_reprise.tasks.config.site import Site, check_interactive_job, num_local_gpus
 from prefect_reprise.tasks.launch import batch_script
+from prefect_reprise.tasks.launch.progress import Progress, read_progress
 from rank_runtime.config.schema import Job
-from rank_runtime.record.entries import Allocation
+from rank_runtime.record.entries import Allocation, Claim
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.logs import LogFollower
 from rank_runtime.record.pid_files import write_pid_file
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.environment import allocation_variables, without_job_variables
+from rank_runtime.slurm.network import LOOPBACK, address_facing
+
+_NUM_NODES_TO_TRY = 8
 
 
-class Launcher(Protocol):
+class Launcher(ABC):
+    """Starts allocations for a run's array, or for its reducer. A `Dispatcher` decides how many, and when."""
+
+    def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
+        self.run, self.for_reducer = run, for_reducer
+
+    @abstractmethod
     def capacity(self, job: Job) -> int:
         """How many allocations may work at once."""
 
+    @abstractmethod
     def start(self, allocation: Allocation, job: Job) -> str:
-        """Returns the job's id. The supervisor must outlive this process."""
+        """Start the allocation's supervisor, which must outlive this process, and return the job's id."""
+
+    def read_progress(self, claim: Claim, log: LogFollower) -> Progress:
+        """How far a running attempt has come. Any thread may call this."""
+        return read_progress(self.run.attempt(*claim.key), log, on_its_node=False)
 
 
-class LocalLauncher:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+class LocalLauncher(Launcher):
+    """Starts each supervisor as a process on this machine."""
+
+    def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
+        super().__init__(run, for_reducer=for_reducer)
         self._children: list[subprocess.Popen[bytes]] = []
         self._num_gpus: int | None = None
 
@@ -41,10 +60,10 @@ class LocalLauncher:
 
     def start(self, allocation: Allocation, job: Job) -> str:
         self._children = [child for child in self._children if child.poll() is None]
-        with self._run.log_of(allocation).open("ab") as log:
+        with self.run.log_of(allocation).open("ab") as log:
             child = subprocess.Popen(
-                batch_script.supervisor_command(self._run, self._run.facts.launcher, allocation),
-                cwd=self._run.root,
+                batch_script.supervisor_command(self.run, self.run.facts.launcher, allocation),
+                cwd=self.run.root,
                 env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -52,12 +71,12 @@ class LocalLauncher:
                 start_new_session=True,
             )
         self._children.append(child)
-        write_pid_file(self._run.supervisor_pid_file(allocation.number), child.pid)
+        write_pid_file(self.run.supervisor_pid_file(allocation.number), child.pid)
         return str(child.pid)
 
 
 class BashLauncher(LocalLauncher):
-    """Supervisors start here, and their ranks in the user's own job: side by side, where it has the nodes."""
+    """Starts supervisors on this machine. They start their ranks in the user's own `salloc`, through `srun`."""
 
     def capacity(self, job: Job) -> int:
         fitting = max(1, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) // job.scheduler.num_nodes)
@@ -71,9 +90,11 @@ class BashLauncher(LocalLauncher):
         return super().start(allocation, job)
 
 
-class SlurmLauncher:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+class SlurmLauncher(Launcher):
+    """Submits each allocation's batch script with `sbatch`."""
+
+    def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
+        super().__init__(run, for_reducer=for_reducer)
         self._site = Site()
 
     def capacity(self, job: Job) -> int:
@@ -81,10 +102,10 @@ class SlurmLauncher:
 
     def script(self, allocation: Allocation, job: Job) -> str:
         partition = self._site.partition(job.shape(for_reducer=allocation.for_reducer).slurm)
-        return batch_script.render(self._run, job, allocation, partition)
+        return batch_script.render(self.run, job, allocation, partition)
 
     def submit(self, allocation: Allocation, script: str) -> str:
-        path = self._run.batch_script(allocation.number)
+        path = self.run.batch_script(allocation.number)
         write_atomically(path, script)
         return commands.submit(path, batch_script.submit_environment(script))
 
@@ -92,7 +113,8 @@ class SlurmLauncher:
         return self.submit(allocation, self.script(allocation, job))
 
 
-def plain_launcher(run: RunFolder) -> Launcher:
-    if run.facts.has_jobs:
-        return SlurmLauncher(run)
-    return BashLauncher(run) if run.facts.launcher == "bash" else LocalLauncher(run)
+def address_facing_nodes() -> str:
+    """This host's address, as the compute nodes can reach it."""
+    with suppress(commands.SlurmError):
+        return address_facing(list(dict.fromkeys(commands.node_addresses().values()))[:_NUM_NODES_TO_TRY])
+    return LOOPBACK

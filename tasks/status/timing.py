@@ -123,7 +123,8 @@ def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
     return {"element": element, "rank": rank, "behind": round(share, 3)}
 
 
-def _duration(seconds: float | None) -> str:
+def describe_duration(seconds: float | None) -> str:
+    """As in `12.5 s`, `3 min` or `1.7 h`."""
     if seconds is None:
         return "not known"
     if seconds < 100:
@@ -132,7 +133,11 @@ def _duration(seconds: float | None) -> str:
 
 
 def describe_time(summary: dict[str, Any]) -> str:
-    text = "Time: " + ", ".join(f"{words} {_duration(summary[key])}" for key, words in PHASES.items()) + "."
+    text = (
+        "Time: "
+        + ", ".join(f"{words} {describe_duration(summary[key])}" for key, words in PHASES.items())
+        + "."
+    )
     if summary["goodput"] is not None:
         text += f" Goodput {summary['goodput']:.0%}."
     if slowest := summary["slowest_rank"]:

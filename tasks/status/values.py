@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.logs import tail
 from rank_runtime.record.rows import position, read_rows, without_superseded
 
@@ -31,6 +31,18 @@ def label_of(run: RunFolder, element: int) -> str:
     names = (str(path[-1]) if uses[path[-1]] == 1 else ".".join(map(str, path)) for path in paths)
     label = ", ".join(f"{name}={value_at(config, path)}" for name, path in zip(names, paths, strict=True))
     return shortened(label, _MAX_LABEL)
+
+
+def legend_of(run: RunFolder, element: int) -> str:
+    """The name of an element's curve, as in `element 0 (lr=0.1)`.
+
+    Where the configs are alike, the values are those that the element logged unchanged from first to last.
+    """
+    first = next(read_rows(run.metrics(element, 0)), dict[str, Any]()).get("values", {})
+    last = latest_metrics(run, element)
+    constants = (f"{name}={value}" for name, value in first.items() if last.get(name) == value)
+    label = label_of(run, element) or shortened(", ".join(constants), _MAX_LABEL)
+    return element_label(element) + (f" ({label})" if label else "")
 
 
 def shortened(text: str, length: int) -> str:

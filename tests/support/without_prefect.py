@@ -62,7 +62,7 @@ def prepare(project, *overrides, **options):
 def carry_out(run, expect="succeeded"):
     for for_reducer in (False, True):
         if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
-            for _ in Dispatcher(run.folder, LocalLauncher(run.folder), for_reducer=for_reducer).ticks():
+            for _ in Dispatcher(LocalLauncher(run.folder, for_reducer=for_reducer)).ticks():
                 pass
     record_outputs(run.folder)
     assert run.ledger.run_state() == expect, describe_failure(run.ledger)

@@ -1,0 +1,58 @@
+"""What all of Reprise's flows and tasks have in common: no caching, and logs without secrets or needless noise."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import CancelledRun, FailedRun
+from prefect.states import Failed
+
+from prefect_reprise.flows.flow_run import scheduled_defaults
+from rank_runtime.errors import RepriseError
+from rank_runtime.secrets import redact
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def step(name: str, run_name: Any = None) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Prefect's `@task`. It is never cached, since only the run folder knows what is done."""
+    return task(name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
+
+
+def entry_point(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Goes below `@flow`. It fills in the parameters that a schedule has lost, and fails plainly on our errors."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        parameters = inspect.signature(function).bind(*args, **kwargs).arguments
+        given = {name: value for name, value in parameters.items() if value is not None}
+        try:
+            return function(**parameters | scheduled_defaults() | given)  # type: ignore[call-arg]
+        except RepriseError as error:
+            return Failed(message=str(error))
+
+    return wrapper
+
+
+def _drop_repeats(record: logging.LogRecord) -> bool:
+    """Prefect logs a failure that we have put into words once more, with a traceback. The state says it all."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_repeat = record.getMessage().startswith("Task run failed with state")
+    return not is_repeat and not isinstance(error, RepriseError | FailedRun | CancelledRun)
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    if record.exc_info and record.exc_info[0]:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+for _logger in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_logger).addFilter(_drop_repeats)
+    logging.getLogger(_logger).addFilter(_redact)

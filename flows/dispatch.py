@@ -1,0 +1,198 @@
+"""The flow's main loop: keep enough jobs in the queue, and submit a task for each attempt that they start."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import prefect
+from prefect import Task, allow_failure, get_run_logger
+from prefect.futures import PrefectFuture
+
+from prefect_reprise.flows.attempts import Attempt, Wait, describe_interruption, wait_in_queue
+from prefect_reprise.flows.flow_run import start_time
+from prefect_reprise.tasks.launch.launchers import Launcher
+from prefect_reprise.tasks.launch.open import dispatcher_for
+from prefect_reprise.tasks.status.values import label_of
+from rank_runtime.record.entries import Action, Claim, Note, Outcome
+from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.slurm.commands import JobStatus
+
+_MAX_WAITS_SHOWN = 20
+_SHOW_WAITS_AFTER_S = 5
+_MAX_PAST_ATTEMPTS_AT_ONCE = 20
+# The event that announces a task lists all its upstream tasks, and the server refuses events past 1.5 MB.
+_MAX_UPSTREAM_TASKS = 1000
+
+
+def dispatch(task: Task[..., Any], launcher: Launcher, wait_for: Sequence[Any] = ()) -> Sequence[Any]:
+    """Run the launcher's elements to their ends, with a `task` run for each attempt.
+
+    Returns the tasks that ended an element, for the next step's `wait_for`.
+    """
+    dispatcher = dispatcher_for(launcher)
+    tasks = ElementTasks(task, launcher, dispatcher.ledger, wait_for)
+    # The reducer's loop does not repeat what the array's has logged.
+    num_notes = dispatcher.ledger.count(Note) if launcher.for_reducer else 0
+    try:
+        for _ in dispatcher.ticks():
+            tasks.update(dispatcher.jobs)
+            for note in dispatcher.ledger.all(Note)[num_notes:]:
+                (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)
+                num_notes += 1
+        return tasks.finish()
+    finally:
+        tasks.release()
+
+
+class ElementTasks:
+    """Submits and ends the tasks of the array's elements, or of the reducer, as the ledger changes."""
+
+    def __init__(
+        self, task: Task[..., Any], launcher: Launcher, ledger: Ledger, wait_for: Sequence[Any]
+    ) -> None:
+        self._task, self._launcher, self._ledger, self._wait_for = task, launcher, ledger, wait_for
+        self._run = ledger.run
+        self._shared_tags = set(self._run.configs.shared_tags())
+        self._num_claims_seen = 0
+        self._last_claim_at = time.monotonic()
+        self._next_waits_at = 0.0
+        self._past_claims: deque[Claim] = deque()
+        self._running: dict[Attempt, PrefectFuture[Any]] = {}
+        self._waiting: dict[int, tuple[Wait, PrefectFuture[Any]]] = {}
+        self._results: deque[PrefectFuture[Any]] = deque(maxlen=_MAX_UPSTREAM_TASKS)
+
+    def update(self, jobs: dict[int, JobStatus]) -> None:
+        """Call after each refresh of the ledger. `jobs` is what Slurm last said, by allocation."""
+        for claim in self._new_claims():
+            self._last_claim_at = time.monotonic()
+            if self._ledger.get(Outcome, *claim.key):
+                self._past_claims.append(claim)
+            else:
+                self._submit_attempt(claim)
+        # A retry may find thousands that are over, and each task takes a thread.
+        for _ in range(min(len(self._past_claims), _MAX_PAST_ATTEMPTS_AT_ONCE)):
+            self._submit_attempt(self._past_claims.popleft())
+        for attempt in list(self._running):
+            if outcome := self._ledger.get(Outcome, *attempt.claim.key):
+                attempt.end(outcome)
+                future = self._running.pop(attempt)
+                if outcome.action in (Action.FINISH, Action.FAIL):
+                    self._results.append(future)
+        if time.monotonic() >= self._next_waits_at:
+            self._next_waits_at = time.monotonic() + 1
+            self._show_waits(jobs)
+
+    def finish(self) -> list[Any]:
+        """Wait for all tasks, and return those on which a later task can depend."""
+        while self._past_claims:
+            self.update({})
+            for future in list(self._results)[-1:]:
+                _has_result(future)
+        return [allow_failure(future) for future in self._results if _has_result(future)]
+
+    def release(self) -> None:
+        """End the tasks that are left, or their threads would keep the flow from exiting."""
+        for attempt in self._running:
+            attempt.end(None)
+        for wait, _ in self._waiting.values():
+            wait.is_over.set()
+
+    def _new_claims(self) -> list[Claim]:
+        ledger = self._ledger
+        claims = (
+            ledger.all(Claim)[self._num_claims_seen :] if ledger.count(Claim) > self._num_claims_seen else []
+        )
+        self._num_claims_seen += len(claims)
+        return [each for each in claims if self._is_ours(each.element) and not self._is_history(each)]
+
+    def _is_ours(self, element: int) -> bool:
+        return (element == REDUCER) == self._launcher.for_reducer
+
+    def _was_over_at_start(self, claim: Claim) -> bool:
+        outcome = self._ledger.get(Outcome, *claim.key)
+        return outcome is not None and outcome.time < start_time()
+
+    def _is_history(self, claim: Claim) -> bool:
+        """True of an attempt from before this flow, unless it is the one that decided its element."""
+        is_last = self._ledger.last_claim(claim.element) == claim
+        has_decided = is_last and self._ledger.state(claim.element) in (State.SUCCEEDED, State.FAILED)
+        return self._was_over_at_start(claim) and not has_decided
+
+    def _submit_attempt(self, claim: Claim) -> None:
+        name = _task_name(self._run, claim.element) + (f", attempt {claim.attempt}" if claim.attempt else "")
+        attempt = Attempt(name, claim, self._launcher, is_kept=self._was_over_at_start(claim))
+        upstream = list(self._wait_for)
+        if claim.element in self._waiting:
+            wait, future = self._waiting.pop(claim.element)
+            wait.has_started = True
+            wait.is_over.set()
+            upstream.append(future)
+        own_tags = set(self._run.configs.of(claim.element)["job"]["tags"]) - self._shared_tags
+        with prefect.tags(*(own_tags if claim.element != REDUCER else ())):
+            self._running[attempt] = self._task.submit(self._run, attempt, wait_for=upstream)
+
+    def _show_waits(self, jobs: dict[int, JobStatus]) -> None:
+        ledger = self._ledger
+        # In a sweep of short elements nothing waits for long, and a task for each wait would only slow it down.
+        is_quiet = time.monotonic() - self._last_claim_at > _SHOW_WAITS_AFTER_S
+        if (
+            not (is_quiet or self._waiting)
+            or not ledger.tally(for_reducer=self._launcher.for_reducer)[State.PENDING]
+        ):
+            return
+        elements = [REDUCER] if self._launcher.for_reducer else self._run.elements
+        pending = (element for element in elements if ledger.state(element) is State.PENDING)
+        for element, reason in _reasons(ledger, list(islice(pending, _MAX_WAITS_SHOWN)), jobs).items():
+            if element in self._waiting:
+                self._waiting[element][0].reason = reason
+            elif is_quiet:
+                wait = Wait(f"queue for {_task_name(self._run, element)}", reason)
+                future = wait_in_queue.submit(self._run, wait, wait_for=self._wait_for, return_state=False)
+                self._waiting[element] = wait, future
+
+
+def _reasons(ledger: Ledger, elements: list[int], jobs: dict[int, JobStatus]) -> dict[int, str]:
+    """Why each of these elements waits. No two name the same job."""
+    queued = {number: job for number, job in jobs.items() if job.state == "PENDING"}
+    own = {each: claim.allocation for each in elements if (claim := ledger.last_claim(each))}
+    own = {element: number for element, number in own.items() if number in queued}
+    spare = []
+    for allocation in map(ledger.allocation, sorted(queued.keys() - own.values())):
+        if allocation.for_reducer:
+            own[REDUCER] = allocation.number
+        elif allocation.elements:
+            own[allocation.elements[0]] = allocation.number
+        else:
+            spare.append(allocation.number)  # It will take the first element that has no job.
+    own |= zip((each for each in elements if each not in own), spare, strict=False)
+
+    def reason(element: int) -> str:
+        last = ledger.outcomes(element)[-1:]
+        before = f"{describe_interruption(last[0])}. " if last and last[0].action is Action.REQUEUE else ""
+        if element not in own:
+            return f"{before}It waits for one of the run's jobs to be free."
+        return f"{before}Slurm job {queued[own[element]].job_id} is queued: {queued[own[element]].reason}"
+
+    return {element: reason(element) for element in elements}
+
+
+def _task_name(run: RunFolder, element: int) -> str:
+    """As in `element 3 (lr=0.1)`."""
+    if element == REDUCER:
+        return "reduce"
+    replay, label = run.facts.rerun and run.facts.rerun.replay, label_of(run, element)
+    return (
+        element_label(element) + (f", replay {replay}" if replay else "") + (f" ({label})" if label else "")
+    )
+
+
+def _has_result(future: PrefectFuture[Any]) -> bool:
+    """Waits for the task. One that could not run, as when the server is down, must not hold up the next step."""
+    with suppress(Exception):
+        future.wait()
+        return future.state.is_completed() or future.state.is_failed()
+    return False
