@@ -14,7 +14,7 @@ automations:
     trigger:
       type: event
       posture: Reactive
-      expect: [prefect.flow-run.Failed, prefect.flow-run.Crashed]
+      expect: [prefect.flow-run.Failed, prefect.flow-run.Diverged, prefect.flow-run.Crashed]
       match_related: {prefect.resource.role: deployment, prefect.resource.name: nightly}
       threshold: 1
     actions: [{type: do-nothing}]

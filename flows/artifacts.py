@@ -162,7 +162,7 @@ class ProgressBar:
         if time.monotonic() < self._update_at or not (progress.step and progress.num_steps):
             return
         percent = min(100.0, round(100 * progress.step / progress.num_steps, 1))
-        text = _text(f"{self._name}: step {progress.step} of {progress.num_steps}. {progress.usage}".strip())
+        text = f"{_text(self._name)}: step {progress.step} of {progress.num_steps}. {progress.usage}".strip()
         with suppress(*SERVER_ERRORS):
             if self._id:
                 update_progress_artifact(self._id, percent, text)

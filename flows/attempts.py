@@ -110,4 +110,8 @@ def wait_in_queue(run: RunFolder, wait: Wait) -> Any:
             if (reason := wait.reason) != shown:
                 client.set_task_run_state(task_run.id, Scheduled(name="Queued", message=reason), force=True)
                 shown = reason
-    return Completed(message=wait.reason) if wait.has_started else Cancelled(message="It never got nodes.")
+    return (
+        Completed(message="It has its nodes.")
+        if wait.has_started
+        else Cancelled(message="It never got nodes.")
+    )

@@ -18,7 +18,7 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun, State, TaskRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
-from prefect.states import Crashed
+from prefect.states import Crashed, Suspended
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_reprise.flows import artifacts
@@ -134,6 +134,8 @@ def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> I
             control.mark_cancelled(run)
             requests.append(state)
             get_run_logger().info("%s: the ranks save, and the run's jobs leave the queue.", state.name)
+            if state.is_paused():
+                _remove_pause_timeout(flow_run, run)
 
     # A Prefect worker that has seen the server go down no longer delivers Cancel, and none delivers Pause.
     def poll() -> None:
@@ -167,6 +169,13 @@ def _stop_request(flow_run: FlowRun) -> State[Any] | None:
         if state and (state.is_cancelling() or state.is_cancelled() or state.state_details.pause_reschedule):
             return state
     return None
+
+
+def _remove_pause_timeout(flow_run: FlowRun, run: RunFolder) -> None:
+    """The UI insists on one, five minutes by default, after which the server would fail the flow run."""
+    message = f"Run {run.facts.run_id} saves and frees its nodes. It stays so until Resume."
+    with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run.id, Suspended(message=message), force=True)
 
 
 @contextmanager

@@ -105,24 +105,25 @@ def distant_cluster():
 
 
 @pytest.fixture
-def page(deployed):
-    """Chromium, logged in to the Prefect UI. It can resolve no name."""
-    from playwright.sync_api import sync_playwright
-
+def chromium():
     _require(None if shutil.which("chromium") else "chromium is not installed")
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(
-            base_url=deployed.url.removesuffix("/api"), viewport={"width": 1400, "height": 1000}
-        )
-        page.set_default_timeout(120_000)
-        page.goto("/")
-        page.locator("input[type=password]").fill(deployed.password)
-        page.keyboard.press("Enter")
-        page.wait_for_url("**/dashboard**")
+
+
+@pytest.fixture
+def page(deployed, chromium):
+    from tests.support.browser import logged_in
+
+    with logged_in(deployed) as page:
         yield page
-        browser.close()
+
+
+@pytest.fixture
+def team_server(tmp_path):
+    from tests.support.team_server import find_postgres, team_server
+
+    _require(None if find_postgres() else "PostgreSQL is not installed")
+    with team_server(tmp_path) as api:
+        yield api
 
 
 @pytest.fixture(scope="session")

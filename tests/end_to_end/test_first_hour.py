@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from rank_runtime.record.entries import Note
+from rank_runtime.record.files import read_json
 from tests.support.faulty import Trial
 from tests.support.user import Run, Shell
 from tests.support.waiting import free_ports, wait_for
@@ -47,10 +48,20 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
             "prefect", "deployment", "run", "train/nightly", "-p", f"overrides={two_nodes}", under=login
         )
         run = Run.appearing_in(project / "runs")
-        log = run.folder.allocation_log(0)
-        wait_for(
-            lambda: log.exists() and "Task run 'element 0'" in log.read_text(), "the task on the Dask worker"
+        scheduler = wait_for(
+            lambda: run.folder.dask_connection_file.exists() and read_json(run.folder.dask_connection_file),
+            "Dask",
         )
+        assert "127.0.0.1" not in scheduler["scheduler"]
+        port = scheduler["scheduler"].rpartition(":")[2]
+
+        def peers():
+            listing = subprocess.check_output(
+                [*login, "ss", "-Htn", "state", "established", f"sport = :{port}"]
+            )
+            return {line.split()[-1].rpartition(b":")[0] for line in listing.splitlines()}
+
+        wait_for(lambda: len(peers()) == 2, "the flow's client and a worker on another host")
         (tmp_path / "go").touch()
         wait_for(lambda: not run.flows(), "the flow to end")
     finally:
@@ -62,7 +73,6 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
         "request",
         "shared folder",
         "interpreter",
-        "way to Prefect",
         "way to Dask",
     } < found.keys()
     assert (run.ledger.run_state(), run.ledger.get(Note, "route")) == ("succeeded", None)
@@ -75,7 +85,8 @@ def test_doctor_names_each_fault_with_its_fix(slurm, shell, s3):
         "+reducer._target_=trainer.Reducer",
         "job.scheduler.reducer.slurm.cpus_per_task=64",
         "job.scheduler.rank_prefix=[env,PYTHONHOME=/nowhere]",
-        f"job.scheduler.slurm.setup=['export http_proxy={nobody} no_proxy= NO_PROXY=']",
+        # The probe then finds nobody where the Dask scheduler would listen.
+        f"""job.scheduler.slurm.setup=['sed -i -E "/.port.:/s/[0-9]+/{free_ports(1)[0]}/" asked.json']""",
         *("job.store.url=s3://no-such-bucket", f"job.store.credentials={s3.credentials}"),
         *("job.wandb.mode=online", f"job.wandb.base_url={nobody}", "job.wandb.timeout_s=10"),
     ]
@@ -83,7 +94,7 @@ def test_doctor_names_each_fault_with_its_fix(slurm, shell, s3):
 
     assert {name: state for name, state in states(report).items() if state != "ok"} == {
         **dict.fromkeys(["reducer's request", "interpreter", "bucket", "W&B"], "failed"),
-        "way to Prefect": "warning",
+        "way to Dask": "warning",
     }
     assert all(check["fix"] for check in report["checks"] if check["state"] != "ok")
     assert (slurm.queue(), list((trial.project / "runs").iterdir())) == ({}, [])

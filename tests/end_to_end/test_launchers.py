@@ -11,11 +11,24 @@ from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import read_yaml
 from tests.support.user import REPOSITORY, Run, finish
 from tests.support.waiting import free_ports, wait_for
-from tests.support.without_prefect import carry_out, prepare, write_project
+from tests.support.without_prefect import carry_out, prepare, write_files, write_project
 
 SHORT = ["runner.num_steps=8", "job.scheduler.max_parallel=1", "job.scheduler.reducer.ranks_per_node=1"]
 EXAMPLE = ["run", "examples/language_model/nightly.yaml", *SHORT]
 ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.mode=slurm"]
+# Writes down the jobs that a SLURMCluster holds when it is closed.
+RECORDS_THE_CLUSTERS_JOBS = """
+import os, sys
+if "prefect_reprise.background" in sys.orig_argv:
+    from dask_jobqueue import SLURMCluster
+
+    def close(cluster, *args, close=SLURMCluster.close):
+        with open(os.environ["JOBS_FILE"], "a") as file:
+            print(*(job.job_id for job in cluster.workers.values()), file=file)
+        return close(cluster, *args)
+
+    SLURMCluster.close = close
+"""
 same_process = pytest.mark.xdist_group("launchers")
 
 
@@ -61,8 +74,16 @@ def nodes_of(run):
 
 
 @same_process
-def test_dask(slurm, shell, same_as_local):
-    assert len(nodes_of(same_as_local(shell.json(*EXAMPLE), "dask"))) == 2
+def test_dask(slurm, shell, same_as_local, tmp_path):
+    write_files(tmp_path / "hook", {"sitecustomize.py": RECORDS_THE_CLUSTERS_JOBS})
+    jobs_file = tmp_path / "jobs"
+    summary = shell.with_(PYTHONPATH=str(tmp_path / "hook"), JOBS_FILE=str(jobs_file)).json(*EXAMPLE)
+    run = same_as_local(summary, "dask")
+
+    array_job, reducer_job = run.job_ids()
+    assert jobs_file.read_text().split() == [array_job]
+    assert [element["job_id"] for element in summary["elements"]] == [array_job] * 2
+    assert (summary["reducer"]["job_id"], len(nodes_of(run))) == (reducer_job, 2)
 
 
 @same_process
@@ -76,7 +97,7 @@ def test_sbatch(slurm, shell, deployed, same_as_local):
     assert run.ledger.get(Allocation, 2).dependency == f"afterok:{array}"
     assert run.ledger.get(Allocation, 2).time < run.outcomes(0)[0].time
     deployed.wait_for_tasks(
-        deployed.flow_run_of(run), dict.fromkeys(["element 0", "element 1", "reduce"], "COMPLETED")
+        deployed.flow_run_of(run), dict.fromkeys(["element 0", "element 1", "reduce"], "Completed")
     )
 
 

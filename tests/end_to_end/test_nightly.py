@@ -1,9 +1,11 @@
 """The main job: the deployment, through the `prefect` command and a real worker."""
 
+import base64
 import json
 import os
 import re
 import stat
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ import yaml
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER
 from tests.support.user import Run
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("nightly")
 
@@ -60,17 +63,26 @@ def test_the_deployment_trains_on_two_nodes_and_leaves_its_record_in_the_bucket(
     assert (history[0]["reproduce_dir"], history[0]["state"]) == (summary["record"], "succeeded")
 
     graph = {
-        "snapshot code": ["resolve config"],
-        "element 0": ["snapshot code"],
-        "element 1": ["snapshot code"],
-        "reduce": ["element 0", "element 1"],
-        "publish": ["reduce"],
+        "resolve config": set(),
+        "snapshot code": {"resolve config"},
+        "upload snapshot": {"snapshot code"},
+        "element 0": {"snapshot code"},
+        "element 1": {"snapshot code"},
+        "reduce": {"snapshot code", "element 0", "element 1"},
+        "publish": {"snapshot code", "upload snapshot", "reduce"},
     }
-    tasks = deployed.wait_for_tasks(flow_run, dict.fromkeys(graph, "COMPLETED"))
-    for name, upstream in graph.items():
-        assert {each["id"] for each in tasks[name]["task_inputs"]["wait_for"]} == {
-            tasks[up]["id"] for up in upstream
-        }
+    deployed.assert_graph(flow_run, graph)
+    # Each task spans its work, so the edges are the order in which things happened.
+    tasks = deployed.tasks(flow_run)
+    for name, element in (("element 0", 0), ("element 1", 1), ("reduce", REDUCER)):
+        start, end = (
+            datetime.fromisoformat(tasks[name][key]).timestamp() for key in ("start_time", "end_time")
+        )
+        assert run.ledger.last_claim(element).time <= start < run.outcomes(element)[-1].time <= end
+    curves = base64.b64decode(
+        deployed.artifacts(flow_run)["reprise-curves"]["data"].partition(",")[2]
+    ).decode()
+    assert re.findall(r"element \d \(.*?\)", curves) == ["element 0 (lr=0.001)", "element 1 (lr=0.006)"]
     assert "bits per byte" in deployed.logs(flow_run)
     secrets = [deployed.password.encode(), s3.settings["aws_secret_access_key"].encode()]
     for path in (path for path in run.root.rglob("*") if path.is_file()):
@@ -109,11 +121,13 @@ def test_the_private_server_wants_a_password_that_only_its_owner_can_read(deploy
 
 
 def test_bad_input_fails_the_flow_run_without_a_traceback(deployed):
-    flow_run = deployed.trigger(overrides=["job.sed=1"])
+    flow_run = deployed.trigger(overrides=["job.sed=1"], tags=["typed"])
     state = deployed.final_state(flow_run)
 
     assert (state["type"], state["message"]) == (
         "FAILED",
         "job.sed is not a known key. Did you mean job.seed?",
     )
+    assert "typed" in deployed.flow_run(flow_run)["tags"]
+    wait_for(lambda: "Finished in state Failed('job.sed" in deployed.logs(flow_run), "the end of the log")
     assert "Traceback" not in deployed.logs(flow_run)

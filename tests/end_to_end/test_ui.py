@@ -1,92 +1,130 @@
 """The Prefect UI, in a real browser."""
 
 import re
+import subprocess
+from datetime import datetime
 
 import pytest
 from playwright.sync_api import expect
 
+from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import to_yaml
+from tests.support.browser import open_artifact, press
 from tests.support.faulty import CRAWLING, Trial, history, planned
 from tests.support.user import Run
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("ui")
-expect.set_options(timeout=120_000)
 SMALL = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1", "job.scheduler.max_parallel=1"]
 MARKUP = "<b>a|b</b> *c* {d}"
 
 
-def press(page, action, confirmation):
-    page.get_by_role("button", name="Open menu").click()
-    page.get_by_role("menuitem", name=action, exact=True).click()
-    page.get_by_role("alertdialog").get_by_role("button", name=confirmation, exact=True).click()
+def commit_all(project):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "first"]):
+        subprocess.run(["git", *arguments], cwd=project, check=True)
+    return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=project, text=True).strip()
 
 
 def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     trial = Trial(shell)
-    sweep = {"array": [{"config": {"job.env.NOTE": note}} for note in ("plain", MARKUP)]}
-    (trial.project / "sweep.yaml").write_text(to_yaml(sweep))
+    entries = [{"config": {"job.env.NOTE": "plain"}}, {"config": {"job.env.NOTE": MARKUP}, "tags": ["odd"]}]
+    (trial.project / "sweep.yaml").write_text(to_yaml({"array": entries}))
+    commit = commit_all(trial.project)
     overrides = [*trial.overrides, *SMALL, planned(("error", 0, 12, 1)), "job.recovery.max_restarts=0"]
-    flow_run = deployed.trigger(
-        config="config.yaml",
-        overrides=overrides,
-        array="sweep.yaml",
-        tags=["first"],
-        project_dir=str(trial.project),
-    )
+    parameters = {"config": "config.yaml", "overrides": overrides, "array": "sweep.yaml", "tags": ["first"]}
+    flow_run = deployed.trigger(name="my-try", project_dir=str(trial.project), **parameters)
     run = Run.appearing_in(trial.project / "runs")
+    plain, odd = "element 0 (NOTE=plain)", f"element 1 (NOTE={MARKUP})"
     assert deployed.final_state(flow_run)["type"] == "FAILED"
-    deployed.wait_for_tasks(
-        flow_run, {"element 0 (NOTE=plain)": "COMPLETED", f"element 1 (NOTE={MARKUP})": "FAILED"}
-    )
+    tasks = deployed.wait_for_tasks(flow_run, {plain: "Completed", odd: "Failed", "publish": "Completed"})
+    assert ("odd" in tasks[odd]["tags"], "odd" in tasks[plain]["tags"]) == (True, False)
 
     page.goto(f"/v2/runs/flow-run/{flow_run}?tab=Details")
-    expect(page.get_by_role("navigation", name="breadcrumb")).to_contain_text(
-        re.compile(f"demo/default/config {run.root.name}.*first")
-    )
+    expect(page.get_by_role("navigation", name="breadcrumb")).to_contain_text(re.compile("my-try.*first"))
     expect(page.get_by_role("main")).to_contain_text(
         "element 1 failed: rank 0 on n1 at step 12: ValueError: a planted error"
     )
-    press(page, "Retry", "Retry")
+    press(page, flow_run, "Retry", "Retry")
     wait_for(lambda: deployed.flow_run(flow_run)["state_type"] == "COMPLETED", "the retry to succeed")
-    page.reload()
-    expect(page.get_by_role("main")).to_contain_text(f"Run {run.root.name} succeeded.")
+    deployed.wait_for_tasks(flow_run, {plain: "Kept", odd: "Failed", f"{odd}, attempt 1": "Completed"})
+    deployed.assert_tidy(flow_run)
 
-    artifacts = deployed.artifacts(flow_run)
-    page.goto(f"/v2/artifacts/artifact/{artifacts['reprise-elements']['id']}")
-    expect(page.get_by_role("row").nth(2).get_by_role("cell")).to_contain_text(
+    table = open_artifact(page, deployed, flow_run, "reprise-elements")
+    expect(table.get_by_role("row").nth(2).get_by_role("cell")).to_contain_text(
         ["1", f"NOTE={MARKUP}", "succeeded", "2"]
     )
-    expect(page.get_by_role("main")).to_contain_text("Goodput")
-    page.goto(f"/v2/artifacts/artifact/{artifacts['reprise-curves']['id']}")
-    expect(page.locator("img[src^='data:image/svg+xml;base64']").last).to_have_js_property(
-        "naturalWidth", 720
+    expect(table).to_contain_text("Goodput")
+    curves = open_artifact(page, deployed, flow_run, "reprise-curves")
+    expect(curves.get_by_role("img")).to_have_js_property("naturalWidth", 720)
+    page.goto(f"/v2/artifacts/artifact/{deployed.artifacts(flow_run)['reprise-config']['id']}")
+    expect(page.get_by_role("main")).to_contain_text(
+        re.compile(f"Commit: {commit}.*Folder: {run.root}.*max_restarts: 0", re.DOTALL)
     )
 
 
-def test_watch_a_run_wait_and_train_and_cancel_it(slurm, shell, deployed, page):
+def test_watch_a_run_wait_train_and_be_preempted_then_pause_resume_and_cancel_it(
+    slurm, shell, deployed, page
+):
     trial, blocker = Trial(shell), slurm.occupy("urgent")
+    trial.hold_at(0)
     trial.crawl()
-    run = trial.trigger(deployed, *SMALL)
-    queued = deployed.wait_for_tasks(trial.flow_run, {"element 0": "PENDING"})["element 0"]["state"]
-    assert queued["name"] == "Queued"
-    assert queued["message"].startswith(f"Slurm job {run.job_ids()[0]} is queued: ")
+    run = trial.trigger(deployed, *SMALL, "job.scheduler.num_array_jobs=2")
+    flow_run, queues = trial.flow_run, ["queue for element 0", "queue for element 1"]
+
+    def reason(name):
+        return deployed.wait_for_tasks(flow_run, {name: "Queued"})[name]["state"]["message"]
+
+    assert reason(queues[0]).startswith(f"Slurm job {run.job_ids()[0]} is queued: ")
+    assert reason(queues[1]) == "It waits for one of the run's jobs to be free."
+    nodes = deployed.request("GET", f"/flow_runs/{flow_run}/graph-v2")["nodes"]
+    assert {node["label"] for _, node in nodes if node["state_type"] == "SCHEDULED"} == set(queues)
+    assert deployed.flow_run(flow_run)["name"] == f"demo/default/config {run.root.name}"
+
     slurm.call("scancel", blocker)
+    (trial.control / "hold").unlink()
     run.wait_for_step(CRAWLING)
-    assert (
-        0
-        < wait_for(lambda: deployed.artifacts(trial.flow_run).get("progress"), "a progress bar")["data"]
-        < 100
-    )
+    bar = wait_for(lambda: deployed.artifacts(flow_run).get("progress"), "a progress bar", every_s=1)
+    assert 0 < bar["data"] < 100
 
-    page.goto(f"/v2/runs/flow-run/{trial.flow_run}")
+    blocker = slurm.occupy("urgent")
+    preempted = deployed.wait_for_tasks(flow_run, {"element 0": "Preempted"})["element 0"]
+    wait_for(lambda: "It was preempted. Slurm job" in reason(queues[0]), "the queue to name the cause")
+    assert "preempted" not in reason(queues[1])
+    start, end = (datetime.fromisoformat(preempted[key]).timestamp() for key in ("start_time", "end_time"))
+    assert run.ledger.get(Claim, 0, 0).time <= start < run.outcomes()[0].time <= end
+    assert preempted["total_run_time"] == pytest.approx(end - start, abs=0.01)
+
+    slurm.call("scancel", blocker)
+    run.wait_for_step(run.heartbeat().step + 1, attempt=1)
+    press(page, flow_run, "Pause", "Pause Flow Run")
+    wait_for(lambda: not run.flows() and not slurm.queue(), "the pause to free the nodes")
+    state = deployed.flow_run(flow_run)["state"]
+    assert (state["name"], state["state_details"]["pause_timeout"]) == ("Suspended", None)
+    assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
+
+    press(page, flow_run, "Resume", "Resume")
+    run.wait_for_step(run.heartbeat(attempt=1).step + 1, attempt=2)
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_role("log")).to_contain_text("step 0")
-    press(page, "Cancel", "Cancel Flow Run")
+    press(page, flow_run, "Cancel", "Cancel Flow Run")
 
-    assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
+    assert deployed.final_state(flow_run)["type"] == "CANCELLED"
     wait_for(lambda: not run.flows() and not slurm.queue(), "the job and the flow to end")
-    assert history(run) == [("interrupted", "cancel", "stop")]
-    assert (run.folder.checkpoints(0).steps()[-1], len(run.job_ids())) == (run.heartbeat().step, 1)
+    assert history(run) == [
+        ("interrupted", "preemption", "requeue"),
+        *[("interrupted", "cancel", "stop")] * 2,
+    ]
+    assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
+    expect(open_artifact(page, deployed, flow_run, "reprise-elements")).to_contain_text(
+        f"reprise resume {run.root.name}"
+    )
+    assert "reprise-curves" in deployed.artifacts(flow_run)
+    deployed.assert_tidy(flow_run)
+    wait_for(
+        lambda: f"Finished in state Cancelled('Run {run.root.name}" in deployed.logs(flow_run), "the log"
+    )
+    assert not re.search(r"state Running|Traceback|find_unused_parameters", deployed.logs(flow_run))
 
 
 @pytest.mark.parametrize("name", ["train/nightly", "reproduce/nightly"])

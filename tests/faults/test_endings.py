@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.support.faulty import CRAWLING, Trial, history, planned
+from tests.support.faulty import CRAWLING, Trial, end_flow, history, planned
 from tests.support.proxy import flaky_proxy
 from tests.support.waiting import wait_for
 
@@ -78,7 +78,7 @@ def test_retry_runs_only_the_failed_element_from_the_original_snapshot(trial, sl
         "element 1 failed: rank 0 on n1 at step 12: ValueError: a planted error\n"
     )
     tasks = deployed.wait_for_tasks(
-        trial.flow_run, {"element 0": "COMPLETED", "element 1": "FAILED", "element 2": "COMPLETED"}
+        trial.flow_run, {"element 0": "Completed", "element 1": "Failed", "element 2": "Completed"}
     )
     assert "reduce" not in tasks
     assert len(run.job_ids()) == 1
@@ -91,8 +91,9 @@ def test_retry_runs_only_the_failed_element_from_the_original_snapshot(trial, sl
     summary = trial.shell.json("status", run.root)
     assert [element["attempts"] for element in summary["elements"]] == [1, 2, 1]
     assert (run.folder.results / "reduced.txt").read_text() == "model-0-0.pt model-1-0.pt model-2-0.pt\n"
-    retried = deployed.wait_for_tasks(trial.flow_run, {"element 1": "COMPLETED", "reduce": "COMPLETED"})
-    assert retried["element 0"]["state_id"] == tasks["element 0"]["state_id"]
+    retried = {"element 0": "Kept", "element 1, attempt 1": "Completed", "element 2": "Kept"}
+    deployed.wait_for_tasks(trial.flow_run, retried)
+    deployed.assert_graph(trial.flow_run, {"reduce": {"snapshot code", *retried}})
 
 
 def test_ctrl_c_on_a_slurm_run_detaches(trial):
@@ -132,9 +133,8 @@ def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):
     assert [slurm.job(job_id)["JobState"] for job_id in run.job_ids()] == ["CANCELLED", "COMPLETED"]
 
 
-def test_ctrl_c_as_sbatch_runs_and_a_503_leave_a_run_that_has_a_flow(trial, slurm, deployed):
+def test_ctrl_c_as_the_flow_starts_and_a_503_leave_a_run_that_has_a_flow(trial, slurm, deployed):
     blocker = slurm.occupy("urgent")
-    trial.wrap("sbatch", 'kill -INT $PPID; exec $REAL "$@"')
     with flaky_proxy(deployed.url, num_failures=1) as proxy:
         trial.shell = trial.shell.with_(
             PREFECT_API_URL=proxy.url,
@@ -142,8 +142,10 @@ def test_ctrl_c_as_sbatch_runs_and_a_503_leave_a_run_that_has_a_flow(trial, slur
             PREFECT_CLIENT_MAX_RETRIES="0",
         )
         run = trial.start(*SMALL)
+        wait_for(run.flows, "the flow's process")
+        trial.command.send_signal(signal.SIGINT)
         assert f"stop with `reprise cancel {run.root.name}`" in trial.finish().stdout
-        wait_for(lambda: "is in" in run.folder.flow_log.read_text(), "the flow to reach the server")
+        wait_for(run.job_ids, "the flow to queue a job")
         seen = trial.shell.json("status", run.root)
 
         assert (proxy.failures_left, seen["has_flow"], seen["state"], len(seen["jobs"])) == (
@@ -157,14 +159,22 @@ def test_ctrl_c_as_sbatch_runs_and_a_503_leave_a_run_that_has_a_flow(trial, slur
         assert_nothing_comes_back(run, slurm)
 
 
-def test_a_flow_that_cannot_start_says_what_runs_and_how_to_stop_it(trial, slurm, deployed):
-    slurm.occupy("urgent")
+def test_a_flow_that_cannot_start_queues_nothing_and_says_how_to_go_on(trial, slurm, deployed):
     trial.shell = trial.shell.with_(PREFECT_API_URL=deployed.url + "/wrong")
     run = trial.start(*SMALL)
     said = trial.finish(code=1).stdout
 
-    assert (
-        f"Slurm still has its job(s) {run.job_ids()[0]}. `reprise cancel {run.root.name}` stops the run"
-        in said
-    )
+    assert "The flow could not start. The Prefect server at " in said
     assert f"Run {run.root.name} is pending" in said
+    assert f"`reprise resume {run.root.name}` goes on" in said
+    assert not slurm.queue()
+
+
+def test_a_flow_that_is_killed_says_what_runs_and_how_to_stop_it(trial, slurm):
+    slurm.occupy("urgent")
+    run = trial.start(*SMALL)
+    (job_id,) = wait_for(run.job_ids, "the job to be queued")
+    end_flow(run)
+
+    said = trial.finish(code=1).stdout
+    assert f"Slurm still has its job(s) {job_id}. `reprise cancel {run.root.name}` stops the run" in said

@@ -1,6 +1,7 @@
 """Each rerun is made from the S3 record alone: the project and the original's folder are gone."""
 
 import base64
+import html
 import json
 import shutil
 from pathlib import Path
@@ -116,12 +117,14 @@ def test_an_unseeded_generator_in_one_layer_is_located_and_raises_the_alarm(depl
     )
 
     flow_run = deployed.flow_run_of(Run(verdict["run_dir"]))
-    assert deployed.final_state(flow_run)["type"] == "FAILED"
+    assert deployed.final_state(flow_run)["name"] == "Diverged"
     artifacts = deployed.artifacts(flow_run)
     assert "element 0, step 7, rank 1, metric loss" in artifacts["reprise-verdict"]["data"]
     plot = base64.b64decode(artifacts["reprise-verdict-plot"]["data"].partition(",")[2]).decode()
     assert ("first difference: step 7" in plot, plot.count("<polyline")) == (True, 2)
-    assert elsewhere.json("status", verdict["run_id"])["record"] in artifacts["reprise-record"]["data"]
+    assert elsewhere.json("status", verdict["run_id"])["record"] in html.unescape(
+        artifacts["reprise-record"]["data"]
+    )
 
     def alarms():
         wanted = {"filter": {"event": {"name": ["prefect.automation.triggered"]}}}

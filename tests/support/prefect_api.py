@@ -1,5 +1,7 @@
 """The Prefect server, through the calls that its UI makes."""
 
+import re
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -27,10 +29,12 @@ class PrefectApi:
         (response,) = wait_for(answers, f"an answer to {path}")
         return response.json() if response.raise_for_status().content else None
 
-    def trigger(self, deployment="train/nightly", **parameters):
+    def trigger(self, deployment="train/nightly", name=None, **parameters):
         found = self.request("GET", f"/deployments/name/{deployment}")
         return self.request(
-            "POST", f"/deployments/{found['id']}/create_flow_run", {"parameters": parameters}
+            "POST",
+            f"/deployments/{found['id']}/create_flow_run",
+            {"parameters": parameters} | ({"name": name} if name else {}),
         )["id"]
 
     def flow_run(self, flow_run_id):
@@ -67,25 +71,65 @@ class PrefectApi:
     def cancel(self, flow_run_id):
         self._set_state(flow_run_id, type="CANCELLING")
 
+    def _task_runs(self, flow_run_id):
+        wanted = {"flow_runs": {"id": {"any_": [flow_run_id]}}, "sort": "EXPECTED_START_TIME_ASC"}
+        return self.request("POST", "/task_runs/filter", wanted)
+
     def tasks(self, flow_run_id):
-        runs = self.request("POST", "/task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run_id]}}})
-        return {each["name"]: each for each in runs}
+        """The newest of each name."""
+        return {each["name"]: each for each in self._task_runs(flow_run_id)}
+
+    def assert_graph(self, flow_run_id, graph):
+        """`graph` has the upstream tasks of some, as the UI draws them. A wait in the queue may or may not show."""
+        self.wait_for_tasks(flow_run_id, dict.fromkeys(graph, "Completed"))
+        nodes = dict(self.request("GET", f"/flow_runs/{flow_run_id}/graph-v2")["nodes"])
+        for node in (node for node in nodes.values() if node["label"] in graph):
+            upstream = {nodes[each["id"]]["label"] for each in node["parents"]}
+            assert {name for name in upstream if not name.startswith("queue for")} == graph[node["label"]]
+        self.assert_tidy(flow_run_id)
+
+    def assert_tidy(self, flow_run_id):
+        """Of a flow run that is over: no task is open, each arrow points forwards, and nothing is shown twice."""
+
+        def all_over():
+            tasks = self._task_runs(flow_run_id)
+            return all(each["state_type"] in FINAL for each in tasks) and {each["id"]: each for each in tasks}
+
+        tasks = wait_for(all_over, "all tasks to end", 120, _POLL_S)
+        for task in tasks.values():
+            assert task["state_name"] != "RolledBack"
+            for upstream in (tasks[each["id"]] for inputs in task["task_inputs"].values() for each in inputs):
+                assert upstream["end_time"] <= task["start_time"], (upstream["name"], task["name"])
+        shown = Counter(each["key"] or each["type"] for each in self._artifacts(flow_run_id))
+        assert "progress" not in shown
+        assert set(shown.values()) == {1}, shown
 
     def wait_for_tasks(self, flow_run_id, states):
         def have_arrived():
             tasks = self.tasks(flow_run_id)
             return (
-                all(tasks.get(name, {}).get("state_type") == state for name, state in states.items())
+                all(tasks.get(name, {}).get("state_name") == state for name, state in states.items())
                 and tasks
             )
 
         return wait_for(have_arrived, f"the tasks {states}", 120, _POLL_S)
 
-    def artifacts(self, flow_run_id):
-        found = self.request(
+    def _artifacts(self, flow_run_id):
+        return self.request(
             "POST", "/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run_id]}}}
         )
-        return {each["key"] or each["type"]: each for each in sorted(found, key=lambda each: each["created"])}
+
+    def artifacts(self, flow_run_id):
+        return {each["key"] or each["type"]: each for each in self._artifacts(flow_run_id)}
+
+    def wait_for_the_dask_worker(self, flow_run_id):
+        """Only a worker on the node can see what rank 0 uses, which the progress bar then says."""
+
+        def has_answered():
+            bar = self.artifacts(flow_run_id).get("progress", {})
+            return re.search(r"Rank 0 on n\d uses [\d.]+ GB", bar.get("description", ""))
+
+        wait_for(has_answered, "the Dask worker", every_s=_POLL_S)
 
     def logs(self, flow_run_id):
         lines = self.request("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run_id]}}})
