@@ -7,13 +7,12 @@ from typing import Any
 
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.config.typed_secrets import TypedSecrets, keep_typed_secrets, load_typed_secrets
 from prefect_reprise.tasks.config.validation import validate_job
 from prefect_reprise.tasks.jobs import stop_jobs
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.launch.reaper import reap
-from rank_runtime.config.schema import merged
+from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job

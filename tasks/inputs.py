@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.site import absolute
+from rank_runtime.config.paths import absolute
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import digest_of, digest_of_file
 

@@ -9,14 +9,14 @@ from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.references import with_secret_values
 from prefect_reprise.tasks.config.request import Request, read_configs
 from prefect_reprise.tasks.config.resolve import Resolver
-from prefect_reprise.tasks.config.site import Site, absolute
+from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.targets import check_target_modules
 from prefect_reprise.tasks.inputs import locate_inputs
 from prefect_reprise.tasks.launch.batch_script import check_options
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.schema import GitSource, Job
+from rank_runtime.config.paths import absolute
+from rank_runtime.config.schema import GitSource, Job, job_of
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import job_of
 from rank_runtime.s3.store import read_credentials
 from rank_runtime.training.imports import import_roots
 

@@ -14,9 +14,8 @@ from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.launch.launchers import address_facing_nodes
 from prefect_reprise.tasks.plan import make_plan
-from rank_runtime.config.schema import Job
+from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.binding import job_of
 from rank_runtime.secrets import redact
 
 

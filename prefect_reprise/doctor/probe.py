@@ -13,7 +13,8 @@ from pathlib import Path
 from prefect_reprise.doctor.finding import Finding
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.launch import batch_script
-from rank_runtime.config.schema import Job, merged
+from rank_runtime.config.schema import Job
+from rank_runtime.config.trees import merged
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.logs import tail
 from rank_runtime.secrets import redact

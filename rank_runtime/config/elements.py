@@ -1,4 +1,4 @@
-"""The configs of a run's elements: the first one whole, and the others by how they differ from it."""
+"""The configs of a run's elements."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 Config = dict[str, Any]
+"""A whole config, as nested dicts and lists."""
 Change = dict[str, Any]
-"""`path` is a list of keys. Without a `value`, the key is removed."""
+"""One difference from the first config: `path`, a list of keys, gets `value`, or is removed if there is none."""
 
 
 @dataclass(frozen=True)
 class Configs:
+    """The configs of all elements: the first one whole, and the others as their differences from it."""
+
     first: Config
     changes: dict[int, list[Change]] | None = None
-    """None where the run has the elements 0..N-1, and they are all alike."""
+    """The changes of each element, by its index. It is None if the run has the elements 0..N-1, all alike."""
 
     @classmethod
-    def of_each(cls, elements: Iterable[tuple[int, Config]]) -> Self:
+    def from_elements(cls, elements: Iterable[tuple[int, Config]]) -> Self:
+        """Build from each element's index and whole config."""
         first: Config = {}
         changes = {}
         for index, config in elements:
@@ -32,7 +36,7 @@ class Configs:
         )
 
     def of(self, element: int) -> Config:
-        """The reducer gets the first element's."""
+        """Return an element's config, which the caller must not modify. The reducer gets the first element's."""
         changes = (self.changes or {}).get(element)
         config = copy.deepcopy(self.first) if changes else self.first
         for change in changes or ():
@@ -47,18 +51,21 @@ class Configs:
         return config
 
     def shared_tags(self) -> list[str]:
+        """Return the tags that every element has."""
         changes = (change for each in (self.changes or {}).values() for change in each)
-        of_others = [set(change["value"]) for change in changes if change["path"] == ["job", "tags"]]
-        return [tag for tag in self.first["job"]["tags"] if all(tag in tags for tags in of_others)]
+        other_tags = [set(change["value"]) for change in changes if change["path"] == ["job", "tags"]]
+        return [tag for tag in self.first["job"]["tags"] if all(tag in tags for tags in other_tags)]
 
     def varying_paths(self) -> list[tuple[Any, ...]]:
-        of_each = (self.changes or {}).values()
-        return list(dict.fromkeys(tuple(change["path"]) for changes in of_each for change in changes))
+        """Return the key paths whose values differ between elements."""
+        per_element = (self.changes or {}).values()
+        return list(dict.fromkeys(tuple(change["path"]) for changes in per_element for change in changes))
 
     def mapped(self, change: Callable[[Config], Config]) -> Self:
+        """Return these configs with `change` applied to each."""
         if self.changes is None:
             return type(self)(change(self.first))
-        return self.of_each((index, change(self.of(index))) for index in self.changes)
+        return self.from_elements((index, change(self.of(index))) for index in self.changes)
 
 
 def _changes(old: Config, new: Config, path: list[Any]) -> Iterator[Change]:
@@ -74,5 +81,8 @@ def _changes(old: Config, new: Config, path: list[Any]) -> Iterator[Change]:
 
 
 def _keeps_order(old: Config, new: Config) -> bool:
-    """The order of keys can be what a sweep varies, as in a pipeline of transforms."""
+    """True if changing `old` key by key gives the key order of `new`.
+
+    The order can be what a sweep varies, as in a pipeline of transforms.
+    """
     return [key for key in old | new if key in new] == list(new)

@@ -1,4 +1,4 @@
-"""Values that differ from rank to rank: `{mpi_split: [a, b, c], mpi_repeat: n}`."""
+"""Config values that differ from rank to rank, called splits: `{mpi_split: [a, b, c], mpi_repeat: n}`."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ def is_split(value: Any) -> bool:
 
 
 def for_rank(tree: Any, rank: int) -> Any:
+    """Return `tree` with every split replaced by the option that this rank gets."""
     if is_split(tree):
         return for_rank(tree[OPTIONS][rank // tree.get(REPEAT, 1) % len(tree[OPTIONS])], rank)
     if isinstance(tree, dict):

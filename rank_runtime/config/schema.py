@@ -1,4 +1,4 @@
-"""The `job` and `script` sections of a config."""
+"""The schema of a config's `job` and `script` sections. docs/config.md and docs/scripts.md explain each key."""
 
 import re
 import shlex
@@ -16,18 +16,26 @@ from pydantic import (
     model_validator,
 )
 
+from rank_runtime.config.trees import map_strings, merged
 from rank_runtime.slurm.units import parse_gigabytes, parse_minutes
 
 MAX_ELEMENTS = 100_000
 
+# Stored configs contain these two, so they cannot change.
+EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
+"""The `_target_` of the built-in runner, which builds the class `runner.entry` from the dict `runner.config`."""
+ELEMENT_NUMBER_PATH = ("runner", "config", "task_id")
+"""The key in which that runner's config numbers its element. It differs between elements without being swept."""
 
-def _as_text(value: Any) -> Any:
+
+def _as_string(value: Any) -> Any:
+    """Accept an integer as a string. A float or a boolean has lost its spelling: YAML reads 1.10 as 1.1."""
     if isinstance(value, bool | float):
         raise ValueError("YAML did not read this as text. Put it in quotes")
     return str(value) if isinstance(value, int) else value
 
 
-def _as_variable(value: Any) -> Any:
+def _scalar_as_string(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -40,7 +48,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_comma_list(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list) else _as_text(value)
+    return ",".join(map(str, value)) if isinstance(value, list) else _as_string(value)
 
 
 def _lower(value: Any) -> Any:
@@ -65,12 +73,12 @@ def _s3_url(text: str) -> str:
     return text.rstrip("/")
 
 
-Text = Annotated[str, BeforeValidator(_as_text)]
-Line = Annotated[Text, AfterValidator(_one_line)]
+String = Annotated[str, BeforeValidator(_as_string)]
+Line = Annotated[String, AfterValidator(_one_line)]
 CommaList = Annotated[str, BeforeValidator(_as_comma_list), AfterValidator(_one_line)]
 PathPart = Annotated[Line, AfterValidator(_path_part)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
-Variable = Annotated[str, BeforeValidator(_as_variable)]
+StringList = Annotated[list[String], BeforeValidator(_as_list)]
+Variable = Annotated[str, BeforeValidator(_scalar_as_string)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 OptionName = Annotated[str, Field(pattern=r"^(--)?[a-z][a-z0-9_-]+$")]
 OptionValue = bool | int | float | Annotated[str, AfterValidator(_one_line)] | None
@@ -78,6 +86,8 @@ AnyCase = BeforeValidator(_lower)
 
 
 class Section(BaseModel):
+    """The base of all config sections: it is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -87,6 +97,8 @@ class Section(BaseModel):
 
 
 class Slurm(Section):
+    """`job.scheduler.slurm`: what to ask Slurm for."""
+
     partition: CommaList | None = None
     time: Annotated[NonNegativeInt, BeforeValidator(parse_minutes)] | None = None
     timeout_hr: PositiveFloat | None = None
@@ -98,8 +110,8 @@ class Slurm(Section):
     qos: Line | None = None
     constraint: Line | None = None
     exclude: CommaList | None = None
-    srun_args: Texts = []
-    setup: Texts = []
+    srun_args: StringList = []
+    setup: StringList = []
     additional_parameters: Annotated[dict[OptionName, OptionValue], BeforeValidator(lambda v: v or {})] = {}
 
     @property
@@ -111,6 +123,8 @@ class Slurm(Section):
 
 
 class Scheduler(Section):
+    """`job.scheduler`: where the elements run, and on how many nodes and ranks."""
+
     mode: Annotated[Literal["local", "slurm", "auto"], AnyCase] = "local"
     launcher: Annotated[Literal["dask", "sbatch", "bash"], AnyCase] = "dask"
     num_nodes: PositiveInt = 1
@@ -118,11 +132,11 @@ class Scheduler(Section):
     num_array_jobs: Annotated[int, Field(ge=1, le=MAX_ELEMENTS)] = 1
     max_parallel: PositiveInt | None = None
     distributed_init_method: Annotated[Literal["tcp", "file"], AnyCase] = "tcp"
-    rank_prefix: Texts = []
+    rank_prefix: StringList = []
     environment: Line | None = None
     mpi: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     warm: bool = True
-    preload: Texts = []
+    preload: StringList = []
     slurm: Slurm = Slurm()
     reducer: dict[str, Any] = {}
 
@@ -132,14 +146,18 @@ class Scheduler(Section):
 
     @property
     def launcher_in_effect(self) -> str:
+        """The name of the launcher that is used. Outside Slurm it is `local`, whatever `launcher` says."""
         return self.launcher if self.mode == "slurm" else "local"
 
     def for_reducer(self) -> Self:
+        """Return the reducer's settings: these with the `reducer` overrides applied, on one node."""
         one_node = {"num_nodes": 1, "reducer": {}}
         return self.model_validate(merged(self.model_dump(), self.reducer) | one_node)
 
 
 class Recovery(Section):
+    """`job.recovery`: when to checkpoint, and what to do after a crash, a hang or a NaN."""
+
     max_restarts: NonNegativeInt = 2
     hang_timeout_s: PositiveFloat | None = 1800
     checkpoint_every_steps: PositiveInt | None = None
@@ -149,47 +167,60 @@ class Recovery(Section):
 
 
 class GitSource(Section):
+    """`job.code.git`: a repository to snapshot in place of the user's work tree."""
+
     url: Line
     ref: Line = "HEAD"
 
 
 class Code(Section):
+    """`job.code`: which files go into the snapshot."""
+
     root: Line | None = None
-    include: Texts = []
-    exclude: Texts = []
+    include: StringList = []
+    exclude: StringList = []
     git: GitSource | None = None
     live: bool = False
 
 
-class Store(Section):
+class StoreSection(Section):
+    """`job.store`: where on S3 the run's record goes."""
+
     url: Annotated[Line, AfterValidator(_s3_url)] | None = None
     credentials: Line | None = None
 
 
 class Verify(Section):
-    ignore: Texts = []
+    """`job.verify`: what a rerun compares with its original."""
+
+    ignore: StringList = []
     every_steps: PositiveInt = 100
-    shared_paths: Texts = []
+    shared_paths: StringList = []
 
 
 class Wandb(Section):
+    """`job.wandb`: the settings of the Weights & Biases run."""
+
     entity: Line | None = None
     project: Line | None = None
     mode: Annotated[Literal["online", "offline", "disabled"], AnyCase] | None = None
     job_type: Line | None = None
     name: Line | None = None
-    notes: Text | None = None
+    notes: String | None = None
     base_url: Line | None = None
     timeout_s: PositiveFloat = 20
 
 
-def _as_section(value: Any) -> Any:
+def _switch_as_section(value: Any) -> Any:
+    """Read `true` as a section with its defaults, and `false` as no section."""
     return ({} if value else None) if isinstance(value, bool) else value
 
 
-class Telemetry(Section):
+class TelemetrySection(Section):
+    """`job.telemetry`: whether timings are recorded, and where they go."""
+
     enabled: bool = False
-    backends: Texts = ["logger"]
+    backends: StringList = ["logger"]
 
 
 def _as_arguments(value: Any) -> Any:
@@ -204,6 +235,8 @@ Arguments = Annotated[list[Variable], BeforeValidator(_as_arguments)]
 
 
 class Script(Section):
+    """`script`: a Python program that each rank runs in place of a runner class."""
+
     file: Line | None = None
     module: Line | None = None
     args: Arguments = []
@@ -221,6 +254,8 @@ class Script(Section):
 
 
 class Job(Section):
+    """`job`: all of Reprise's own settings."""
+
     project: PathPart = "demo"
     group: PathPart = "default"
     run_name: PathPart
@@ -230,9 +265,9 @@ class Job(Section):
     fill_uninitialized_memory: bool = False
     device_type: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     call: Line = "run"
-    tags: Texts = []
+    tags: StringList = []
     env: dict[VariableName, Variable] = {}
-    inputs: Texts = []
+    inputs: StringList = []
     verify: Verify = Verify()
     graph_parallel_group_size: PositiveInt | None = None
     on_process_group: dict[str, Any] | None = None
@@ -244,27 +279,35 @@ class Job(Section):
     scheduler: Scheduler = Scheduler()
     recovery: Recovery = Recovery()
     code: Code = Code()
-    store: Store = Store()
-    wandb: Annotated[Wandb | None, BeforeValidator(_as_section)] = None
-    telemetry: Telemetry = Telemetry()
+    store: StoreSection = StoreSection()
+    wandb: Annotated[Wandb | None, BeforeValidator(_switch_as_section)] = None
+    telemetry: TelemetrySection = TelemetrySection()
 
     @property
     def path(self) -> str:
+        """The name that all runs of this job share. It is also their prefix on S3."""
         return f"{self.project}/{self.group}/{self.run_name}"
 
     def device_for(self, *, for_reducer: bool) -> str:
-        """A reducer that asks for no GPU runs on the CPU."""
+        """Return the device type of the elements or the reducer. A reducer without GPUs runs on the CPU."""
         has_no_gpus = for_reducer and self.scheduler.for_reducer().slurm.gpus_per_node == 0
         return "cpu" if has_no_gpus else self.device_type
 
     def shape(self, *, for_reducer: bool) -> Scheduler:
+        """Return the scheduler settings of the elements or of the reducer."""
         return self.scheduler.for_reducer() if for_reducer else self.scheduler
 
 
-def merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """`upper` laid over `lower`: mappings are merged, and everything else is replaced whole."""
-    result = dict(lower)
-    for key, value in upper.items():
-        both_are_mappings = isinstance(value, dict) and isinstance(lower.get(key), dict)
-        result[key] = merged(lower[key], value) if both_are_mappings else value
-    return result
+def job_of(config: dict[str, Any]) -> Job:
+    """Parse the `job` section of a stored config. `env` keeps its references, which a rank resolves."""
+    fields = {key: value for key, value in config["job"].items() if key != "metadata"}
+    return Job.model_validate(map_strings(_unescape_interpolations, fields) | {"env": fields["env"]})
+
+
+def script_of(section: Any) -> Script:
+    """Parse the `script` section of a config."""
+    return Script.model_validate(section)
+
+
+def _unescape_interpolations(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)

@@ -1,14 +1,14 @@
-"""From the canonical config to the one that an attempt sees."""
+"""The config that an attempt sees: the stored one, plus what only the run folder and the ledger know."""
 
 import os
-import re
-from collections.abc import Callable
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.config.paths import remap_config_paths
 from rank_runtime.config.per_rank import for_rank
-from rank_runtime.config.schema import Job, Script, merged
+from rank_runtime.config.schema import Job, Script, job_of, script_of
+from rank_runtime.config.trees import merged
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
@@ -25,49 +25,32 @@ METADATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["log_dir", "results_dir", "checkpoint_dir", "preemption_checkpoint_dir", "dump_dir"]),
     "slurm_env": dict.fromkeys(_SLURM_ENV),
 }
+"""The keys of `job.metadata`, which `_metadata` gives their values. The values here are placeholders."""
 
-
-EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
 JOB_LOG_VARIABLE = "REPRISE_JOB_LOG"
+"""The environment variable in which the supervisor tells a rank the path of the allocation's log."""
 RESUMES_VARIABLE = "REPRISE_SCRIPT_RESUMES"
+"""The environment variable in which the supervisor tells a rank whether the script resumes: 1 or 0."""
 
 
 def current_config(ledger: Ledger, element: int = REDUCER) -> dict[str, Any]:
-    """The canonical config with the overrides of every resume so far."""
+    """Return an element's stored config, with the overrides of every resume so far."""
     config = ledger.run.config_of(element)
     for resume in sorted(ledger.all(Resume), key=lambda resume: resume.generation):
         config = merged(config, resume.overrides)
     return config
 
 
-def job_of(config: dict[str, Any]) -> Job:
-    """References stay as they are in `env`."""
-    fields = {key: value for key, value in config["job"].items() if key != "metadata"}
-    return Job.model_validate(map_strings(_unescaped, fields) | {"env": fields["env"]})
-
-
-def map_strings(change: Callable[[str], str], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_strings(change, value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [map_strings(change, value) for value in tree]
-    return change(tree) if isinstance(tree, str) else tree
-
-
-def _unescaped(text: str) -> str:
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
-
-
 def current_job(ledger: Ledger, element: int = REDUCER) -> Job:
+    """Return the `job` section of `current_config`."""
     return job_of(current_config(ledger, element))
 
 
-def script_of(section: Any) -> Script:
-    return Script.model_validate(section)
-
-
 def element_script(ledger: Ledger, element: int) -> Script | None:
-    """For the supervisor, which needs no arguments: those may hold secrets, and differ between ranks."""
+    """Return an element's `script` section for the supervisor, or None if it runs no script.
+
+    The arguments are left out, since they may hold secrets and differ between ranks.
+    """
     if element == REDUCER or "script" not in ledger.run.config:
         return None
     config = attempt_config(ledger, element, max(0, ledger.num_attempts(element) - 1))
@@ -79,7 +62,7 @@ def element_script(ledger: Ledger, element: int) -> Script | None:
     )
 
 
-def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
+def _metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
     checkpoints = run.checkpoints(element)
     paths = {
         "config_path": run.attempt(element, attempt).config,
@@ -100,23 +83,10 @@ def metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
 
 
 def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]:
-    """Still safe to store: secrets stay references until a rank resolves them."""
-    bound = {"metadata": metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
+    """Return the config of one attempt, with `job.metadata` filled in and a rerun's paths redirected.
+
+    The result is safe to store, since secrets stay references until a rank resolves them.
+    """
+    bound = {"metadata": _metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
     rerun, config = ledger.run.facts.rerun, current_config(ledger, element)
-    return merged(with_paths_moved(config, rerun.own_places if rerun else {}), {"job": bound})
-
-
-def moved(text: str, moves: dict[str, str]) -> str:
-    """Wherever `text` names one of the old places or something below it, as in `--out=/data/x/model.pt`."""
-    olds = "|".join(map(re.escape, sorted((old for old in moves if old in text), key=len, reverse=True)))
-    place = rf"(?:(?<![\w./~-])|(?<=file://)|(?<=sqlite:///))({olds})(?![\w.-])"
-    return re.sub(place, lambda match: moves[match[1]], text) if olds else text
-
-
-def with_paths_moved(config: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
-    """In all that the user's code reads."""
-    if not moves:
-        return config
-    job = {key: config["job"][key] for key in ("env", "runner_state_path")}
-    changed = map_strings(lambda text: moved(text, moves), config | {"job": job})
-    return merged(config, changed)
+    return merged(remap_config_paths(config, rerun.own_places if rerun else {}), {"job": bound})

@@ -10,15 +10,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rank_runtime.config.schema import Job
+from rank_runtime.config.schema import Job, job_of
 from rank_runtime.record import dump
-from rank_runtime.record.binding import (
-    JOB_LOG_VARIABLE,
-    RESUMES_VARIABLE,
-    attempt_config,
-    element_script,
-    job_of,
-)
+from rank_runtime.record.binding import JOB_LOG_VARIABLE, RESUMES_VARIABLE, attempt_config, element_script
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder

@@ -6,7 +6,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from rank_runtime.record.binding import moved
+from rank_runtime.config.paths import remap_paths
 from rank_runtime.record.contents import is_from_snapshot
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
@@ -25,7 +25,7 @@ def prepare(run: RunFolder, element: int) -> Path:
         link = Path(os.path.normpath(work / place))
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            link.symlink_to(moved(target, run.facts.rerun.own_places) if run.facts.rerun else target)
+            link.symlink_to(remap_paths(target, run.facts.rerun.own_places) if run.facts.rerun else target)
     start = run.code_of(element) / run.facts.start_folder
     start.mkdir(parents=True, exist_ok=True)
     return start

@@ -11,8 +11,8 @@ from hydra.errors import InstantiationException
 from omegaconf import DictConfig
 
 from rank_runtime import signals
+from rank_runtime.config.schema import EXPERIMENT_RUNNER
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import EXPERIMENT_RUNNER
 from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder
 from rank_runtime.record.ledger import add_note

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
 from rank_runtime.config.per_rank import for_rank
-from rank_runtime.record.binding import RESUMES_VARIABLE, job_of, script_of
+from rank_runtime.config.schema import job_of, script_of
+from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.s3.store import JobStore

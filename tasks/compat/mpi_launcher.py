@@ -12,8 +12,9 @@ from prefect_reprise.tasks.config.request import Layers, Request
 from prefect_reprise.tasks.config.sweeps import read_sweep
 from prefect_reprise.tasks.config.yaml_files import parse_yaml
 from rank_runtime.config.elements import Config
+from rank_runtime.config.schema import EXPERIMENT_RUNNER
+from rank_runtime.config.trees import map_strings
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import EXPERIMENT_RUNNER, map_strings
 
 DEFAULT_FILE = "configs/default.yaml"
 DEFAULT_ENTRY = "experiment.Experiment"

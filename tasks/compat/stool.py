@@ -13,9 +13,10 @@ from pydantic import BeforeValidator, PositiveInt, ValidationError
 from prefect_reprise.tasks.config.overrides import parse_override
 from prefect_reprise.tasks.config.references import escaped
 from prefect_reprise.tasks.config.request import Layers, Request
-from prefect_reprise.tasks.config.site import Site, absolute
+from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
+from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import AnyCase, Section, Slurm
 from rank_runtime.errors import BadInput
 from rank_runtime.record import dump

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.config.per_rank import OPTIONS, REPEAT, is_split
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 
 _SECTIONS = (

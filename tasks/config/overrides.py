@@ -12,8 +12,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from prefect_reprise.tasks.config.layers import merge_layer
-from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from prefect_reprise.tasks.config.suggestions import nearest_key
 from rank_runtime.config.per_rank import OPTIONS, REPEAT
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 
 

@@ -12,9 +12,10 @@ from prefect_reprise.tasks.config.layers import merge_layer, new_keys, read_laye
 from prefect_reprise.tasks.config.overrides import Override, apply_overrides
 from prefect_reprise.tasks.config.references import with_secrets_as_references
 from prefect_reprise.tasks.config.resolve import Resolver
-from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from prefect_reprise.tasks.config.suggestions import nearest_key
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
 from rank_runtime.config.elements import Config, Configs
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import redact
@@ -136,7 +137,7 @@ def read_configs(
         configs = Configs(alike)
     else:
         indices = sorted(set(request.subset)) or range(size)
-        configs = Configs.of_each((index, alike or config_of(index)) for index in indices)
+        configs = Configs.from_elements((index, alike or config_of(index)) for index in indices)
         _check_variation(configs)
     return configs, [*warnings.values(), *resolver.typed_secrets.warnings.values()]
 

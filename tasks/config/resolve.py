@@ -11,12 +11,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from prefect_reprise.tasks.compat.fairchem import in_our_keys
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.compose import first_line
-from prefect_reprise.tasks.config.suggestions import did_you_mean, dotted
+from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.typed_secrets import TypedSecrets
 from prefect_reprise.tasks.config.validation import check_sections, job_defaults, validate_job
-from rank_runtime.config.schema import GitSource, Job, merged
+from rank_runtime.config.schema import GitSource, Job
+from rank_runtime.config.trees import dotted, map_strings, merged
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import map_strings
 from rank_runtime.secrets import has_url_login, names_a_secret, secret_values, without_url_login
 
 SECTIONS = ("job", "runner", "script", "reducer")

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.suggestions import did_you_mean
-from rank_runtime.config.schema import Job, Scheduler, Slurm, merged
+from rank_runtime.config.paths import absolute
+from rank_runtime.config.schema import Job, Scheduler, Slurm
+from rank_runtime.config.trees import merged
 from rank_runtime.environment import numerics_variables
 from rank_runtime.errors import BadInput
 from rank_runtime.slurm import commands
@@ -199,7 +201,3 @@ def _check_workstation(job: Job, shape: Scheduler) -> None:
             f"job.device_type=cuda needs a GPU for each of {shape.world_size} ranks, and this machine has "
             f"{num_gpus or 'none'}. Use job.device_type=cpu, fewer ranks, or job.scheduler.mode=slurm."
         )
-
-
-def absolute(path: str, base: Path) -> Path:
-    return Path(os.path.normpath(base / os.path.expanduser(path)))

@@ -7,10 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import did_you_mean, dotted
+from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.config.per_rank import for_rank
+from rank_runtime.config.schema import EXPERIMENT_RUNNER
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import EXPERIMENT_RUNNER
 
 
 def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:

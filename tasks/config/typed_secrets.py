@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.references import holds_reference
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.runs import reprise_home
+from rank_runtime.config.trees import dotted
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import (

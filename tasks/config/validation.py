@@ -6,9 +6,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from prefect_reprise.tasks.config.layers import check_splits
-from prefect_reprise.tasks.config.suggestions import dotted, nearest_key
+from prefect_reprise.tasks.config.suggestions import nearest_key
 from rank_runtime.config.per_rank import for_rank
 from rank_runtime.config.schema import GitSource, Job, Script, Section, Wandb
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from prefect_reprise.tasks.outputs import places
 from prefect_reprise.tasks.outputs.walking import Walker
-from rank_runtime.record.binding import job_of, moved
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.config.schema import job_of
 from rank_runtime.record.entries import Claim, Outcome
 from rank_runtime.record.files import check_version, digest_of_file, read_json, with_version, write_json
 from rank_runtime.record.folder import RunFolder
@@ -107,7 +108,7 @@ def find_outputs(run: RunFolder, end: float, moves: dict[str, str], *, is_fresh:
     search, in_config = _Search(run, end, is_fresh), places.in_config(run)
     shared = job_of(run.config).verify.shared_paths
     for place in (place for place in in_config if not is_shared(place, shared)):
-        search.load_element(place, places.path_for(run, moved(place, moves)))
+        search.load_element(place, places.path_for(run, remap_paths(place, moves)))
     redirected = set(map(places.real_path, in_config))
     # The code may come by the path of an input in any way.
     others = dict.fromkeys(places.inputs(run), "job.inputs alone") | places.in_code(run)

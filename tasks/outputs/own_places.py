@@ -9,8 +9,8 @@ from pathlib import Path
 from prefect_reprise.tasks.outputs import places
 from prefect_reprise.tasks.outputs.outputs import MAX_FILES, Output, is_shared
 from prefect_reprise.tasks.outputs.walking import Walker
+from rank_runtime.config.paths import remap_paths
 from rank_runtime.errors import Unverifiable
-from rank_runtime.record.binding import moved
 from rank_runtime.record.folder import RunFolder
 
 _MAX_BYTES_TO_COPY = 1 << 30
@@ -32,7 +32,7 @@ def make_own_places(
     known, walker = {output.place for output in outputs}, Walker()
     # The original may have been cut off before it wrote there, or its files may have been taken away.
     for place in places.in_config(original):
-        if place not in known and not is_shared(place, shared_paths) and moved(place, moves) == place:
+        if place not in known and not is_shared(place, shared_paths) and remap_paths(place, moves) == place:
             path = places.real_path(place)
             if (
                 not os.path.exists(path)
@@ -44,7 +44,7 @@ def make_own_places(
     own_places: dict[str, str] = {}
     furnished: set[Path] = set()
     for output in sorted(outputs, key=lambda output: len(output.path)):
-        if not places.differs_by_run(place := moved(output.place, moves)):
+        if not places.differs_by_run(place := remap_paths(output.place, moves)):
             own = run.outside / places.real_path(place).relative_to("/")
             if furnished.isdisjoint([own, *own.parents]):
                 furnished.add(own)

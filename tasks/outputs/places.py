@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from prefect_reprise.tasks.config.suggestions import dotted
-from rank_runtime.record.binding import job_of, moved
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.config.schema import job_of
+from rank_runtime.config.trees import dotted
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 
@@ -66,7 +67,9 @@ def differs_by_run(place: str) -> bool:
 def path_for(run: RunFolder, place: str) -> str:
     """Where the place is for this run."""
     own_places = run.facts.rerun.own_places if run.facts.rerun else {}
-    return str(real_path(own_places.get(place) or moved(place.replace(_OWN, run.facts.run_id), own_places)))
+    return str(
+        real_path(own_places.get(place) or remap_paths(place.replace(_OWN, run.facts.run_id), own_places))
+    )
 
 
 def _sources(run: RunFolder) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,8 @@ from prefect_reprise.tasks.config.overrides import parse_override
 from prefect_reprise.tasks.reruns.origin import Origin, find_inputs, seal_derived_run
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.runs import new_run_folder
+from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, add_note

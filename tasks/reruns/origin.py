@@ -13,16 +13,17 @@ from typing import Any
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.references import with_secrets_as_references
 from prefect_reprise.tasks.config.resolve import Resolver
-from prefect_reprise.tasks.config.site import Site, absolute
+from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets, variables_in
 from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
 from prefect_reprise.tasks.snapshot.create import seal_run
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.schema import Job, merged
+from rank_runtime.config.paths import absolute, remap_config_paths
+from rank_runtime.config.schema import Job, job_of
+from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
-from rank_runtime.record.binding import job_of, with_paths_moved
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import redact
@@ -132,7 +133,7 @@ def seal_derived_run(
     moves = moves_of(record, inputs)
     seal_run(
         run,
-        configs.mapped(lambda config: with_paths_moved(config, moves)),
+        configs.mapped(lambda config: remap_config_paths(config, moves)),
         git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
         inputs=inputs,
         launch_info=read_yaml(source.launch_info_file) | {"cmd": command},

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.outputs.outputs import outputs_of
 from prefect_reprise.tasks.outputs.own_places import make_own_places
 from prefect_reprise.tasks.reruns.origin import Origin, find_inputs, moves_of, seal_derived_run
 from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.config.elements import Configs
+from rank_runtime.config.schema import job_of
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput, Unverifiable
-from rank_runtime.record.binding import job_of
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import read_json, read_yaml
 from rank_runtime.record.folder import RunFolder

@@ -25,10 +25,10 @@ from prefect_reprise.tasks.snapshot.selection import (
 )
 from rank_runtime import environment
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.schema import Job
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record import dump, space
-from rank_runtime.record.binding import job_of, moved
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
 from rank_runtime.record.files import (
@@ -119,7 +119,7 @@ def seal_run(
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": environment.packages(),
         "inputs": {
-            name: describe_input(Path(moved(str(path), rerun.own_places if rerun else {})))
+            name: describe_input(Path(remap_paths(str(path), rerun.own_places if rerun else {})))
             | {"path": str(path)}
             for name, path in inputs.items()
         },

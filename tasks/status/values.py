@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.logs import tail
 from rank_runtime.record.rows import position, read_rows, without_superseded
@@ -23,7 +24,7 @@ def varying_paths(run: RunFolder) -> list[tuple[Any, ...]]:
 
 def label_of(run: RunFolder, element: int) -> str:
     """As in `lr=0.1, width=64`. Empty where the elements are alike."""
-    paths = [path for path in varying_paths(run) if path != ("runner", "config", "task_id")]
+    paths = [path for path in varying_paths(run) if path != ELEMENT_NUMBER_PATH]
     paths = [path for path in paths if path != ("job", "tags")] or paths
     if element == REDUCER or not paths:
         return ""

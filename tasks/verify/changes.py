@@ -5,9 +5,9 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import dotted
+from rank_runtime.config.schema import job_of
+from rank_runtime.config.trees import dotted
 from rank_runtime.environment import changes_between, differences
-from rank_runtime.record.binding import job_of
 from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
 

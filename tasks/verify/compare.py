@@ -16,7 +16,8 @@ from prefect_reprise.tasks.verify.steps import Window, compare_steps
 from prefect_reprise.tasks.verify.translation import Translation
 from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
 from rank_runtime.config.ignore_patterns import is_about_the_machine
-from rank_runtime.record.binding import job_of, moved
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.config.schema import job_of
 from rank_runtime.record.folder import REDUCER, RunFolder
 
 _MAX_LISTED = 10
@@ -85,7 +86,7 @@ def _outside(record: Record, shared_paths: list[str]) -> Outside:
 
 
 def _as_the_code_saw(place: str, run: RunFolder) -> str:
-    return moved(place, run.facts.rerun.own_places) if run.facts.rerun else place
+    return remap_paths(place, run.facts.rerun.own_places) if run.facts.rerun else place
 
 
 def _is_mere_timing(found: Divergence) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.verdict import Answer
-from rank_runtime.record.binding import job_of
+from rank_runtime.config.schema import job_of
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import read_rows
 

@@ -6,8 +6,8 @@ import inspect
 import prefect_reprise
 import rank_runtime as rt
 from prefect_reprise.cli.app import app
-from prefect_reprise.tasks.config.suggestions import dotted
 from rank_runtime.config.schema import GitSource, Job, Script, Wandb
+from rank_runtime.config.trees import dotted
 from rank_runtime.s3.store import JobStore
 from rank_runtime.training.context import Context
 

@@ -21,8 +21,8 @@ from prefect_reprise.tasks.reruns.records import Record, StoredRecord
 from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
 from prefect_reprise.tasks.status.summary import summarize
 from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import job_of
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
 from rank_runtime.s3.history import add_entry, entry_of

@@ -13,7 +13,7 @@ from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
 from prefect_reprise.tasks.snapshot.create import create_run
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
-from rank_runtime.config.schema import merged
+from rank_runtime.config.trees import merged
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
 from tests.support.user import Run

@@ -6,8 +6,8 @@ from omegaconf import OmegaConf
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.plan import make_plan
+from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
-from rank_runtime.record.binding import job_of
 from rank_runtime.record.files import from_yaml, to_yaml
 from tests.support.without_prefect import write_files
 

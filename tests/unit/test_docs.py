@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 from docs.make_schema import TARGET, config_schema
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.config.validation import job_defaults
 from prefect_reprise.tasks.config.yaml_files import parse_yaml
+from rank_runtime.config.trees import dotted
 from tests.support.user import REPOSITORY
 
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from prefect_reprise.tasks.config.layers import merge_layer, nested
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.suggestions import dotted
 from prefect_reprise.tasks.config.sweeps import Sweep, parse_subset
 from prefect_reprise.tasks.plan import draft_plan, make_plan
 from prefect_reprise.tasks.reruns.origin import Origin
@@ -15,6 +14,7 @@ from prefect_reprise.tasks.reruns.rerun import create_rerun
 from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.per_rank import for_rank
+from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import to_yaml
 from tests.support.without_prefect import write_files
@@ -185,7 +185,7 @@ def test_configs_come_back_from_their_differences(first, others):
     def typed(tree):
         return sorted((key, type(value).__name__) for key, value in dotted(tree))
 
-    configs = Configs.of_each(enumerate([first, *others]))
+    configs = Configs.from_elements(enumerate([first, *others]))
     for index, config in enumerate([first, *others]):
         assert (configs.of(index), typed(configs.of(index))) == (config, typed(config))
 
