@@ -10,14 +10,15 @@ from rank_runtime.config.schema import Job, Script
 
 TARGET = FOLDER / "reprise.schema.json"
 _REFERENCE = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
-_ALSO_TEXT = ("time", "mem_gb", "signal")
-_OF_FAIRCHEM = {
+_ALSO_ACCEPT_STRINGS = ("time", "mem_gb", "signal")
+_FAIRCHEM_KEYS = {
     "job": ["metadata", "graph_parallel"],
     "job.scheduler": ["rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster"],
 }
 
 
 def _descriptions(page: str, section: str) -> dict[str, str]:
+    """Return the description of each dotted key, from the tables of a docs page."""
     rows = re.findall(
         r"^\| (`.*?) \|(?:.*\|)? ([^|]+) \|$", Path(__file__).with_name(page).read_text(), re.MULTILINE
     )
@@ -28,23 +29,26 @@ def _descriptions(page: str, section: str) -> dict[str, str]:
     }
 
 
-def _as_typed(
-    node: dict[str, Any], key: str, definitions: dict[str, Any], texts: dict[str, str]
+def _input_schema(
+    node: dict[str, Any], key: str, definitions: dict[str, Any], descriptions: dict[str, str]
 ) -> dict[str, Any]:
-    """Pydantic describes values after they are cleaned up. An editor sees them as they are typed."""
+    """Widen pydantic's schema of a parsed value to all the forms in which a user may write it."""
     forms = [_REFERENCE]
     for form in node.get("anyOf", [node]):
         form = definitions[form["$ref"].rpartition("/")[2]] if "$ref" in form else form
         if "properties" in form:
             known = {
-                name: _as_typed(each, f"{key}.{name}", definitions, texts)
+                name: _input_schema(each, f"{key}.{name}", definitions, descriptions)
                 for name, each in form["properties"].items()
             }
-            properties = known | {name: {} for name in _OF_FAIRCHEM.get(key, [])}
+            properties = known | {name: {} for name in _FAIRCHEM_KEYS.get(key, [])}
             kinds = ["object", "null", *(["boolean"] if key == "job.wandb" else [])]
             forms.append({"type": kinds, "properties": properties, "additionalProperties": False})
         elif "enum" in form:
-            forms += [{"enum": form["enum"]}, {"type": "string", "pattern": _in_any_case(form["enum"])}]
+            forms += [
+                {"enum": form["enum"]},
+                {"type": "string", "pattern": _case_insensitive_pattern(form["enum"])},
+            ]
         elif form.get("type") in ("array", "object"):
             forms.append({"type": [form["type"], "null", *(["string"] if form["type"] == "array" else [])]})
         elif form.get("type") == "string":
@@ -59,23 +63,24 @@ def _as_typed(
             )
         else:
             forms.append({name: value for name, value in form.items() if name not in ("title", "default")})
-    if key.rpartition(".")[2] in _ALSO_TEXT:
+    if key.rpartition(".")[2] in _ALSO_ACCEPT_STRINGS:
         forms.append({"type": "string"})
     default = {} if isinstance(node.get("default"), dict | None) else {"default": node["default"]}
-    return {**({"description": texts[key]} if key in texts else {}), **default, "anyOf": forms}
+    return {**({"description": descriptions[key]} if key in descriptions else {}), **default, "anyOf": forms}
 
 
-def _in_any_case(words: list[str]) -> str:
-    spelled = ("".join(f"[{letter.lower()}{letter.upper()}]" for letter in word) for word in words)
+def _case_insensitive_pattern(choices: list[str]) -> str:
+    spelled = ("".join(f"[{letter.lower()}{letter.upper()}]" for letter in choice) for choice in choices)
     return f"^({'|'.join(spelled)})$"
 
 
 def config_schema() -> str:
-    texts = _descriptions("config.md", "job") | _descriptions("scripts.md", "script")
+    """Return the text of the schema file."""
+    descriptions = _descriptions("config.md", "job") | _descriptions("scripts.md", "script")
     sections = {}
     for name, model in (("job", Job), ("script", Script)):
         schema = model.model_json_schema()
-        sections[name] = _as_typed(schema, name, schema.get("$defs", {}), texts)
+        sections[name] = _input_schema(schema, name, schema.get("$defs", {}), descriptions)
     target = {
         "properties": {"_target_": {"type": "string", "description": "The class, as in my_module.Trainer."}}
     }

@@ -1,4 +1,4 @@
-"""Everything about a run that is decided before its folder exists."""
+"""Planning a run: all that is decided and checked before its folder exists."""
 
 import re
 import tempfile
@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prefect_reprise.tasks import git
-from prefect_reprise.tasks.config.references import with_secret_values
+from prefect_reprise.tasks.compat import fairchem
+from prefect_reprise.tasks.compat.mpi_launcher import experiment_targets
+from prefect_reprise.tasks.config.references import reveal_secret_values
 from prefect_reprise.tasks.config.request import Request, read_configs
 from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.targets import check_target_modules
+from prefect_reprise.tasks.config.targets import check_target_modules, hydra_targets
 from prefect_reprise.tasks.inputs import locate_inputs
 from prefect_reprise.tasks.launch.batch_script import check_options
 from rank_runtime.config.elements import Configs
@@ -23,16 +25,21 @@ from rank_runtime.training.imports import import_roots
 
 @dataclass(frozen=True)
 class Plan:
+    """A run that is ready to be created: its resolved configs, and where its code comes from."""
+
     configs: Configs
     warnings: list[str]
     request: Request
     live_root: Path
+    """The top folder of the user's code, as it is being edited."""
     source: GitSource | None
+    """`job.code.git`, with the login that the config must not hold."""
     checkout: tempfile.TemporaryDirectory[str] | None = None
-    """With `job.code.git`, the tree to snapshot in place of the live one."""
+    """The fresh clone of `source`, once it has been made."""
 
     @property
     def job(self) -> Job:
+        """The first element's `job` section."""
         return job_of(self.configs.first)
 
     @property
@@ -41,19 +48,21 @@ class Plan:
 
     @property
     def tree(self) -> Path:
+        """The folder to snapshot."""
         return Path(self.checkout.name).resolve() if self.checkout else self.live_root
 
     @property
     def start_folder(self) -> str:
+        """The folder in which ranks start, relative to the top of the snapshot."""
         is_inside = self.project_dir.is_relative_to(self.live_root)
         return str(self.project_dir.relative_to(self.live_root)) if is_inside else "."
 
 
 def draft_plan(request: Request, site: Site) -> Plan:
-    """Only resolves: it writes nothing, and needs neither a cluster nor the user's code."""
+    """Resolve the configs, as a dry run needs. It writes nothing, and needs neither a cluster nor the user's code."""
     if not request.project.is_dir():
         raise BadInput(f"project_dir={request.project_dir}: there is no such folder.")
-    resolver = _resolver(request, site)
+    resolver = make_resolver(request.default_name, site, request.project)
     configs, warnings = read_configs(request, lambda name: absolute(name, request.project), resolver)
     job = job_of(configs.first)
     check_options(job)
@@ -70,6 +79,7 @@ def draft_plan(request: Request, site: Site) -> Plan:
 
 
 def make_plan(request: Request) -> Plan:
+    """Resolve the configs, and check that the run can start here. Raise BadInput if it cannot."""
     site = Site()
     plan = draft_plan(request, site)
     if plan.source:
@@ -82,38 +92,52 @@ def make_plan(request: Request) -> Plan:
     _check_run_dir(Path(job.run_dir))
     if job.runner_state_path and not Path(job.runner_state_path).exists():
         raise BadInput(f"job.runner_state_path={job.runner_state_path} does not exist.")
-    # Setup lines and containers give the ranks packages that cannot be seen from here.
-    shapes = (job.scheduler, job.scheduler.for_reducer())
-    if not any(
-        shape.rank_prefix or shape.environment or (shape.slurm.setup and shape.mode == "slurm")
-        for shape in shapes
-    ):
-        changes = plan.configs.changes or {}
-        with_other_code = [
-            index for index in changes if re.search("'(_target_|file|module)'", repr(changes[index]))
-        ]
-        for config in [plan.configs.first, *map(plan.configs.of, with_other_code)]:
-            check_target_modules(config, import_roots(plan.tree, plan.start_folder))
+    _check_code_exists(plan)
     return plan
 
 
-def _resolver(request: Request, site: Site) -> Resolver:
-    return Resolver(request.default_name, lambda job: site.settle(job, request.project))
+def make_resolver(default_name: str, site: Site, project_dir: Path) -> Resolver:
+    """Return a resolver for the configs of one run on `site`. It accepts fairchem's keys as well as ours."""
+    return Resolver(
+        default_name,
+        complete_job=lambda job: site.complete_job(job, project_dir),
+        translate_job=fairchem.translate_job,
+        job_aliases=fairchem.job_aliases,
+    )
+
+
+def _check_code_exists(plan: Plan) -> None:
+    # Setup lines and containers give the ranks packages that cannot be seen from here.
+    scheduler = plan.job.scheduler
+    for shape in (scheduler, scheduler.for_reducer()):
+        if shape.rank_prefix or shape.environment or (shape.slurm.setup and shape.mode == "slurm"):
+            return
+    # A sweep may have thousands of elements, so only those that name other code than the first are checked.
+    changes = plan.configs.changes or {}
+    with_other_code = [
+        index for index in changes if re.search("'(_target_|file|module)'", repr(changes[index]))
+    ]
+    for config in [plan.configs.first, *map(plan.configs.of, with_other_code)]:
+        targets = experiment_targets(config) or hydra_targets(config)
+        check_target_modules(config, targets, import_roots(plan.tree, plan.start_folder))
 
 
 def _from_fresh_checkout(plan: Plan, source: GitSource, request: Request, site: Site) -> Plan:
+    """Clone `job.code.git`, and read the configs again from the clone."""
     plan = replace(plan, checkout=tempfile.TemporaryDirectory(prefix="reprise-checkout-"))
-    git.check_out(with_secret_values(source.url), source.ref, plan.tree, relative_to=plan.project_dir)
+    git.check_out(reveal_secret_values(source.url), source.ref, plan.tree, relative_to=plan.project_dir)
 
     def locate(name: str) -> Path:
-        """New code may need its new config."""
+        """Prefer the clone's copy of a config file, since new code may need its new config."""
         local = absolute(name, plan.project_dir)
         fresh = (
             plan.tree / local.relative_to(plan.live_root) if local.is_relative_to(plan.live_root) else local
         )
         return fresh if fresh.is_file() else local
 
-    configs, warnings = read_configs(request, locate, _resolver(request, site))
+    configs, warnings = read_configs(
+        request, locate, make_resolver(request.default_name, site, request.project)
+    )
     configs.first["job"]["code"]["git"] = plan.configs.first["job"]["code"]["git"]
     check_options(job_of(configs.first))
     return replace(plan, configs=configs, warnings=warnings)

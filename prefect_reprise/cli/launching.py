@@ -70,7 +70,7 @@ def run(
 
 
 def stool(
-    *words: Annotated[str, Parameter(name="KEY=VALUE")],
+    *arguments: Annotated[str, Parameter(name="KEY=VALUE")],
     dry_run: DryRunFlag = False,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
@@ -79,7 +79,7 @@ def stool(
 
     Parameters
     ----------
-    words
+    arguments
         stool's keys, and any job.* key.
     """
     from prefect_reprise.cli.output import confirm
@@ -87,7 +87,7 @@ def stool(
     from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
     from prefect_reprise.tasks.compat.stool import StoolRequest
 
-    request, output = StoolRequest.from_words(words), Output(as_json)
+    request, output = StoolRequest.from_arguments(arguments), Output(as_json)
 
     def before_creating() -> None:
         if moved := prepare_dump_folder(request, confirm):
@@ -134,6 +134,7 @@ def launch(
     from rank_runtime.supervisor.world import World, find_world, is_called_by_a_rank
 
     world = find_world()
+    # A command that a rank calls inherits the array task id of that rank's job, and must ignore it.
     task_id = os.environ.get(_TASK_ID) if world or not is_called_by_a_rank(_TASK_ID) else None
     request = ExperimentRequest(
         DEFAULT_FILE,
@@ -146,7 +147,7 @@ def launch(
         entry=entry,
         job_type=job_type,
     )
-    request = request.as_task(int(task_id)) if task_id else request
+    request = request.for_array_task(int(task_id)) if task_id else request
     return start(request, Output(as_json), dry_run=dry_run, detach=detach)
 
 

@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from prefect_reprise.cli.output import Output
 from prefect_reprise.cli.watching import FlowProcess, follow
 from prefect_reprise.tasks import control, external
-from prefect_reprise.tasks.compat.mpi_launcher import ExperimentRequest
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.runs import reprise_home
@@ -37,11 +36,7 @@ def start(
         plan = make_plan(request)
         if request.world and detach:
             raise BadInput("--detach: these ranks were started for the run, so they cannot leave it.")
-        if isinstance(request, ExperimentRequest) and request.world and len(list(plan.configs.indices)) > 1:
-            raise BadInput(
-                "Ranks that mpirun or srun has started serve one element. Choose it with --subset or "
-                "SLURM_ARRAY_TASK_ID, or call `reprise launch` by itself to have them all submitted."
-            )
+        request.check_configs(plan.configs)
         before_creating()
         run = create_run(plan)
         output.say(f"Run {run.facts.run_id} is in {run.root}")

@@ -10,10 +10,9 @@ from prefect_reprise.doctor.slurm import check_slurm
 from prefect_reprise.services.connection import connected
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.launch.launchers import address_facing_nodes
-from prefect_reprise.tasks.plan import make_plan
+from prefect_reprise.tasks.plan import make_plan, make_resolver
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.secrets import redact
@@ -48,7 +47,7 @@ def _job(config: str | None, overrides: list[str], site: Site) -> tuple[Job, boo
         plan = make_plan(Request(config, overrides))
         return plan.job, "reducer" in plan.configs.first
     anything = {"job": {"scheduler": {"mode": "auto"}}, "script": {"module": "this"}}
-    resolver = Resolver("doctor", lambda job: site.settle(job, Path.cwd()))
+    resolver = make_resolver("doctor", site, Path.cwd())
     job = job_of(resolver.resolve(apply_overrides(anything, map(parse_override, overrides))))
     site.check(job, has_reducer=False)
     return job, False

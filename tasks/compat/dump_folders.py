@@ -1,4 +1,4 @@
-"""Making way for a launch in a dump folder that exists. Nothing is ever deleted."""
+"""Launching into a stool dump folder that already has files. Nothing is ever deleted."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,22 +15,22 @@ from rank_runtime.record.ledger import Ledger
 
 
 def prepare_dump_folder(request: StoolRequest, confirm: Callable[[str], bool]) -> Path | None:
-    """Returns where the old folder was moved."""
-    folder, keys = request.folder, request.keys
+    """Refuse, reuse or move aside the dump folder, as the options say. Return where it was moved, if it was."""
+    folder, options = request.folder, request.options
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file. Choose another name or dump_dir.")
     if not any(files_under(folder)):
         return None
-    if not (keys.override or keys.dirs_exists_ok):
+    if not (options.override or options.dirs_exists_ok):
         raise BadInput(
             f"{folder} exists. Add dirs_exists_ok=true to go on in it, or override=true to move it aside."
         )
     refuse_if_in_use(folder)
-    if not keys.override:
+    if not options.override:
         return None
     if not confirm(f"Move {folder} aside?"):
         raise BadInput(f"override=true was not confirmed, so {folder} stays and nothing was started.")
-    refuse_if_in_use(folder)
+    refuse_if_in_use(folder)  # A job may have started while the question was open.
     real, runs = folder.resolve(), _runs_below(folder)
     moved = dump.set_aside(folder)
     for run in runs:
@@ -39,11 +39,15 @@ def prepare_dump_folder(request: StoolRequest, confirm: Callable[[str], bool]) -
 
 
 def _runs_below(folder: Path) -> list[RunFolder]:
-    """Those of other names too, such as evaluations that were launched into a subfolder."""
+    """Return all runs inside `folder`, including those that were launched into a subfolder, such as evaluations."""
     return [run for run in known_runs(folder / dump.RUNS) if run.root.is_relative_to(folder.resolve())]
 
 
 def refuse_if_in_use(folder: Path, *, except_by: RunFolder | None = None) -> None:
+    """Raise BadInput if a run inside `folder` is still live.
+
+    `resume` passes its run as `except_by`. Then only the other runs of the same dump folder count.
+    """
     for run in _runs_below(folder):
         if except_by and (run.root == except_by.root or run.root.parent != except_by.root.parent):
             continue

@@ -1,21 +1,24 @@
-"""The keys by which fairchem's `job` section goes beyond ours."""
+"""The keys of fairchem's `job` section that Reprise's schema lacks. Every config may use them."""
 
 from typing import Any
 
 from rank_runtime.errors import BadInput
 
 # Reprise arranges the rendezvous by itself.
-_NOT_NEEDED = ("rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster")
+_IGNORED_SCHEDULER_KEYS = ("rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster")
 
 
-def in_our_keys(job: dict[str, Any]) -> dict[str, Any]:
+def translate_job(job: dict[str, Any]) -> dict[str, Any]:
+    """Return a `job` section with fairchem's keys renamed to ours, or dropped where they are not needed."""
     job = dict(job)
     if isinstance(scheduler := job.get("scheduler"), dict):
         if scheduler.get("use_ray"):
             raise BadInput(
                 "job.scheduler.use_ray: Reprise has no Ray mode. Remove the key to run on Slurm itself."
             )
-        job["scheduler"] = {key: value for key, value in scheduler.items() if key not in _NOT_NEEDED}
+        job["scheduler"] = {
+            key: value for key, value in scheduler.items() if key not in _IGNORED_SCHEDULER_KEYS
+        }
     if isinstance(section := job.get("graph_parallel"), dict) and section.keys() <= {"group_size"}:
         sizes = {job.pop("graph_parallel").get("group_size"), job.get("graph_parallel_group_size")} - {None}
         if len(sizes) > 1:
@@ -24,3 +27,8 @@ def in_our_keys(job: dict[str, Any]) -> dict[str, Any]:
             )
         job["graph_parallel_group_size"] = next(iter(sizes), None)
     return job
+
+
+def job_aliases(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys under which a fairchem config reads our values, as in `${job.graph_parallel.group_size}`."""
+    return {"graph_parallel": {"group_size": job["graph_parallel_group_size"]}}

@@ -1,4 +1,4 @@
-"""Hydra's composition of a config file, its `defaults:` groups and the overrides."""
+"""Hydra's composition of a config file with its `defaults:` groups."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.errors import BadInput
 
 
-class _Source(FileConfigSource):
-    """Hydra's files, read by our YAML reader."""
+class _ConfigSource(FileConfigSource):
+    """A Hydra config source that reads files with our YAML reader."""
 
     @staticmethod
     def scheme() -> str:
@@ -51,27 +51,32 @@ class _Source(FileConfigSource):
 
 
 def first_line(error: Exception) -> str:
+    """Return an error's first line. OmegaConf adds further lines about its own internals."""
     return str(error).strip().partition("\n")[0]
 
 
-def compose(path: Path, override_texts: Sequence[str]) -> tuple[dict[str, Any], list[Override]]:
-    """Interpolations are left as they are. Also returns the overrides of values, which go above all layers."""
+def compose(path: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], list[Override]]:
+    """Return the composed config, not yet interpolated, and the overrides that remain to be applied.
+
+    Hydra gets only the overrides that choose a group's option. The others must win over files and sweep entries
+    that are merged later.
+    """
     if not path.is_file():
         neighbours = (str(each) for each in path.parent.glob("*.y*ml"))
         raise BadInput(f"There is no config file {path}.{did_you_mean(str(path), neighbours)}")
-    overrides = [parse_override(text) for text in override_texts]
-    of_groups = [each for each in overrides if _chooses_a_group(each, path.parent)]
+    overrides = [parse_override(text) for text in arguments]
+    group_choices = [each for each in overrides if _chooses_a_group(each, path.parent)]
     setup_globals()
-    Plugins.instance().register(_Source)
-    loader = ConfigLoaderImpl(create_config_search_path(f"{_Source.scheme()}://{path.parent}"))
+    Plugins.instance().register(_ConfigSource)
+    loader = ConfigLoaderImpl(create_config_search_path(f"{_ConfigSource.scheme()}://{path.parent}"))
     try:
         with warnings.catch_warnings(action="ignore"):
-            config = loader.load_configuration(path.name, [each.text for each in of_groups], RunMode.RUN)
+            config = loader.load_configuration(path.name, [each.text for each in group_choices], RunMode.RUN)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise BadInput(f"{path}: {str(error).partition('Config search path')[0].strip()}") from None
     content: Any = OmegaConf.to_container(config)
     del content["hydra"]
-    return content, [each for each in overrides if each not in of_groups]
+    return content, [each for each in overrides if each not in group_choices]
 
 
 def _chooses_a_group(override: Override, config_folder: Path) -> bool:

@@ -1,8 +1,8 @@
-"""Overrides in Hydra's syntax: `key=value`, `+new=value`, `++either=value` and `~key`."""
+"""Parsing the KEY=VALUE arguments of the command line, and applying them to a config."""
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,31 +20,54 @@ from rank_runtime.errors import BadInput
 
 @dataclass(frozen=True)
 class Override:
+    """One parsed override."""
+
     text: str
+    """The whole argument, as it was written."""
     prefix: str
+    """`+` or `++` to add the key, `~` to remove it, or empty."""
     key: str
     value: Any
 
 
+def parse_key_value(
+    argument: str, read_value: Callable[[str, str], Any], *, error: str, key_pattern: str = ".+"
+) -> tuple[str, Any]:
+    """Split a KEY=VALUE argument of any command, or raise BadInput with the message `error`.
+
+    Each command has its own rule for what a value means, so the value is `read_value(key, text)`.
+    """
+    key, has_value, text = argument.partition("=")
+    if not has_value or not re.fullmatch(key_pattern, key, re.DOTALL):
+        raise BadInput(error)
+    return key, read_value(key, text)
+
+
 def parse_override(text: str) -> Override:
-    match = re.fullmatch(r"(\+\+|\+|~|)([\w$][\w$./@:-]*)(?:=(.*))?", text, re.DOTALL)
-    if not match or (match[3] is None and match[1] != "~"):
-        raise BadInput(f"{text!r} is no override. Write key=value, as in job.seed=1.")
-    is_for_a_script = re.match(r"script\.(resume_)?args\b", match[2])
-    return Override(
-        text, match[1], match[2], (_as_typed if is_for_a_script else _parse_value)(match[3] or "")
+    """Parse one override in Hydra's syntax: `key=value`, `+new=value`, `++either=value` or `~key`."""
+    prefixed_key, value = parse_key_value(
+        f"{text}=" if text.startswith("~") and "=" not in text else text,
+        _read_value,
+        error=f"{text!r} is no override. Write key=value, as in job.seed=1.",
+        key_pattern=r"(\+\+|\+|~|)[\w$][\w$./@:-]*",
     )
+    key = prefixed_key.lstrip("+~")
+    return Override(text, prefixed_key.removesuffix(key), key, value)
 
 
-def _as_typed(text: str) -> Any:
-    with suppress(yaml.YAMLError):
-        if text.startswith("[") and "${" not in text:
-            return yaml.load(text, Loader=yaml.BaseLoader)
-    return _parse_value(text) if text.startswith("[") else text
+def _read_value(key: str, text: str) -> Any:
+    """Read a value by Hydra's grammar, except that a script's arguments stay strings, as they were written."""
+    if re.match(r"[+~]*script\.(resume_)?args\b", key):
+        if not text.startswith("["):
+            return text
+        if "${" not in text:
+            with suppress(yaml.YAMLError):
+                return yaml.load(text, Loader=yaml.BaseLoader)
+    return _read_hydra_value(text)
 
 
-def _parse_value(text: str) -> Any:
-    """What Hydra's grammar rejects, or takes for a sweep, is plain text."""
+def _read_hydra_value(text: str) -> Any:
+    """Read a value by Hydra's grammar. What that rejects, or takes for a sweep, stays a string."""
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
         return text if parsed.is_sweep_override() else parsed.value()
@@ -53,6 +76,7 @@ def _parse_value(text: str) -> Any:
 
 
 def apply_overrides(config: dict[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
+    """Return a copy of `config` with the overrides applied in order."""
     config = copy.deepcopy(config)
     for override in overrides:
         _apply(config, override)
@@ -60,29 +84,41 @@ def apply_overrides(config: dict[str, Any], overrides: Iterable[Override]) -> di
 
 
 def _apply(config: dict[str, Any], override: Override) -> None:
-    *sections, last = override.key.split(".")
-    if last in (OPTIONS, REPEAT) and sections and override.prefix != "~":
-        _apply(config, replace(override, key=".".join(sections), value={last: override.value}))
+    section, _, last = override.key.rpartition(".")
+    if last in (OPTIONS, REPEAT) and section and override.prefix != "~":
+        # `a.mpi_split=[1,2]` makes a split of `a`, whatever value that had.
+        _apply(config, replace(override, key=section, value={last: override.value}))
         return
-    # The schema judges the keys of `job`, so a file need not spell one out before it can be set.
+    parent, key = _find_target(config, override)
+    if override.prefix == "~":
+        del parent[key]
+    else:
+        parent[key] = merge_layer(parent[key], override.value, override.key)
+
+
+def _find_target(config: dict[str, Any], override: Override) -> tuple[Any, Any]:
+    """Return the dict or list that holds the override's key, and the key or index in it.
+
+    A missing key is added as None if the override may add it, and is an error otherwise.
+    """
+    names = override.key.split(".")
+    # The schema checks the keys of `job`, so they can be set without `+` even if no file has them.
     may_add = override.prefix in ("+", "++") or (override.prefix == "" and override.key.startswith("job."))
     node: Any = config
-    for depth, word in enumerate([*sections, last]):
+    for depth, name in enumerate(names):
         if not isinstance(node, dict | list):
-            parent = ".".join(sections[:depth])
+            parent = ".".join(names[:depth])
             raise BadInput(f"{override.text}: {parent} is {node!r}, which has no keys. Override it whole.")
-        key: Any = int(word) if word.isdigit() and (isinstance(node, list) or int(word) in node) else word
-        exists = key in (range(len(node)) if isinstance(node, list) else node)
-        if not exists and (not may_add or isinstance(node, list)):
-            hint = nearest_key(override.key, (name for name, _ in dotted(config)))
-            raise BadInput(
-                f"{override.text}: the config has no {override.key}.{hint} To add it, write +{override.key}=..."
-            )
-        if depth < len(sections):
-            if not exists or node[key] is None:
+        key: Any = int(name) if name.isdigit() and (isinstance(node, list) or int(name) in node) else name
+        if key not in (range(len(node)) if isinstance(node, list) else node):
+            if not may_add or isinstance(node, list):
+                hint = nearest_key(override.key, (known for known, _ in dotted(config)))
+                raise BadInput(
+                    f"{override.text}: the config has no {override.key}.{hint} To add it, write +{override.key}=..."
+                )
+            node[key] = None
+        if depth < len(names) - 1:
+            if node[key] is None:
                 node[key] = {}
             node = node[key]
-        elif override.prefix == "~":
-            del node[key]
-        else:
-            node[key] = merge_layer(node[key] if exists else None, override.value, override.key)
+    return node, key

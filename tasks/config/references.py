@@ -1,6 +1,7 @@
-"""The two things that stay references in a resolved config: `job.metadata.*`, and secrets.
+"""The two kinds of reference that a stored config keeps unresolved: `${job.metadata.*}` and secrets.
 
-While the rest is resolved, each is held as a marked piece of text that OmegaConf leaves alone.
+Only a rank may resolve them. While the rest of the config is resolved, each is replaced by a placeholder that
+OmegaConf leaves alone. `to_stored_text` then turns the placeholders back into references.
 """
 
 import os
@@ -13,31 +14,38 @@ from omegaconf import OmegaConf
 from omegaconf.resolvers import oc
 
 from rank_runtime.record.binding import METADATA_KEYS
-from rank_runtime.secrets import is_secret, secret_values
+from rank_runtime.secrets import is_secret, redact, secret_values
 
-_MARK = "\U000f0000"
+_MARK = "\U000f0000"  # A private-use character, which ordinary text does not contain.
 
 
-def _held(reference: str) -> str:
+def _placeholder(reference: str) -> str:
     return f"{_MARK}{reference}{_MARK}"
 
 
-def holds_reference(text: str) -> bool:
+def has_placeholder(text: str) -> bool:
     return _MARK in text
 
 
-def held_metadata(keys: dict[str, Any] = METADATA_KEYS, prefix: str = "job.metadata") -> dict[str, Any]:
+def metadata_placeholders(
+    keys: dict[str, Any] = METADATA_KEYS, prefix: str = "job.metadata"
+) -> dict[str, Any]:
+    """Return a `job.metadata` section in which every value is a placeholder for itself."""
     return {
-        key: held_metadata(below, f"{prefix}.{key}") if below else _held(f"{prefix}.{key}")
-        for key, below in keys.items()
+        key: metadata_placeholders(children, f"{prefix}.{key}")
+        if children
+        else _placeholder(f"{prefix}.{key}")
+        for key, children in keys.items()
     }
 
 
 @contextmanager
-def secrets_held() -> Iterator[None]:
+def secrets_as_placeholders() -> Iterator[None]:
+    """Within this block, `${oc.env:NAME}` resolves to a placeholder if the variable is a secret."""
+
     def env(name: str, *default: Any) -> str | None:
-        is_held = name in os.environ and is_secret(name, os.environ[name])
-        return _held(f"oc.env:{name}") if is_held else oc.env(name, *default)
+        is_hidden = name in os.environ and is_secret(name, os.environ[name])
+        return _placeholder(f"oc.env:{name}") if is_hidden else oc.env(name, *default)
 
     OmegaConf.register_new_resolver("oc.env", env, replace=True)
     try:
@@ -46,28 +54,30 @@ def secrets_held() -> Iterator[None]:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
-def hold_secret_values(text: str, secrets: dict[str, str]) -> str:
-    """For a secret that the shell has already put in, as in `runner.token=$HF_TOKEN`."""
+def hide_secret_values(text: str, secrets: dict[str, str]) -> str:
+    """Replace each secret's value by a placeholder. The shell may have put it in, as in `runner.token=$HF_TOKEN`."""
     for name, value in secrets.items():
-        text = text.replace(value, _held(f"oc.env:{name}"))
+        text = text.replace(value, _placeholder(f"oc.env:{name}"))
     return text
 
 
-def with_secrets_as_references(override: str) -> str:
-    for name, value in secret_values().items():
-        override = override.replace(value, f"${{oc.env:{name}}}")
-    return override
-
-
-def with_secret_values(text: str) -> str:
+def reveal_secret_values(text: str) -> str:
+    """Replace each secret's placeholder by its value. The result must not be stored."""
     return re.sub(f"{_MARK}oc.env:(.*?){_MARK}", lambda match: os.environ[match[1]], text)
 
 
-def escaped(text: str) -> str:
-    """Text that OmegaConf reads back as itself."""
+def escape_interpolations(text: str) -> str:
+    """Escape each `${`, so that OmegaConf reads the text literally."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def released(text: str) -> str:
-    """Held references become real ones, and all else is escaped."""
-    return re.sub(rf"(\\*){_MARK}(.*?){_MARK}", r"\1\1${\2}", escaped(text))
+def to_stored_text(text: str) -> str:
+    """Turn placeholders into `${...}` references, and escape the rest so that it is not resolved a second time."""
+    return re.sub(rf"(\\*){_MARK}(.*?){_MARK}", r"\1\1${\2}", escape_interpolations(text))
+
+
+def redact_argument(argument: str) -> str:
+    """Return a command-line argument in a form that is safe to store: secrets become `${oc.env:NAME}`."""
+    for name, value in secret_values().items():
+        argument = argument.replace(value, f"${{oc.env:{name}}}")
+    return redact(argument)

@@ -1,4 +1,4 @@
-"""From what the user asked for to the config of each element."""
+"""What the user asks to launch, and reading the config of each element from it."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.compose import compose
-from prefect_reprise.tasks.config.layers import merge_layer, new_keys, read_layer
+from prefect_reprise.tasks.config.layers import added_keys, merge_layer, read_layer
 from prefect_reprise.tasks.config.overrides import Override, apply_overrides
-from prefect_reprise.tasks.config.references import with_secrets_as_references
+from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.suggestions import nearest_key
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
@@ -18,7 +18,6 @@ from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.secrets import redact
 from rank_runtime.supervisor.world import World
 
 _SAME_IN_ALL_ELEMENTS = (
@@ -28,17 +27,23 @@ _SAME_IN_ALL_ELEMENTS = (
 
 
 @dataclass(frozen=True)
-class Layers:
-    """What lies below and above the files and the sweep."""
+class ConfigLayers:
+    """The layers of a config that a request supplies, apart from its further files and its sweep."""
 
     base: Config
+    """The lowest layer."""
     overrides: Sequence[Override] = ()
-    top: Sequence[Config] = ()
+    """These are applied last."""
+    command_line: Sequence[Config] = ()
+    """These are merged after the files and the sweep entries, and before the overrides."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """From the command line, or from a deployment's parameters."""
+    """What the user asks to launch, from the command line or from a deployment's parameters.
+
+    The methods describe `reprise run`. The commands in `tasks.compat` override them.
+    """
 
     config: str
     overrides: Sequence[str] = ()
@@ -46,70 +51,82 @@ class Request:
     tags: Sequence[str] = ()
     config_files: Sequence[str] = ()
     array: str | None = None
+    """The name of a sweep file."""
     subset: Sequence[int] = ()
     world: World | None = None
-    """The ranks that have been started for it, whose shape wins over the config's."""
+    """The ranks that torchrun, srun or mpirun has already started, if any. Their number wins over the config's."""
 
     @property
     def project(self) -> Path:
+        """The folder at which relative paths start."""
         return Path(self.project_dir or ".").expanduser().resolve()
 
     @property
     def default_name(self) -> str:
+        """The default of `job.run_name`."""
         return Path(self.config).stem
 
-    def words(self) -> list[str]:
-        """The command line, after `reprise`."""
-        return ["run", self.config, *self.overrides, *self._options("--config-files")]
+    def command_line(self) -> list[str]:
+        """Return the arguments of the `reprise` command that makes this request."""
+        return ["run", self.config, *self.overrides, *self._option_arguments("--config-files")]
 
-    def _options(self, files_flag: str) -> list[str]:
+    def _option_arguments(self, files_flag: str) -> list[str]:
         options = {
             files_flag: self.config_files,
             "--array": [self.array] if self.array else [],
             "--subset": list(map(str, self.subset)),
             "--tags": self.tags,
         }
-        return [word for flag, values in options.items() if values for word in (flag, *values)]
+        return [argument for flag, values in options.items() if values for argument in (flag, *values)]
 
     def launch_info(self) -> dict[str, Any]:
-        def safe(words: Sequence[str]) -> list[str]:
-            return [redact(with_secrets_as_references(word)) for word in words]
+        """Return the record of how the run was launched, without secrets."""
+        return {
+            "cmd": shlex.join(["reprise", *map(redact_argument, self.command_line())]),
+            "args_cfg_path": self.config,
+            "args_override": list(map(redact_argument, self.overrides)),
+        }
 
-        command = shlex.join(["reprise", *safe(self.words())])
-        return {"cmd": command, "args_cfg_path": self.config, "args_override": safe(self.overrides)}
-
-    def read(self, locate: Callable[[str], Path]) -> Layers:
-        return Layers(*compose(locate(self.config), self.overrides))
+    def read_layers(self, locate: Callable[[str], Path]) -> ConfigLayers:
+        """Read the main config. `locate` turns the name of a file into its path."""
+        return ConfigLayers(*compose(locate(self.config), self.overrides))
 
     def translate(self, config: Config, element: int) -> Config:
-        """For front doors whose files have another shape."""
+        """Turn an element's merged layers into a config with Reprise's sections."""
         return config
 
-    def furnish(self, run: RunFolder) -> None:
-        """Add to a new run folder what only this front door has."""
+    def check_configs(self, configs: Configs) -> None:
+        """Raise BadInput if this command cannot start these elements. A dry run does not call it."""
+
+    def add_files(self, run: RunFolder) -> None:
+        """Add this command's own files to a new run folder."""
 
     def output_folders(self) -> list[Path]:
-        """Beside `job.run_dir`. They are no code, even inside the project."""
+        """Return the folders, other than `job.run_dir`, that hold outputs and must stay out of the snapshot."""
         return []
 
 
-def _shaped_by(world: World, config: Config) -> Config:
+def _fit_to_world(world: World, config: Config) -> Config:
+    """Return `config` with the numbers of nodes and ranks that have already been started."""
     ranks_per_node = world.size // world.num_nodes
     shape = {"mode": "local", "num_nodes": world.num_nodes, "ranks_per_node": ranks_per_node}
-    shaped: Config = merge_layer(config, {"job": {"scheduler": shape}})
-    reducer = shaped["job"]["scheduler"].get("reducer")
+    fitted: Config = merge_layer(config, {"job": {"scheduler": shape}})
+    reducer = fitted["job"]["scheduler"].get("reducer")
     if isinstance(reducer, dict) and isinstance(wanted := reducer.get("ranks_per_node"), int):
-        shaped["job"]["scheduler"]["reducer"] = reducer | {"ranks_per_node": min(wanted, ranks_per_node)}
-    return shaped
+        fitted["job"]["scheduler"]["reducer"] = reducer | {"ranks_per_node": min(wanted, ranks_per_node)}
+    return fitted
 
 
 def read_configs(
     request: Request, locate: Callable[[str], Path], resolver: Resolver
 ) -> tuple[Configs, list[str]]:
-    """Also returns warnings. Layers, lowest first: the config, its further files, an element's files, its own
-    values, and the overrides."""
-    layers = request.read(locate)
-    layer_in = cache(lambda name: read_layer(locate(name)))
+    """Return the resolved config of each element, and warnings for the user.
+
+    The layers are, lowest first: the main config, the further files, the element's files, the element's values,
+    and the command line.
+    """
+    layers = request.read_layers(locate)
+    layer_of_file = cache(lambda name: read_layer(locate(name)))
     sweep = read_sweep(locate(request.array)) if request.array else Sweep([])
     warnings: dict[str, str] = {}
 
@@ -117,38 +134,40 @@ def read_configs(
         entries = sweep.entries_of(element)
         files = [*request.config_files, *(name for entry in entries for name in entry.config_files)]
         config = layers.base
-        for layer in [*map(layer_in, files), *(entry.config for entry in entries), *layers.top]:
-            for key in set(new_keys(config, layer)) - warnings.keys():
+        for layer in [*map(layer_of_file, files), *(entry.config for entry in entries), *layers.command_line]:
+            for key in set(added_keys(config, layer)) - warnings.keys():
                 hint = nearest_key(key, (name for name, _ in dotted(config)))
                 warnings[key] = f"{key} is set by a layer, but no layer below has it.{hint}"
             config = merge_layer(config, layer)
         config = request.translate(apply_overrides(config, layers.overrides), element)
         if request.world:
-            config = _shaped_by(request.world, config)
+            config = _fit_to_world(request.world, config)
         if request.array:
             config = merge_layer(config, {"job": {"scheduler": {"num_array_jobs": len(sweep)}}})
         return resolver.resolve(config, [*(tag for entry in entries for tag in entry.tags), *request.tags])
 
-    alike = None if request.array else config_of(0)
-    size = alike["job"]["scheduler"]["num_array_jobs"] if alike else len(sweep)
+    # Without a sweep file all elements have the same config, which is resolved only once.
+    common = None if request.array else config_of(0)
+    size = common["job"]["scheduler"]["num_array_jobs"] if common else len(sweep)
     for index in (index for index in request.subset if index not in range(size)):
         raise BadInput(f"--subset {index}: the elements are 0 to {size - 1}.")
-    if alike and not request.subset:
-        configs = Configs(alike)
+    if common and not request.subset:
+        configs = Configs(common)
     else:
         indices = sorted(set(request.subset)) or range(size)
-        configs = Configs.from_elements((index, alike or config_of(index)) for index in indices)
-        _check_variation(configs)
+        configs = Configs.from_elements((index, common or config_of(index)) for index in indices)
+        _check_shared_keys(configs)
     return configs, [*warnings.values(), *resolver.typed_secrets.warnings.values()]
 
 
-def _check_variation(configs: Configs) -> None:
+def _check_shared_keys(configs: Configs) -> None:
+    """Refuse a sweep that varies what all elements of a run must share."""
     for index, changes in (configs.changes or {}).items():
         for change in changes:
             section, *below = path = change["path"]
-            comes_or_goes = section not in configs.first or not (below or "value" in change)
+            adds_or_removes_section = section not in configs.first or not (below or "value" in change)
             if (
-                comes_or_goes
+                adds_or_removes_section
                 or section == "reducer"
                 or (section == "job" and below[0] in _SAME_IN_ALL_ELEMENTS)
             ):

@@ -1,4 +1,4 @@
-"""The choices that depend on where a run is launched, and the checks that go with them."""
+"""The choices and checks that depend on the machine or cluster from which a run is launched."""
 
 import os
 import re
@@ -23,13 +23,14 @@ from rank_runtime.slurm.commands import Partition, SlurmError, SlurmNoAnswer
 
 @cache
 def torch_has_cuda() -> bool:
-    """Read from torch's files: importing it takes seconds."""
+    """True if torch is built for CUDA or ROCm. It reads torch's files, since importing torch takes seconds."""
     spec = find_spec("torch")
     version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     return bool(re.search(r"^(cuda|hip)\b[^=]*= *['\"]", version, re.MULTILINE))
 
 
 def num_local_gpus() -> int:
+    """Return how many GPUs of this machine are visible to this process."""
     listed = ""
     with suppress(OSError, subprocess.SubprocessError):
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
@@ -41,8 +42,10 @@ def num_local_gpus() -> int:
 
 
 class Site:
+    """The machine or cluster that a run is launched from. An instance asks Slurm for its partitions only once."""
+
     @cached_property
-    def _answer(self) -> Mapping[str, Partition] | SlurmError:
+    def _partitions_or_error(self) -> Mapping[str, Partition] | SlurmError:
         try:
             return commands.partitions()
         except SlurmError as error:
@@ -58,10 +61,14 @@ class Site:
 
     @property
     def partitions(self) -> Mapping[str, Partition]:
-        return {} if isinstance(self._answer, SlurmError) else self._answer
+        """Slurm's partitions by name. It is empty where Slurm does not answer."""
+        return {} if isinstance(self._partitions_or_error, SlurmError) else self._partitions_or_error
 
     def partition(self, slurm: Slurm) -> Partition | None:
-        """Of a list, the one with the shortest time limit, so that defaults fit them all."""
+        """Return the partition that a job would go to, or None if that is not known.
+
+        Of several, it is the one with the shortest time limit, so that the default limit fits them all.
+        """
         names = (slurm.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
         chosen = [
             each
@@ -70,15 +77,19 @@ class Site:
         ]
         return min(chosen, key=lambda each: each.max_minutes or float("inf"), default=None)
 
-    def settle(self, job: Job, project_dir: Path) -> Job:
-        """No `auto` and no relative place is left, and what changes numerics is pinned in `job.env`."""
+    def complete_job(self, job: Job, project_dir: Path) -> Job:
+        """Return `job` with each `auto` decided and its paths made absolute.
+
+        Environment variables that change numerical results are copied into `job.env`, so that a resume or a
+        rerun from another shell gets the same.
+        """
         mode = job.scheduler.mode
         if mode == "auto":
             mode = "slurm" if self.partitions else "local"
         environment = job.scheduler.environment
         threads = {"OMP_NUM_THREADS": str(job.scheduler.slurm.cpus_per_task or 1)}
         credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
-        settled: dict[str, Any] = {
+        choices: dict[str, Any] = {
             "run_dir": str(absolute(job.run_dir, project_dir)),
             "runner_state_path": job.runner_state_path and str(absolute(job.runner_state_path, project_dir)),
             "device_type": self._device_type(job, mode),
@@ -90,7 +101,7 @@ class Site:
             "telemetry": _telemetry_from({**os.environ, **job.env}),
             "store": {"credentials": credentials},
         }
-        return Job.model_validate(merged(job.model_dump(), settled))
+        return Job.model_validate(merged(job.model_dump(), choices))
 
     def _device_type(self, job: Job, mode: str) -> str:
         if job.device_type != "auto":
@@ -107,6 +118,7 @@ class Site:
         )
 
     def check(self, job: Job, *, has_reducer: bool) -> None:
+        """Raise BadInput if the job, or its reducer, cannot run here."""
         for shape in [job.scheduler, *([job.scheduler.for_reducer()] if has_reducer else [])]:
             if shape.environment:
                 check_environment(shape.environment)
@@ -118,9 +130,9 @@ class Site:
                 _check_workstation(job, shape)
 
     def _check_slurm(self, slurm: Slurm) -> None:
-        if isinstance(self._answer, SlurmError):
+        if isinstance(self._partitions_or_error, SlurmError):
             raise BadInput(
-                f"job.scheduler.mode is slurm, but Slurm does not answer: {self._answer}. "
+                f"job.scheduler.mode is slurm, but Slurm does not answer: {self._partitions_or_error}. "
                 "Launch from a login node, or set job.scheduler.mode=local."
             )
         for name in slurm.partition.split(",") if slurm.partition else ():
@@ -162,6 +174,7 @@ def _telemetry_from(env: Mapping[str, str]) -> dict[str, Any]:
 
 @cache
 def check_environment(folder: str) -> None:
+    """Raise BadInput unless `folder` is a Python environment with torch and Reprise."""
     python = Path(folder, "bin/python")
     if not os.access(python, os.X_OK):
         raise BadInput(
@@ -177,7 +190,7 @@ def check_environment(folder: str) -> None:
 
 
 def check_interactive_job(shape: Scheduler) -> None:
-    """For the `bash` launcher."""
+    """Raise BadInput unless this shell is in a running Slurm job with enough nodes, as the `bash` launcher needs."""
     job_id, fix = os.environ.get("SLURM_JOB_ID"), f"Run it inside `salloc --nodes={shape.num_nodes}`."
     if not job_id or "SLURM_JOB_NODELIST" not in os.environ:
         raise BadInput(

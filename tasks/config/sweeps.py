@@ -1,4 +1,4 @@
-"""Sweep files: `array:`, a list of entries, or `grid:`, a list of axes that are each a list of entries."""
+"""Sweep files, which have `array:`, a list of entries, or `grid:`, a list of axes that are lists of entries."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,9 @@ _ENTRY_KEYS = ("tags", "config_files", "config")
 
 
 @dataclass(frozen=True)
-class Entry:
+class SweepEntry:
+    """One entry of a sweep file: the tags, files and values that it adds to an element's config."""
+
     tags: list[str]
     config_files: list[str]
     config: dict[str, Any]
@@ -24,13 +26,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Sweep:
-    axes: Sequence[Sequence[Entry]]
+    """A grid with one element for each combination of its axes' entries. An `array:` is a grid with one axis."""
+
+    axes: Sequence[Sequence[SweepEntry]]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes))
 
-    def entries_of(self, element: int) -> list[Entry]:
-        """One from each axis. The first axis varies fastest."""
+    def entries_of(self, element: int) -> list[SweepEntry]:
+        """Return an element's entry on each axis. The first axis varies fastest."""
         entries = []
         for axis in self.axes:
             element, position = divmod(element, len(axis))
@@ -39,52 +43,61 @@ class Sweep:
 
 
 def read_sweep(path: Path) -> Sweep:
+    """Read a sweep file, or raise BadInput."""
     content = parse_yaml(read_text(path), path)
     if not isinstance(content, dict) or list(content) not in (["array"], ["grid"]):
         found = f"It has {', '.join(map(str, content))}." if isinstance(content, dict) else "It has no keys."
         raise BadInput(f"{path}: a sweep file has either `array:` or `grid:`. {found}")
     if "array" in content:
-        axes = [_axis(content["array"], f"{path}: array")]
+        axes = [_parse_axis(content["array"], f"{path}: array")]
     else:
         axes = [
-            _axis(axis, f"{path}: grid.{n}")
-            for n, axis in enumerate(_items(content["grid"], f"{path}: grid"))
+            _parse_axis(axis, f"{path}: grid.{n}")
+            for n, axis in enumerate(_nonempty_list(content["grid"], f"{path}: grid"))
         ]
     if (size := math.prod(map(len, axes))) > MAX_ELEMENTS:
         raise BadInput(f"{path} makes {size:,} elements, and the limit is {MAX_ELEMENTS:,}.")
     return Sweep(axes)
 
 
-def _items(value: Any, place: str) -> list[Any]:
+def _nonempty_list(value: Any, location: str) -> list[Any]:
     if not isinstance(value, list) or not value:
-        raise BadInput(f"{place} must be a list with at least one item, each on a line that begins with `-`.")
+        raise BadInput(
+            f"{location} must be a list with at least one item, each on a line that begins with `-`."
+        )
     return value
 
 
-def _axis(value: Any, place: str) -> list[Entry]:
-    return [_entry(each, f"{place}.{number}") for number, each in enumerate(_items(value, place))]
+def _parse_axis(value: Any, location: str) -> list[SweepEntry]:
+    return [
+        _parse_entry(each, f"{location}.{number}")
+        for number, each in enumerate(_nonempty_list(value, location))
+    ]
 
 
-def _entry(value: Any, place: str) -> Entry:
+def _parse_entry(value: Any, location: str) -> SweepEntry:
     fields = {} if value is None else value
     if not isinstance(fields, dict) or not isinstance(fields.get("config") or {}, dict):
         raise BadInput(
-            f"{place} is {value!r}. An entry looks like {{tags: [a], config: {{runner.lr: 0.1}}}}."
+            f"{location} is {value!r}. An entry looks like {{tags: [a], config: {{runner.lr: 0.1}}}}."
         )
     for key in fields.keys() - set(_ENTRY_KEYS):
         hint = did_you_mean(str(key), _ENTRY_KEYS) or " Values go under `config`."
-        raise BadInput(f"{place}.{key} is not a known key.{hint}")
-    return Entry(
-        _texts(fields.get("tags")), _texts(fields.get("config_files")), as_layer(fields.get("config") or {})
+        raise BadInput(f"{location}.{key} is not a known key.{hint}")
+    return SweepEntry(
+        _as_strings(fields.get("tags")),
+        _as_strings(fields.get("config_files")),
+        as_layer(fields.get("config") or {}),
     )
 
 
-def _texts(value: Any) -> list[str]:
+def _as_strings(value: Any) -> list[str]:
     return [str(each) for each in (value if isinstance(value, list) else [] if value is None else [value])]
 
 
-def parse_subset(texts: Sequence[str]) -> list[int]:
-    words = [word for text in texts for word in text.replace(",", " ").split()]
-    if not all(word.isdecimal() for word in words) or (texts and not words):
-        raise BadInput(f"--subset {' '.join(texts)}: list elements by their numbers from 0, as in 0,3.")
-    return list(map(int, words))
+def parse_subset(arguments: Sequence[str]) -> list[int]:
+    """Return the element indices of `--subset`, which may be separated by commas or spaces."""
+    numbers = [number for argument in arguments for number in argument.replace(",", " ").split()]
+    if not all(number.isdecimal() for number in numbers) or (arguments and not numbers):
+        raise BadInput(f"--subset {' '.join(arguments)}: list elements by their numbers from 0, as in 0,3.")
+    return list(map(int, numbers))

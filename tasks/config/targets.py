@@ -1,4 +1,4 @@
-"""Checking that each `_target_` can be found, without importing any of the user's code."""
+"""Checking that the code which a config names exists, without importing any of it."""
 
 import pkgutil
 import sys
@@ -9,16 +9,24 @@ from typing import Any
 
 from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.config.per_rank import for_rank
-from rank_runtime.config.schema import EXPERIMENT_RUNNER
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 
 
-def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
+def hydra_targets(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the value of each `_target_` in the config, by its dotted key."""
+    return {key: value for key, value in dotted(config) if key.endswith("._target_")}
+
+
+def check_target_modules(config: dict[str, Any], targets: dict[str, Any], roots: Sequence[Path]) -> None:
+    """Raise BadInput if the script, or the module of one of `targets`, is neither in `roots` nor installed.
+
+    It also refuses to preload a module of the project.
+    """
     extra = config["job"]["env"].get("PYTHONPATH", "").split(":")
     folders = [*roots, *(roots[0] / entry for entry in extra if entry)]
     for module in config["job"]["scheduler"]["preload"]:
-        if _holds(roots, module.partition(".")[0]):
+        if _has_module(roots, module.partition(".")[0]):
             raise BadInput(
                 f"job.scheduler.preload names {module}, which is in your project and must come from each "
                 "element's own copy. Preload only installed libraries."
@@ -31,17 +39,11 @@ def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
         raise BadInput(
             f"script.module={module}: there is no such module in {roots[0]} or this Python's packages."
         )
-    is_experiment = config.get("runner", {}).get("_target_") == EXPERIMENT_RUNNER
-
-    def names_code(key: str) -> bool:
-        return key == "runner.entry" if is_experiment else key.endswith("._target_")
-
-    for key, target in dotted(config):
-        is_target = names_code(key) and isinstance(target, str) and "${" not in target
-        if is_target and (missing := _missing_module(target, folders)):
-            name, places = missing
+    for key, target in targets.items():
+        if isinstance(target, str) and "${" not in target and (missing := _missing_module(target, folders)):
+            name, searched = missing
             parent = name.rpartition(".")[0]
-            near = (f"{parent}.{each.name}".lstrip(".") for each in pkgutil.iter_modules(map(str, places)))
+            near = (f"{parent}.{each.name}".lstrip(".") for each in pkgutil.iter_modules(map(str, searched)))
             raise BadInput(
                 f"{key}={target}: there is no module {name}.{did_you_mean(name, near)} "
                 f"Modules are looked for in {roots[0]} and in this Python's packages."
@@ -49,25 +51,26 @@ def check_target_modules(config: dict[str, Any], roots: Sequence[Path]) -> None:
 
 
 def _missing_module(target: str, folders: Sequence[Path]) -> tuple[str, Sequence[Path]] | None:
+    """Return the first module of a dotted name that is certainly missing, and the folders searched; else None."""
     top, *rest = target.split(".")
-    if not _holds(folders, top):
+    if not _has_module(folders, top):
         is_installed = top.isidentifier() and (top in sys.modules or find_spec(top))
         return None if is_installed else (top, folders)
     name = top
     for part in rest[:-1]:
         last = name.rpartition(".")[2]
         packages = [folder / last for folder in folders if (folder / last).is_dir()]
-        # What a module, or a package with code of its own, defines is known only by importing it.
+        # Only an import could tell which names a module or an `__init__.py` defines, so those are trusted.
         if not packages or any(folder.joinpath(f"{last}.py").exists() for folder in folders):
             return None
-        if not _holds(packages, part):
+        if not _has_module(packages, part):
             inits = [init for package in packages if (init := package / "__init__.py").exists()]
             return None if any(init.read_bytes().strip() for init in inits) else (f"{name}.{part}", packages)
         name, folders = f"{name}.{part}", packages
     return None
 
 
-def _holds(folders: Sequence[Path], name: str) -> bool:
+def _has_module(folders: Sequence[Path], name: str) -> bool:
     return name.isidentifier() and any(
         (folder / name).is_dir() or (folder / f"{name}.py").exists() or any(folder.glob(f"{name}.*so"))
         for folder in folders

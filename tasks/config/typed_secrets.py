@@ -1,7 +1,8 @@
-"""Secrets that the user has typed into a config, where a reference to a variable belongs.
+"""Secrets that the user has written literally in a config, in place of `${oc.env:NAME}`.
 
-Each is moved into a variable of this process, and from there on is treated like any secret of the environment. So
-that `resume` and `rerun` have it too, a file that only its owner can read keeps it, outside the run folder.
+Each is moved into an environment variable `REPRISE_SECRET_*` of this process, and is then treated like any
+other secret variable. For `resume` and `rerun`, the values are saved outside the run folder, in a file that
+only its owner can read.
 """
 
 import os
@@ -11,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.references import holds_reference
+from prefect_reprise.tasks.config.references import has_placeholder
 from prefect_reprise.tasks.runs import reprise_home
 from rank_runtime.config.trees import dotted
 from rank_runtime.record.files import read_json, write_json
@@ -27,7 +28,7 @@ from rank_runtime.secrets import (
 
 _PREFIX = "REPRISE_SECRET_"
 _SET_BY_THE_USER = frozenset(os.environ)
-# Configs are full of keys such as `sort_key` and `pad_token`, so a key must say more than a variable's name.
+# Configs are full of keys such as `sort_key` and `pad_token`, so keys get stricter patterns than variables do.
 _SECRET_KEY = re.compile(
     r"(api_?key|secret|secret_key|access_key|password|passwd|passphrase)$", re.IGNORECASE
 )
@@ -37,18 +38,23 @@ _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$`\\]*)"|'([^']*)'|([^\s;&|$`"'\\()
 
 
 class TypedSecrets:
+    """Moves literal secrets into environment variables, and collects a warning for each in `warnings`."""
+
     def __init__(self) -> None:
         self.warnings: dict[str, str] = {}
 
     def move_from_values(self, config: dict[str, Any]) -> bool:
-        """Returns whether there was any. The caller replaces them, as it does any variable's value."""
-        found = list(_typed_values(config))
+        """Set a variable for each secret in `config`, and return whether there was any.
+
+        `config` is not changed. The caller must replace the values, as it does those of all secret variables.
+        """
+        found = list(_find_secrets(config))
         for key, name, value in found:
             self._variable_for(value, name, key, f"${{oc.env:{_as_variable_name(name)}}}")
         return bool(found)
 
     def move_from_setup(self, scheduler: dict[str, Any]) -> None:
-        """Rewrites `NAME=secret` in the setup lines, which become part of the batch script."""
+        """Rewrite each `NAME=secret` in the setup lines, in place, since they become part of the batch script."""
 
         def rewritten(assignment: re.Match[str]) -> str:
             name, value = assignment[1], assignment[2] or assignment[3] or assignment[4] or ""
@@ -62,6 +68,7 @@ class TypedSecrets:
                 shape["slurm"]["setup"] = [_ASSIGNMENT.sub(rewritten, str(line)) for line in lines]
 
     def _variable_for(self, value: str, name: str, where: str, safe_form: str | None) -> str:
+        """Return the name of a variable that holds `value`, and set a new one if none does."""
         name = _as_variable_name(name)
         variable = next((each for each, known in secret_values().items() if known == value), None)
         if variable is None:
@@ -69,14 +76,14 @@ class TypedSecrets:
             variable = next(choice for choice in choices if choice not in os.environ)
             os.environ[variable] = value
         if variable.startswith(_PREFIX):
-            then = (
+            advice = (
                 f"write {safe_form} in its place"
                 if safe_form
                 else "leave that line out: jobs inherit the variable"
             )
             self.warnings[where] = (
                 f"{where} holds a secret. The stored config names ${variable} instead, but a file of the project "
-                f"is stored as it is. To be safe, export {name} in your shell, and {then}."
+                f"is stored as it is. To be safe, export {name} in your shell, and {advice}."
             )
         return variable
 
@@ -88,51 +95,52 @@ def _as_variable_name(name: str) -> str:
 def _may_be_secret(value: Any) -> bool:
     is_text = isinstance(value, str) and len(value) >= MIN_SECRET
     return is_text and not (
-        holds_reference(value) or value.startswith(("/", "~/", "./")) or os.path.exists(value)
+        has_placeholder(value) or value.startswith(("/", "~/", "./")) or os.path.exists(value)
     )
 
 
-def _typed_values(config: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """The key, the name by which the program knows it, and the value."""
+def _find_secrets(config: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield each secret's dotted key, the name by which the program knows it, and its value."""
     previous: Any = None
     for key, value in dotted(config):
         name = key.rpartition(".")[2]
         flag, previous = previous, value
-        # An argument: `--api-key=VALUE` or `--api-key VALUE`.
+        # An item of a list may be a script's argument: `--api-key=VALUE` or `--api-key VALUE`.
         if name.isdecimal() and isinstance(value, str):
             if argument := _ARGUMENT.fullmatch(value):
                 name, value = argument.groups()
             elif isinstance(flag, str) and re.fullmatch(r"--?[\w.-]+", flag) and not value.startswith("-"):
                 name = flag
-        if _may_be_secret(value) and (is_issued_token(value) or _is_typed(key, name, value)):
+        if _may_be_secret(value) and (is_issued_token(value) or _is_named_like_a_secret(key, name, value)):
             yield key, "token" if name.isdecimal() else name, value
 
 
-def _is_typed(key: str, name: str, value: str) -> bool:
-    if key.startswith("job.env."):  # Where the name leaves no doubt, the config is refused instead.
+def _is_named_like_a_secret(key: str, name: str, value: str) -> bool:
+    if key.startswith("job.env."):  # Validation refuses a variable whose name clearly marks a secret.
         return is_secret(name, value) and not names_a_secret(name) and "://" not in value
-    word = _as_variable_name(name)
-    return bool(_SECRET_KEY.search(word) or (_TOKEN_KEY.search(word) and looks_random(value)))
+    variable = _as_variable_name(name)
+    return bool(_SECRET_KEY.search(variable) or (_TOKEN_KEY.search(variable) and looks_random(value)))
 
 
-def _file_of(run: RunFolder) -> Path:
+def _secrets_file(run: RunFolder) -> Path:
     return reprise_home() / "secrets" / f"{run.job_label}.json"
 
 
-def variables_in(config: object) -> set[str]:
+def secret_variables_in(config: object) -> set[str]:
+    """Return the names of the `REPRISE_SECRET_*` variables that `config` refers to."""
     return set(re.findall(rf"{_PREFIX}\w+", repr(config)))
 
 
 def keep_typed_secrets(run: RunFolder, config: object) -> None:
-    """Those that `config` refers to."""
-    if values := {name: os.environ[name] for name in variables_in(config) if name in os.environ}:
-        path = _file_of(run)
+    """Save the values of the `REPRISE_SECRET_*` variables that `config` refers to."""
+    if values := {name: os.environ[name] for name in secret_variables_in(config) if name in os.environ}:
+        path = _secrets_file(run)
         write_json(path, (read_json(path) if path.exists() else {}) | values, mode=0o600)
 
 
 def load_typed_secrets(run: RunFolder) -> None:
-    """Into this process's environment, which its jobs inherit."""
-    if (path := _file_of(run)).exists():
+    """Load a run's saved secrets into this process's environment, which its jobs inherit."""
+    if (path := _secrets_file(run)).exists():
         os.environ.update(
             {name: value for name, value in read_json(path).items() if name not in _SET_BY_THE_USER}
         )

@@ -1,6 +1,6 @@
-"""Reading YAML as people save and type it."""
+"""Reading the user's YAML files, with size limits and with errors that name the line."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -13,26 +13,20 @@ MAX_BYTES = 8 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # YAML 1.1 reads 12:00:00 as 43200, 010 as 8 and 2024-01-02 as a date. Here all three stay text.
 _NUMBERS = {
     "tag:yaml.org,2002:int": r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+|0b[01_]+)",
     "tag:yaml.org,2002:float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
     r"|[0-9][0-9_]*[eE][-+]?[0-9]+|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
 }
-# Text that was copied from a web page has these in its indents and after its colons.
-_FALSE_SPACE = re.compile(r"^ *(?:[\w.-]+:|-)?([\u00a0\u2000-\u200b\u3000])\s*[^\s#]", re.MULTILINE)
-_NOT_GUESSED = {*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
+# Text that was copied from a web page has no-break and other Unicode spaces where YAML needs plain ones.
+_UNICODE_SPACE = re.compile(r"^ *(?:[\w.-]+:|-)?([\u00a0\u2000-\u200b\u3000])\s*[^\s#]", re.MULTILINE)
+_DISABLED_IMPLICIT_TAGS = {*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value"}
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def _keep_arguments_as_typed(mapping: yaml.MappingNode) -> None:
-    """A script gets `3e-4`, `1.10` and `no` as they stand, not as numbers and booleans are printed."""
+def _keep_script_arguments_as_strings(mapping: yaml.MappingNode) -> None:
+    """Tag a script's arguments as strings, so that it gets `3e-4`, `1.10` and `no` as they were written."""
     for key, value in mapping.value:
         in_section = value.value if key.value == "script" and isinstance(value, yaml.MappingNode) else []
         lists = [each for name, each in in_section if name.value in ("args", "resume_args")]
@@ -43,8 +37,10 @@ def _keep_arguments_as_typed(mapping: yaml.MappingNode) -> None:
 
 
 class _Loader(_Base):  # type: ignore[misc]
+    """A safe loader that refuses duplicate keys, and reads only the forms in `_NUMBERS` as numbers."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _keep_arguments_as_typed(node)
+        _keep_script_arguments_as_strings(node)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -62,7 +58,7 @@ class _Loader(_Base):  # type: ignore[misc]
 
 
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag not in _NOT_GUESSED]
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in _DISABLED_IMPLICIT_TAGS]
     for first, resolvers in _Base.yaml_implicit_resolvers.items()
 }
 for _tag, _pattern in _NUMBERS.items():
@@ -70,6 +66,7 @@ for _tag, _pattern in _NUMBERS.items():
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a file in UTF-8, UTF-16 or UTF-32, or raise BadInput."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -77,17 +74,16 @@ def read_text(path: Path) -> str:
         raise BadInput(f"{path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise BadInput(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a config.")
-    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
     try:
-        return data.decode(next(marked, unmarked))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
 
 
 def parse_yaml(text: str, path: Path) -> Any:
-    if match := _FALSE_SPACE.search(text):
+    """Return the value of a YAML document, or raise BadInput. `path` only names it in error messages."""
+    if match := _UNICODE_SPACE.search(text):
         line = text.count("\n", 0, match.start()) + 1
         raise BadInput(f"{path}, line {line}: U+{ord(match[1]):04X} stands where YAML needs a plain space.")
     try:
@@ -95,15 +91,17 @@ def parse_yaml(text: str, path: Path) -> Any:
         return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        culprit = "".join(text.splitlines()[number : number + 1])
-        problem = "YAML allows no tab here. Use spaces" if "\t" in culprit else error.problem
-        raise BadInput(f"{path}, line {number + 1}: {problem}.\n  {culprit.strip()[:200]}".rstrip()) from None
+        bad_line = "".join(text.splitlines()[number : number + 1])
+        problem = "YAML allows no tab here. Use spaces" if "\t" in bad_line else error.problem
+        raise BadInput(
+            f"{path}, line {number + 1}: {problem}.\n  {bad_line.strip()[:200]}".rstrip()
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
 
 
 def _check_limits(text: str, path: Path) -> None:
-    """Counts what aliases would expand to, without expanding them."""
+    """Refuse a document that is too deep or too large. Aliases are counted without being expanded."""
     num_values = 0
     open_nodes: list[tuple[str | None, int]] = []
     size_of_anchor: dict[str | None, int] = {}

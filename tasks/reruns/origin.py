@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
-from prefect_reprise.tasks.config.references import with_secrets_as_references
-from prefect_reprise.tasks.config.resolve import Resolver
+from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets, variables_in
+from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets, secret_variables_in
 from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.launch.batch_script import check_options
+from prefect_reprise.tasks.plan import make_resolver
 from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
 from prefect_reprise.tasks.snapshot.create import seal_run
 from rank_runtime.config.elements import Configs
@@ -26,7 +26,6 @@ from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Origin:
             if record.folder.facts.is_live:
                 raise Unverifiable(f"{self.name} ran the live tree, so the record does not hold its code.")
             load_typed_secrets(record.folder)
-            for variable in variables_in(record.folder.configs) - os.environ.keys():
+            for variable in secret_variables_in(record.folder.configs) - os.environ.keys():
                 raise BadInput(f"{self.name} needs a secret that its record does not hold. Set {variable}.")
             place: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
             if is_address(self.name):
@@ -72,7 +71,7 @@ class Origin:
 
     def _configs(self, recorded: Configs, place: dict[str, Any]) -> Configs:
         site, overrides = Site(), [parse_override(text) for text in self.overrides]
-        resolver = Resolver(recorded.first["job"]["run_name"], lambda job: site.settle(job, self.here))
+        resolver = make_resolver(recorded.first["job"]["run_name"], site, self.here)
         configs = recorded.mapped(
             lambda each: resolver.resolve(apply_overrides(merged(each, {"job": place}), overrides))
         )
@@ -81,7 +80,7 @@ class Origin:
         return configs
 
     def command(self, verb: str, options: Sequence[str] = ()) -> str:
-        overrides = (redact(with_secrets_as_references(each)) for each in self.overrides)
+        overrides = map(redact_argument, self.overrides)
         return shlex.join(["reprise", verb, self.name, *overrides, *options])
 
 

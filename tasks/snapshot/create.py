@@ -55,7 +55,7 @@ def create_run(plan: Plan) -> RunFolder:
         for number, warning in enumerate([*plan.warnings, *_about_the_shape(plan)]):
             add_note(run, f"config-{number}", warning)
         left_out = _left_out(plan, links)
-        plan.request.furnish(run)
+        plan.request.add_files(run)
         names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
         edited = edited_secret_files(plan.tree, names)
         outward = copy_files(plan.tree, (name for name in names if name not in edited), run.code)

@@ -87,8 +87,11 @@ def test_the_command_line_beats_every_layer_and_a_plain_value_beats_a_split(proj
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda project: request(project, array="sweep.yaml").as_task(0), "task ids count from 1"),
-        (lambda project: request(project, array="sweep.yaml", subset=[1, 3]).as_task(3), "Use --array=1-2"),
+        (lambda project: request(project, array="sweep.yaml").for_array_task(0), "task ids count from 1"),
+        (
+            lambda project: request(project, array="sweep.yaml", subset=[1, 3]).for_array_task(3),
+            "Use --array=1-2",
+        ),
         (lambda project: request(project, "call="), "has no `call`"),
         (lambda project: request(project, "size"), "write KEY=VALUE"),
         (lambda project: request(project, entry="experimant.Experiment"), "Did you mean experiment?"),

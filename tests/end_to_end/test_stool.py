@@ -90,7 +90,7 @@ def test_every_key_reaches_the_batch_script(slurm, shell, project):
 
 
 def plan(project, *words):
-    return draft_plan(StoolRequest.from_words(words, project_dir=str(project)), Site())
+    return draft_plan(StoolRequest.from_arguments(words, project_dir=str(project)), Site())
 
 
 def test_linguas_scripts_get_the_config_alone(project):

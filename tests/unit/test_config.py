@@ -53,7 +53,7 @@ def test_slurm_times(resolved, time, minutes):
     assert resolved(text=CONFIG.replace("12:00:00", time))["job"]["scheduler"]["slurm"]["time"] == minutes
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
 def test_files_as_editors_save_them(resolved, encoding):
     assert resolved(text=CONFIG.replace("\n", "\r\n").encode(encoding)) == resolved()
 
@@ -117,7 +117,7 @@ def test_only_metadata_and_secrets_stay_references(resolved, monkeypatch):
 @settings(derandomize=True, deadline=None)
 @given(st.text("\\${}a1e. :'", max_size=10))
 def test_resolved_text_is_never_resolved_again(text):
-    stored = from_yaml(to_yaml({"value": references.released(text)}).encode())
+    stored = from_yaml(to_yaml({"value": references.to_stored_text(text)}).encode())
 
     assert OmegaConf.create(stored).value == text
     job = {"run_name": "x", "env": {}, "tags": [stored["value"]]}

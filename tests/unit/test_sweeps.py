@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_reprise.tasks.config.layers import merge_layer, nested
+from prefect_reprise.tasks.config.layers import expand_dotted_keys, merge_layer
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.sweeps import Sweep, parse_subset
@@ -150,7 +150,7 @@ def test_a_rerun_keeps_each_elements_values(request_for):
 @given(trees)
 def test_nested_and_dotted_keys_mean_the_same(tree):
     assert (
-        nested(
+        expand_dotted_keys(
             {
                 key: value
                 for key, value in dotted(tree)
