@@ -1,4 +1,4 @@
-"""What the snapshot asks of git."""
+"""The git commands behind the snapshot."""
 
 import os
 import subprocess
@@ -25,71 +25,90 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         return subprocess.CompletedProcess(argv, 127, b"", b"git is not installed")
 
 
-def _ask(folder: Path, *arguments: str) -> str | None:
+def _git_output(folder: Path, *arguments: str) -> str | None:
+    """Return a git command's output, or None if it fails."""
     done = _git(folder, *arguments)
     return os.fsdecode(done.stdout) if done.returncode == 0 else None
 
 
 def work_tree(folder: Path) -> Path | None:
-    """None also for a folder that an enclosing repository ignores, such as one of dotfiles."""
-    top = _ask(folder, "rev-parse", "--show-toplevel")
+    """Return the top of the git work tree that holds `folder`, or None.
+
+    A repository that ignores the folder does not count. It may be one of dotfiles, in the home folder.
+    """
+    top = _git_output(folder, "rev-parse", "--show-toplevel")
     if not top:
         return None
     root = Path(top.removesuffix("\n"))
     is_ignored = (
-        root != folder.resolve() and _ask(root, "check-ignore", "-q", str(folder.resolve())) is not None
+        root != folder.resolve()
+        and _git_output(root, "check-ignore", "-q", str(folder.resolve())) is not None
     )
     return None if is_ignored else root
 
 
 def list_files(folder: Path, *options: str) -> list[str]:
-    return [name.rstrip("/") for name in (_ask(folder, "ls-files", "-z", *options) or "").split("\0") if name]
+    """Return the names that `git ls-files` gives with these options."""
+    return [
+        name.rstrip("/")
+        for name in (_git_output(folder, "ls-files", "-z", *options) or "").split("\0")
+        if name
+    ]
 
 
 def is_edited(path: Path) -> bool:
-    """By its content: `git diff` overlooks a filled-in template that is marked `--skip-worktree`."""
-    committed = _ask(path.parent, "rev-parse", "--verify", "-q", f"HEAD:./{path.name}")
-    return committed is None or committed != _ask(path.parent, "hash-object", "--", path.name)
+    """True if the file is not in HEAD, or differs from it.
+
+    It compares contents, since `git diff` overlooks a file that is marked `--skip-worktree`.
+    """
+    committed = _git_output(path.parent, "rev-parse", "--verify", "-q", f"HEAD:./{path.name}")
+    return committed is None or committed != _git_output(path.parent, "hash-object", "--", path.name)
 
 
 @dataclass(frozen=True)
 class GitFacts:
+    """The commit that a snapshot was taken from, and its uncommitted changes."""
+
     commit: str | None
     branch: str | None
     diff: str
 
 
 def read_facts(root: Path, is_private: Callable[[str], bool]) -> GitFacts:
-    """The diff leaves out the files for which `is_private` holds."""
+    """Return the git state of `root`. The diff has secrets redacted, and omits files for which `is_private` holds."""
     if not work_tree(root):
         # An image that was built without its repository may carry these instead.
-        commit, branch, diff = (_text(root / f"git_{name}.txt") for name in ("commit", "branch", "diff"))
+        commit, branch, diff = (
+            _read_if_exists(root / f"git_{name}.txt") for name in ("commit", "branch", "diff")
+        )
         return GitFacts(commit.strip() or None, branch.strip() or None, redact(diff))
-    commit = _ask(root, "rev-parse", "--verify", "-q", "HEAD") or ""
-    branch = _ask(root, "symbolic-ref", "--short", "-q", "HEAD") or ""
+    commit = _git_output(root, "rev-parse", "--verify", "-q", "HEAD") or ""
+    branch = _git_output(root, "symbolic-ref", "--short", "-q", "HEAD") or ""
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--submodule=diff")
-    changed = (_ask(root, "diff", "--name-only", "--no-renames", "--relative", "-z", "HEAD") or "").split(
-        "\0"
-    )
+    changed = (
+        _git_output(root, "diff", "--name-only", "--no-renames", "--relative", "-z", "HEAD") or ""
+    ).split("\0")
     left_out = [f":(exclude,literal){name}" for name in changed if name and is_private(name)]
-    diff = _ask(root, "diff", *plain, "HEAD", "--", ".", *left_out) or ""
+    diff = _git_output(root, "diff", *plain, "HEAD", "--", ".", *left_out) or ""
     return GitFacts(
         commit.strip() or None, branch.strip() or None, redact(os.fsencode(diff).decode(errors="replace"))
     )
 
 
-def _text(path: Path) -> str:
+def _read_if_exists(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
 
 
 def check_out(url: str, ref: str, into: Path, *, relative_to: Path) -> None:
-    def must(folder: Path, *arguments: str) -> None:
+    """Clone `url` at `ref`, with submodules, or raise BadInput. A relative `url` starts at `relative_to`."""
+
+    def run_or_raise(folder: Path, *arguments: str) -> None:
         if (done := _git(folder, *arguments)).returncode != 0:
             problem = done.stderr.decode(errors="replace").strip()
             raise BadInput(f"job.code.git: cannot check out {ref} of {url}: {problem}")
 
-    must(relative_to, "clone", "--quiet", "--", url, str(into))
+    run_or_raise(relative_to, "clone", "--quiet", "--", url, str(into))
     if ref.startswith("-"):
         raise BadInput(f"job.code.git.ref={ref}: name a branch, a tag or a commit.")
-    must(into, "checkout", "--quiet", ref, "--")
-    must(into, "submodule", "update", "--quiet", "--init", "--recursive")
+    run_or_raise(into, "checkout", "--quiet", ref, "--")
+    run_or_raise(into, "submodule", "update", "--quiet", "--init", "--recursive")

@@ -1,4 +1,4 @@
-"""Data outside the snapshot: where it is linked in, and what is recorded of it."""
+"""Inputs: the data that a run reads from outside its snapshot."""
 
 import itertools
 import os
@@ -15,32 +15,32 @@ MAX_FILES_TO_LIST = 100_000
 
 
 def locate_inputs(names: list[str], project_dir: Path) -> dict[str, Path]:
-    places = {name: absolute(name, project_dir) for name in names}
-    for name, path in places.items():
+    """Return the absolute path of each name in `job.inputs`. Raise BadInput if one does not exist."""
+    paths = {name: absolute(name, project_dir) for name in names}
+    for name, path in paths.items():
         if not path.exists():
             raise BadInput(f"job.inputs names {name}, but {path} does not exist.")
-    return places
+    return paths
 
 
-def input_links(places: dict[str, Path], start_folder: str) -> dict[str, str]:
+def input_links(paths: dict[str, Path], start_folder: str) -> dict[str, str]:
+    """Return the links that make relative inputs reachable: each one's path in the snapshot, and its target."""
     links = {}
-    for name, path in places.items():
+    for name, path in paths.items():
         if os.path.isabs(os.path.expanduser(name)):
             continue
-        place = os.path.normpath(os.path.join(start_folder, name))
-        if place in (".", "..") or place.startswith("../.."):
+        link = os.path.normpath(os.path.join(start_folder, name))
+        if link in (".", "..") or link.startswith("../.."):
             raise BadInput(f"job.inputs: {name} holds the project, or lies too far above it. Use {path}.")
-        links[place] = str(path)
+        links[link] = str(path)
     # A link below another would be made inside the user's own folder.
     return {
-        place: path
-        for place, path in links.items()
-        if not any(str(up) in links for up in Path(place).parents)
+        link: path for link, path in links.items() if not any(str(up) in links for up in Path(link).parents)
     }
 
 
 def describe_input(path: Path) -> dict[str, Any]:
-    """Size and digest, or size and time where reading it all would hold up the launch."""
+    """Return what is recorded of an input: its size and digest, or its size and mtime if it is too large to read."""
     files = list(itertools.islice(_files_of(path), MAX_FILES_TO_LIST + 1))
     stats = [file.stat() for file in files]
     facts = {"path": str(path), "num_files": len(files), "size": sum(stat.st_size for stat in stats)}

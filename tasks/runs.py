@@ -1,4 +1,4 @@
-"""Making a run folder, and finding one again."""
+"""Creating run folders, and finding them again by name."""
 
 import os
 import pwd
@@ -14,15 +14,17 @@ from rank_runtime.record.folder import RunFolder
 
 
 def reprise_home() -> Path:
+    """Return the folder of this user's own Reprise files: $REPRISE_HOME, or ~/.reprise."""
     return Path(os.environ.get("REPRISE_HOME") or Path.home() / ".reprise").absolute()
 
 
 def _index() -> Path:
+    """Return the folder that has a link to each of this user's runs, named by its run id."""
     return reprise_home() / "runs"
 
 
 def user_name() -> str:
-    """As Slurm knows it, whatever $USER says."""
+    """Return the user's name as Slurm knows it, whatever $USER says."""
     with suppress(KeyError):
         return pwd.getpwuid(os.getuid()).pw_name
     return str(os.getuid())
@@ -30,7 +32,7 @@ def user_name() -> str:
 
 @contextmanager
 def new_run_folder(run_dir: Path, run_id: str | None = None) -> Iterator[RunFolder]:
-    """Removed again unless the block succeeds."""
+    """Yield a new run folder. It is added to the index if the block succeeds, and removed if not."""
     run = RunFolder(
         run_dir.resolve() / (run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     )
@@ -51,6 +53,7 @@ def new_run_folder(run_dir: Path, run_id: str | None = None) -> Iterator[RunFold
 
 
 def add_to_index(run: RunFolder) -> None:
+    """Make a run findable by its id. The link of an existing run with the same id stays."""
     with suppress(OSError):  # The index only saves typing.
         _index().mkdir(parents=True, exist_ok=True)
         if not (_index() / run.root.name).exists():
@@ -59,29 +62,30 @@ def add_to_index(run: RunFolder) -> None:
 
 
 def look_up_run(name: str) -> RunFolder | None:
-    """`name` is a run folder, a run id, or the address of a run whose folder is on this machine."""
+    """Return the run on this machine that a folder, a run id or an s3:// address names, or None."""
     is_address = name.startswith("s3://")
     run_id = name.rstrip("/").rpartition("/")[2] if is_address else name
-    places = [] if is_address else [Path(name).expanduser(), Path("runs", name)]
-    for place in [*places, _index() / run_id]:
-        run = RunFolder(place.resolve())
+    candidates = [] if is_address else [Path(name).expanduser(), Path("runs", name)]
+    for candidate in [*candidates, _index() / run_id]:
+        run = RunFolder(candidate.resolve())
         if run.facts_file.is_file() and (not is_address or run.facts.record == name.rstrip("/")):
             return run
     return None
 
 
 def find_run(name: str) -> RunFolder:
+    """Return the run that `look_up_run` finds, or raise BadInput."""
     if run := look_up_run(name):
         return run
     raise BadInput(f"There is no run {name} on this machine. Give a run folder or a run id.")
 
 
 def runs_in(*folders: Path) -> list[RunFolder]:
-    """Oldest first."""
+    """Return the runs that lie directly in these folders, oldest first."""
     runs = (RunFolder(root) for root in {path.resolve() for folder in folders for path in folder.glob("*")})
     return sorted((run for run in runs if run.facts_file.is_file()), key=lambda run: run.facts.created)
 
 
 def known_runs(run_dir: Path) -> list[RunFolder]:
-    """Those in `run_dir`, and all others that this user has launched."""
+    """Return the runs in `run_dir`, and all others that this user has launched, oldest first."""
     return runs_in(run_dir, _index())

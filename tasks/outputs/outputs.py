@@ -1,4 +1,4 @@
-"""Which of the places that a run names it has changed. The times of the files tell, whatever wrote them."""
+"""Working out which locations a run wrote to, from the modification times of their files."""
 
 import math
 import os
@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from prefect_reprise.tasks.outputs import places
-from prefect_reprise.tasks.outputs.walking import Walker
+from prefect_reprise.tasks.outputs import locations
+from prefect_reprise.tasks.outputs.walking import FileWalker
 from rank_runtime.config.paths import remap_paths
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.entries import Claim, Outcome
@@ -20,7 +20,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
 MAX_FILES = 50_000
-"""For each place. Folders are searched newest first, and a new file makes its folder new."""
+"""The most files that are scanned at one location. The newest folders come first, so new files are rarely missed."""
 _MAX_FILES_NAMED_IN_CODE = 2_000
 _MAX_BYTES_TO_DIGEST = 1 << 30
 _CLOCK_SKEW_S = 2
@@ -29,26 +29,30 @@ _EDITED_BY_HAND = (".py", ".sh", ".md", ".ipynb", ".swp", ".toml")
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputLocation:
+    """A location that a run wrote to, and what it wrote there. The field names are stored."""
+
     place: str
-    """As the config names it."""
+    """The location, as the config or the code spells it."""
     path: str
-    """Where that was for this run."""
+    """Its real path for this run."""
     files: dict[str, list[int]] = field(default_factory=dict)
-    """Size and time of those that the run wrote, by what follows `path` in theirs."""
+    """The size and mtime of each file that the run wrote. `path` plus the key is the file's path."""
     folders: list[str] = field(default_factory=list)
+    """The folders that were created or changed since the run began."""
     digests: dict[str, str] = field(default_factory=dict)
+    """The digests of `files`, if they were scanned right after the run and are not too large."""
     changed_later: list[str] = field(default_factory=list)
-    """Where the record has no list of its own, any of these may have been the run's."""
+    """The files that were modified after the run ended. In a late scan, the run may have written these too."""
     named_in: str | None = None
-    """Where it is named, if not in the config. Then it cannot be redirected."""
+    """What names the location, if the config does not. Such a location cannot be redirected."""
     was_absent: bool = False
-    """At the launch, as far as that is known."""
+    """True if it is known not to have existed at launch."""
     is_private: bool = False
-    """No other program is likely to write there."""
+    """True if no other program is likely to write there."""
 
     def intact(self, name: str) -> Path | None:
-        """The file, if it is still as the run left it."""
+        """Return the path of one of `files` if it is still as the run left it, else None."""
         with suppress(OSError):
             found = os.stat(self.path + name)
             if [found.st_size, found.st_mtime_ns] == self.files[name]:
@@ -57,13 +61,16 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Outside:
-    outputs: list[Output]
+class OutputScan:
+    """All that a run wrote outside its folder. The field names are stored."""
+
+    outputs: list[OutputLocation]
     too_large: list[str]
-    """Places that were searched only in part, and seem to be inputs."""
+    """The locations that had too many files to scan in full, and showed no change in those scanned."""
 
 
-def end_of(run: RunFolder) -> float:
+def end_time_of(run: RunFolder) -> float:
+    """Return when the run's last attempt ended, or infinity while one is running."""
     ledger = Ledger(run)
     return (
         max((each.time for each in ledger.all(Outcome)), default=0) if not ledger.open_claims() else math.inf
@@ -71,72 +78,80 @@ def end_of(run: RunFolder) -> float:
 
 
 def record_absent_paths(run: RunFolder) -> None:
-    """At the launch. Code may refuse to start where its folder exists, or expect that it does."""
-    walker = Walker()
-    paths = {place: places.path_for(run, place) for place in places.in_config(run)}
+    """Record which of the config's locations do not exist yet. Call it at launch.
+
+    A rerun must find the same, since code may refuse to start if its folder exists, or may expect that it does.
+    """
+    walker = FileWalker()
+    paths = {location: locations.path_for(run, location) for location in locations.in_config(run)}
     if absent := [
-        place for place, path in paths.items() if not os.path.exists(path) and not walker.tops(path)
+        location
+        for location, path in paths.items()
+        if not os.path.exists(path) and not walker.matching_paths(path)
     ]:
         write_json(run.absent_places_file, absent)
 
 
 def record_outputs(run: RunFolder) -> None:
-    """When a run ends, before another can write to the same places."""
-    if not run.facts.is_live and _noted(run, end_of(run)) is None:
-        with suppress(OSError):  # They are then looked for when they are needed.
-            end = end_of(run)
-            # A flow that comes by long after the end must not take a later run's files for this one's.
-            found = find_outputs(run, end + _CLOCK_SKEW_S, {}, is_fresh=time.time() - end < _FRESH_FOR_S)
+    """Scan for the run's outputs and store the result. Call it as the run ends, before another writes there."""
+    if not run.facts.is_live and _recorded_scan(run, end_time_of(run)) is None:
+        with suppress(OSError):  # `outputs_of` then scans when it is called.
+            end = end_time_of(run)
+            # Long after the end, a later run may have written there too, so the scan is not trusted as fresh.
+            found = _scan_outputs(run, end + _CLOCK_SKEW_S, {}, is_fresh=time.time() - end < _FRESH_FOR_S)
             if end < math.inf:
                 write_json(run.outside_file, with_version(asdict(found) | {"end": end}))
 
 
-def outputs_of(run: RunFolder, end: float, moves: dict[str, str]) -> Outside:
-    """`moves` gives the new places of inputs."""
-    return _noted(run, end) or find_outputs(run, end, moves, is_fresh=False)
+def outputs_of(run: RunFolder, end: float, moves: dict[str, str]) -> OutputScan:
+    """Return the stored scan of the run's outputs, or scan now. `moves` maps the paths of inputs that have moved."""
+    return _recorded_scan(run, end) or _scan_outputs(run, end, moves, is_fresh=False)
 
 
-def _noted(run: RunFolder, end: float) -> Outside | None:
+def _recorded_scan(run: RunFolder, end: float) -> OutputScan | None:
     if run.outside_file.exists():
-        noted = check_version(read_json(run.outside_file), run.outside_file)
-        if not run.ledger.exists() or noted["end"] >= end:  # Else it was resumed since.
-            return Outside([Output(**each) for each in noted["outputs"]], noted["too_large"])
+        recorded = check_version(read_json(run.outside_file), run.outside_file)
+        if not run.ledger.exists() or recorded["end"] >= end:  # A resume makes the scan stale.
+            return OutputScan([OutputLocation(**each) for each in recorded["outputs"]], recorded["too_large"])
     return None
 
 
-def find_outputs(run: RunFolder, end: float, moves: dict[str, str], *, is_fresh: bool) -> Outside:
-    search, in_config = _Search(run, end, is_fresh), places.in_config(run)
+def _scan_outputs(run: RunFolder, end: float, moves: dict[str, str], *, is_fresh: bool) -> OutputScan:
+    """Scan every location that the run names. `is_fresh` says that the run has only just ended."""
+    scanner, in_config = _Scanner(run, end, is_fresh), locations.in_config(run)
     shared = job_of(run.config).verify.shared_paths
-    for place in (place for place in in_config if not is_shared(place, shared)):
-        search.load_element(place, places.path_for(run, remap_paths(place, moves)))
-    redirected = set(map(places.real_path, in_config))
-    # The code may come by the path of an input in any way.
-    others = dict.fromkeys(places.inputs(run), "job.inputs alone") | places.in_code(run)
-    for place, source in others.items():
-        # Where the code names the very same place, that is commonly the default of an argument.
-        is_covered = (path := places.real_path(place)) in redirected or (
+    for location in (location for location in in_config if not is_shared(location, shared)):
+        scanner.scan(location, locations.path_for(run, remap_paths(location, moves)))
+    redirected = set(map(locations.real_path, in_config))
+    # Code can write to an input without the config naming it, so inputs are scanned too.
+    others = dict.fromkeys(locations.of_inputs(run), "job.inputs alone") | locations.in_code(run)
+    for location, source in others.items():
+        # A location in both the code and the config is usually an argument's default, which the config replaces.
+        is_covered = (path := locations.real_path(location)) in redirected or (
             source.startswith("job.inputs") and not redirected.isdisjoint(path.parents)
         )
-        if not is_covered and not is_shared(place, shared):
-            search.load_element(
-                place, str(path), source, left_out={each for each in redirected if path in each.parents}
+        if not is_covered and not is_shared(location, shared):
+            scanner.scan(
+                location, str(path), source, left_out={each for each in redirected if path in each.parents}
             )
-    return search.found
+    return scanner.found
 
 
-class _Search:
+class _Scanner:
+    """Collects, in `found`, the files that were modified while a run ran."""
+
     def __init__(self, run: RunFolder, end: float, is_fresh: bool) -> None:
-        self.found = Outside([], [])
+        self.found = OutputScan([], [])
         self._run, self._end, self._is_fresh = run, end, is_fresh
         # Data may be put in place while the job waits in the queue.
         claims = Ledger(run).all(Claim) if run.ledger.exists() else []
         self._start = max(run.facts.created, min((claim.time for claim in claims), default=0) - _CLOCK_SKEW_S)
         self._absent = set(read_json(run.absent_places_file) if run.absent_places_file.exists() else [])
         self._bytes_to_digest = _MAX_BYTES_TO_DIGEST
-        self._walker = Walker()
+        self._walker = FileWalker()
 
-    def load_element(
-        self, place: str, path: str, named_in: str | None = None, left_out: Set[Path] = frozenset()
+    def scan(
+        self, location: str, path: str, named_in: str | None = None, left_out: Set[Path] = frozenset()
     ) -> None:
         limit = _MAX_FILES_NAMED_IN_CODE if named_in else MAX_FILES
         entries = list(islice(self._walker.walk(path), limit + 1))
@@ -156,28 +171,30 @@ class _Search:
             else [name for name, found in changed.items() if _is_file(found) and name not in files]
         )
         folders = [name for name, found in changed.items() if stat.S_ISDIR(found.st_mode)]
-        # A rerun may not get as far as its original, and its own rerun must still stay away.
+        # A redirected location counts even if this rerun never wrote there, so that its own rerun is redirected.
         is_redirected = Path(path).is_relative_to(self._run.outside)
         if files or (not named_in and (folders or later or is_redirected)):
             self._bytes_to_digest -= sum(size for size, _ in files.values())
             digests = _digests(path, files) if self._is_fresh and self._bytes_to_digest >= 0 else {}
-            was_absent = place in self._absent
-            is_private = is_redirected or was_absent or places.differs_by_run(place)
+            was_absent = location in self._absent
+            is_private = is_redirected or was_absent or locations.contains_run_id(location)
             self.found.outputs.append(
-                Output(place, path, files, folders, digests, later, named_in, was_absent, is_private)
+                OutputLocation(
+                    location, path, files, folders, digests, later, named_in, was_absent, is_private
+                )
             )
         elif len(entries) > limit and not named_in:
-            self.found.too_large.append(place)
+            self.found.too_large.append(location)
 
     def _may_be_output(self, path: Path, left_out: Set[Path]) -> bool:
-        """The user goes on working in the project while a run trains."""
+        """False for the project's source files, which the user goes on editing during a run, and for `left_out`."""
         is_edit = path.is_relative_to(self._run.facts.live_root) and path.suffix in _EDITED_BY_HAND
         return not is_edit and left_out.isdisjoint([path, *path.parents])
 
 
-def is_shared(place: str, shared_paths: list[str]) -> bool:
-    """The user has said that runs may share it."""
-    return any(map(places.real_path(place).is_relative_to, map(places.real_path, shared_paths)))
+def is_shared(location: str, shared_paths: list[str]) -> bool:
+    """True if the location is within `job.verify.shared_paths`, where a rerun may write as its original did."""
+    return any(map(locations.real_path(location).is_relative_to, map(locations.real_path, shared_paths)))
 
 
 def _is_file(found: os.stat_result) -> bool:

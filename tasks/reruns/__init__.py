@@ -1,1 +1,1 @@
-"""New runs that are made from the record of an old one."""
+"""New runs that are made from the record of an old one: reruns, replays, and resumes from S3."""

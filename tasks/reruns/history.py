@@ -1,4 +1,4 @@
-"""Finding the runs of a job: on S3 where it has a store, else in its `run_dir`."""
+"""Finding the past runs of a job: on S3 if it has a store, else in its `run_dir`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,26 +15,33 @@ from rank_runtime.s3.store import Store
 
 
 def local_history(job_path: str | None) -> list[HistoryEntry]:
-    """Of every run in ./runs or launched by this user. A part of a job's path selects all jobs below it."""
+    """Return the runs in ./runs and those that this user has launched.
+
+    `job_path` selects one job, or all jobs of a project or a group.
+    """
     wanted = (job_path or "").strip("/").split("/") if job_path else []
     runs = (run for run in known_runs(Path("runs")) if run.facts.job_path.split("/")[: len(wanted)] == wanted)
     return [_current_entry(run) for run in runs if not (run.facts.rerun and run.facts.rerun.replay)]
 
 
 def _current_entry(run: RunFolder) -> HistoryEntry:
-    """The ledger alone would say `running` of a run whose jobs have all gone."""
+    """Return a run's entry with its true state. The ledger alone says `running` even if all its jobs are gone."""
     entry = entry_of(Ledger(run))
     return entry if State(entry["state"]).is_final else entry | {"state": status(run)["state"]}
 
 
 def history_of(job: Job) -> list[HistoryEntry]:
+    """Return the runs of one job, oldest first."""
     if job.store.url and (store := Store(job.store.credentials)).has_credentials:
         return read_history(store, f"{job.store.url}/{job.path}")
     return [entry_of(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path]
 
 
 def latest_success(job: Job) -> str:
-    """Its folder or address. A rerun is never chosen, or each night would check the night before."""
+    """Return the folder or address of the job's newest successful run, or raise Unverifiable.
+
+    A rerun is never chosen, or a nightly check would compare each night only with the night before.
+    """
     for entry in reversed(history_of(job)):
         if "run_id" in entry and not entry["rerun_of"] and _has_succeeded(entry, job):
             return str(entry["reproduce_dir"])
@@ -43,6 +50,7 @@ def latest_success(job: Job) -> str:
 
 def _has_succeeded(entry: HistoryEntry, job: Job) -> bool:
     if entry["state"] in ("pending", "running") and is_address(entry["reproduce_dir"]):
-        with suppress(BadInput):  # It may have finished after losing its flow, which keeps the history.
+        # Only the flow updates the history, and the run may have finished after losing its flow.
+        with suppress(BadInput):
             entry = StoredRecord(entry["reproduce_dir"], job.store.credentials).summary()
     return bool(entry["state"] == "succeeded")

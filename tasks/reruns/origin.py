@@ -1,4 +1,4 @@
-"""What reruns and continuations share: the record that they start from, its inputs, and its code."""
+"""The steps that reruns and continuations share: opening the old record, finding its inputs, copying its code."""
 
 import os
 import shlex
@@ -18,7 +18,7 @@ from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.plan import make_resolver
 from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
-from prefect_reprise.tasks.snapshot.create import seal_run
+from prefect_reprise.tasks.snapshot.create import write_run_records
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.paths import absolute, remap_config_paths
 from rank_runtime.config.schema import Job, job_of
@@ -30,31 +30,36 @@ from rank_runtime.record.folder import RunFolder
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a record is, and what the user wants changed on the way."""
+    """The run that a new one is made from, and the user's overrides for the new one."""
 
     name: str
+    """A run folder, a run id, or an s3:// address."""
     overrides: Sequence[str] = ()
     credentials: str | None = None
     project_dir: str | None = None
 
     @property
-    def here(self) -> Path:
+    def project(self) -> Path:
+        """The folder at which relative paths start."""
         return Path(self.project_dir or ".").resolve()
 
-    def setting(self, key: str) -> Any:
+    def _override_value(self, key: str) -> Any:
         values = [each.value for each in map(parse_override, self.overrides) if each.key == key]
         return values[-1] if values else None
 
     @contextmanager
-    def opened(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, Configs]]:
-        """The record, and the configs of a run that is made from it."""
-        named = self.setting("job.store.credentials") or self.credentials
-        credentials = named and str(absolute(named, self.here))
-        run_dir = absolute(str(self.setting("job.run_dir") or "runs"), self.here)
-        # Next to where the new run will be: a record can be far larger than /tmp.
-        beside = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())
+    def open(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, Configs]]:
+        """Yield the old run's record and the new run's configs.
+
+        From S3, only the files whose names pass `wanted` are fetched, and they are deleted when the block ends.
+        """
+        named = self._override_value("job.store.credentials") or self.credentials
+        credentials = named and str(absolute(named, self.project))
+        run_dir = absolute(str(self._override_value("job.run_dir") or "runs"), self.project)
+        # A record can be far larger than /tmp, so it is fetched next to where the new run will be.
+        scratch_parent = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())
         with tempfile.TemporaryDirectory(
-            prefix=".fetching-", dir=beside if is_address(self.name) else None
+            prefix=".fetching-", dir=scratch_parent if is_address(self.name) else None
         ) as scratch:
             record = open_record(self.name, Path(scratch, "record"), credentials, wanted)
             if record.folder.facts.is_live:
@@ -62,30 +67,34 @@ class Origin:
             load_typed_secrets(record.folder)
             for variable in secret_variables_in(record.folder.configs) - os.environ.keys():
                 raise BadInput(f"{self.name} needs a secret that its record does not hold. Set {variable}.")
-            place: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
+            job_changes: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}
             if is_address(self.name):
-                place = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
+                job_changes = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
             elif credentials:
-                place["store"] = {"credentials": credentials}
-            yield record, self._configs(record.folder.configs, place | {"timestamp_id": None})
+                job_changes["store"] = {"credentials": credentials}
+            yield record, self._resolve_configs(record.folder.configs, job_changes | {"timestamp_id": None})
 
-    def _configs(self, recorded: Configs, place: dict[str, Any]) -> Configs:
+    def _resolve_configs(self, recorded: Configs, job_changes: dict[str, Any]) -> Configs:
         site, overrides = Site(), [parse_override(text) for text in self.overrides]
-        resolver = make_resolver(recorded.first["job"]["run_name"], site, self.here)
+        resolver = make_resolver(recorded.first["job"]["run_name"], site, self.project)
         configs = recorded.mapped(
-            lambda each: resolver.resolve(apply_overrides(merged(each, {"job": place}), overrides))
+            lambda each: resolver.resolve(apply_overrides(merged(each, {"job": job_changes}), overrides))
         )
         check_options(job_of(configs.first))
         site.check(job_of(configs.first), has_reducer="reducer" in configs.first)
         return configs
 
     def command(self, verb: str, options: Sequence[str] = ()) -> str:
+        """Return the `reprise` command line to record for the new run, without secrets."""
         overrides = map(redact_argument, self.overrides)
         return shlex.join(["reprise", verb, self.name, *overrides, *options])
 
 
 def find_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseError]) -> dict[str, Path]:
-    """By their recorded names. An override of `job.inputs` gives their new places, in the same order."""
+    """Return the current path of each recorded input, by its name. Raise `missing` if one is gone.
+
+    An override of `job.inputs` gives their new paths, in the recorded order.
+    """
     recorded = {
         name: Path(facts["path"]) for name, facts in read_yaml(record.folder.job_env_file)["inputs"].items()
     }
@@ -94,24 +103,24 @@ def find_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseE
             raise BadInput(
                 f"job.inputs={job.inputs}: give one place for each of {list(recorded)}, in that order."
             )
-        places = {
-            name: absolute(place, origin.here) for name, place in zip(recorded, job.inputs, strict=True)
+        paths = {
+            name: absolute(path, origin.project) for name, path in zip(recorded, job.inputs, strict=True)
         }
     else:
-        beside_us = {name: absolute(name, origin.here) for name in recorded}
-        places = {
-            name: path if path.exists() or not beside_us[name].exists() else beside_us[name]
+        local = {name: absolute(name, origin.project) for name in recorded}
+        paths = {
+            name: path if path.exists() or not local[name].exists() else local[name]
             for name, path in recorded.items()
         }
-    for name, path in places.items():
+    for name, path in paths.items():
         if not path.exists():
             raise missing(
                 f"The input {name} is no longer at {path}. Name its new place with job.inputs=[...]."
             )
-    return places
+    return paths
 
 
-def seal_derived_run(
+def complete_derived_run(
     run: RunFolder,
     record: Record,
     configs: Configs,
@@ -119,18 +128,19 @@ def seal_derived_run(
     command: str,
     **lineage: Any,
 ) -> None:
+    """Copy the record's code into a new run folder, and write its records. `lineage` is `rerun=` or `parent=`."""
     source, job_env = record.folder, read_yaml(record.folder.job_env_file)
     record.unpack_code(run.code)
     for path in filter(Path.exists, [source.code_archive, source.git_diff_file, source.base_config_file]):
         shutil.copyfile(path, run.root / path.name)
-    # Inductor picks kernels by timing them, and another pick may sum in another order.
+    # Inductor picks kernels by timing them, and another kernel may sum in another order. So its picks are copied.
     for choice in source.compile_cache.glob("*/*.best_config"):
         write_atomically(run.compile_cache / choice.relative_to(source.compile_cache), choice.read_bytes())
-    by_place = {
+    by_link = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }
-    moves = moves_of(record, inputs)
-    seal_run(
+    moves = moved_inputs(record, inputs)
+    write_run_records(
         run,
         configs.mapped(lambda config: remap_config_paths(config, moves)),
         git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
@@ -139,14 +149,17 @@ def seal_derived_run(
         project_dir=job_env["PWD"],
         live_root=source.facts.live_root,
         start_folder=source.facts.start_folder,
-        input_links={place: str(by_place[place]) for place in source.facts.input_links},
+        input_links={link: str(by_link[link]) for link in source.facts.input_links},
         runtime_version=source.facts.runtime_version,
         **lineage,
     )
 
 
-def moves_of(record: Record, inputs: dict[str, Path]) -> dict[str, str]:
-    """A relative input is linked in where it was. An absolute one is named in the config, which must follow it."""
+def moved_inputs(record: Record, inputs: dict[str, Path]) -> dict[str, str]:
+    """Return the new path of each input that has moved, by its old path.
+
+    The config may name an input by its absolute path, which must then be rewritten.
+    """
     recorded = read_yaml(record.folder.job_env_file)["inputs"]
     return {
         facts["path"]: str(inputs[name])

@@ -1,4 +1,4 @@
-"""Opening a run's record: in its folder, or fetched from S3 and checked."""
+"""Opening a run's record, either in its folder or fetched from S3, and checking it for damage."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_reprise.tasks.outputs.outputs import end_of
+from prefect_reprise.tasks.outputs.outputs import end_time_of
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
@@ -35,25 +35,30 @@ class Record:
 
     folder: RunFolder
     damaged_checkpoints: dict[Path, str] = field(default_factory=dict)
-    """Those that were left out of a fetched record, each with its damage."""
+    """The checkpoints that were left out of a fetched record, each with what is wrong with it."""
 
     @cached_property
     def summary(self) -> dict[str, Any]:
+        """The state of the run and of its elements, in the form of `reprise status --json`."""
         fetched = self.folder.root / _SUMMARY
         return read_json(fetched) if fetched.exists() else summarize(Ledger(self.folder))
 
     @property
     def end(self) -> float:
-        """When the run last did anything, or a while after that."""
-        return end_of(self.folder) if self.folder.ledger.exists() else self.summary.get("end") or math.inf
+        """A time at or after the run's end, or infinity if that is not known."""
+        return (
+            end_time_of(self.folder) if self.folder.ledger.exists() else self.summary.get("end") or math.inf
+        )
 
     def check(self) -> None:
+        """Raise BadInput if a file that was written at launch is missing or has changed."""
         for name, digest in self.folder.facts.digests.items():
             path = contents.path_in_folder(self.folder, name)
             if not path.is_file() or digest_of_file(path) != digest:
                 raise _damaged(self.folder.facts.run_id, name, "is missing or differs from what was recorded")
 
     def unpack_code(self, into: Path) -> None:
+        """Extract the snapshot. Raise BadInput if the archive is damaged, or would write outside `into`."""
         try:
             with tarfile.open(self.folder.code_archive) as archive:
                 for member in archive:
@@ -75,10 +80,13 @@ def is_address(name: str) -> bool:
 
 
 def is_needed_to_compare(name: str) -> bool:
+    """True for the files of a record that a verdict reads: all but logs and Reprise's own checkpoints."""
     return not name.startswith(("checkpoints/", "logs/")) or name.split("/")[2:3] == ["runner"]
 
 
 class StoredRecord:
+    """A run's record on S3. Creating one lists its objects, and `fetch` downloads them."""
+
     def __init__(self, address: str, credentials: str | None) -> None:
         self.address = address.rstrip("/")
         self._store = Store(credentials)
@@ -94,6 +102,7 @@ class StoredRecord:
         self.facts = RunFacts.from_json(self._read_json("run.json"))
 
     def summary(self) -> dict[str, Any]:
+        """Return the summary in the manifest. Without a manifest, it is estimated from the names of the objects."""
         if self._manifest:
             return {key: value for key, value in self._manifest.items() if key != "digests"}
         layout = RunFolder(Path())
@@ -136,6 +145,10 @@ class StoredRecord:
         }
 
     def fetch(self, into: Path, wanted: Callable[[str], bool]) -> Record:
+        """Download the files whose names pass `wanted`, and check their digests.
+
+        A damaged checkpoint is left out. Any other damage raises BadInput.
+        """
         folder, expected = RunFolder(into), self._expected_digests()
         # Beside the manifest's files there may be objects that the user's code put here.
         names = sorted(filter(wanted, expected if self._manifest else expected.keys() | self.names))
@@ -152,9 +165,8 @@ class StoredRecord:
             list(pool.map(fetch_one, names))
         for checkpoint in damaged:
             shutil.rmtree(checkpoint, ignore_errors=True)
-        end = (
-            self._store.time_of(f"{self.address}/{MANIFEST}") + 1 if self._manifest else None
-        )  # In whole seconds.
+        # S3 gives times in whole seconds, so this rounds up.
+        end = self._store.time_of(f"{self.address}/{MANIFEST}") + 1 if self._manifest else None
         write_json(into / _SUMMARY, self.summary() | {"end": end})
         return Record(folder, damaged)
 
@@ -167,7 +179,7 @@ class StoredRecord:
         }
 
     def _fetch_one(self, folder: RunFolder, name: str, expected: str | None) -> str | None:
-        """Returns what is wrong with the object."""
+        """Download one object. Return what is wrong with it, or None."""
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise _damaged(self.address, name, "would land outside the run's folder")
         url, path = f"{self.address}/{name}", contents.path_in_folder(folder, name)
@@ -176,7 +188,7 @@ class StoredRecord:
         try:
             stored = self._store.get_file(url, path)
         except NoSuchObject:
-            # Without a digest, the run is going on, and has retired a checkpoint since the listing.
+            # If no digest is expected, the run is still going, and has deleted an old checkpoint since the listing.
             return "is missing" if expected else None
         return None if digest_of_file(path) == (expected or stored) else "differs from its digest"
 
@@ -197,7 +209,10 @@ class StoredRecord:
 def open_record(
     name: str, scratch: Path, credentials: str | None, wanted: Callable[[str], bool] = is_needed_to_compare
 ) -> Record:
-    """An address is always read from S3, into `scratch`, even where the run's folder is at hand."""
+    """Return the checked record of a run folder, a run id or an address.
+
+    An address is always fetched from S3, into `scratch`, even if the run's folder is on this machine.
+    """
     record = (
         StoredRecord(name, credentials).fetch(scratch, wanted) if is_address(name) else Record(find_run(name))
     )

@@ -1,4 +1,4 @@
-"""Making a run that plays another again, whole or in part."""
+"""Reruns: new runs that repeat an old one, whole or in part, so that the two can be compared."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.outputs.outputs import outputs_of
-from prefect_reprise.tasks.outputs.own_places import make_own_places
-from prefect_reprise.tasks.reruns.origin import Origin, find_inputs, moves_of, seal_derived_run
+from prefect_reprise.tasks.outputs.redirect import redirect_outputs
+from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs, moved_inputs
 from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.config.elements import Configs
@@ -33,6 +33,7 @@ def create_rerun(
     locate: bool,
     interrupt_at: int | None = None,
 ) -> RunFolder:
+    """Create the folder of a rerun. The keyword arguments are the options of `reprise rerun`."""
     for name, value, least in (("steps", steps, 1), ("from-step", from_step, 0), ("tolerance", tolerance, 0)):
         if value is not None and not value >= least:
             raise BadInput(f"--{name} {value}: it must be {least} or more.")
@@ -42,7 +43,7 @@ def create_rerun(
     def wanted(name: str) -> bool:
         return is_needed_to_compare(name) or name.endswith("/complete.json") or checkpoint in name
 
-    with origin.opened(wanted) as (record, configs):
+    with origin.open(wanted) as (record, configs):
         if record.folder.facts.rerun and record.folder.facts.rerun.is_partial:
             raise BadInput(
                 f"{origin.name} played only a part of {record.folder.facts.rerun.original}. Rerun that."
@@ -63,7 +64,7 @@ def create_rerun(
             interrupt_at=interrupt_at,
             changed=_changed_values(record.folder.config, configs.first) if first_step else {},
         )
-        _check_interruption(record, rerun)
+        _check_interrupt_step(record, rerun)
         options = {
             "--steps": steps,
             "--from-step": from_step,
@@ -74,19 +75,19 @@ def create_rerun(
         flags += ["--locate"] if locate else []
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
-            rerun = replace(rerun, own_places=_own_places(run, record, configs, inputs))
-            seal_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
-            _tell_what_differs(run, rerun)
+            rerun = replace(rerun, own_places=_redirect_outputs_of(run, record, configs, inputs))
+            complete_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
+            _note_differences(run, rerun)
             if is_address(origin.name):
                 shutil.move(record.folder.root, run.original)
     return run
 
 
-def _own_places(
+def _redirect_outputs_of(
     run: RunFolder, original: Record, configs: Configs, inputs: dict[str, Path]
 ) -> dict[str, str]:
-    moves = moves_of(original, inputs)
-    return make_own_places(
+    moves = moved_inputs(original, inputs)
+    return redirect_outputs(
         run,
         original.folder,
         outputs_of(original.folder, original.end, moves).outputs,
@@ -96,10 +97,10 @@ def _own_places(
     )
 
 
-def _tell_what_differs(run: RunFolder, rerun: Rerun) -> None:
+def _note_differences(run: RunFolder, rerun: Rerun) -> None:
     if rerun.own_places:
-        places = ", ".join(list(rerun.own_places)[:5])
-        text = f"So that the original stays as it is, the rerun has its own {places} in {run.outside}."
+        locations = ", ".join(list(rerun.own_places)[:5])
+        text = f"So that the original stays as it is, the rerun has its own {locations} in {run.outside}."
         add_note(run, "own-places", text, is_warning=False)
     if rerun.changed:
         text = (
@@ -110,6 +111,7 @@ def _tell_what_differs(run: RunFolder, rerun: Rerun) -> None:
 
 
 def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    """Return the old and the new value of each number or string outside `job` that differs, by its dotted key."""
     before = dict(dotted(old))
     return {
         key: [before[key], value]
@@ -120,7 +122,7 @@ def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[
     }
 
 
-def _check_interruption(original: Record, rerun: Rerun) -> None:
+def _check_interrupt_step(original: Record, rerun: Rerun) -> None:
     if (step := rerun.interrupt_at) is None:
         return
     run = original.folder
@@ -138,6 +140,7 @@ def _check_interruption(original: Record, rerun: Rerun) -> None:
 
 
 def original_of(run: RunFolder) -> Record:
+    """Return the record of the run that a rerun repeats."""
     assert run.facts.rerun is not None
     original = run.facts.rerun.original
     return (
@@ -146,7 +149,10 @@ def original_of(run: RunFolder) -> Record:
 
 
 def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -> RunFolder:
-    """One element of a rerun once more, with hooks on its modules for the steps up to `last_step`."""
+    """Create a replay: one element of a rerun once more, with its modules traced up to `last_step`.
+
+    `--locate` compares replays to find the module in which a run first differs.
+    """
     assert rerun.facts.rerun is not None
     record, first_step = Record(rerun), rerun.facts.rerun.first_step
     window = replace(
@@ -161,8 +167,8 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
     with new_run_folder(rerun.replays) as run:
         original = original_of(rerun)
         _copy_checkpoints(original, run, first_step, [element], rerun.configs)
-        window = replace(window, own_places=_own_places(run, original, rerun.configs, inputs))
-        seal_derived_run(
+        window = replace(window, own_places=_redirect_outputs_of(run, original, rerun.configs, inputs))
+        complete_derived_run(
             run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window
         )
     return run
@@ -171,6 +177,7 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
 def _copy_checkpoints(
     record: Record, run: RunFolder, step: int, elements: Sequence[int], configs: Configs
 ) -> None:
+    """Copy the checkpoints of `step` into a run that starts there. Step 0 needs none."""
     for element in elements if step else ():
         stored = record.folder.checkpoints(element)
         if damage := record.damaged_checkpoints.get(stored.at(step)):

@@ -1,4 +1,4 @@
-"""From a plan to a whole run folder."""
+"""Creating a run folder from a plan: the snapshot of the code, and the records of the launch."""
 
 import os
 import platform
@@ -16,12 +16,13 @@ from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inp
 from prefect_reprise.tasks.outputs.outputs import record_absent_paths
 from prefect_reprise.tasks.plan import Plan
 from prefect_reprise.tasks.runs import new_run_folder, user_name
-from prefect_reprise.tasks.snapshot.copying import copy_files, pack
-from prefect_reprise.tasks.snapshot.selection import (
+from prefect_reprise.tasks.snapshot.files import (
+    copy_files,
     edited_secret_files,
     is_environment_or_run,
-    private_files,
+    private_file_filter,
     select_files,
+    write_archive,
 )
 from rank_runtime import environment
 from rank_runtime.config.elements import Configs
@@ -48,33 +49,38 @@ _LARGE_SNAPSHOT_MB = 500
 
 
 def create_run(plan: Plan) -> RunFolder:
+    """Create the run folder and snapshot the code into it. Nothing is queued yet."""
     job = plan.job
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
     with new_run_folder(Path(job.run_dir), job.timestamp_id) as run:
-        for number, warning in enumerate([*plan.warnings, *_about_the_shape(plan)]):
+        for number, warning in enumerate([*plan.warnings, *_single_machine_warnings(plan)]):
             add_note(run, f"config-{number}", warning)
-        left_out = _left_out(plan, links)
+        left_out = _paths_left_out(plan, links)
         plan.request.add_files(run)
         names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
         edited = edited_secret_files(plan.tree, names)
-        outward = copy_files(plan.tree, (name for name in names if name not in edited), run.code)
+        external_links = copy_files(plan.tree, (name for name in names if name not in edited), run.code)
         for name in edited:
-            outward[name] = str(plan.tree / name)
+            external_links[name] = str(plan.tree / name)
             text = (
                 f"{name} differs from the commit and may hold secrets, so it is linked in, and is not stored."
             )
             add_note(run, f"private-{digest_of(os.fsencode(name))}", text)
-        outward = {place: path for place, path in outward.items() if _is_data(Path(path), left_out)}
-        inputs |= {os.path.relpath(place, plan.start_folder): Path(path) for place, path in outward.items()}
-        pack(run.code, run.code_archive)
+        external_links = {
+            name: path for name, path in external_links.items() if _is_data(Path(path), left_out)
+        }
+        inputs |= {
+            os.path.relpath(name, plan.start_folder): Path(path) for name, path in external_links.items()
+        }
+        write_archive(run.code, run.code_archive)
         _warn_if_large(run)
         for name, kept in run.ready_made.items():
             if (plan.tree / name).is_file() and not git.work_tree(plan.tree):
                 shutil.copyfile(plan.tree / name, kept)
-        facts = git.read_facts(plan.tree, private_files(plan.tree, job.code, left_out))
+        facts = git.read_facts(plan.tree, private_file_filter(plan.tree, job.code, left_out))
         write_atomically(run.git_diff_file, facts.diff)
-        seal_run(
+        write_run_records(
             run,
             plan.configs,
             git_facts=facts,
@@ -83,7 +89,7 @@ def create_run(plan: Plan) -> RunFolder:
             project_dir=str(plan.project_dir),
             live_root=str(plan.live_root),
             start_folder=plan.start_folder,
-            input_links=outward | links,
+            input_links=external_links | links,
             is_live=job.code.live,
             runtime_version=FORMAT_VERSION,
             is_external=plan.request.world is not None,
@@ -93,7 +99,7 @@ def create_run(plan: Plan) -> RunFolder:
     return run
 
 
-def seal_run(
+def write_run_records(
     run: RunFolder,
     configs: Configs,
     *,
@@ -104,7 +110,7 @@ def seal_run(
     is_external: bool = False,
     **facts: Any,
 ) -> None:
-    """Write the records of a run whose code is in place. `facts` are further fields of RunFacts."""
+    """Write the records that complete a run folder whose code is in place. `facts` are further fields of RunFacts."""
     job, indices = job_of(configs.first), list(configs.indices)
     rerun: Rerun | None = facts.get("rerun")
     record = None if rerun and rerun.replay else _record_address(run, job)
@@ -154,7 +160,7 @@ def seal_run(
     dump.point_at(run)
 
 
-def _about_the_shape(plan: Plan) -> list[str]:
+def _single_machine_warnings(plan: Plan) -> list[str]:
     shape = plan.job.scheduler
     text = (
         f"This is a local run, so the {shape.world_size} ranks of {shape.num_nodes} nodes share this machine."
@@ -162,19 +168,21 @@ def _about_the_shape(plan: Plan) -> list[str]:
     return [text] if shape.mode == "local" and shape.num_nodes > 1 and not plan.request.world else []
 
 
-def _left_out(plan: Plan, links: dict[str, str]) -> set[Path]:
+def _paths_left_out(plan: Plan, links: dict[str, str]) -> set[Path]:
+    """Return the paths that are not code even if they lie in the project: inputs, outputs and credentials."""
     job = plan.job
     others = [job.run_dir, job.store.credentials, os.environ.get("AWS_SHARED_CREDENTIALS_FILE")]
     others += map(str, plan.request.output_folders())
-    return {plan.tree / place for place in links} | {Path(path).resolve() for path in others if path}
+    return {plan.tree / name for name in links} | {Path(path).resolve() for path in others if path}
 
 
 def _is_data(target: Path, left_out: set[Path]) -> bool:
-    """On clusters, `runs` and `.venv` are often links to a scratch file system."""
+    """True if a link's target is an input. On clusters, `runs` and `.venv` are often links to scratch space."""
     return not is_environment_or_run(target) and not any(path.is_relative_to(target) for path in left_out)
 
 
 def _record_address(run: RunFolder, job: Job) -> str | None:
+    """Return the S3 address of the run's record. If the record stays local, note why and return None."""
     if not job.store.url:
         add_note(run, "local", "job.store.url is not set, so the record stays local.", is_warning=False)
         return None

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from prefect_reprise.tasks.outputs.outputs import Outside, is_shared, outputs_of
+from prefect_reprise.tasks.outputs.outputs import OutputScan, is_shared, outputs_of
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.account import Account
 from prefect_reprise.tasks.verify.causes import likely_cause, rows_of
@@ -78,9 +78,9 @@ def compare(
     )
 
 
-def _outside(record: Record, shared_paths: list[str]) -> Outside:
+def _outside(record: Record, shared_paths: list[str]) -> OutputScan:
     found = outputs_of(record.folder, record.end, {})
-    return Outside(
+    return OutputScan(
         [each for each in found.outputs if not is_shared(each.place, shared_paths)], found.too_large
     )
 

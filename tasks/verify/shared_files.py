@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_reprise.tasks.outputs.outputs import MAX_FILES, Output, Outside
+from prefect_reprise.tasks.outputs.outputs import MAX_FILES, OutputLocation, OutputScan
 from prefect_reprise.tasks.status.values import value_at, varying_paths
 from prefect_reprise.tasks.verify.account import Account
 from prefect_reprise.tasks.verify.files import Pair, compare_pair, named, pair_up
@@ -61,7 +61,7 @@ class Authors:
         ][:1]
 
 
-def paired_places(before: Outside, after: Outside) -> Iterator[tuple[Output, Output]]:
+def paired_places(before: OutputScan, after: OutputScan) -> Iterator[tuple[OutputLocation, OutputLocation]]:
     """By the place that the configs name. Runs that were given different ones have them in the same order."""
     old, new = ({each.place: each for each in outside.outputs} for outside in (before, after))
     yield from ((old[place], new[place]) for place in old if place in new)
@@ -71,12 +71,12 @@ def paired_places(before: Outside, after: Outside) -> Iterator[tuple[Output, Out
     if len(firsts) == len(seconds):
         yield from zip(firsts, seconds, strict=True)
     else:
-        yield from ((each, Output(each.place, each.path)) for each in firsts)
-        yield from ((Output(each.place, each.path), each) for each in seconds)
+        yield from ((each, OutputLocation(each.place, each.path)) for each in firsts)
+        yield from ((OutputLocation(each.place, each.path), each) for each in seconds)
 
 
 def compare_shared_files(
-    before: RunFolder, after: RunFolder, outsides: tuple[Outside, Outside], account: Account
+    before: RunFolder, after: RunFolder, outsides: tuple[OutputScan, OutputScan], account: Account
 ) -> None:
     # A fetched record has lost the times of its files.
     witness = before if before.ledger.exists() and not after.ledger.exists() else after
@@ -94,7 +94,7 @@ def compare_shared_files(
 
 
 def _compare_outputs(
-    old: Output, new: Output, done: set[Path], account: Account, *, of_first: bool
+    old: OutputLocation, new: OutputLocation, done: set[Path], account: Account, *, of_first: bool
 ) -> Iterator[str]:
     """Yields the names of those that were evidence."""
     label = old.place
@@ -125,7 +125,7 @@ def _compare_outputs(
             yield first if of_first else second
 
 
-def _was_appended_to(pair: Pair, old: Output, new: Output) -> bool:
+def _was_appended_to(pair: Pair, old: OutputLocation, new: OutputLocation) -> bool:
     """A rerun starts without the file, where its original may have found the lines of earlier runs."""
     if not pair.before or not pair.after or old.is_private or not new.is_private:
         return False
@@ -135,9 +135,9 @@ def _was_appended_to(pair: Pair, old: Output, new: Output) -> bool:
 
 
 def _compare_output(
-    pair: Pair, first: tuple[Output, str], second: tuple[Output, str], account: Account
+    pair: Pair, first: tuple[OutputLocation, str], second: tuple[OutputLocation, str], account: Account
 ) -> bool:
-    if pair.before != pair.after and Output.intact(*first) and Output.intact(*second):
+    if pair.before != pair.after and OutputLocation.intact(*first) and OutputLocation.intact(*second):
         if _was_appended_to(pair, first[0], second[0]):
             account.ignored["what a file held before the run"].add(pair.name)
             return False

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from prefect_reprise.tasks.outputs import outputs, own_places
+from prefect_reprise.tasks.outputs import outputs, redirect
 from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.compare import compare
@@ -137,7 +137,7 @@ def test_what_is_only_read_stays_shared_and_what_is_large_is_linked(project, out
         Path(runner["out"], "new").write_text(runner["data"])
 
     write_files(tmp_path, {f"data/{number}": "" for number in range(9)})
-    monkeypatch.setattr(own_places, "_MAX_BYTES_TO_COPY", 1)
+    monkeypatch.setattr(redirect, "_MAX_BYTES_TO_COPY", 1)
     monkeypatch.setattr(outputs, "MAX_FILES", 5)
     rerun = play(
         prepare_rerun(play(prepare(project, f"+runner.out={out}", f"+runner.data={tmp_path}/data"), code)),

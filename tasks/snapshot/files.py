@@ -1,7 +1,10 @@
-"""Which files of a tree go into the snapshot."""
+"""Choosing the files of the snapshot, copying them, and archiving the copy."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+import shutil
+import stat
+import tarfile
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from prefect_reprise.tasks import git
 from rank_runtime.config.schema import Code
+from rank_runtime.errors import BadInput
 from rank_runtime.secrets import is_secret_file
 
 _NEVER_CODE = {
@@ -23,11 +27,14 @@ _NEVER_CODE = {
 
 
 def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str]:
-    """Relative names of files and links. `left_out` holds real paths: inputs, runs and credentials."""
+    """Return the relative names of the files and links to snapshot.
+
+    `left_out` has the real paths of what is not code: inputs, run folders and credentials.
+    """
 
     @cache
     def is_wanted(name: str) -> bool:
-        """Asked of each folder on the way to a file."""
+        """True if neither this folder nor one above it is left out."""
         if not name:
             return True
         path = root / name
@@ -63,7 +70,10 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
 
 
 def edited_secret_files(root: Path, names: Collection[str]) -> list[str]:
-    """A tracked `.env` is commonly a template, which each user fills in and never commits."""
+    """Return those of `names` that are secret files and differ from the commit.
+
+    A tracked `.env` is usually a template, which each user fills in and never commits.
+    """
     paths = {name: root / name for name in names if is_secret_file(name)}
     return [
         name
@@ -72,8 +82,8 @@ def edited_secret_files(root: Path, names: Collection[str]) -> list[str]:
     ]
 
 
-def private_files(root: Path, code: Code, left_out: Collection[Path]) -> Callable[[str], bool]:
-    """Tells the files whose edits must not reach the record through the diff either."""
+def private_file_filter(root: Path, code: Code, left_out: Collection[Path]) -> Callable[[str], bool]:
+    """Return a test for the files that are kept out of the snapshot, and so must stay out of the git diff too."""
     excluded = GitIgnoreSpec.from_lines(code.exclude)
     return lambda name: bool(
         excluded.match_file(name)
@@ -83,14 +93,51 @@ def private_files(root: Path, code: Code, left_out: Collection[Path]) -> Callabl
 
 
 def is_environment_or_run(folder: Path) -> bool:
+    """True if `folder` is a virtual environment, a conda environment or a run folder."""
+
     def has(name: str) -> bool:
         return os.path.lexists(folder / name)
 
     return has("pyvenv.cfg") or has("conda-meta") or (has("canonical_config.yaml") and has("ledger"))
 
 
+def copy_files(root: Path, names: Iterable[str], into: Path) -> dict[str, str]:
+    """Copy the files. Links that lead out of `root` are inputs, so they are returned with their targets instead."""
+    external_links = {}
+    for name in names:
+        source, copy = root / name, into / name
+        try:
+            mode = source.lstat().st_mode
+        except (FileNotFoundError, NotADirectoryError):  # Deleted, but still in git's index.
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if stat.S_ISREG(mode):
+            try:
+                shutil.copy2(source, copy)
+            except PermissionError:
+                raise BadInput(
+                    f"{source} cannot be read. Allow it, or name it in job.code.exclude."
+                ) from None
+        elif stat.S_ISLNK(mode):
+            target = Path(os.path.realpath(source))
+            if target.is_relative_to(root):
+                copy.symlink_to(os.path.relpath(target, source.parent))
+            elif target.exists():
+                external_links[name] = str(target)
+    return external_links
+
+
+def write_archive(folder: Path, archive: Path) -> None:
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        for entry in sorted(folder.iterdir()):
+            tar.add(entry, entry.name)
+
+
 def _known_to_git(root: Path, folder: str) -> tuple[set[str], set[str]]:
-    """The tracked names, and those with the new ones. Git lists a repository within as one name."""
+    """Return the names that git tracks, and those together with the untracked ones that it does not ignore.
+
+    Git lists a nested repository as one name, so each is asked in turn.
+    """
     tracked = {os.path.join(folder, name) for name in git.list_files(root / folder, "--cached")}
     new = {
         os.path.join(folder, name) for name in git.list_files(root / folder, "--others", "--exclude-standard")
