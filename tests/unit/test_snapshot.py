@@ -1,3 +1,6 @@
+import gzip
+import json
+import re
 import subprocess
 import tarfile
 
@@ -131,15 +134,26 @@ def test_a_fresh_checkout_brings_its_own_code_and_config(project, tmp_path):
     assert len(list(run.root.parent.iterdir())) == 1
 
 
-def test_private_files_stay_out_of_the_diff(project):
-    write_project(project, "", code={"exclude": ["local.yaml"]}, store={"credentials": "keys.json"})
-    names = ["keys.json", "local.yaml", "deploy/.env", "public.json"]
-    write_files(project, dict.fromkeys(names, "{}"))
+@pytest.mark.parametrize("folder", [".", "subfolder"])
+def test_private_files_stay_out_of_the_diff_and_the_rest_of_the_record(project, folder):
+    root, code = project / folder, {"root": ".", "exclude": ["local.yaml"]}
+    write_project(root, "", code=code, store={"credentials": "keys.json"}, inputs=["data"])
+    private = ["keys.json", "local.yaml", "deploy/.env", "data/rows.csv", "data/renamed.csv"]
+    public = ["public.json", "staged.json"]
+    write_files(root, {name: json.dumps({"region_name": f"<was in {name}>"}) for name in private + public})
     commit(project)
-    write_files(project, {name: f'{{"region_name": "filled in {name}"}}' for name in names})
-    diff = prepare(project).folder.git_diff_file.read_text()
+    git(root, "mv", "data/renamed.csv", "data/new.csv")
+    private.remove("data/renamed.csv")
+    write_files(root, {name: json.dumps({"region_name": f"<is in {name}>"}) for name in private + public})
+    git(root, "add", "local.yaml", "staged.json")
+    run = prepare(root).folder
 
-    assert [name for name in names if name in diff] == ["public.json"]
+    def files_quoted_in(text):
+        return set(re.findall("<(?:was|is) in (.*?)>", text))
+
+    assert files_quoted_in(run.git_diff_file.read_text()) == set(public)
+    assert files_quoted_in(read_yaml(run.job_env_file)["git_diff"]) == set(public)
+    assert files_quoted_in(gzip.decompress(run.code_archive.read_bytes()).decode()) == set(public)
 
 
 def test_links_to_runs_and_environments_are_no_inputs_but_links_within_an_input_count(project, tmp_path):
