@@ -13,8 +13,8 @@ from prefect.futures import PrefectFuture
 
 from prefect_reprise.flows.attempts import Attempt, Wait, describe_interruption, wait_in_queue
 from prefect_reprise.flows.flow_run import start_time
+from prefect_reprise.tasks.launch.factory import dispatcher_for
 from prefect_reprise.tasks.launch.launchers import Launcher
-from prefect_reprise.tasks.launch.open import dispatcher_for
 from prefect_reprise.tasks.status.values import label_of
 from rank_runtime.record.entries import Action, Claim, Note, Outcome
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label

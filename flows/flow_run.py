@@ -24,7 +24,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.artifacts import SERVER_ERRORS
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets
+from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.jobs import stop_all_jobs
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
@@ -78,7 +78,7 @@ def add_tags(tags: Iterable[str]) -> None:
 def attached(run: RunFolder) -> Iterator[None]:
     """Tie the flow run to `run`. Enter before anything is queued, so that a retry finds all that this try starts."""
     flow_run = _context().flow_run
-    load_typed_secrets(run)  # So that they are redacted from the logs.
+    load_inline_secrets(run)  # So that they are redacted from the logs.
     if attached_folder():
         _close_open_tasks(flow_run, begun_before=start_time())
         artifacts.delete_all(flow_run.id)

@@ -25,7 +25,7 @@ def _text(x: float, y: float, text: str, anchor: str = "start", color: str = "#3
 
 
 def line_plot(title: str, curves: dict[str, Curve], mark: tuple[float, str] | None = None) -> str:
-    """Each curve has at least one point. `mark` is a step, and the words beside a line there."""
+    """An SVG with a line for each curve, none of which may be empty. `mark` is a step to mark, and its caption."""
     steps = [step for curve in curves.values() for step, _ in curve] + ([mark[0]] if mark else [])
     values = [value for curve in curves.values() for _, value in curve]
     across, up = _ticks(min(steps), max(steps)), _ticks(min(values), max(values))

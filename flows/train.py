@@ -18,7 +18,7 @@ from prefect_reprise.flows.dispatch import dispatch
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder
 from prefect_reprise.tasks import publish as records
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.launch.open import open_launcher
+from prefect_reprise.tasks.launch.factory import open_launcher
 from prefect_reprise.tasks.plan import Plan, make_plan
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.snapshot.create import create_run

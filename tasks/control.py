@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from prefect_reprise.tasks.config.inline_secrets import (
+    InlineSecrets,
+    load_inline_secrets,
+    save_inline_secrets,
+)
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.typed_secrets import TypedSecrets, keep_typed_secrets, load_typed_secrets
 from prefect_reprise.tasks.config.validation import validate_job
 from prefect_reprise.tasks.jobs import stop_jobs
 from prefect_reprise.tasks.launch.batch_script import check_options
@@ -28,15 +32,16 @@ _CANCEL_TIMEOUT_S = 180
 
 
 def mark_cancelled(run: RunFolder) -> Ledger:
+    """Record the cancel in the ledger. Supervisors and flows act on it when they see it."""
     ledger = Ledger(run)
-    is_being_judged = run.facts.rerun and not run.facts.rerun.replay and not run.verdict_file.exists()
-    if ledger.run_state() is not State.SUCCEEDED or is_being_judged:
+    awaits_verdict = run.facts.rerun and not run.facts.rerun.replay and not run.verdict_file.exists()
+    if ledger.run_state() is not State.SUCCEEDED or awaits_verdict:
         ledger.add(Cancel(generation=ledger.generation))
     return ledger
 
 
 def cancel(run: RunFolder) -> None:
-    """Returns once no job of the run is left, or somebody has resumed it."""
+    """Mark the run as cancelled and stop its jobs. Returns once none is left, or somebody has resumed the run."""
     ledger = mark_cancelled(run)
     deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
     while time.monotonic() < deadline:
@@ -52,7 +57,7 @@ def cancel(run: RunFolder) -> None:
 
 
 def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
-    """Let failed and cancelled elements wait again. Finished and running ones are left as they are."""
+    """Let failed and cancelled elements wait for an attempt again. Finished and running ones are left as they are."""
     ledger = Ledger(run)
     changes = _checked_changes(ledger, overrides)
     if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
@@ -65,9 +70,9 @@ def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
 
 
 def _take_secrets_out(run: RunFolder, changes: dict[str, Any]) -> None:
-    """The changes are stored in the ledger, and reach the batch script."""
-    typed = TypedSecrets()
-    load_typed_secrets(run)
+    """Move or refuse the secrets in `changes`, which are stored in the ledger and reach the batch script."""
+    typed = InlineSecrets()
+    load_inline_secrets(run)
     typed.move_from_setup(changes["job"].get("scheduler", {}))
     for key, value in dotted(changes):
         if isinstance(value, str) and redact(value) != value:
@@ -75,7 +80,7 @@ def _take_secrets_out(run: RunFolder, changes: dict[str, Any]) -> None:
                 f"{key}={value} holds a secret, and would be stored. Export the secret in your shell: jobs inherit "
                 "it, and a setup line can read it as $NAME."
             )
-    keep_typed_secrets(run, changes)
+    save_inline_secrets(run, changes)
     for warning in typed.warnings.values():
         add_note(run, f"secret-{digest_of(warning.encode())}", warning)
 

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 
-from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets
+from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.launch.reaper import reap
 from prefect_reprise.tasks.publish import begin_record, finish_record
 from rank_runtime.record.entries import Allocation, Ended, Submitted
@@ -18,7 +18,7 @@ from rank_runtime.supervisor.supervisor import Supervisor
 
 def run_without_flow(run: RunFolder, backend: Backend) -> None:
     """Train, reduce and publish in this process. It is on a compute node, which may have no way to Prefect."""
-    load_typed_secrets(run)
+    load_inline_secrets(run)
     ledger = Ledger(run)
     # A supervisor that died on another host takes a while to show it.
     while ledger.open_claims() and reap(ledger):

@@ -1,4 +1,4 @@
-"""Asking after a run's allocations and stopping them, which needs neither Prefect nor Dask."""
+"""Querying and stopping a run's allocations, which needs neither Prefect nor Dask."""
 
 import signal
 from collections.abc import Collection
@@ -14,7 +14,10 @@ from rank_runtime.slurm.commands import JobStatus
 
 
 def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[int, JobStatus]:
-    """Of those that exist. Raises SlurmError where there is no answer, which says nothing about any job."""
+    """The status of each allocation that Slurm, or this host, still knows, by its number.
+
+    Raises SlurmError if Slurm does not answer. That says nothing about any job.
+    """
     if not allocations:
         return {}
     numbers = {each.number for each in allocations}
@@ -31,6 +34,7 @@ def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[in
 
 
 def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
+    """Ask the allocations to end. Their ranks get SIGTERM, and save."""
     if run.facts.has_jobs:
         commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
         return
@@ -41,7 +45,7 @@ def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
 
 
 def stop_all_jobs(run: RunFolder) -> None:
-    """For a run whose ledger is lost. A supervisor notices that by itself, but a job in the queue cannot."""
+    """Cancel the jobs of a run whose folder is gone. A supervisor notices that by itself, but a queued job cannot."""
     if run.facts.has_jobs:
         with suppress(commands.SlurmError):
             ours = (job for job in commands.jobs_of(run.facts.user) if f".{run.job_label}." in job.name)

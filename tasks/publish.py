@@ -1,4 +1,4 @@
-"""The parts of the S3 copy that no rank writes: the launch files, the manifest and the history."""
+"""Publishing the parts of the S3 copy that no rank writes: the launch files, the manifest and the history."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def finish_record(run: RunFolder) -> None:
 
 
 def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
-    """Bring the S3 copy level with the folder, and return what was repaired. A run that is over gets its manifest."""
+    """Send what the S3 copy lacks, and return the names of repaired objects. A run that is over gets its manifest."""
     ledger = Ledger(run)
     store = _store_of(ledger)
     mirror = Mirror(run, store, proof)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prefect_reprise.cli import inspecting, launching, serving, setting_up, verifying
+from prefect_reprise.cli.commands import inspect, run, services, setup, verify
 from prefect_reprise.cli.output import Output
 from rank_runtime.errors import BadInput, RepriseError
 
@@ -20,16 +20,17 @@ app = App(
     help_format="plaintext",
 )
 _COMMANDS: tuple[Callable[..., int], ...] = (
-    *(launching.run, launching.stool, launching.launch),
-    *(inspecting.status, inspecting.logs, inspecting.cancel, launching.resume),
-    *(verifying.rerun, verifying.compare, verifying.history, inspecting.sync, serving.up, serving.down),
-    *(setting_up.init, setting_up.doctor),
+    *(run.run, run.stool, run.launch),
+    *(inspect.status, inspect.logs, inspect.cancel, run.resume),
+    *(verify.rerun, verify.compare, verify.history, inspect.sync, services.up, services.down),
+    *(setup.init, setup.doctor),
 )
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
 def main(arguments: list[str]) -> int:
+    """Run the command, and return its exit code."""
     try:
         return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:

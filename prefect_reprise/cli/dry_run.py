@@ -1,4 +1,4 @@
-"""`reprise run --dry-run`."""
+"""`reprise run --dry-run`, which shows what would be launched."""
 
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from rank_runtime.record.folder import RunFolder
 
 
 def show_dry_run(request: Request, output: Output) -> None:
+    """Print the resolved configs and the batch scripts."""
     site = Site()
     plan = draft_plan(request, site)
     configs, scripts = plan.configs, _batch_scripts(plan, site)

@@ -1,4 +1,4 @@
-"""Where a command's words go. With --json, standard output holds one object and nothing else."""
+"""Printing. With --json, standard output holds one object and nothing else."""
 
 import json
 import sys
@@ -16,6 +16,8 @@ CredentialsOption = Annotated[str | None, Parameter(help="A JSON file with the k
 
 
 class Output:
+    """Prints a command's text and its result, each to the right stream."""
+
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         # Names, paths and tracebacks are the user's text, never markup.
@@ -24,13 +26,16 @@ class Output:
             self.console.width = 10_000  # A folded run id cannot be searched for.
 
     def say(self, text: str) -> None:
+        """Print text for a person."""
         self.console.print(text)
 
     def result(self, data: dict[str, Any]) -> None:
+        """Print the JSON object, if one was asked for."""
         if self.as_json:
             print(json.dumps(data, default=str), flush=True)
 
     def refuse(self, error: RepriseError) -> int:
+        """Print the error, and return the exit code for it."""
         message = str(error)
         print_error(f"reprise: {message}")
         self.result({"error": message})
@@ -38,9 +43,11 @@ class Output:
 
 
 def confirm(question: str) -> bool:
+    """Ask a yes-or-no question on the terminal."""
     print(f"{question} [yes/no] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def print_error(text: str) -> None:
+    """Print to standard error."""
     print(text, file=sys.stderr, flush=True)

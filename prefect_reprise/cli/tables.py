@@ -1,4 +1,4 @@
-"""Runs, as a person reads them."""
+"""The tables that the commands print."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ _BAR_WIDTH = 16
 
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A table whose cells are plain text, never markup."""
     result = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False, header_style="dim")
     result.columns[0].no_wrap = True
     for column in result.columns:
@@ -35,6 +36,7 @@ def _progress(row: dict[str, Any]) -> str:
 
 
 def elements_table(summary: dict[str, Any]) -> Table:
+    """A row for each element. Of a large run, those that have failed or are running come first."""
     rows = summary["elements"]
     counts = Counter(row["state"] for row in rows)
     if is_cut := len(rows) > _MAX_ROWS:
@@ -59,6 +61,7 @@ def elements_table(summary: dict[str, Any]) -> Table:
 
 
 def survived_faults(summary: dict[str, Any]) -> list[str]:
+    """A line for each of the last few faults from which an element has recovered."""
     rows = filter(None, [*summary["elements"], summary["reducer"]])
     faults = [
         f"{element_label(REDUCER if row['index'] is None else row['index'])} survived: {fault}"

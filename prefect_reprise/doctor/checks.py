@@ -19,6 +19,7 @@ from rank_runtime.secrets import redact
 
 
 def examine(config: str | None, overrides: list[str], timeout_s: float) -> Iterator[Finding]:
+    """Run all checks that apply to the config. `timeout_s` limits the probe job's wait in the queue."""
     site = Site()
     try:
         job, has_reducer = _job(config, overrides, site)

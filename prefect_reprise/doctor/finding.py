@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with a fix if it needs one."""
+
     name: str
     state: Literal["ok", "warning", "failed", "skipped"]
     detail: str

@@ -23,7 +23,7 @@ from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
 from rank_runtime.supervisor.slots import slot_command
 
 _MINUTES = 5
-_NO_WAY_BACK = "Training works without it, and the flow reads its output from the run folder. "
+_DASK_IS_OPTIONAL = "Training works without it, and the flow reads its output from the run folder. "
 
 
 def probe(job: Job, site: Site, host: str, timeout_s: float) -> Iterator[Finding]:
@@ -114,7 +114,7 @@ def _read_answers(folder: Path, host: str) -> Iterator[Finding]:
         ),
         "dask": (
             "way to Dask",
-            _NO_WAY_BACK + f"Open the way to {host}, or set job.scheduler.launcher=sbatch.",
+            _DASK_IS_OPTIONAL + f"Open the way to {host}, or set job.scheduler.launcher=sbatch.",
         ),
     }
     for key, (is_fine, detail) in read_json(folder / "answers.json").items():

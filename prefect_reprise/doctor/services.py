@@ -12,6 +12,7 @@ from rank_runtime.secrets import redact
 
 
 def check_bucket(job: Job) -> Finding:
+    """Put, get, delete and list an object."""
     if not job.store.url:
         return Finding("bucket", "skipped", "job.store.url is not set, so records stay local")
     store, url = Store(job.store.credentials), f"{job.store.url}/{job.path}/.probe-{uuid.uuid4().hex}"
@@ -34,6 +35,7 @@ def check_bucket(job: Job) -> Finding:
 
 
 def check_wandb(job: Job) -> Finding:
+    """Log in from this machine."""
     if not job.wandb or job.debug:
         return Finding("W&B", "skipped", "it is off")
     if (mode := job.wandb.mode or os.environ.get("WANDB_MODE") or "online") != "online":

@@ -16,6 +16,7 @@ from rank_runtime.slurm.commands import SlurmError
 
 
 def check_slurm(job: Job, site: Site, *, has_reducer: bool) -> Iterator[Finding]:
+    """Read the cluster's limits, and try the real batch scripts with `sbatch --test-only`."""
     yield _limits()
     if partition := site.partition(job.scheduler.slurm):
         limit = f"{partition.max_minutes} minutes" if partition.max_minutes else "no time limit"

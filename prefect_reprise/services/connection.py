@@ -53,7 +53,7 @@ def connected() -> Iterator[Connection]:
 
 
 def _wait_for_hello() -> None:
-    """A server that restarts, or a proxy in front of it, fails for a few seconds."""
+    """Retry for some seconds, since a server that restarts, or a proxy in front of it, fails for that long."""
     for delay_s in (*_RETRY_DELAYS_S, None):
         try:
             with get_client(sync_client=True) as client:

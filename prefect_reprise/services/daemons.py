@@ -20,13 +20,18 @@ _STOP_TIMEOUT_S = 15
 
 
 def services_folder() -> Path:
-    """One per host, since login nodes share a home folder but neither processes nor loopback."""
+    """Where the daemons keep their files.
+
+    There is one folder for each host, since login nodes share a home folder but neither processes nor loopback.
+    """
     folder = reprise_home() / "services" / socket.gethostname()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 class Daemon:
+    """A background process of this user on this host, with a pid file and a log."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.log = services_folder() / f"{name}.log"
@@ -38,6 +43,7 @@ class Daemon:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keep two commands from starting the daemon at once."""
         with self._pid_file.with_suffix(".lock").open("w") as lock:
             with suppress(OSError):  # Some Lustre mounts have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -57,6 +63,7 @@ class Daemon:
         write_pid_file(self._pid_file, process.pid)
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Wait until `is_ready`, or raise with the end of the daemon's log."""
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not is_ready():
             if not self.is_running or time.monotonic() > deadline:
@@ -66,7 +73,7 @@ class Daemon:
             time.sleep(0.2)
 
     def stop(self) -> bool:
-        """Returns whether it was running."""
+        """End the daemon and its process group. Returns whether it was running."""
         if not (process := local_process(self._pid_file)):
             return False
         os.killpg(process.pid, signal.SIGTERM)

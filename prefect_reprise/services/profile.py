@@ -23,12 +23,14 @@ def _earlier_file() -> Path:
 
 
 def url_in_profile() -> str | None:
+    """The server's address in the `reprise` profile, if Reprise has made that profile."""
     profiles = load_profiles()
     is_ours = NAME in profiles.names and _earlier_file().exists()
     return profiles[NAME].settings.get(PREFECT_API_URL) if is_ours else None
 
 
 def activate(server: PrivateServer) -> None:
+    """Write the profile, make it the active one, and remember which one was."""
     profiles = load_profiles()
     if profiles.active_name != NAME or not _earlier_file().exists():
         write_atomically(_earlier_file(), "" if profiles.active_name == NAME else profiles.active_name or "")
@@ -46,6 +48,7 @@ def activate(server: PrivateServer) -> None:
 
 
 def deactivate() -> None:
+    """Remove the profile, and make the earlier one active again."""
     if url_in_profile() is None:
         return
     profiles = load_profiles()

@@ -15,6 +15,8 @@ from rank_runtime.slurm.network import LOOPBACK
 
 
 class PrivateServer:
+    """The Prefect server that Reprise runs for a user who has configured none."""
+
     def __init__(self) -> None:
         self.daemon = Daemon("server")
         self.password_file = services_folder() / "password"
@@ -22,7 +24,7 @@ class PrivateServer:
 
     @property
     def password(self) -> str:
-        """In Prefect's form, user:password."""
+        """The login in Prefect's form, user:password. It is generated on first use."""
         if not self.password_file.exists():
             write_once(self.password_file, f"reprise:{secrets.token_urlsafe(24)}\n", mode=0o600)
         return self.password_file.read_text().strip()
@@ -40,7 +42,7 @@ class PrivateServer:
         return f"{self.ui_url}/api"
 
     def ensure_running(self) -> bool:
-        """Returns whether it had to be started."""
+        """Start the server unless it runs, and wait until it answers. Returns whether it had to be started."""
         with self.daemon.locked():
             was_down = not self.daemon.is_running
             if was_down:
@@ -49,7 +51,7 @@ class PrivateServer:
                 self.daemon.start(
                     [sys.executable, "-P", "-m", "prefect", "server", "start", *address], self._env()
                 )
-            self.daemon.wait_until(self._answers)
+            self.daemon.wait_until(self._is_healthy)
         return was_down
 
     def _env(self) -> dict[str, str]:
@@ -67,7 +69,7 @@ class PrivateServer:
             "PREFECT_API_AUTH_STRING": self.password,
         }
 
-    def _answers(self) -> bool:
+    def _is_healthy(self) -> bool:
         with suppress(httpx.HTTPError):
             return httpx.get(f"{self.api_url}/health", timeout=5, trust_env=False).is_success
         return False

@@ -9,7 +9,7 @@ FOLDER = Path(__file__).parent
 
 
 def write_starter(project: Path) -> dict[str, list[str]]:
-    """A file that exists is kept."""
+    """Copy each file unless the project has one of that name. Returns which were written, and which kept."""
     done: dict[str, list[str]] = {"written": [], "kept": []}
     for name in NAMES:
         try:

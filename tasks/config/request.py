@@ -157,7 +157,7 @@ def read_configs(
         indices = sorted(set(request.subset)) or range(size)
         configs = Configs.from_elements((index, common or config_of(index)) for index in indices)
         _check_shared_keys(configs)
-    return configs, [*warnings.values(), *resolver.typed_secrets.warnings.values()]
+    return configs, [*warnings.values(), *resolver.inline_secrets.warnings.values()]
 
 
 def _check_shared_keys(configs: Configs) -> None:

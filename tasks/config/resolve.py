@@ -9,7 +9,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.compose import first_line
-from prefect_reprise.tasks.config.typed_secrets import TypedSecrets
+from prefect_reprise.tasks.config.inline_secrets import InlineSecrets
 from prefect_reprise.tasks.config.validation import (
     SECTIONS,
     check_composed,
@@ -44,7 +44,7 @@ class Resolver:
         """
         self.git_source: GitSource | None = None
         """The last config's `job.code.git`, with the login that is removed from the config itself."""
-        self.typed_secrets = TypedSecrets()
+        self.inline_secrets = InlineSecrets()
         self._defaults = job_defaults(default_name)
         self._complete_job = complete_job
         self._translate_job = translate_job
@@ -90,7 +90,7 @@ class Resolver:
         self.git_source = valid.code.git
         job = _without_git_login(self._complete_job(valid).model_dump())
         job["tags"] = [*valid.tags, *more_tags]
-        self.typed_secrets.move_from_setup(job["scheduler"])
+        self.inline_secrets.move_from_setup(job["scheduler"])
         self._move_typed_secrets({"job": {key: job[key] for key in ("env", "logger", "on_process_group")}})
         job |= {
             key: self._hide_secrets(job[key])
@@ -118,7 +118,7 @@ class Resolver:
         return resolved
 
     def _move_typed_secrets(self, sections: dict[str, Any]) -> None:
-        if self.typed_secrets.move_from_values(sections):
+        if self.inline_secrets.move_from_values(sections):
             self._secrets = secret_values()
 
     def _hide_secrets(self, tree: Any) -> Any:

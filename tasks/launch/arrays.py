@@ -17,40 +17,51 @@ from rank_runtime.slurm.commands import SlurmError
 
 
 def largest_array() -> int:
+    """How many members the site allows in one job array."""
     with suppress(SlurmError):
         return max(1, commands.largest_array())
     return commands.DEFAULT_LARGEST_ARRAY
 
 
 def in_arrays(elements: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Split the elements into job arrays of at most `size`."""
     return (list(elements[first : first + size]) for first in range(0, len(elements), size))
 
 
 def array_dependency(job: Job, earlier: Sequence[str]) -> str | None:
-    """Each array has a throttle of its own, so with `max_parallel` they take turns."""
+    """The `--dependency` of a further array.
+
+    Each array has its own throttle, so with `max_parallel` they must take turns.
+    """
     return f"afterany:{earlier[-1]}" if earlier and job.scheduler.max_parallel else None
 
 
-def reducer_dependency(sound: Sequence[str], patched: Sequence[str] = ()) -> str:
-    """`patched` are arrays of which a member has failed and is run again elsewhere. They never end well."""
-    kinds = {"afterok": sound, "afterany": patched}
+def reducer_dependency(intact: Sequence[str], with_failures: Sequence[str] = ()) -> str:
+    """The `--dependency` of the reducer's job.
+
+    `with_failures` are arrays of which a member has failed and runs again in another job. `afterok` would never
+    hold for those.
+    """
+    kinds = {"afterok": intact, "afterany": with_failures}
     return ",".join(":".join([kind, *job_ids]) for kind, job_ids in kinds.items() if job_ids)
 
 
 class ArrayDispatcher(Dispatcher):
+    """Submits job arrays with a member for each element, and the reducer's job with a dependency on them."""
+
     @cached_property
     def _largest(self) -> int:
         return largest_array()
 
     def _live_arrays(self) -> dict[int, str] | None:
-        """Their job ids. None while one is not known yet."""
-        numbers = sorted({each.submission for each in self._mine(self.ledger.unended_allocations())})
+        """The job id of each unended array, by submission. None while an id is not known yet."""
+        numbers = sorted({each.submission for each in self._own(self.ledger.unended_allocations())})
         known = {number: each.job_id for number in numbers if (each := self.ledger.get(Submitted, number))}
         return known if len(known) == len(numbers) else None
 
-    def _top_up(self, states: Counter[State]) -> None:
+    def _submit_needed(self, states: Counter[State]) -> None:
         ledger = self.ledger
-        working = self._mine(ledger.working_allocations())
+        working = self._own(ledger.working_allocations())
         if not self._may_submit():
             return
         if states[State.PENDING] + states[State.RUNNING] > len(working):
@@ -81,23 +92,23 @@ class ArrayDispatcher(Dispatcher):
         if not (live := self._live_arrays()) or ledger.allocation(ledger.next_allocation - 1).for_reducer:
             return
         ends = (ledger.get(Ended, each.number) for each in ledger.all(Allocation) if each.submission in live)
-        patched = {
+        with_failures = {
             ledger.allocation(end.allocation).submission for end in ends if end and end.state != "COMPLETED"
         }
         dependency = reducer_dependency(
-            [job_id for number, job_id in live.items() if number not in patched],
-            [job_id for number, job_id in live.items() if number in patched],
+            [job_id for number, job_id in live.items() if number not in with_failures],
+            [job_id for number, job_id in live.items() if number in with_failures],
         )
         self._submit(current_job(ledger), for_reducer=True, dependency=dependency)
 
-    def _needless(self, queued: list[Allocation]) -> list[Allocation]:
-        """A reducer's job is, once an element has failed or has been queued after it."""
-        is_hopeless = bool(self.ledger.halt or self._tally()[State.FAILED])
+    def _surplus(self, queued: list[Allocation]) -> list[Allocation]:
+        """Adds the reducer's job once an element has failed, or has been queued after it."""
+        cannot_run = bool(self.ledger.halt or self._count_states()[State.FAILED])
         reducers = (each for each in queued if each.for_reducer)
-        outdated = [each for each in reducers if is_hopeless or each.number < self.ledger.next_allocation - 1]
-        return [*super()._needless(queued), *outdated]
+        outdated = [each for each in reducers if cannot_run or each.number < self.ledger.next_allocation - 1]
+        return [*super()._surplus(queued), *outdated]
 
-    def _leaving(self) -> list[Allocation]:
+    def _unended(self) -> list[Allocation]:
         ledger = self.ledger
         return [
             each
@@ -105,8 +116,8 @@ class ArrayDispatcher(Dispatcher):
             if not each.for_reducer or ledger.get(Retired, each.number) or not ledger.array_has_succeeded
         ]
 
-    def _after_rejection(self, allocation: Allocation, error: RepriseError) -> None:
-        super()._after_rejection(allocation, error)
+    def _handle_rejection(self, allocation: Allocation, error: RepriseError) -> None:
+        super()._handle_rejection(allocation, error)
         if (
             QUEUE_IS_FULL.search(str(error))
             and len(allocation.elements or ()) > 1

@@ -16,7 +16,7 @@ from rank_runtime.slurm.environment import without_job_variables
 
 _CUDA_MEM_GB = 80
 _CUDA_CPUS_PER_RANK = 8
-_NOT_THE_USERS = {
+_RESERVED_OPTIONS = {
     "nodes": "set job.scheduler.num_nodes",
     "ntasks": "set job.scheduler.ranks_per_node",
     "ntasks-per-node": "set job.scheduler.ranks_per_node",
@@ -33,6 +33,7 @@ _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 
 
 def job_name(run: RunFolder, run_name: str, allocation: int) -> str:
+    """The Slurm job's name, by which the job can be found even if its id was lost."""
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', run_name)[:40]}.{run.job_label}.{allocation}"
 
 
@@ -41,6 +42,7 @@ def _python(module: str, run: RunFolder, allocation: Allocation) -> list[str]:
 
 
 def supervisor_command(run: RunFolder, launcher: str, allocation: Allocation) -> list[str]:
+    """The command that starts the allocation's supervisor and, with the `dask` launcher, its Dask worker."""
     if launcher == "sbatch":
         return _python("prefect_reprise.tasks.array_job", run, allocation)
     has_worker = launcher == "dask" and not allocation.for_reducer
@@ -55,10 +57,11 @@ def _extra_options(slurm: Slurm) -> dict[str, object]:
 
 
 def check_options(job: Job) -> None:
+    """Refuse Slurm options that are Reprise's to set, or that cannot work."""
     for shape in (job.scheduler, job.scheduler.for_reducer()):
-        for name in _extra_options(shape.slurm).keys() & _NOT_THE_USERS.keys():
+        for name in _extra_options(shape.slurm).keys() & _RESERVED_OPTIONS.keys():
             raise BadInput(
-                f"job.scheduler.slurm.additional_parameters.{name} is Reprise's to set: {_NOT_THE_USERS[name]}."
+                f"job.scheduler.slurm.additional_parameters.{name} is Reprise's to set: {_RESERVED_OPTIONS[name]}."
             )
     for for_reducer in (False, True):
         shape = job.shape(for_reducer=for_reducer)
@@ -98,7 +101,7 @@ def _resources(shape: Scheduler, device_type: str, partition: Partition | None) 
 
 
 def request(job: Job, partition: Partition | None, *, for_reducer: bool) -> dict[str, object]:
-    """The options that say what a job needs."""
+    """The sbatch options that say what a job needs."""
     shape = job.shape(for_reducer=for_reducer)
     return {
         "nodes": shape.num_nodes,
@@ -114,6 +117,7 @@ def request(job: Job, partition: Partition | None, *, for_reducer: bool) -> dict
 
 
 def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partition | None) -> str:
+    """The whole batch script. This function is pure, so a dry run shows what Slurm would get."""
     shape = job.shape(for_reducer=allocation.for_reducer)
     needs = request(job, partition, for_reducer=allocation.for_reducer)
     throttle = f"%{shape.max_parallel}" if shape.max_parallel else ""
@@ -136,6 +140,7 @@ def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partitio
 
 
 def assemble(options: Mapping[str, object], lines: list[str], command: list[str]) -> str:
+    """Join directives, setup lines and the one command into a script."""
     directives = (
         _directive(name, value) for name, value in options.items() if value is not None and value is not False
     )
@@ -152,5 +157,6 @@ def _directive(name: str, value: object) -> str:
 
 
 def submit_environment(script: str, env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The environment for `sbatch`, without the variables of a job that this process may be in."""
     defaults = (f"SBATCH_{name.upper()}" for name in _SITE_DEFAULTS if f"\n#SBATCH --{name}=" not in script)
     return without_job_variables(env) | {name: env[name] for name in defaults if name in env}

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets
+from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.jobs import stop_jobs
 from prefect_reprise.tasks.launch.launchers import Launcher
 from prefect_reprise.tasks.launch.reaper import reap
@@ -31,70 +31,79 @@ from rank_runtime.slurm.commands import JobStatus, SlurmError, SlurmNoAnswer
 MAX_QUEUED = 64
 _TICK_S = 0.1
 _MIN_POLL_S, _MAX_POLL_S = 0.5, 30
-_LEAVING_TIMEOUT_S = 60
+_JOB_EXIT_TIMEOUT_S = 60
 QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit", re.IGNORECASE)
 
 
 class Dispatcher:
-    """Several may serve one run at once: the ledger lets only one of them start each allocation."""
+    """Decides when a launcher starts allocations, and when queued ones are cancelled.
+
+    It does not hand out elements: each supervisor claims its own from the ledger. Several dispatchers may serve one
+    run at once, since the ledger lets only one of them start each allocation.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self.ledger = Ledger(launcher.run)
         self.jobs: dict[int, JobStatus] = {}
-        """As of the last poll."""
+        """What Slurm said at the last poll, by allocation."""
         self._launcher = launcher
         self._for_reducer = launcher.for_reducer
         self._last_poll = self._no_submits_before = 0.0
-        self._last_news = time.monotonic()
-        self._num_news = 0
+        self._last_change = time.monotonic()
+        self._num_changes = 0
 
     def ticks(self) -> Iterator[None]:
-        """Yields a few times a second, until the elements are over and their jobs have left the queue."""
+        """The main loop.
+
+        It yields a few times a second, until the elements are over and their jobs have left the queue.
+        """
         last_busy = time.monotonic()
         while True:
             began = time.monotonic()
-            if self.ledger.refresh() and self._num_news != (num_news := self._count_news()):
-                self._last_news, self._num_news = began, num_news
+            if self.ledger.refresh() and self._num_changes != (num_changes := self._count_job_changes()):
+                self._last_change, self._num_changes = began, num_changes
             if self._is_time_to_poll():
                 self._poll()
-            states = self._tally()
-            self._top_up(states)
+            states = self._count_states()
+            self._submit_needed(states)
             work_s = time.monotonic() - began
             yield
-            may_start = not self.ledger.halt or self._mine(self.ledger.working_allocations())
+            may_start = not self.ledger.halt or self._own(self.ledger.working_allocations())
             if states[State.RUNNING] or (states[State.PENDING] and may_start):
                 last_busy = time.monotonic()
-            elif not self._leaving() or time.monotonic() - last_busy > _LEAVING_TIMEOUT_S:
+            elif not self._unended() or time.monotonic() - last_busy > _JOB_EXIT_TIMEOUT_S:
                 return
             time.sleep(min(max(_TICK_S, 2 * work_s), _MAX_POLL_S))
 
-    def _count_news(self) -> int:
-        """Of jobs. That one element has finished and the next begun says nothing about any."""
+    def _count_job_changes(self) -> int:
+        """A number that grows when a job may have changed. An element that merely follows another does not count."""
         ledger = self.ledger
         num_finished = (ledger.tally() + ledger.tally(for_reducer=True))[State.SUCCEEDED]
         return sum(map(ledger.count, (Submitted, Started, Retired, Resume, Cancel, Outcome))) - num_finished
 
-    def _tally(self) -> Counter[State]:
+    def _count_states(self) -> Counter[State]:
         return self.ledger.tally(for_reducer=self._for_reducer)
 
-    def _leaving(self) -> list[Allocation]:
-        return self._mine(self.ledger.unended_allocations())
+    def _unended(self) -> list[Allocation]:
+        return self._own(self.ledger.unended_allocations())
 
-    def _mine(self, allocations: list[Allocation]) -> list[Allocation]:
+    def _own(self, allocations: list[Allocation]) -> list[Allocation]:
+        """Keep the reducer's allocations, or the array's, whichever this dispatcher serves."""
         return [each for each in allocations if each.for_reducer == self._for_reducer]
 
     def _is_time_to_poll(self) -> bool:
         # The longer nothing has happened, and the more jobs it must list, the less often the controller is asked.
         now = time.monotonic()
-        pause_s = max((now - self._last_news) / 4, len(self.jobs) / 100, _MIN_POLL_S)
+        pause_s = max((now - self._last_change) / 4, len(self.jobs) / 100, _MIN_POLL_S)
         return now - self._last_poll >= min(pause_s, _MAX_POLL_S)
 
     def _poll(self) -> None:
+        """Ask Slurm about the jobs, record those that have ended, and cancel those that are not needed."""
         ledger = self.ledger
         try:
             jobs = self.jobs = reap(ledger)
             queued = {number for number, job in jobs.items() if job.state == "PENDING"}
-            for each in self._needless(
+            for each in self._surplus(
                 [each for each in ledger.working_allocations() if each.number in queued]
             ):
                 ledger.add(Retired(allocation=each.number))
@@ -103,13 +112,14 @@ class Dispatcher:
             add_note(ledger.run, "slurm", f"Slurm did not answer, so the flow keeps asking: {error}")
         self._last_poll = time.monotonic()
 
-    def _needless(self, queued: list[Allocation]) -> list[Allocation]:
+    def _surplus(self, queued: list[Allocation]) -> list[Allocation]:
+        """The queued allocations that are not needed: no work is left, or a resume has changed their request."""
         ledger = self.ledger
         is_refused = ledger.halt is not None and ledger.halt.exit_code == BadInput.exit_code
         reshaping = (each for each in ledger.all(Resume) if "scheduler" in each.overrides.get("job", {}))
         reshaped_in = max((each.generation for each in reshaping), default=0)
-        are_all_needless = is_refused or not self._tally()[State.PENDING]
-        return [each for each in self._mine(queued) if are_all_needless or each.generation < reshaped_in]
+        are_all_surplus = is_refused or not self._count_states()[State.PENDING]
+        return [each for each in self._own(queued) if are_all_surplus or each.generation < reshaped_in]
 
     def _is_unwanted(self, number: int, state: str) -> bool:
         is_surplus = state == "PENDING" and self.ledger.get(Retired, number) is not None
@@ -121,13 +131,14 @@ class Dispatcher:
     def _may_submit(self) -> bool:
         return not self.ledger.halt and time.monotonic() >= self._no_submits_before
 
-    def _top_up(self, states: Counter[State]) -> None:
+    def _submit_needed(self, states: Counter[State]) -> None:
+        """Submit allocations until there is one for each unfinished element, or the launcher's capacity is reached."""
         ledger = self.ledger
         if not states[State.PENDING] or not self._may_submit():
             return
         job = current_job(ledger)
         wanted = min(self._launcher.capacity(job), states[State.PENDING] + states[State.RUNNING])
-        working = self._mine(ledger.working_allocations())
+        working = self._own(ledger.working_allocations())
         room = MAX_QUEUED - sum(not ledger.get(Started, each.number, 0) for each in working)
         taken = {each.lane for each in working}
         lanes = (lane for lane in itertools.count() if lane not in taken)
@@ -136,20 +147,22 @@ class Dispatcher:
                 return
 
     def _submit(self, job: Job, **details: Any) -> bool:
+        """Record the intent, then submit. A job whose id is lost on the way can then be found again by its name."""
         ledger = self.ledger
         allocation = Allocation(number=ledger.next_allocation, generation=ledger.generation, **details)
         if ledger.was_cancelled_since(ledger.generation) or not ledger.add(allocation):
             return False
-        load_typed_secrets(ledger.run)  # Each time, since a `resume` may have added one.
+        load_inline_secrets(ledger.run)  # Each time, since a `resume` may have added one.
         try:
             ledger.add(Submitted(allocation=allocation.number, job_id=self._launcher.start(allocation, job)))
         except SlurmNoAnswer as error:
             add_note(ledger.run, "sbatch", f"sbatch gave no answer, so the flow looks for the job: {error}")
         except RepriseError as error:
-            self._after_rejection(allocation, error)
+            self._handle_rejection(allocation, error)
         return ledger.job_id(allocation.number) is not None
 
-    def _after_rejection(self, allocation: Allocation, error: RepriseError) -> None:
+    def _handle_rejection(self, allocation: Allocation, error: RepriseError) -> None:
+        """Wait if the queue is full. Any other rejection halts the run."""
         ledger = self.ledger
         for member in allocation.members():
             ledger.add(Ended(allocation=member.number, generation=ledger.generation, state="REJECTED"))

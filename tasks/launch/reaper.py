@@ -1,4 +1,4 @@
-"""Recording what became of allocations that could not record it themselves."""
+"""Recording the end of allocations that could not record it themselves, as when their node has failed."""
 
 import time
 
@@ -22,11 +22,14 @@ from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
 
 _SUBMISSION_TIMEOUT_S = 90
-_MAX_FRUITLESS = 3
+_MAX_JOBS_WITHOUT_WORK = 3
 
 
 def reap(ledger: Ledger) -> dict[int, JobStatus]:
-    """Returns the jobs that are left. Raises SlurmError where Slurm does not answer."""
+    """Close the attempts and allocations whose jobs are gone, and return the jobs that are left.
+
+    Raises SlurmError if Slurm does not answer.
+    """
     ledger.refresh()
     # Read before Slurm is asked, so that a job submitted in between is not taken for a lost one.
     allocations = ledger.unended_allocations()
@@ -85,14 +88,19 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
 
 
 def _reason_to_halt(ledger: Ledger, number: int, job: JobStatus, was_fruitless: bool) -> str | None:
+    """Why no more jobs should be submitted: the user ran `scancel`, or jobs end before they begin any work."""
     if cause_of(job, job.restart_count) is Cause.SCANCEL:
         return f"{_name(ledger, job)} was CANCELLED from outside Reprise (scancel)."
     never_started = not ledger.get(Started, number, job.restart_count)
     ends = (ended for ended in ledger.all(Ended) if ended.generation == ledger.generation)
     by_submission = {ledger.allocation(ended.allocation).submission: ended for ended in ends}
     earlier = [ended for each, ended in by_submission.items() if each != ledger.allocation(number).submission]
-    keeps_failing = was_fruitless and all(ended.was_fruitless for ended in earlier[1 - _MAX_FRUITLESS :])
-    if (never_started and job.state == "FAILED") or (keeps_failing and len(earlier) + 1 >= _MAX_FRUITLESS):
+    keeps_failing = was_fruitless and all(
+        ended.was_fruitless for ended in earlier[1 - _MAX_JOBS_WITHOUT_WORK :]
+    )
+    if (never_started and job.state == "FAILED") or (
+        keeps_failing and len(earlier) + 1 >= _MAX_JOBS_WITHOUT_WORK
+    ):
         log = ledger.run.log_of(ledger.allocation(number))
         evidence = (
             f"The end of {log}:\n{tail(log)}" if log.exists() else f"Can the nodes write to {log.parent}?"

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets, secret_variables_in
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.config.typed_secrets import load_typed_secrets, secret_variables_in
 from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.plan import make_resolver
@@ -64,7 +64,7 @@ class Origin:
             record = open_record(self.name, Path(scratch, "record"), credentials, wanted)
             if record.folder.facts.is_live:
                 raise Unverifiable(f"{self.name} ran the live tree, so the record does not hold its code.")
-            load_typed_secrets(record.folder)
+            load_inline_secrets(record.folder)
             for variable in secret_variables_in(record.folder.configs) - os.environ.keys():
                 raise BadInput(f"{self.name} needs a secret that its record does not hold. Set {variable}.")
             job_changes: dict[str, Any] = {"run_dir": str(record.folder.root.parent)}

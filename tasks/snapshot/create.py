@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks import git
-from prefect_reprise.tasks.config.typed_secrets import keep_typed_secrets
+from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
 from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inputs
 from prefect_reprise.tasks.outputs.outputs import record_absent_paths
 from prefect_reprise.tasks.plan import Plan
@@ -155,7 +155,7 @@ def write_run_records(
             **facts,
         )
     )
-    keep_typed_secrets(run, configs)
+    save_inline_secrets(run, configs)
     record_absent_paths(run)
     dump.point_at(run)
 

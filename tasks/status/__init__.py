@@ -1,1 +1,1 @@
-"""Views of the run folder, for the terminal and for Prefect."""
+"""Read-only views of a run folder, for the terminal and for Prefect."""

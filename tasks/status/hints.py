@@ -1,4 +1,4 @@
-"""The command that helps a run which has not succeeded."""
+"""What to do next about a run that has not succeeded."""
 
 import re
 
@@ -9,13 +9,14 @@ from rank_runtime.supervisor.policy import REPEATED
 
 _FULL_DISK = re.compile(r"No space left|Disk quota exceeded")
 _MISSING_INPUT = re.compile(r"to job\.inputs")
-_FROM_OUTSIDE = re.compile(
+_MAY_BE_TRANSIENT = re.compile(
     r"\[Errno|killed by|exited with code|CUDA|NCCL|MemoryError|Timeout|Connection|StoreError|could not start"
     r"|ModuleNotFoundError|ImportError"
 )
 
 
 def next_step(ledger: Ledger, reason: str | None) -> str:
+    """A sentence with a command that works: `resume` where that can help, and otherwise a new run."""
     run = ledger.run
     resume = f"`reprise resume {run.facts.run_id}`"
     failed = (element for element in run.elements_and_reducer if ledger.state(element) is State.FAILED)
@@ -29,9 +30,9 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
     if run.facts.is_live:
         return f"Once that is mended, {resume} goes on from where it stands."
     command = read_yaml(run.launch_info_file)["cmd"]
-    if run.facts.rerun and _is_the_runs_own(first):
+    if run.facts.rerun and _is_deterministic(first):
         return f"To resume would fail in the same way. Mend the cause, and start again: {command}"
-    if _is_the_runs_own(first):
+    if _is_deterministic(first):
         return f"A run keeps the code and config of its launch. Mend them, and start a new run: {command}"
     return (
         f"If the cause has passed, {resume} goes on from where it stands. "
@@ -39,8 +40,8 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
     )
 
 
-def _is_the_runs_own(outcome: Outcome) -> bool:
+def _is_deterministic(outcome: Outcome) -> bool:
     """Whether the same code and config are sure to fail again."""
     message = outcome.failure.message if outcome.failure else ""
     is_repeatable = outcome.ending is not Ending.CRASHED or message.endswith(REPEATED)
-    return bool(_MISSING_INPUT.search(message)) or (is_repeatable and not _FROM_OUTSIDE.search(message))
+    return bool(_MISSING_INPUT.search(message)) or (is_repeatable and not _MAY_BE_TRANSIENT.search(message))

@@ -23,11 +23,12 @@ from rank_runtime.slurm.commands import JobStatus, SlurmError
 
 
 def failure_of(ledger: Ledger, element: int) -> Failure | None:
+    """Why the element has failed, if it has."""
     return ledger.outcomes(element)[-1].failure if ledger.state(element) is State.FAILED else None
 
 
 def describe_failure(ledger: Ledger, *, with_detail: bool = True) -> str | None:
-    """Its first line names what failed first."""
+    """Why the run has failed. The first line names the element that failed first."""
     failed = [element for element in ledger.run.elements_and_reducer if ledger.state(element) is State.FAILED]
     if not failed:
         return ledger.halt.reason if ledger.halt else None
@@ -40,6 +41,7 @@ def describe_failure(ledger: Ledger, *, with_detail: bool = True) -> str | None:
 
 
 def exit_code(ledger: Ledger) -> int:
+    """The exit code of a command that has followed the run to its end."""
     if ledger.run_state() is State.SUCCEEDED:
         return 0
     failed = (element for element in ledger.run.elements_and_reducer if ledger.state(element) is State.FAILED)
@@ -49,12 +51,13 @@ def exit_code(ledger: Ledger) -> int:
 
 
 def latest_heartbeat(ledger: Ledger, element: int) -> Heartbeat:
+    """Rank 0's heartbeat in the element's last attempt."""
     claim = ledger.last_claim(element)
     return (claim and read_heartbeat(ledger.run.attempt(element, claim.attempt).heartbeat(0))) or Heartbeat()
 
 
 def _wandb_address(run: RunFolder) -> str | None:
-    """Of the group that the elements' runs form."""
+    """The address of the W&B group that holds the elements' runs."""
     with suppress(FileNotFoundError):
         return (
             f"{run.wandb_url(run.elements[0]).read_text().rpartition('/runs/')[0]}/groups/{run.facts.run_id}"
@@ -70,7 +73,10 @@ def _fault_of(outcome: Outcome) -> str | None:
 
 
 def _restarts(ledger: Ledger, element: int) -> list[dict[str, int | None]]:
-    """Each later attempt, with the step at which its loop began. Code that owns its loop has none."""
+    """Each attempt after the first, with the step at which its loop began.
+
+    That is None if the code has its own loop.
+    """
     attempts = range(1, ledger.num_attempts(element))
     heartbeats = {
         attempt: read_heartbeat(ledger.run.attempt(element, attempt).heartbeat(0)) for attempt in attempts
@@ -83,6 +89,7 @@ def _restarts(ledger: Ledger, element: int) -> list[dict[str, int | None]]:
 
 
 def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
+    """One row of the summary."""
     claim, heartbeat = ledger.last_claim(element), latest_heartbeat(ledger, element)
     failure = failure_of(ledger, element)
     survived = ledger.outcomes(element)[: -1 if failure else None]
@@ -102,7 +109,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
 
 
 def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
-    """From the folder alone."""
+    """The run's state, from its folder alone. `gone` are allocations that have ended without the ledger knowing."""
     run, state = ledger.run, ledger.run_state()
     summary = {
         "run_id": run.facts.run_id,
@@ -120,11 +127,11 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
         "wandb": _wandb_address(run),
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
     }
-    return _with_true_states(summary)
+    return _with_unfinished_closed(summary)
 
 
-def _with_true_states(summary: dict[str, Any]) -> dict[str, Any]:
-    """Nothing of a failed run is still to come."""
+def _with_unfinished_closed(summary: dict[str, Any]) -> dict[str, Any]:
+    """In a failed run, show unfinished elements as failed or cancelled, since none of them will run."""
     for row in filter(None, [*summary["elements"], summary["reducer"]]):
         if summary["state"] == State.FAILED and not State(row["state"]).is_final:
             row["state"] = str(State.FAILED if row["attempts"] else State.CANCELLED)
@@ -132,7 +139,8 @@ def _with_true_states(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_live_flow(run: RunFolder) -> bool:
-    # A flow that has started trades one file for another, which can happen between a listing and the reading.
+    """Whether a flow, on any host, is watching the run."""
+    # Look twice: a starting flow swaps its pid file for another, perhaps between the listing and the reading.
     return any(is_alive(path) for _ in range(2) for path in run.flow_pid_files())
 
 
@@ -164,7 +172,7 @@ def status(run: RunFolder) -> dict[str, Any]:
     elif needs_resume or is_queued:
         summary["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
     is_stuck = needs_resume or summary["state"] in (State.FAILED, State.CANCELLED)
-    return _with_true_states(summary) | {
+    return _with_unfinished_closed(summary) | {
         "hint": next_step(ledger, summary["reason"]) if is_stuck else None,
         "jobs": [
             {"job_id": job.job_id, "state": job.state, "reason": job.reason} for job in (jobs or {}).values()

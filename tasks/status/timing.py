@@ -20,7 +20,7 @@ _MIN_LOOKS = 8
 
 
 def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict[str, Any]:
-    """`gone` are allocations that have ended without the ledger knowing."""
+    """Seconds for each phase, and the goodput. `gone` are allocations that have ended without the ledger knowing."""
     spent: Counter[str] = Counter()
     knows_losses = True
     for element in ledger.run.elements:
@@ -57,6 +57,7 @@ def _heartbeat(ledger: Ledger, claim: Claim, rank: int) -> Heartbeat:
 def _attempt(
     outcome: Outcome | None, claim: Claim, heartbeat: Heartbeat, resumed_at: int | None, end: float
 ) -> dict[str, float]:
+    """Split one attempt's time into phases. `resumed_at` is the step at which the next attempt began."""
     if claim.allocation < 0:  # It ran in the parent of this run.
         return {}
     began = min(max(heartbeat.loop_began_at or heartbeat.work_began_at or end, claim.time), end)
@@ -102,7 +103,7 @@ def _queue_s(ledger: Ledger, now: float, gone: Collection[int]) -> float:
 
 
 def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
-    """The one that the others were most often found waiting for."""
+    """The rank for which the others were most often found waiting."""
     shape = ledger.run.config["job"][
         "scheduler"
     ]  # Not through the schema, which would double the time of `status`.
@@ -133,6 +134,7 @@ def describe_duration(seconds: float | None) -> str:
 
 
 def describe_time(summary: dict[str, Any]) -> str:
+    """The result of `time_summary`, in one line."""
     text = (
         "Time: "
         + ", ".join(f"{words} {describe_duration(summary[key])}" for key, words in PHASES.items())

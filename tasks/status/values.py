@@ -1,4 +1,4 @@
-"""What tells an element from the others, and what it has logged."""
+"""The config values that set an element apart, and the metrics that it has logged."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def varying_paths(run: RunFolder) -> list[tuple[Any, ...]]:
 
 
 def label_of(run: RunFolder, element: int) -> str:
-    """As in `lr=0.1, width=64`. Empty where the elements are alike."""
+    """The values that set the element apart, as in `lr=0.1, width=64`. Empty if the elements are alike."""
     paths = [path for path in varying_paths(run) if path != ELEMENT_NUMBER_PATH]
     paths = [path for path in paths if path != ("job", "tags")] or paths
     if element == REDUCER or not paths:
@@ -60,7 +60,7 @@ def value_at(node: Any, path: tuple[Any, ...]) -> str:
 
 
 def latest_metrics(run: RunFolder, element: int) -> dict[str, Any]:
-    """Rank 0's, of the names that it has logged lately."""
+    """The last value of each metric that rank 0 has logged lately."""
     values: dict[str, Any] = {}
     for line in tail(run.metrics(element, 0), 200).splitlines():
         with suppress(ValueError, TypeError, KeyError):  # The first and the last may be cut off.
@@ -78,12 +78,14 @@ def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
 
 
 def main_metric(run: RunFolder) -> str | None:
+    """The metric to plot: a loss if there is one, or else the first number."""
     logged = next(filter(None, (latest_metrics(run, element) for element in run.elements[:20])), {})
     numbers = [name for name, value in logged.items() if type(value) in (int, float)]
     return min(numbers, key=lambda name: (name != "loss", "loss" not in name.lower()), default=None)
 
 
 def curve_of(run: RunFolder, element: int, name: str, rank: int = 0) -> Curve:
+    """A metric's steps and values, thinned to a few hundred points."""
     rows = without_superseded(read_rows(run.metrics(element, rank)))
     points = [
         (step, value)

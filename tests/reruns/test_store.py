@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.publish import open_record, publish
+from prefect_reprise.tasks.publish import begin_record, publish
 from prefect_reprise.tasks.reruns.continuation import create_continuation
 from prefect_reprise.tasks.reruns.history import latest_success
 from prefect_reprise.tasks.reruns.origin import Origin
@@ -213,7 +213,7 @@ def test_the_users_own_objects_and_a_ready_made_archive(project, s3):
     record, store = run.folder.facts.record, JobStore.of(run.folder, str(s3.credentials))
     store.put("s3://rundir/shared.txt", "for every run")
     store.put("s3://timestamps_rundir/own.py", project / "mine.py")
-    open_record(run.folder)
+    begin_record(run.folder)
 
     assert s3.read(f"{job_url(record)}/shared.txt") == store.get("s3://rundir/shared.txt") == b"for every run"
     assert [store.exists(f"{record}/own.py"), store.exists("s3://rundir/own.py")] == [True, False]

@@ -14,7 +14,6 @@ import httpx
 from tests.support.prefect_api import PrefectApi
 from tests.support.waiting import free_ports, wait_for
 
-
 _PROGRAMS = ("initdb", "postgres", "pg_isready")
 
 

@@ -12,7 +12,8 @@ import torch
 
 from prefect_reprise.flows.train import final_state
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.launch.arrays import plain_dispatcher
+from prefect_reprise.tasks.launch.dispatcher import Dispatcher
+from prefect_reprise.tasks.launch.launchers import LocalLauncher
 from prefect_reprise.tasks.status.summary import describe_failure, exit_code, status
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
@@ -149,7 +150,7 @@ def test_a_run_whose_folder_is_moved_stops(project):
 def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
     write_project(project, "class Runner:\n def run(self): rt.log(step=1); time.sleep(1000)")
     run = prepare(project)
-    plain_dispatcher(run.folder).begin()
+    next(Dispatcher(LocalLauncher(run.folder)).ticks())
     run.wait_for_step(1)
     supervisor = local_process(run.folder.supervisor_pid_file(0))
     supervisor.suspend()
@@ -163,7 +164,7 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
 def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
     write_project(project, ENDLESS)
     run = prepare(project)
-    plain_dispatcher(run.folder).begin()
+    next(Dispatcher(LocalLauncher(run.folder)).ticks())
     wait_for(run.metrics, "some rows")
     supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), run.heartbeat().pid
     supervisor.suspend()

@@ -44,7 +44,7 @@ def rerun(
     detach
         Return once the rerun is queued.
     """
-    from prefect_reprise.cli.watching import FlowProcess, follow
+    from prefect_reprise.cli.follow import FlowProcess, follow
     from prefect_reprise.tasks.reruns.origin import Origin
     from prefect_reprise.tasks.reruns.rerun import create_rerun
     from prefect_reprise.tasks.verify.verdict import Answer, Verdict
@@ -62,7 +62,7 @@ def rerun(
             interrupt_at=interrupt_at,
         )
     except Unverifiable as error:
-        return _tell(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
+        return _print_verdict(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
     output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
     return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
 
@@ -103,10 +103,12 @@ def compare(
         )
         if before.folder.facts.run_id == after.folder.facts.run_id:
             raise BadInput(f"Both are run {before.folder.facts.run_id}. To check it, use `reprise rerun`.")
-        return _tell(compare_records(before, after, tolerance, ignore or ()).as_json(), Output(as_json))
+        return _print_verdict(
+            compare_records(before, after, tolerance, ignore or ()).as_json(), Output(as_json)
+        )
 
 
-def _tell(verdict: dict[str, Any], output: Output) -> int:
+def _print_verdict(verdict: dict[str, Any], output: Output) -> int:
     from prefect_reprise.tasks.verify.verdict import describe, exit_code_of
 
     output.say(describe(verdict))

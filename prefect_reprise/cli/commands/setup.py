@@ -1,4 +1,4 @@
-"""The commands of the first hour."""
+"""The commands that set a project up: `init` and `doctor`."""
 
 from dataclasses import asdict
 from pathlib import Path

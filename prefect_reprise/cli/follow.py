@@ -1,4 +1,4 @@
-"""Starting a run's flow, and following the run from its folder."""
+"""Starting a run's flow in the background, and printing the run's progress from its folder."""
 
 import os
 import signal
@@ -69,15 +69,15 @@ class FlowProcess:
 
 
 class EventPrinter:
-    """Says what is new in the ledger, a line each."""
+    """Prints a line for each new entry of the ledger, and the ranks' output if `job.echo` is set."""
 
     def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
         self._ledger, self._output, self._since = ledger, output, since
-        self._num_told = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
+        self._num_printed = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
         self._echoes: dict[int, LogFollower] = {}
         self._shows_output = current_job(ledger).echo and ledger.run.facts.launcher in ("local", "bash")
 
-    def catch_up(self) -> None:
+    def print_new(self) -> None:
         for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
             if entry.time >= self._since and (line := self._line(entry)):
                 self._output.say(line)
@@ -87,10 +87,10 @@ class EventPrinter:
                 self._output.say(line)
 
     def _new_entries(self) -> Iterator[Entry]:
-        for kind, num_told in self._num_told.items():
+        for kind, num_printed in self._num_printed.items():
             entries: list[Entry] = self._ledger.all(kind)
-            self._num_told[kind] = len(entries)
-            yield from entries[num_told:]
+            self._num_printed[kind] = len(entries)
+            yield from entries[num_printed:]
 
     def _line(self, entry: Entry) -> str | None:
         has_table = self._output.console.is_terminal
@@ -138,7 +138,7 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
     if flow and not detach:
         flow.wait()
     ledger.refresh()
-    printer.catch_up()
+    printer.print_new()
     if detach and has_live_flow(run) and not ledger.run_state().is_final:
         run_id = run.facts.run_id
         output.say(
@@ -146,7 +146,7 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
         )
         output.result(status(run))
         return 0
-    return _conclude(ledger, output)
+    return _print_ending(ledger, output)
 
 
 def _watch(
@@ -158,8 +158,8 @@ def _watch(
         redraw_at = 0.0
         while has_live_flow(ledger.run):
             ledger.refresh()
-            printer.catch_up()
-            if detach and not (flow and flow.is_starting) and _is_under_way(ledger):
+            printer.print_new()
+            if detach and not (flow and flow.is_starting) and _has_submitted_a_job(ledger):
                 return
             if live and time.monotonic() >= redraw_at:
                 live.update(elements_table(summarize(ledger)))
@@ -167,12 +167,13 @@ def _watch(
             time.sleep(_TICK_S)
 
 
-def _is_under_way(ledger: Ledger) -> bool:
-    """Slurm has taken a job, so a rejected `sbatch` cannot go unseen."""
+def _has_submitted_a_job(ledger: Ledger) -> bool:
+    """Whether Slurm has accepted a job. `--detach` waits for that, so that a rejected `sbatch` is seen."""
     return any(ledger.job_id(each.number) for each in ledger.working_allocations())
 
 
-def _conclude(ledger: Ledger, output: Output) -> int:
+def _print_ending(ledger: Ledger, output: Output) -> int:
+    """Print how the run has ended, and return the exit code."""
     run, summary = ledger.run, status(ledger.run)
     state = State(summary["state"])
     ledger.refresh()
@@ -184,7 +185,7 @@ def _conclude(ledger: Ledger, output: Output) -> int:
         )
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:
-        _show_what_the_reducer_said(ledger, output)
+        _print_reducer_output(ledger, output)
     for line in [*survived_faults(summary), describe_time(summary["time"])]:
         output.say(line)
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
@@ -197,22 +198,22 @@ def _conclude(ledger: Ledger, output: Output) -> int:
     if summary["wandb"]:
         output.say(f"W&B: {summary['wandb']}")
     if state is not State.SUCCEEDED:
-        output.say(summary["hint"] or _what_still_runs(summary, has_jobs=run.facts.has_jobs))
+        output.say(summary["hint"] or _describe_live_jobs(summary, has_jobs=run.facts.has_jobs))
     elif not run.facts.rerun and not run.facts.is_live:
         output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
-        return _conclude_rerun(ledger, summary, output)
+        return _print_verdict(ledger, summary, output)
     output.result(summary)
     return exit_code(ledger)
 
 
-def _what_still_runs(summary: dict[str, Any], *, has_jobs: bool) -> str:
+def _describe_live_jobs(summary: dict[str, Any], *, has_jobs: bool) -> str:
     run_id, ids = summary["run_id"], ", ".join(job["job_id"] for job in summary["jobs"][:8])
     what = f"Slurm still has its job(s) {ids}" if has_jobs and ids else "It may still be training"
     return f"{what}. `reprise cancel {run_id}` stops the run, and `reprise resume {run_id}` watches it again."
 
 
-def _conclude_rerun(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:
+def _print_verdict(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:
     has_verdict = ledger.run.verdict_file.exists() and not ledger.is_cancelled
     verdict = Verdict(Answer.UNVERIFIABLE, "the rerun was cut off before its verdict").as_json()
     if has_verdict:
@@ -223,7 +224,7 @@ def _conclude_rerun(ledger: Ledger, summary: dict[str, Any], output: Output) -> 
     return max(exit_code(ledger), 1) if has_failed else exit_code_of(verdict)
 
 
-def _show_what_the_reducer_said(ledger: Ledger, output: Output) -> None:
+def _print_reducer_output(ledger: Ledger, output: Output) -> None:
     run = ledger.run
-    if (claim := ledger.last_claim(REDUCER)) and (said := tail(run.attempt(REDUCER, claim.attempt).log(0))):
-        output.say(said)
+    if (claim := ledger.last_claim(REDUCER)) and (lines := tail(run.attempt(REDUCER, claim.attempt).log(0))):
+        output.say(lines)

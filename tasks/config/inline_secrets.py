@@ -37,7 +37,7 @@ _ARGUMENT = re.compile(r"[-+]*([\w.-]+)=(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$`\\]*)"|'([^']*)'|([^\s;&|$`"'\\()<>~]+))(?=[\s;&|]|$)""")
 
 
-class TypedSecrets:
+class InlineSecrets:
     """Moves literal secrets into environment variables, and collects a warning for each in `warnings`."""
 
     def __init__(self) -> None:
@@ -131,14 +131,14 @@ def secret_variables_in(config: object) -> set[str]:
     return set(re.findall(rf"{_PREFIX}\w+", repr(config)))
 
 
-def keep_typed_secrets(run: RunFolder, config: object) -> None:
+def save_inline_secrets(run: RunFolder, config: object) -> None:
     """Save the values of the `REPRISE_SECRET_*` variables that `config` refers to."""
     if values := {name: os.environ[name] for name in secret_variables_in(config) if name in os.environ}:
         path = _secrets_file(run)
         write_json(path, (read_json(path) if path.exists() else {}) | values, mode=0o600)
 
 
-def load_typed_secrets(run: RunFolder) -> None:
+def load_inline_secrets(run: RunFolder) -> None:
     """Load a run's saved secrets into this process's environment, which its jobs inherit."""
     if (path := _secrets_file(run)).exists():
         os.environ.update(

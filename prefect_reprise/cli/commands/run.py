@@ -46,7 +46,7 @@ def run(
     tags
         Added to job.tags.
     """
-    from prefect_reprise.cli.starting import start
+    from prefect_reprise.cli.start import start
     from prefect_reprise.tasks.config.request import Request
     from prefect_reprise.tasks.config.sweeps import parse_subset
     from rank_runtime.supervisor.world import find_world
@@ -83,7 +83,7 @@ def stool(
         stool's keys, and any job.* key.
     """
     from prefect_reprise.cli.output import confirm
-    from prefect_reprise.cli.starting import start
+    from prefect_reprise.cli.start import start
     from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
     from prefect_reprise.tasks.compat.stool import StoolRequest
 
@@ -128,7 +128,7 @@ def launch(
     entry
         The class, if not experiment.Experiment.
     """
-    from prefect_reprise.cli.starting import start
+    from prefect_reprise.cli.start import start
     from prefect_reprise.tasks.compat.mpi_launcher import DEFAULT_FILE, ExperimentRequest
     from prefect_reprise.tasks.config.sweeps import parse_subset
     from rank_runtime.supervisor.world import World, find_world, is_called_by_a_rank
@@ -168,7 +168,7 @@ def resume(
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
     """
-    from prefect_reprise.cli.watching import FlowProcess, follow
+    from prefect_reprise.cli.follow import FlowProcess, follow
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
     from prefect_reprise.tasks.runs import find_run, look_up_run
@@ -185,7 +185,7 @@ def resume(
         return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
     folder = find_run(run)
     if folder.facts.launcher == "external":
-        from prefect_reprise.cli.starting import resume_as_rank
+        from prefect_reprise.cli.start import resume_as_rank
 
         return resume_as_rank(folder, overrides, output)
     if folder.dump.is_symlink():
@@ -193,6 +193,6 @@ def resume(
     ledger = Ledger(folder)
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_pid_files()))
-    is_attended = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
+    is_watched = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
     control.reattach(folder, overrides)
-    return follow(folder, output, since=began, detach=detach, flow=None if is_attended else FlowProcess())
+    return follow(folder, output, since=began, detach=detach, flow=None if is_watched else FlowProcess())

@@ -1,4 +1,8 @@
-"""The one path of every front door: plan, snapshot, start."""
+"""How `run`, `stool` and `launch` start a run.
+
+They resolve the config and take the snapshot here, with the functions that the flow's first two tasks call, so that
+bad input is refused at once and needs no server. The flow then finds those steps done, as a retry does.
+"""
 
 import os
 import socket
@@ -7,8 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
+from prefect_reprise.cli.follow import FlowProcess, follow
 from prefect_reprise.cli.output import Output
-from prefect_reprise.cli.watching import FlowProcess, follow
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.plan import make_plan
@@ -30,6 +34,7 @@ def start(
     detach: bool,
     before_creating: Callable[[], None] = lambda: None,
 ) -> int:
+    """Prepare the run and follow it to its end. Returns the command's exit code."""
     began = time.time()
 
     def create() -> RunFolder:
@@ -50,13 +55,13 @@ def start(
         return 0
     if request.world:
         return _act_as_rank(request.world, create, output)
-    _refuse_a_server_that_is_not_there()
+    _check_server_is_reachable()
     with FlowProcess() as flow:
         return follow(create(), output, since=began, detach=detach, flow=flow)
 
 
-def _refuse_a_server_that_is_not_there() -> None:
-    """A plain connection, since importing Prefect takes seconds. It spares a run folder that no flow could serve."""
+def _check_server_is_reachable() -> None:
+    """Refuse before a run folder is made. It opens a plain socket, since importing Prefect takes seconds."""
     url = urlsplit(os.environ.get("PREFECT_API_URL", ""))
     if url.hostname and not any(
         os.environ.get(name) for name in (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY")
@@ -73,6 +78,7 @@ def _refuse_a_server_that_is_not_there() -> None:
 
 
 def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:
+    """Go on with a run whose ranks torchrun, srun or mpirun had started."""
     size = current_job(Ledger(run)).scheduler.world_size
     world = find_world() or World(key=run.facts.run_id)
     if world.size != size:
@@ -89,7 +95,10 @@ def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> 
 
 
 def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output) -> int:
-    """Only rank 0 prepares and speaks. All exit with its code."""
+    """Serve as one of the ranks that a launcher has started.
+
+    Only rank 0 prepares the run and prints, and all exit with its code.
+    """
     contact = reprise_home() / "worlds" / f"{world.key}.json"
     if world.rank:
         return serve_as_slot(world, contact)

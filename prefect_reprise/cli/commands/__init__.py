@@ -1,0 +1,1 @@
+"""One function for each verb. Its docstring is the verb's `--help`."""
