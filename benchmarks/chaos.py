@@ -119,7 +119,7 @@ class Chaos:
                 if "dask_worker" in " ".join(each.cmdline()[:4])
             ]
 
-        if not workers():  # It has left with an earlier flow, and only a job of this flow's own has one.
+        if not workers():  # An earlier fault has killed it, and only a new job has a new one.
             self.cancel()
             self.resume()
             self.wait_for_steps(2)
@@ -143,8 +143,8 @@ class Chaos:
         return struck
 
     def kill_server(self) -> float:
-        (presence,) = Path(os.environ["REPRISE_HOME"]).glob("services/*/server.json")
-        struck = self.at_once(local_process(presence).kill)
+        (pid_file,) = Path(os.environ["REPRISE_HOME"]).glob("services/*/server.json")
+        struck = self.at_once(local_process(pid_file).kill)
         self.wait_for_steps(20)
         self.end_flow_and_resume(signal.SIGKILL)  # The next flow starts the server again.
         return struck

@@ -134,7 +134,7 @@ def test_a_configured_server_is_used_and_never_stopped(deployed, shell, project,
     guest = shell.with_(**own, PREFECT_API_URL=deployed.url, PREFECT_API_AUTH_STRING=deployed.password)
     run = Run(guest.json("run", "config.yaml")["run_dir"])
 
-    assert guest.json("down") == {"stopped": []}
+    assert guest.json("down") == {"stopped": [], "running": []}
     assert deployed.final_state(deployed.flow_run_of(run))["type"] == "COMPLETED"
     nobody = f"http://127.0.0.1:{free_ports(1)[0]}/api"
     refused = guest.with_(PREFECT_API_URL=nobody).reprise("run", "config.yaml", code=1)
