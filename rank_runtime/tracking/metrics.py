@@ -8,6 +8,8 @@ import torch
 from rank_runtime.record.rows import storable_number
 from rank_runtime.secrets import redact
 
+NOT_FINITE = frozenset({"nan", "inf", "-inf"})
+"""The strings that stand for these numbers in a row, since JSON cannot hold them."""
 _PLAIN = (float, int, str, type(None))
 
 

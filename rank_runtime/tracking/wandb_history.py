@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.record.rows import Row, has_own_step, position, read_rows, without_superseded
+from rank_runtime.tracking.metrics import NOT_FINITE
 
 AXIS = "train_step"
-_NOT_FINITE = ("nan", "inf", "-inf")
 
 
 class History:
@@ -51,7 +51,7 @@ class History:
     def _take(self, row: Row) -> None:
         step = position(row)
         values = {
-            name: float(value) if value in _NOT_FINITE else value for name, value in row["values"].items()
+            name: float(value) if value in NOT_FINITE else value for name, value in row["values"].items()
         }
         if step != self._held.get(AXIS):
             self.flush()

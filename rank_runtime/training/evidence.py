@@ -10,13 +10,13 @@ from rank_runtime.record.rows import Row, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import cuda
 from rank_runtime.training.checkpoints.tracked import Tracked
-from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
+from rank_runtime.training.fingerprints.tracing import Tracer
 from rank_runtime.training.fingerprints.values import other_values
 from rank_runtime.training.finiteness import Finiteness
 from rank_runtime.training.repeats import MAX_STEPS, Repeats
-from rank_runtime.training.tracing import Tracer
+from rank_runtime.training.trees import tensors_in
 
 
 class Evidence:
@@ -92,14 +92,14 @@ class Evidence:
     def _start_fingerprints(self, *, with_gradients: bool) -> Callable[[], Row]:
         """`tensors` are those of the tracked objects, and `state` is all else that a checkpoint would hold."""
         objects = self._tracked.object_states()
-        tensors = start_fingerprints(_tensors_in(objects), on_host=self._is_format_1)
+        tensors = start_fingerprints(tensors_in(objects), on_host=self._is_format_1)
         if self._is_format_1:
             return lambda: {"tensors": tensors()}
         rest: dict[str, Any] = {"rt.state": self._tracked.values()}
         values = other_values(objects | rest, self._run)
         if with_gradients:  # Those of earlier steps show in the weights.
             rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
-        other_tensors = start_fingerprints(_tensors_in(rest))
+        other_tensors = start_fingerprints(tensors_in(rest))
         return lambda: {"tensors": tensors(), "state": values | other_tensors()}
 
     def flush(self) -> None:
@@ -109,10 +109,6 @@ class Evidence:
     def close(self) -> None:
         self._metrics.close()
         self._fingerprints.close()
-
-
-def _tensors_in(tree: Any) -> dict[str, torch.Tensor]:
-    return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, torch.Tensor)}
 
 
 def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:

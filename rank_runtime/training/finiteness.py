@@ -9,11 +9,10 @@ import torch
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
+from rank_runtime.tracking.metrics import NOT_FINITE
 from rank_runtime.training import cuda
-from rank_runtime.training.fingerprints.tensors import dense_values
+from rank_runtime.training.tensor_access import dense_values
 
-_NOT_FINITE = frozenset({"nan", "inf", "-inf"})
-"""As a row spells them."""
 _STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)
 
 
@@ -31,10 +30,10 @@ class Finiteness:
         return all(since is None or since >= step for since in list(self._broken_since.values()))
 
     def see_metrics(self, place: Row, values: dict[str, Any]) -> None:
-        if not self._broken_since and _NOT_FINITE.isdisjoint(values.values()):
+        if not self._broken_since and NOT_FINITE.isdisjoint(values.values()):
             return
         for name, value in values.items():
-            if value not in _NOT_FINITE:
+            if value not in NOT_FINITE:
                 self._broken_since.pop(name, None)
             elif "loss" in name.lower() and not (value == "inf" and _STARTS_AT_INFINITY.search(name)):
                 self._broken_since.setdefault(name, position(place))

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rank_runtime.errors import BadInput
-from rank_runtime.tracking import model_spans, telemetry
+from rank_runtime.tracking import telemetry
+from rank_runtime.training import model_spans
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.exchange import Exchange

@@ -28,6 +28,10 @@ class Placement:
         return cls(int(env.get("RANK", 0)), int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1)))
 
 
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 def device_index(local_rank: int, num_visible: int) -> int:
     """A rank sees either all the GPUs of its node or, where Slurm binds them, only its own."""
     if num_visible == 0:
@@ -86,3 +90,15 @@ def join(place: Placement, device: torch.device, store: dist.Store | None, timeo
         timeout=timeout,
         device_id=device if is_cuda else None,
     )
+
+
+def make_graph_parallel_groups(size: int | None) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """This rank's graph group and its data group. Every rank must call it."""
+    if size is None:
+        return None, None
+    ranks = range(dist.get_world_size())
+    graph, _ = dist.new_subgroups_by_enumeration(
+        [list(ranks[first : first + size]) for first in ranks[::size]]
+    )
+    data, _ = dist.new_subgroups_by_enumeration([list(ranks[first::size]) for first in range(size)])
+    return graph, data

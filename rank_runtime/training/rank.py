@@ -23,11 +23,10 @@ from rank_runtime.record.files import FORMAT_VERSION
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note, read_note
 from rank_runtime.record.rank_exit import RankExit
-from rank_runtime.tracking import cluster_env
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.wandb_run import WandbRun
-from rank_runtime.training import process_group
+from rank_runtime.training import cluster_env, process_group
 from rank_runtime.training.checkpoints.keeper import Checkpoints
 from rank_runtime.training.checkpoints.tracked import Tracked
 from rank_runtime.training.context import Context

@@ -1,7 +1,6 @@
 """The life of a rank, from the process group to the tear-down."""
 
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,11 +18,11 @@ from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
-from rank_runtime.tracking.cluster_env import record_rank
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, stand_in
-from rank_runtime.training import graph_parallel, process_group
+from rank_runtime.training import process_group
+from rank_runtime.training.cluster_env import record_rank
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, agree_on_run
 from rank_runtime.training.interruption import Interrupted, Interruption
@@ -70,7 +69,7 @@ class Life:
             "main_function",
             rank=place.rank,
             world_size=place.world_size,
-            node=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+            node=process_group.node_name(),
             timezone=telemetry_backends.time_zone(),
             checkpoint_strategy="async",
         ):
@@ -161,7 +160,7 @@ class Life:
         )
         agree_on_run(exchange, home.run.facts.run_id, digest_of(self._stored_config))
         self._heart.count_collectives(dist.group.WORLD)
-        graph_group, data_group = graph_parallel.make_groups(
+        graph_group, data_group = process_group.make_graph_parallel_groups(
             None if self._is_reducer else job.graph_parallel_group_size
         )
         context = Context(

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rank_runtime.training import cuda
-from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.trees import leaves
 
 GPU = torch.device("cuda", 0)
 _ANSWERS = {"is_cuda": True, "is_cpu": False, "device": GPU}

@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from rank_runtime.record.entries import Note
-from rank_runtime.training.checkpoints.buffers import HostBuffers
-from rank_runtime.training.checkpoints.memory import find_shortage, free_in_cgroups
+from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortage, free_in_cgroups
 from rank_runtime.training.checkpoints.staging import Part
-from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
+from rank_runtime.training.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
 
 MB = 1 << 20
 CODE = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from rank_runtime.training.checkpoints import buffers
 from rank_runtime.training.checkpoints import memory
 
 def parameters(tensor):
@@ -25,8 +23,8 @@ def parameters(tensor):
 
 class Runner:
     def run(self):
-        ctx, made, allocate = rt.context(), [], buffers._allocate
-        buffers._allocate = lambda size: (made.append([state.step, size >> 20]), allocate(size))[1]
+        ctx, made, allocate = rt.context(), [], memory._allocate
+        memory._allocate = lambda size: (made.append([state.step, size >> 20]), allocate(size))[1]
         if ctx.element == 1:
             memory.free_in_cgroups = lambda: [1 << 20]
         mesh = init_device_mesh("cpu", (2, 2))

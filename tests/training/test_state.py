@@ -14,11 +14,11 @@ from rank_runtime.record.rows import encode_row, read_rows
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import process_group
-from rank_runtime.training.checkpoints.buffers import HostBuffers
+from rank_runtime.training.checkpoints.memory import HostBuffers
 from rank_runtime.training.checkpoints.staging import Part
 from rank_runtime.training.checkpoints.tracked import Tracked
-from rank_runtime.training.checkpoints.trees import from_storable, map_leaves
 from rank_runtime.training.process_group import device_index
+from rank_runtime.training.trees import from_storable, map_leaves
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,8 @@ import torch
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.tracking import model_spans, telemetry, telemetry_backends
+from rank_runtime.tracking import telemetry, telemetry_backends
+from rank_runtime.training import model_spans
 from tests.support.without_prefect import train
 
 CODE = """

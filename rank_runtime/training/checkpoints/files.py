@@ -28,8 +28,8 @@ from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.training.checkpoints import sharded
 from rank_runtime.training.checkpoints.replicas import owner_of
 from rank_runtime.training.checkpoints.staging import Snapshot
-from rank_runtime.training.checkpoints.trees import from_storable, is_marked, leaves, map_leaves
 from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.trees import from_storable, is_marked, leaves, map_leaves
 
 _SHARDED = "sharded"
 _FLUSH_EVERY_BYTES = 64 << 20

@@ -9,16 +9,15 @@ from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
-from rank_runtime.training.checkpoints.buffers import HostBuffers
-from rank_runtime.training.checkpoints.memory import find_shortage
+from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortage
 from rank_runtime.training.checkpoints.overrides import refusing_to_undo
 from rank_runtime.training.checkpoints.replicas import without_replicas
 from rank_runtime.training.checkpoints.staging import Part, Snapshot
 from rank_runtime.training.checkpoints.tracked import Tracked
-from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.finiteness import Finiteness, look_for_nan
 from rank_runtime.training.leaving import leave_if_superseded
+from rank_runtime.training.trees import leaves
 
 
 class Checkpoints:

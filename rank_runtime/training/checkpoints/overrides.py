@@ -7,7 +7,7 @@ from typing import Any
 
 from rank_runtime.errors import BadInput
 from rank_runtime.training.checkpoints.tracked import Tracked
-from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.trees import leaves
 
 
 @contextmanager

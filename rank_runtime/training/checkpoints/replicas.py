@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from rank_runtime.record.files import digest_of
-from rank_runtime.training.checkpoints.sharded import is_sharded
-from rank_runtime.training.checkpoints.trees import MARK, is_marked, leaves, map_leaves
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
+from rank_runtime.training.tensor_access import is_sharded
+from rank_runtime.training.trees import MARK, is_marked, leaves, map_leaves
 
 _LARGE_BYTES = 64 << 10
 

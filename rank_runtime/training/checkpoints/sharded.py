@@ -1,6 +1,5 @@
 """Tensors that are spread over the ranks, as FSDP's are, go through `torch.distributed.checkpoint`."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +8,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from rank_runtime.training.checkpoints.trees import MARK
-
-
-def is_sharded(leaf: Any) -> bool:
-    # Importing the class takes a second, and nothing can be one before the user's code has done that.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(leaf, module.DTensor)
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of any tensor, sharded or not."""
-    part: torch.Tensor = tensor.detach()
-    return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
+from rank_runtime.training.tensor_access import is_sharded
+from rank_runtime.training.trees import MARK
 
 
 def is_written_by_another(tensor: Any) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from rank_runtime.training.checkpoints import sharded
-from rank_runtime.training.checkpoints.buffers import HostBuffers
-from rank_runtime.training.checkpoints.trees import MARK, identity, leaves, map_leaves, storable
+from rank_runtime.training.checkpoints.memory import HostBuffers
+from rank_runtime.training.tensor_access import identity, is_sharded, local_part
+from rank_runtime.training.trees import MARK, leaves, map_leaves, storable
 
 _SMALLEST_BUFFER_BYTES = 64 << 10
 
@@ -32,7 +33,7 @@ class Part:
         found = leaves(state)
         self.paths = set(found)
         written = {
-            path: sharded.local_part(leaf)
+            path: local_part(leaf)
             for path, leaf in found.items()
             if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another(leaf)
         }
@@ -81,10 +82,10 @@ class Part:
         storages = {tensor.untyped_storage().data_ptr() for tensor in self._plain.values()}
 
         def take_leaf(path: str, leaf: Any) -> Any:
-            if sharded.is_sharded(leaf):
+            if is_sharded(leaf):
                 snapshot.shards = snapshot.shards or {}
                 if not sharded.is_written_by_another(leaf):
-                    snapshot.shards[path] = sharded.Shard.of(leaf, take(sharded.local_part(leaf)))
+                    snapshot.shards[path] = sharded.Shard.of(leaf, take(local_part(leaf)))
                 return sharded.marker(leaf)
             if isinstance(leaf, torch.Tensor):
                 return take(leaf.detach())

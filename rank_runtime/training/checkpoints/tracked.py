@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from rank_runtime.training.checkpoints.sharded import is_sharded
-from rank_runtime.training.checkpoints.trees import leaves, map_leaves, storable
 from rank_runtime.training.randomness import generator_states, set_generator_states
+from rank_runtime.training.tensor_access import is_sharded
+from rank_runtime.training.trees import map_leaves, storable, tensors_in
 
 
 class Tracked:
@@ -78,8 +78,9 @@ class Tracked:
             "is_training": [module.training for module in self._modules()],
             "generators": generator_states(self._device),
         }
-        tensors = ((path, leaf) for path, leaf in leaves(state).items() if isinstance(leaf, torch.Tensor))
-        return state | {"on_device": [path for path, tensor in tensors if not tensor.is_cpu]}
+        return state | {
+            "on_device": [path for path, tensor in tensors_in(state).items() if not tensor.is_cpu]
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
         if saved["tracked"].keys() != self._objects.keys():

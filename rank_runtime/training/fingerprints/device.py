@@ -13,7 +13,7 @@ from itertools import accumulate
 
 import torch
 
-from rank_runtime.training.fingerprints.blocks import blocks, norm_of
+from rank_runtime.training.tensor_access import blocks, norm_of
 
 ROW_WORDS = 2048
 BLOCK_BYTES = 32 << 20

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from rank_runtime.training.fingerprints.blocks import blocks, norm_of
+from rank_runtime.training.tensor_access import blocks, norm_of
 
 # A block is hashed first, and is still in the processor's cache when its norm is taken.
 _CACHE_BLOCK_BYTES = 256 << 10

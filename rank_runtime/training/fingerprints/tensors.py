@@ -12,10 +12,9 @@ import xxhash
 
 from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, storable_number
 from rank_runtime.training import cuda
-from rank_runtime.training.checkpoints.sharded import local_part
-from rank_runtime.training.checkpoints.trees import identity
 from rank_runtime.training.fingerprints.device import checksums_and_norms
 from rank_runtime.training.fingerprints.host import digest_and_norm
+from rank_runtime.training.tensor_access import dense_values, identity
 
 _SMALL_BYTES = 64 << 10
 
@@ -23,14 +22,6 @@ _SMALL_BYTES = 64 << 10
 class Fingerprint(TypedDict):
     digest: str
     norm: float | str
-
-
-def dense_values(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of a tensor, as an ordinary one."""
-    part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)
-    if part.is_quantized:
-        return part.dequantize()
-    return part if part.layout is torch.strided else part.to_dense()
 
 
 def start_fingerprints(

@@ -1,8 +1,38 @@
 """Reading a tensor of any size, dtype and strides in blocks of bounded size."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
+
+
+def is_sharded(leaf: Any) -> bool:
+    # Importing the class takes a second, and nothing can be one before the user's code has done that.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(leaf, module.DTensor)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of any tensor, sharded or not."""
+    part: torch.Tensor = tensor.detach()
+    return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
+
+
+def dense_values(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank has of a tensor, as an ordinary one."""
+    part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)
+    if part.is_quantized:
+        return part.dequantize()
+    return part if part.layout is torch.strided else part.to_dense()
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that are the same view of the same memory, for as long as both exist."""
+    if type(tensor) is not torch.Tensor:  # A subclass that wraps others has no address.
+        return id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 def blocks(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:

@@ -1,7 +1,6 @@
 """What a rank records about where it ran."""
 
 import gc
-import os
 import platform
 import re
 import socket
@@ -17,7 +16,7 @@ from rank_runtime import environment
 from rank_runtime.environment import changes_between
 from rank_runtime.record.files import read_yaml, with_version, write_yaml
 from rank_runtime.supervisor.fork_server import is_warm
-from rank_runtime.training.process_group import Placement
+from rank_runtime.training.process_group import Placement, node_name
 
 
 def record_rank(path: Path, place: Placement, device: torch.device, attempt: int) -> None:
@@ -55,7 +54,7 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
         "local_rank": place.local_rank,
         "attempt": attempt,
         "host": socket.gethostname(),
-        "node": os.environ.get("SLURMD_NODENAME", socket.gethostname()),
+        "node": node_name(),
         "is_warm": is_warm(),
         "device": str(device),
         "world_size": place.world_size,

@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from rank_runtime.training.checkpoints.trees import leaves
 from rank_runtime.training.fingerprints.host import digest_and_norm
-from rank_runtime.training.fingerprints.tensors import dense_values
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value).values() if isinstance(leaf, torch.Tensor)]
+from rank_runtime.training.tensor_access import dense_values
+from rank_runtime.training.trees import tensors_in
 
 
 def _digest(value: Any) -> str:
-    return "".join(digest_and_norm(dense_values(tensor))[0][:12] for tensor in _tensors(value))
+    return "".join(digest_and_norm(dense_values(tensor))[0][:12] for tensor in tensors_in(value).values())
 
 
 class Tracer:
@@ -45,7 +41,7 @@ class Tracer:
     def _before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         if next(module.children(), None) is None:
             self._note(module, "input", inputs)
-            for tensor in _tensors(inputs):
+            for tensor in tensors_in(inputs).values():
                 if tensor.grad_fn is not None:
                     tensor.register_hook(partial(self._note, module, "gradient of the input"))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rank_runtime.tracking import telemetry
-from rank_runtime.training.checkpoints.trees import leaves
+from rank_runtime.training.trees import tensors_in
 
 _open: dict[str, telemetry.Span] = {}
 
@@ -35,9 +35,9 @@ def _after_forward(_module: object, _inputs: object, output: Any) -> None:
     if torch.compiler.is_compiling():
         return
     _stop("model_forward")
-    for leaf in leaves(output).values():
-        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-            leaf.register_hook(_before_backward)
+    for tensor in tensors_in(output).values():
+        if tensor.grad_fn is not None:
+            tensor.register_hook(_before_backward)
 
 
 def _before_backward(_gradient: object) -> None:

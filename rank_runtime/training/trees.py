@@ -1,7 +1,7 @@
 """Nested state, and the part of it that `torch.load(weights_only=True)` can read back."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,11 @@ def leaves(tree: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_leaves(found.setdefault, tree)
     return found
+
+
+def tensors_in(tree: Any) -> dict[str, torch.Tensor]:
+    """The leaves that are tensors, by path."""
+    return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, torch.Tensor)}
 
 
 def storable(path: str, leaf: Any, *, shares_memory: bool = False) -> Any:
@@ -70,11 +75,3 @@ def from_storable(_path: str, leaf: Any) -> Any:
         return leaf
     array = np.frombuffer(leaf["data"].numpy().tobytes(), leaf["dtype"]).reshape(leaf["shape"]).copy()
     return array[()] if leaf["scalar"] else array
-
-
-def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for two tensors that are the same view of the same memory, for as long as both exist."""
-    if type(tensor) is not torch.Tensor:  # A subclass that wraps others has no address.
-        return id(tensor)
-    flags = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
