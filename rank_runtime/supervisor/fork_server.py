@@ -22,7 +22,7 @@ REQUEST = "REPRISE_WARM_UP"
 FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
 """For each slot that this one is to fork: the descriptors of its orders and its events."""
 PRELOADED = (
-    *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports", "leaving")),
+    *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports")),
     *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
 )
 _READ_AFTER_START_UP = (

@@ -43,19 +43,19 @@ class HeartbeatWriter:
         # Torch has no public name for this. Without it, a stall is placed by step alone.
         self._count = getattr(group, "_get_sequence_number_for_group", None)
 
-        def keep_counting() -> None:
+        def count_periodically() -> None:
             while self._count:
                 self.heartbeat.num_collectives = self.num_collectives()
                 self.write()
                 time.sleep(0.5)
 
-        threading.Thread(target=keep_counting, name="reprise-heart", daemon=True).start()
+        threading.Thread(target=count_periodically, name="reprise-heartbeat", daemon=True).start()
 
     def num_collectives(self) -> int:
         with suppress(RuntimeError):
             return self._count() if self._count else 0
         return 0
 
-    def note_lead(self, mine: int, furthest: int) -> None:
+    def record_lag(self, mine: int, furthest: int) -> None:
         self.heartbeat.num_looks += 1
         self.heartbeat.num_looks_behind += mine < furthest

@@ -17,19 +17,19 @@ class RowWriter:
     def __init__(
         self,
         path: Path,
-        pass_on: Callable[[list[Row]], None] | None = None,
+        on_flush: Callable[[list[Row]], None] | None = None,
         before_writing: Callable[[], None] = lambda: None,
     ) -> None:
         self._before_writing = before_writing
         self._path = path
-        self._pass_on = pass_on
+        self._on_flush = on_flush
         self._waiting: list[Row | Callable[[], Row]] = []
         self._unwritten = b""
         self._lock = threading.Lock()
         self._size = 0
         self._has_earlier_rows = path.exists()
         self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))  # All that runs again.
-        threading.Thread(target=self._keep_flushing, name="reprise-rows", daemon=True).start()
+        threading.Thread(target=self._flush_periodically, name="reprise-rows", daemon=True).start()
 
     def loop_begins_at(self, step: int, num_steps_to_return: int = 0) -> list[Row]:
         """Drops the rows of the steps that will be done again, and returns those of the first few."""
@@ -54,8 +54,8 @@ class RowWriter:
             rows = [row() if callable(row) else row for row in self._waiting[:]]
             del self._waiting[: len(rows)]
             self._unwritten += b"".join(map(encode_row, rows))
-            if self._pass_on:
-                self._pass_on(rows)
+            if self._on_flush:
+                self._on_flush(rows)
             if self._unwritten:
                 self._append()
 
@@ -81,7 +81,7 @@ class RowWriter:
         self._size += len(self._unwritten)
         self._unwritten = b""
 
-    def _keep_flushing(self) -> None:
+    def _flush_periodically(self) -> None:
         while True:
             time.sleep(_FLUSH_EVERY_S)
             with suppress(OSError, RuntimeError):  # The rows stay, and a later flush raises to the training.

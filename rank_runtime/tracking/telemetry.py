@@ -12,7 +12,7 @@ from typing import Any, Self
 
 Event = dict[str, Any]
 Backend = Callable[[Event], None]
-_NOTHING = nullcontext()
+_NO_OP_SPAN = nullcontext()
 
 
 @dataclass
@@ -37,7 +37,7 @@ def is_on() -> bool:
 
 
 def span(name: str, /, **metrics: Any) -> AbstractContextManager[object]:
-    return Span(name, metrics) if _state.backends else _NOTHING
+    return Span(name, metrics) if _state.backends else _NO_OP_SPAN
 
 
 def event(name: str, /, **metrics: Any) -> None:

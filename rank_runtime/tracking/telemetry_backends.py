@@ -23,7 +23,7 @@ from rank_runtime.tracking.telemetry import Backend, Event
 ROTATE_AT_BYTES = 100 << 20
 
 
-class _Lines(RotatingFileHandler):
+class _RotatingLineFile(RotatingFileHandler):
     """One rank's own file, so that no two processes rotate the same."""
 
     def __init__(self, path: Path) -> None:
@@ -56,12 +56,12 @@ def _without_secrets(event: Event) -> Event:
 
 
 def _file(folder: Path, rank: int) -> Backend:
-    lines = _Lines(folder / f"events_rank_{rank}_{datetime.now():%Y%m%d_%H%M%S_%f}.json")
+    lines = _RotatingLineFile(folder / f"events_rank_{rank}_{datetime.now():%Y%m%d_%H%M%S_%f}.json")
     return lambda event: lines.write(json.dumps(_plain(_without_secrets(event))))
 
 
 def _logger(folder: Path, rank: int) -> Backend:
-    lines = _Lines(folder / f"rank_{rank}.log")
+    lines = _RotatingLineFile(folder / f"rank_{rank}.log")
 
     def log(event: Event) -> None:
         if rank == 0 or event["type"] == "error":

@@ -11,9 +11,9 @@ from rank_runtime.s3.mirror import Mirror
 from rank_runtime.s3.open_files import QUIET_S
 from rank_runtime.s3.store import JobStore, StoreError
 
-_LOOK_EVERY_S = 1
-_SEND_EVERY_S = 30
-_LAST_CHANCE_S = 5
+_POLL_EVERY_S = 1
+_UPLOAD_EVERY_S = 30
+_FINAL_UPLOAD_TIMEOUT_S = 5
 UPLOAD_THREAD = "reprise-upload"
 
 
@@ -25,7 +25,7 @@ def uploading(
     rank: int,
     *,
     num_nodes: int,
-    gives_up: Callable[[], bool],
+    should_stop_waiting: Callable[[], bool],
 ) -> Iterator[None]:
     """Each rank sends its own facts, and rank 0 all else that its element writes."""
     if store is None or not run.facts.record:
@@ -34,7 +34,7 @@ def uploading(
     mirror = Mirror(run, store.store)
     is_over = threading.Event()
 
-    def try_to(upload: Callable[[], object]) -> None:
+    def upload_or_warn(upload: Callable[[], object]) -> None:
         try:
             upload()
         except (StoreError, OSError) as error:
@@ -42,29 +42,29 @@ def uploading(
                 run, "store", f"An upload failed, and training goes on. `reprise sync` repairs it. {error}"
             )
 
-    def keep_sending() -> None:
-        try_to(lambda: mirror.send([run.cluster_env(element, rank)]))
-        sent_point, due = "", time.monotonic() + _SEND_EVERY_S
-        while rank == 0 and not is_over.wait(_LOOK_EVERY_S):
+    def upload_periodically() -> None:
+        upload_or_warn(lambda: mirror.send([run.cluster_env(element, rank)]))
+        sent_point, due = "", time.monotonic() + _UPLOAD_EVERY_S
+        while rank == 0 and not is_over.wait(_POLL_EVERY_S):
             point = run.checkpoints(element).resume_point()
             if point != sent_point or time.monotonic() > due:
                 began = time.monotonic()
-                try_to(lambda: mirror.send_element(element, QUIET_S))
+                upload_or_warn(lambda: mirror.send_element(element, QUIET_S))
                 # Logs and metrics are sent whole, so the longer they take, the more rarely they go.
                 sent_point, due = (
                     point,
-                    time.monotonic() + max(_SEND_EVERY_S, 10 * (time.monotonic() - began)),
+                    time.monotonic() + max(_UPLOAD_EVERY_S, 10 * (time.monotonic() - began)),
                 )
         if rank == 0:
-            try_to(lambda: mirror.send_element(element, QUIET_S if num_nodes > 1 else 0))
+            upload_or_warn(lambda: mirror.send_element(element, QUIET_S if num_nodes > 1 else 0))
 
-    thread = threading.Thread(target=keep_sending, name=UPLOAD_THREAD, daemon=True)
+    thread = threading.Thread(target=upload_periodically, name=UPLOAD_THREAD, daemon=True)
     thread.start()
     yield
     is_over.set()
-    while thread.is_alive() and not gives_up():  # The flow sends what is left.
+    while thread.is_alive() and not should_stop_waiting():  # The flow sends what is left.
         thread.join(0.2)
-    thread.join(_LAST_CHANCE_S)
+    thread.join(_FINAL_UPLOAD_TIMEOUT_S)
 
 
 def is_uploading() -> bool:

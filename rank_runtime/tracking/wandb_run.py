@@ -28,7 +28,7 @@ def _config_for_wandb(config: dict[str, Any]) -> dict[str, Any]:
     return {**config["runner"]["config"], "job": config["job"]} if is_experiment else config
 
 
-def stand_in(config: dict[str, Any]) -> None:
+def init_disabled_run(config: dict[str, Any]) -> None:
     """For other ranks, and with `debug`: `wandb.config` and `wandb.summary` work, and `wandb.log` does nothing."""
     import wandb
 
@@ -57,12 +57,12 @@ class WandbRun:
     def start(self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None]) -> None:
         try:
             self._open(config)
-            self._share_with_the_users_code(flush_rows)
-            self._describe(world_size)
+            self._wrap_log_and_finish(flush_rows)
+            self._record_job_details(world_size)
         except Exception as error:
             self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
             if not self._run:
-                stand_in(config)
+                init_disabled_run(config)
 
     def _open(self, config: dict[str, Any]) -> None:
         import wandb
@@ -82,12 +82,12 @@ class WandbRun:
                 wandb.teardown()  # Or its service would hold on to the id.
                 mode = "offline"
         if not self._run:
-            self._set_earlier_attempts_aside(folder)
+            self._archive_offline_runs(folder)
             self._run = wandb.init(**arguments, mode=mode)
-        last_known = self._run.summary.get(AXIS) if self._run.resumed else None
-        self._history = History(self._folder.metrics(self._element, 0), last_known, self._log)
+        last_logged_step = self._run.summary.get(AXIS) if self._run.resumed else None
+        self._history = History(self._folder.metrics(self._element, 0), last_logged_step, self._log)
 
-    def _share_with_the_users_code(self, flush_rows: Callable[[], None]) -> None:
+    def _wrap_log_and_finish(self, flush_rows: Callable[[], None]) -> None:
         import wandb
 
         run: Any = self._run
@@ -142,13 +142,13 @@ class WandbRun:
             "settings": settings,
         }
 
-    def _set_earlier_attempts_aside(self, folder: Path) -> None:
+    def _archive_offline_runs(self, folder: Path) -> None:
         """This attempt's offline run gets the whole history, so it is the only one to sync."""
         for earlier in folder.glob("wandb/offline-run-*"):
             (folder / "earlier").mkdir(exist_ok=True)
             earlier.rename(folder / "earlier" / f"before-attempt-{self._attempt:03}-{earlier.name}")
 
-    def _describe(self, world_size: int) -> None:
+    def _record_job_details(self, world_size: int) -> None:
         job_id = os.environ.get("SLURM_JOB_ID")
         ids = {"slurm_jobid": job_id, "slurm_array_jobid": os.environ.get("SLURM_ARRAY_JOB_ID")}
         self._run.summary.update({**ids, "mpi_size": world_size, "attempt": self._attempt})
@@ -160,7 +160,7 @@ class WandbRun:
     def add(self, rows: list[Row]) -> None:
         with self._lock:
             if history := self._history:
-                self._guarded(lambda: history.add(rows, self._heartbeat.step))
+                self._call_or_warn(lambda: history.add(rows, self._heartbeat.step))
 
     def _log(self, values: dict[str, Any], axis: str = AXIS) -> None:
         self._has_logged = True
@@ -189,7 +189,9 @@ class WandbRun:
 
         if self._run and not self._is_closed:
             self._is_closed = True
-            closing = threading.Thread(target=self._guarded, args=(finish,), name=UPLOAD_THREAD, daemon=True)
+            closing = threading.Thread(
+                target=self._call_or_warn, args=(finish,), name=UPLOAD_THREAD, daemon=True
+            )
             closing.start()
             closing.join(2 * self._options.timeout_s)
             if closing.is_alive():
@@ -200,7 +202,7 @@ class WandbRun:
     def _logs(self) -> list[Path]:
         return [self._folder.attempt(self._element, self._attempt).log(0), Path(os.environ[JOB_LOG_VARIABLE])]
 
-    def _guarded(self, call: Callable[[], None]) -> None:
+    def _call_or_warn(self, call: Callable[[], None]) -> None:
         import wandb
 
         try:

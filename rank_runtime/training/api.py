@@ -83,7 +83,7 @@ def stop() -> None:
 
 def heartbeat() -> None:
     """Show that a long piece of work, such as an evaluation, has not stalled."""
-    current_rank().heart.beat()
+    current_rank().heartbeat_writer.beat()
 
 
 def span(name: str, /, **metrics: Any) -> AbstractContextManager[object]:

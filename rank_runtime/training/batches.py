@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from rank_runtime.training.interruption import shield_child
+from rank_runtime.training.interruption import ignore_signals_except_from_parent
 from rank_runtime.training.randomness import (
     derive_seed,
     generator_states,
-    generators_set_aside,
-    seed_host,
+    preserving_generators,
+    seed_cpu_generators,
     set_generator_states,
 )
 
@@ -28,14 +28,14 @@ class Epochs(Generic[T]):
     def __init__(self, loader: Iterable[T], num_epochs: int, rank: int) -> None:
         if isinstance(loader, Iterator) and num_epochs > 1:
             raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
-        self._source: _Indexed | _Streamed
+        self._source: _MapStyleSource | _IterableSource
         self.num_steps: int | None = None
         if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            self._source = _Indexed(loader, rank)
+            self._source = _MapStyleSource(loader, rank)
             with suppress(TypeError):  # A sampler need not know its length.
                 self.num_steps = num_epochs * len(loader)
         else:
-            self._source = _Streamed(loader, rank)
+            self._source = _IterableSource(loader, rank)
         self._num_epochs = num_epochs
         self._position: dict[str, Any] = {}
         self._batches: Iterator[T] | None = None
@@ -53,7 +53,7 @@ class Epochs(Generic[T]):
             self._batches = None
             self._source.close()
 
-    def are_over(self) -> bool:
+    def is_exhausted(self) -> bool:
         position = self._position
         while self._next is _END and position["epoch"] < self._num_epochs:
             if self._batches is None:
@@ -70,7 +70,7 @@ class Epochs(Generic[T]):
         return self._position["epoch"], batch
 
 
-class _Source:
+class _BatchSource:
     def __init__(self, loader: Any, rank: int) -> None:
         self._loader = loader
         self._rank = rank
@@ -86,17 +86,17 @@ class _Source:
 
     def _read(self, source: Iterable[T], seed: int, epoch: int, num_taken: int) -> Iterator[T]:
         """The rest of an epoch, drawn from generators of its own."""
-        with generators_set_aside():
+        with preserving_generators():
             for part in self._parts:
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(epoch)
             for generator in self._generators:
                 generator.manual_seed(derive_seed(seed, epoch))
-            seed_host(derive_seed(seed, epoch))
+            seed_cpu_generators(derive_seed(seed, epoch))
             items = itertools.islice(iter(source), num_taken, None)
             own_states = generator_states()
         while True:
-            with generators_set_aside():
+            with preserving_generators():
                 set_generator_states(own_states)
                 item = next(items, _END)
                 own_states = generator_states()
@@ -108,17 +108,17 @@ class _Source:
         pass
 
 
-class _Indexed(_Source):
+class _MapStyleSource(_BatchSource):
     """A DataLoader over a map-style dataset. Batches that were done are skipped without being loaded."""
 
     def __init__(self, loader: DataLoader[Any], rank: int) -> None:
         super().__init__(loader, rank)
-        self._plan = _Plan()
+        self._remaining = _RemainingBatches()
         self._seeded: DataLoader[Any] | None = DataLoader(
             _SeededBatches(loader),  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self._plan,
-            collate_fn=_as_is,
+            sampler=self._remaining,
+            collate_fn=_identity,
             worker_init_fn=partial(_start_worker, loader.worker_init_fn),
             generator=torch.Generator(),
             num_workers=loader.num_workers,
@@ -134,7 +134,7 @@ class _Indexed(_Source):
         loader = self._loader
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         order = enumerate(self._read(sampler, seed, epoch, num_taken), num_taken)
-        self._plan.batches = (
+        self._remaining.batches = (
             (derive_seed(seed, self._rank, epoch, number), indices) for number, indices in order
         )
         self._seeded.generator.manual_seed(derive_seed(seed, self._rank, epoch))
@@ -144,7 +144,7 @@ class _Indexed(_Source):
         self._seeded = None  # Persistent workers end with their loader.
 
 
-class _Streamed(_Source):
+class _IterableSource(_BatchSource):
     """Anything else. It cannot be entered in the middle, so the epoch is read again up to that place."""
 
     def __init__(self, loader: Any, rank: int) -> None:
@@ -159,7 +159,7 @@ class _Streamed(_Source):
         return self._read(self._loader, seed, epoch, num_taken)
 
 
-class _Plan:
+class _RemainingBatches:
     """A sampler that yields the seed and the indices of each batch that is left in this epoch."""
 
     batches: Iterator[tuple[int, Any]]
@@ -178,8 +178,8 @@ class _SeededBatches:
 
     def __getitem__(self, seed_and_indices: tuple[int, Any]) -> Any:
         seed, indices = seed_and_indices
-        with generators_set_aside():
-            seed_host(seed)
+        with preserving_generators():
+            seed_cpu_generators(seed)
             if not self._is_batched:
                 return self._collate(self.dataset[indices])
             if fetch_all := getattr(self.dataset, "__getitems__", None):
@@ -187,7 +187,7 @@ class _SeededBatches:
             return self._collate([self.dataset[index] for index in indices])
 
 
-def _as_is(batch: T) -> T:
+def _identity(batch: T) -> T:
     return batch
 
 
@@ -196,7 +196,7 @@ def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) 
         signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
         and multiprocessing.parent_process()
     ):
-        shield_child()  # It was spawned, so the hook on fork has not run.
+        ignore_signals_except_from_parent()  # It was spawned, so the hook on fork has not run.
     info: Any = torch.utils.data.get_worker_info()
     # The user's code expects its own dataset here, and the object is frozen.
     object.__setattr__(info, "dataset", info.dataset.dataset)

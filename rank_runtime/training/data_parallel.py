@@ -38,14 +38,15 @@ class _FixedBuckets(DistributedDataParallel):
     all. So a model that has one expects every gradient, and what is missing after the backward pass is unused.
     """
 
+    _gradient_watcher: "_GradientWatcher | None" = None
+
     def __init__(self, module: torch.nn.Module, find_unused_parameters: bool = True, **options: Any) -> None:
         super().__init__(module, find_unused_parameters=True, **options)
         self._allows_unused = find_unused_parameters
         self._is_first_sync = True
-        self._arrivals: _Arrivals | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_is_first_sync": True, "_arrivals": None}
+        return {**super().__getstate__(), "_is_first_sync": True, "_gradient_watcher": None}
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
@@ -53,9 +54,9 @@ class _FixedBuckets(DistributedDataParallel):
         if not (torch.is_grad_enabled() and self.require_backward_grad_sync and hasattr(self, "reducer")):
             return super().forward(*inputs, **keywords)
         if self._is_first_sync:
-            self._use_up_the_warning()
+            self._silence_unused_parameters_warning()
         # Only for this call: `join` reads the attribute to learn which collectives the reducer makes.
-        self.find_unused_parameters = self._allows_unused and not self._arrivals
+        self.find_unused_parameters = self._allows_unused and not self._gradient_watcher
         try:
             output = super().forward(*inputs, **keywords)
         finally:
@@ -66,28 +67,28 @@ class _FixedBuckets(DistributedDataParallel):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare_for_backward(self, output: Any) -> None:
         if self._is_first_sync and self._allows_unused and _has_reentrant_checkpoint(output):
-            self._arrivals = _Arrivals(self.module)
+            self._gradient_watcher = _GradientWatcher(self.module)
         self._is_first_sync = False
-        if self._arrivals or not self._allows_unused:
+        if self._gradient_watcher or not self._allows_unused:
             self._expect_every_gradient()
-        if self._arrivals:
-            self._arrivals.watch(output)
+        if self._gradient_watcher:
+            self._gradient_watcher.watch(output)
 
     def _expect_every_gradient(self) -> None:
         """Have the reducer search a graph of one node, which all parameters lead into."""
-        self.reducer.prepare_for_backward([_Join.apply(*self.module.parameters())])
+        self.reducer.prepare_for_backward([_DependOnAll.apply(*self.module.parameters())])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _use_up_the_warning(self) -> None:
+    def _silence_unused_parameters_warning(self) -> None:
         """Torch warns, once in a process, when a search finds nothing unused.
 
         It prints that from C++, past Python's filters, unless the search runs inside an autograd function.
         """
         with warnings.catch_warnings(action="ignore"):
-            _Call.apply(self._expect_every_gradient)
+            _CallInAutograd.apply(self._expect_every_gradient)
 
 
-class _Arrivals:
+class _GradientWatcher:
     """Gives an undefined gradient, which DDP takes for "unused", to each parameter that a backward pass missed."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -106,7 +107,7 @@ class _Arrivals:
         missing = [self._parameters[index] for index in sorted(self._missing)]
         self._missing.clear()
         with torch.enable_grad():
-            if (joined := _Join.apply(*missing)).requires_grad:
+            if (joined := _DependOnAll.apply(*missing)).requires_grad:
                 joined.backward(joined.detach())
 
 
@@ -115,7 +116,7 @@ def _at_end_of_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
-class _Join(torch.autograd.Function):
+class _DependOnAll(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, *_parameters: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, device="cpu")
@@ -125,7 +126,7 @@ class _Join(torch.autograd.Function):
         return (None,) * len(context.needs_input_grad)
 
 
-class _Call(torch.autograd.Function):
+class _CallInAutograd(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, function: Any) -> None:
         with torch.enable_grad():

@@ -41,13 +41,13 @@ class Exchange:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         payload = self._encode(value)
-        (longest,) = self.largest(len(payload))
+        (longest,) = self.all_reduce_max(len(payload))
         padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
         payloads = [torch.empty_like(padded) for _ in range(self.world_size)]
         self._wait(dist.all_gather(payloads, padded, self.group, async_op=True))
         return [_decode(each) for each in payloads]
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
         self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
         return tensor.tolist()
@@ -66,7 +66,7 @@ def _decode(payload: torch.Tensor) -> Any:
     return json.loads(payload.cpu().numpy().tobytes())
 
 
-def agree_on_run(exchange: Exchange, run_id: str, config_digest: str) -> None:
+def check_same_run(exchange: Exchange, run_id: str, config_digest: str) -> None:
     mine = {"run id": run_id, "config digest": config_digest}
     for name, theirs in exchange.broadcast(mine).items():
         if theirs != mine[name]:

@@ -33,7 +33,7 @@ def _with_attributes(tree: Any) -> Any:
     return list(map(_with_attributes, tree)) if isinstance(tree, list) else tree
 
 
-def _not_spanned(world_size: int) -> BadInput:
+def _mpi_world_error(world_size: int) -> BadInput:
     return BadInput(
         f"The experiment uses mpi4py, but its COMM_WORLD would not span the {world_size} ranks. Start it as "
         f"`mpirun -n {world_size} reprise launch ...`, or on Slurm set job.scheduler.mpi=pmix."
@@ -48,7 +48,7 @@ class _MpiGuard:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "mpi4py.MPI" and not any(variable in os.environ for variable in _SET_BY_MPI_LAUNCHERS):
-            raise _not_spanned(self._world_size)
+            raise _mpi_world_error(self._world_size)
 
     def check(self) -> None:
         if (
@@ -56,7 +56,7 @@ class _MpiGuard:
             and mpi.Is_initialized()
             and mpi.COMM_WORLD.size != self._world_size
         ):
-            raise _not_spanned(self._world_size)
+            raise _mpi_world_error(self._world_size)
 
 
 class ExperimentRunner:

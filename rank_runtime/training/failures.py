@@ -12,37 +12,37 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.secrets import redact
 
-_PEER_IS_GONE = re.compile(
+_LOST_PEER_MESSAGES = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError|Socket Timeout"
     r"|Failed to recv|gloo/transport|NCCL communicator was aborted"
 )
-_MACHINERY = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|/contextlib\.py$")
+_FRAMEWORK_FILES = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|/contextlib\.py$")
 
 
 class NotFinite(BaseException):
     """Not an Exception, so that the user's `except Exception` lets it through."""
 
 
-def farewell_for(error: BaseException, run: RunFolder) -> RankExit:
+def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
     now = time.time()
     if isinstance(error, BadInput):
         return RankExit(Ending.REFUSED, now, str(error))
     if isinstance(error, NotFinite):
         return RankExit(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")
     first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
-    message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _hint(error, run)
-    lost_a_peer = isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
+    message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _missing_input_hint(error, run)
+    lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER_MESSAGES.search(str(error)))
     return RankExit(Ending.CRASHED, now, redact(message), redact(_users_traceback(error)), lost_a_peer)
 
 
 def _users_traceback(error: BaseException) -> str:
     frames = error.__traceback__
-    while frames and _MACHINERY.search(frames.tb_frame.f_code.co_filename):
+    while frames and _FRAMEWORK_FILES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _hint(error: BaseException, run: RunFolder) -> str:
+def _missing_input_hint(error: BaseException, run: RunFolder) -> str:
     if not isinstance(error, FileNotFoundError):
         return ""
     named = error.filename or next(iter(re.findall(r"""['"]([^'"]+)['"]""", str(error))), None)

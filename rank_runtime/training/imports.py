@@ -66,7 +66,7 @@ class SnapshotFinder:
                 "If git ignores it, name it in job.code.include.",
                 name=spec.name,
             )
-        _hand_down([str(Path(origin).parents[1 if places else 0])])
+        _add_to_pythonpath([str(Path(origin).parents[1 if places else 0])])
         return spec_from_file_location(spec.name, origin) or spec
 
 
@@ -83,10 +83,10 @@ def import_from_snapshot(live_root: Path, copy: Path, start_folder: str) -> None
     sys.path[:] = dict.fromkeys([*roots, *map(finder.in_copy, sys.path)])
     sys.meta_path.insert(0, finder)
     inherited = filter(None, os.environ.pop("PYTHONPATH", "").split(os.pathsep))
-    _hand_down([*roots, *map(finder.in_copy, inherited)])
+    _add_to_pythonpath([*roots, *map(finder.in_copy, inherited)])
 
 
-def _hand_down(folders: list[str]) -> None:
+def _add_to_pythonpath(folders: list[str]) -> None:
     """To the Python processes that the user's code starts, which have no finder of ours."""
     current = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*current, *folders]))

@@ -14,19 +14,19 @@ class Interrupted(BaseException):
 
 
 class Interruption:
-    def __init__(self, heart: HeartbeatWriter) -> None:
-        self.is_left_to_the_code = False
-        self._heart = heart
-        self._unwinding: Callable[[], Collection[int]] = tuple
+    def __init__(self, heartbeat_writer: HeartbeatWriter) -> None:
+        self.was_passed_to_user_code = False
+        self._heartbeat_writer = heartbeat_writer
+        self._raising_signals: Callable[[], Collection[int]] = tuple
 
     @property
     def signal(self) -> int | None:
-        return self._heart.heartbeat.signal
+        return self._heartbeat_writer.heartbeat.signal
 
-    def may_have_been_answered(self) -> bool:
+    def may_be_handled_by_user_code(self) -> bool:
         """If a signal was sent, whether the user's code may have taken it for a reason to return early."""
         has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.INTERRUPTING)
-        return self.is_left_to_the_code or has_own_handler or self.signal is None
+        return self.was_passed_to_user_code or has_own_handler or self.signal is None
 
     def listen(self) -> None:
         for number in signals.INTERRUPTING:
@@ -35,19 +35,19 @@ class Interruption:
         os.register_at_fork(
             before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING),
             after_in_parent=_unblock_in(os.getpid()),
-            after_in_child=shield_child,
+            after_in_child=ignore_signals_except_from_parent,
         )
 
-    def unwind_on(self, choose: Callable[[], Collection[int]]) -> None:
+    def raise_on(self, choose: Callable[[], Collection[int]]) -> None:
         """`choose` names the signals that, at the moment of asking, raise `Interrupted` in the main thread."""
-        self._unwinding = choose
+        self._raising_signals = choose
 
     def _handle(self, number: int, _frame: object) -> None:
-        self._heart.heartbeat.signal = number
-        self._heart.write()
-        if number in self._unwinding():
-            self._unwinding = tuple
-            self.is_left_to_the_code = True  # A bare `except` may swallow this.
+        self._heartbeat_writer.heartbeat.signal = number
+        self._heartbeat_writer.write()
+        if number in self._raising_signals():
+            self._raising_signals = tuple
+            self.was_passed_to_user_code = True  # A bare `except` may swallow this.
             raise Interrupted
 
 
@@ -59,7 +59,7 @@ def _unblock_in(rank_pid: int) -> Callable[[], None]:
     return unblock
 
 
-def shield_child() -> None:
+def ignore_signals_except_from_parent() -> None:
     """Let only its parent end this process.
 
     Slurm signals DataLoader workers too, and their death would fail the rank before it has saved.
@@ -73,4 +73,4 @@ def shield_child() -> None:
             if caught.si_pid == parent:
                 os._exit(0 if caught.si_signo == signal.SIGTERM else 128 + caught.si_signo)
 
-    threading.Thread(target=wait_for_parent, name="reprise-shield", daemon=True).start()
+    threading.Thread(target=wait_for_parent, name="reprise-signal-filter", daemon=True).start()

@@ -10,10 +10,10 @@ from rank_runtime.errors import BadInput
 from rank_runtime.tracking import telemetry
 from rank_runtime.training import model_spans
 from rank_runtime.training.batches import Epochs
-from rank_runtime.training.checkpoints.keeper import Checkpoints
+from rank_runtime.training.checkpoints.manager import Checkpoints
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.interruption import Interrupted
-from rank_runtime.training.meetings import Meetings
+from rank_runtime.training.step_agreement import StepAgreement
 
 if TYPE_CHECKING:
     from rank_runtime.training.rank import Rank
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class EndOfWindow(BaseException):
+class PartialRerunDone(BaseException):
     """A rerun of some steps has done them. What follows the loop belongs to a whole run only."""
 
 
@@ -31,7 +31,7 @@ class Loop:
         self._checkpoints: Checkpoints | None = None
         self._every_steps = rank.recovery.checkpoint_every_steps
         self._every_s = rank.recovery.checkpoint_every_s or math.inf
-        self._meetings: Meetings | None = None
+        self._meetings: StepAgreement | None = None
         self.step = self._first_step = 0
         self._position: dict[str, Any] = {}
         self._stop_called_at: int | None = None
@@ -66,29 +66,33 @@ class Loop:
     @contextmanager
     def _running(self, num_steps: int | None) -> Iterator[None]:
         rank = self._rank
-        rank.tracked.is_sealed = True
+        rank.tracked.has_loop_started = True
         self._checkpoints = rank.open_checkpoints()
         if self._checkpoints and (saved := self._checkpoints.restore()):
             self.step, self._position, self._leave_at = saved["step"], saved["position"], saved["leave_at"]
         self._first_step = self.step
         rank.loop_begins_at(self.step)
-        heartbeat = rank.heart.heartbeat
+        heartbeat = rank.heartbeat_writer.heartbeat
         heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
-        rank.heart.write()
+        rank.heartbeat_writer.write()
         self._saved_at_time = time.monotonic()
         self._plan_to_prepare(num_steps)
-        self._meetings = Meetings(
-            Exchange.on_new_group(), self._wants_to_meet, self.step, rank.heart, self._when_overtaken
+        self._meetings = StepAgreement(
+            Exchange.on_new_group(),
+            self._wants_to_meet,
+            self.step,
+            rank.heartbeat_writer,
+            self._when_overtaken,
         )
         try:
             with telemetry.span("training_loop"), model_spans.timing(rank.tracked.objects()):
                 yield
             if rank.rerun and rank.rerun.is_partial:
-                raise EndOfWindow
+                raise PartialRerunDone
         finally:
             meetings, self._meetings = self._meetings, None
             meetings.close()
-            rank.heart.beat(is_watched=False)
+            rank.heartbeat_writer.beat(is_watched=False)
 
     def _when_overtaken(self, step: int, is_waited_for: bool) -> None:
         """Ranks that share neither collectives nor checkpoints may well have loops of different lengths."""
@@ -120,7 +124,7 @@ class Loop:
     def _cross_boundary(self, *, is_last: bool) -> bool:
         """Returns whether another step follows."""
         assert self._meetings is not None
-        self._rank.heart.beat_at_step(self.step)
+        self._rank.heartbeat_writer.beat_at_step(self.step)
         is_last = is_last or bool(self._rank.rerun and self.step == self._rank.rerun.end_step)
         is_periodic = bool(self._every_steps and self.step % self._every_steps == 0)
         is_killed = self._rank.is_killed_after(self.step - 1) and self.step > self._first_step
@@ -134,10 +138,10 @@ class Loop:
         meets = self._meetings.is_due(self.step, is_last=is_last) or is_planned
         wants_save, wants_prepare, is_signalled = self._meet(is_last=is_last) if meets else (False,) * 3
         has_ended = is_last or self.step == self._leave_at
-        if evidence := self._rank.evidence:
+        if recorder := self._rank.recorder:
             if self.step > self._first_step:
-                evidence.after_step(self.step - 1, is_last=has_ended)
-            evidence.before_step(self.step)
+                recorder.after_step(self.step - 1, is_last=has_ended)
+            recorder.before_step(self.step)
         self._rank.stop_if_not_finite()
         if has_ended or is_periodic or wants_save or is_killed:
             self._save(waits=has_ended or is_signalled or is_killed, is_last=has_ended)
@@ -173,7 +177,7 @@ class Loop:
         assert self._checkpoints is not None
         began, self._prepare_at_step, self._prepare_at_time = time.monotonic(), math.inf, math.inf
         self._checkpoints.prepare()
-        self._rank.heart.heartbeat.checkpoint_s += time.monotonic() - began
+        self._rank.heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
 
     def _save(self, *, waits: bool, is_last: bool) -> None:
         if self.step > self._first_step:  # Where the loop begins, there is nothing new to save.
@@ -186,7 +190,7 @@ class Loop:
                 waits=waits,
                 is_last=is_last,
             )
-            self._rank.heart.heartbeat.checkpoint_s += time.monotonic() - began
+            self._rank.heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
 
 
@@ -200,4 +204,4 @@ def _uneven(rank: int, step: int, other: str) -> BadInput:
 def _load_next(epochs: Epochs[Any]) -> bool:
     """Returns whether there was none."""
     with telemetry.span("data_loading"):
-        return epochs.are_over()
+        return epochs.is_exhausted()

@@ -17,10 +17,10 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
-from rank_runtime.training.failures import farewell_for
+from rank_runtime.training.failures import rank_exit_for
 from rank_runtime.training.imports import import_from_snapshot
 from rank_runtime.training.interruption import Interrupted, Interruption
-from rank_runtime.training.leaving import leave_early_if_harmless, leave_now
+from rank_runtime.training.shutdown import exit_fast_if_safe, exit_now
 
 
 def _import_from_snapshot(run: RunFolder, element: int) -> None:
@@ -30,35 +30,37 @@ def _import_from_snapshot(run: RunFolder, element: int) -> None:
 def main(run: RunFolder, element: int, attempt: int) -> None:
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = run.attempt(element, attempt)
-    heart = HeartbeatWriter(folder.heartbeat(rank))
+    heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
     faulthandler.register(signals.DUMP_STACKS, os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666))
-    interruption = Interruption(heart)
+    interruption = Interruption(heartbeat_writer)
     interruption.listen()
     try:
         # Before the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
         from rank_runtime.training.rank import Home
-        from rank_runtime.training.start_up import Life
+        from rank_runtime.training.start_up import RankLifecycle
 
         _import_from_snapshot(run, element)
-        Life(Home(run, element, attempt), heart, interruption).live()
+        RankLifecycle(Home(run, element, attempt), heartbeat_writer, interruption).run()
         rank_exit = RankExit(
-            Ending.SUCCEEDED, time.time(), handles_signals=rank == 0 and interruption.may_have_been_answered()
+            Ending.SUCCEEDED,
+            time.time(),
+            handles_signals=rank == 0 and interruption.may_be_handled_by_user_code(),
         )
     except Interrupted:
         rank_exit = RankExit(Ending.INTERRUPTED, time.time())
     except BaseException as error:
-        rank_exit = farewell_for(error, run)
+        rank_exit = rank_exit_for(error, run)
         print(rank_exit.traceback or rank_exit.message, file=sys.stderr)
-    if os.getpid() != heart.heartbeat.pid:
+    if os.getpid() != heartbeat_writer.heartbeat.pid:
         os._exit(rank_exit.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
     for number in signals.INTERRUPTING:  # Python's own shutdown would restore the default, which is to die.
         signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
         rank_exit.write(folder.rank_exit(rank))
     if rank_exit.ending is not Ending.SUCCEEDED or is_uploading():
-        leave_now(has_succeeded=rank_exit.ending is Ending.SUCCEEDED)
-    leave_early_if_harmless(preloaded)
+        exit_now(has_succeeded=rank_exit.ending is Ending.SUCCEEDED)
+    exit_fast_if_safe(preloaded)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def choose_device(device_type: str, local_rank: int) -> torch.device:
     return device
 
 
-def point_gloo_at_the_peers() -> None:
+def choose_gloo_interface() -> None:
     """Gloo offers its peers the address of this host's name, which may not resolve, or only to loopback."""
     facing = address_facing([os.environ["MASTER_ADDR"]])
     with suppress(OSError):

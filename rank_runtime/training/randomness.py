@@ -16,14 +16,14 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) % 2**32
 
 
-def seed_host(seed: int) -> None:
+def seed_cpu_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
 
 
 def seed_everything(seed: int) -> None:
-    seed_host(seed)
+    seed_cpu_generators(seed)
     torch.cuda.manual_seed_all(seed)
 
 
@@ -50,7 +50,7 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
 
 
 @contextmanager
-def generators_set_aside() -> Iterator[None]:
+def preserving_generators() -> Iterator[None]:
     """Whatever is seeded or drawn on the host inside leaves no trace outside."""
     states = generator_states()
     try:

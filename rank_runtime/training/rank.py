@@ -27,16 +27,16 @@ from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.wandb_run import WandbRun
 from rank_runtime.training import cluster_env, process_group
-from rank_runtime.training.checkpoints.keeper import Checkpoints
-from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.manager import Checkpoints
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.context import Context
-from rank_runtime.training.evidence import Evidence
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.failures import NotFinite
 from rank_runtime.training.interruption import Interruption
-from rank_runtime.training.leaving import leave_if_superseded, leave_now
 from rank_runtime.training.loop import Loop
 from rank_runtime.training.randomness import derive_seed
+from rank_runtime.training.recorder import Recorder
+from rank_runtime.training.shutdown import exit_if_superseded, exit_now
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class Rank:
         context: Context,
         home: Home | None,
         job: Job,
-        heart: HeartbeatWriter,
+        heartbeat_writer: HeartbeatWriter,
         interruption: Interruption,
         tracker: WandbRun | None = None,
     ) -> None:
         self.context = context
         self.recovery = job.recovery
         self._is_deterministic = job.deterministic
-        self.heart = heart
+        self.heartbeat_writer = heartbeat_writer
         self.interruption = interruption
-        self.tracked = Tracked(context.device)
+        self.tracked = TrackedState(context.device)
         self.loop: Loop | None = None
         self.exchange = Exchange.on_new_group()
         """For the main thread."""
@@ -75,18 +75,18 @@ class Rank:
         self._checkpoints: Checkpoints | None = None
         self.runtime_version = home.run.facts.runtime_version if home else FORMAT_VERSION
         self.rerun = home.run.facts.rerun if home else None
-        self.evidence: Evidence | None = None
+        self.recorder: Recorder | None = None
         if home:
-            self.evidence = Evidence(
+            self.recorder = Recorder(
                 home.run,
                 home.element,
                 context.rank,
                 tracked=self.tracked,
                 device=context.device,
                 every_steps=job.verify.every_steps,
-                pass_on_metrics=tracker.add if tracker else None,
+                on_metrics=tracker.add if tracker else None,
                 ignore=job.verify.ignore,
-                before_writing=partial(leave_if_superseded, home.run, home.element, home.attempt),
+                before_writing=partial(exit_if_superseded, home.run, home.element, home.attempt),
             )
         Rank.current = self
 
@@ -109,22 +109,22 @@ class Rank:
                 tracked=self.tracked,
                 exchange=Exchange.on_new_group(),
                 keep=self.recovery.keep,
-                flush_rows=self.flush_evidence,
-                finiteness=self.evidence.finiteness if self.evidence else None,
+                flush_rows=self.flush_rows,
+                nan_detector=self.recorder.nan_detector if self.recorder else None,
             )
         return self._checkpoints
 
     def loop_begins_at(self, step: int) -> None:
-        if not self._home or not self.evidence:
+        if not self._home or not self.recorder:
             return
         path = self._home.run.cluster_env(self._home.element, self.context.rank)
         if self.context.rank == 0:
             cluster_env.add_loaders(path)
         # Other hardware or another version, on any rank, may sum in another order.
         attempt = self._home.attempt
-        has_moved = attempt > 0 and self.exchange.largest(cluster_env.has_changed_in(path, attempt))[0]
+        has_moved = attempt > 0 and self.exchange.all_reduce_max(cluster_env.has_changed_in(path, attempt))[0]
         may_vary = has_moved or (self.context.device.type == "cuda" and not self._is_deterministic)
-        self.evidence.loop_begins_at(step, has_exact_sums=not may_vary)
+        self.recorder.loop_begins_at(step, has_exact_sums=not may_vary)
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
         place: dict[str, int | None] = {"step": None if step is None else int(step)}
@@ -132,19 +132,19 @@ class Rank:
             place = {"step": self.loop.step} if step is None else place | {"loop_step": self.loop.step}
         elif step is not None:
             place["attempt"] = self.context.attempt
-            self.heart.heartbeat.step = place["step"]
-            self.heart.write()
+            self.heartbeat_writer.heartbeat.step = place["step"]
+            self.heartbeat_writer.write()
         checked = {str(name): checked_metric(name, value) for name, value in values.items()}
-        if self.evidence:
-            self.evidence.add_metrics(place, checked)
+        if self.recorder:
+            self.recorder.add_metrics(place, checked)
             self.stop_if_not_finite()
         if self.rerun and "attempt" in place and not self.loop and self._has_passed_its_kill(int(step or 0)):
             self.die_once()
 
     def stop_if_not_finite(self) -> None:
-        if self.evidence and self.evidence.finiteness.problem and self.recovery.on_nan == "stop":
-            self.evidence.flush()
-            raise NotFinite(self.evidence.finiteness.problem)
+        if self.recorder and self.recorder.nan_detector.problem and self.recovery.on_nan == "stop":
+            self.recorder.flush()
+            raise NotFinite(self.recorder.nan_detector.problem)
 
     def is_killed_after(self, step: int) -> bool:
         return self.rerun is not None and self.rerun.interrupt_at == step
@@ -160,43 +160,43 @@ class Rank:
         assert self._home is not None and self.rerun is not None
         run, element = self._home.run, self._home.element
         if self.context.rank == 0 and not read_note(run, topic := f"interrupted-{element}"):
-            self.flush_evidence()
+            self.flush_rows()
             text = f"killed after step {self.rerun.interrupt_at}, as --interrupt-at asks"
             add_note(run, topic, f"{element_label(element)} is {text}.", is_warning=False)
-            self._say_farewell(Ending.CRASHED, text)
+            self._write_exit(Ending.CRASHED, text)
             os.kill(os.getpid(), signal.SIGKILL)
 
     def abort(self, error: BadInput) -> NoReturn:
         """From any thread, for when the main one waits in a collective that will never end."""
         print(error, file=sys.stderr, flush=True)
-        self._say_farewell(Ending.REFUSED, str(error))
-        leave_now(has_succeeded=False)
+        self._write_exit(Ending.REFUSED, str(error))
+        exit_now(has_succeeded=False)
 
-    def _say_farewell(self, ending: Ending, message: str) -> None:
+    def _write_exit(self, ending: Ending, message: str) -> None:
         if home := self._home:
             path = home.run.attempt(home.element, home.attempt).rank_exit(self.context.rank)
             RankExit(ending, time.time(), message).write(path)
 
-    def flush_evidence(self) -> None:
-        if self.evidence:
-            self.evidence.flush()
+    def flush_rows(self) -> None:
+        if self.recorder:
+            self.recorder.flush()
 
     def finish(self) -> None:
         """After the user's code has succeeded."""
-        assert self.evidence is not None
+        assert self.recorder is not None
         if self._checkpoints:
             self._checkpoints.wait()
             # Only now, so that the code after the loop has had its chance to save the model elsewhere.
-            if problem := self._checkpoints.problem_of_last:
+            if problem := self._checkpoints.final_save_error:
                 raise OSError(problem)
-        self.heart.beat(is_watched=False)
+        self.heartbeat_writer.beat(is_watched=False)
         has_its_group = dist.is_initialized() and dist.group.WORLD is self._world
         if has_its_group:  # FSDP's state_dict() needs it.
-            self.evidence.add_final_tensors()
-        self.evidence.close()
+            self.recorder.add_final_tensors()
+        self.recorder.close()
         self.stop_if_not_finite()
         if has_its_group:
-            self.exchange.largest(0)  # Rank 0 holds the rendezvous, and uploads what the others wrote.
+            self.exchange.all_reduce_max(0)  # Rank 0 holds the rendezvous, and uploads what the others wrote.
 
 
 def current_rank() -> Rank:
@@ -225,5 +225,5 @@ def _outside_reprise() -> Rank:
         config=OmegaConf.create(),
         store=None,
     )
-    heart = HeartbeatWriter(None)
-    return Rank(context, None, Job(run_name="standalone"), heart, Interruption(heart))
+    heartbeat_writer = HeartbeatWriter(None)
+    return Rank(context, None, Job(run_name="standalone"), heartbeat_writer, Interruption(heartbeat_writer))

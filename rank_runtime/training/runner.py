@@ -28,9 +28,9 @@ def call_runner(rank: Rank, home: Home) -> None:
     runner = ExperimentRunner() if config[key]._target_ == EXPERIMENT_RUNNER else _build(config[key], key)
     if not callable(getattr(runner, method, None)):
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
-    _offer(runner, "job_config", config.job)
+    _set_if_mutable(runner, "job_config", config.job)
     if home.element == REDUCER:
-        _offer(runner, "runner_config", config.get("runner"))
+        _set_if_mutable(runner, "runner_config", config.get("runner"))
     checkpoints = home.run.checkpoints(home.element)
     checkpoints.runner.mkdir(parents=True, exist_ok=True)
     if hasattr(runner, "load_state"):
@@ -45,18 +45,18 @@ def call_runner(rank: Rank, home: Home) -> None:
         add_note(home.run, "runner-state-path", text)
     # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
-        rank.interruption.unwind_on(lambda: _signals_that_unwind(rank, runner))
+        rank.interruption.raise_on(lambda: _raising_signals(rank, runner))
         if rank.interruption.signal:
             raise Interrupted
     try:
         try:
             getattr(runner, method)()
         finally:
-            rank.interruption.unwind_on(tuple)
+            rank.interruption.raise_on(tuple)
             with suppress(
                 OSError
             ):  # Code that saves by itself may go on from a step that is not written yet.
-                rank.flush_evidence()
+                rank.flush_rows()
     except Interrupted:
         if rank.context.rank == 0 and hasattr(runner, "save_state"):
             _save_state(runner, checkpoints, home.attempt)
@@ -68,7 +68,7 @@ def _build(node: DictConfig, key: str) -> Any:
         return hydra.utils.instantiate(node)
     except InstantiationException as error:
         cause: BaseException = error
-        while cause.__cause__ and _is_hydras(cause):
+        while cause.__cause__ and _is_hydra_wrapper(cause):
             cause = cause.__cause__
         target = re.match(r"Error locating target '(.*?)'", str(error))
         missing = getattr(cause, "name", None)
@@ -78,11 +78,11 @@ def _build(node: DictConfig, key: str) -> Any:
         raise cause from cause.__cause__
 
 
-def _is_hydras(error: BaseException) -> bool:
+def _is_hydra_wrapper(error: BaseException) -> bool:
     return isinstance(error, InstantiationException) or str(error).startswith("Error loading '")
 
 
-def _offer(runner: Any, name: str, value: Any) -> None:
+def _set_if_mutable(runner: Any, name: str, value: Any) -> None:
     """A frozen or slotted class has said that it wants none."""
     if hasattr(runner, "__dict__") and not getattr(
         getattr(runner, "__dataclass_params__", None), "frozen", False
@@ -90,7 +90,7 @@ def _offer(runner: Any, name: str, value: Any) -> None:
         setattr(runner, name, value)
 
 
-def _signals_that_unwind(rank: Rank, runner: Any) -> Collection[int]:
+def _raising_signals(rank: Rank, runner: Any) -> Collection[int]:
     if rank.loop and rank.loop.is_running:
         return ()  # The loop answers at its next boundary.
     # With nothing to save, a warning is better spent on trying to finish.

@@ -15,29 +15,29 @@ from rank_runtime.training.rank import Rank
 
 # A script's globals live as long as they would under `python`. Dropping a DDP right after
 # destroy_process_group() can deadlock: its destructor holds the GIL and joins a gloo thread that needs it.
-_kept_until_exit: list[object] = []
+_kept_alive_until_exit: list[object] = []
 
 
 def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> None:
     arguments = [*script.args, *(script.resume_args if resumes else [])]
-    interruption.is_left_to_the_code = bool(script.signal)
+    interruption.was_passed_to_user_code = bool(script.signal)
 
-    def signals_that_unwind() -> frozenset[signal.Signals]:
+    def raising_signals() -> frozenset[signal.Signals]:
         is_in_our_loop = Rank.current and Rank.current.loop and Rank.current.loop.is_running
         # With a signal of its own, the script is given the time to answer that.
         return frozenset() if is_in_our_loop or script.signal else signals.ENDING
 
     if os.environ["RANK"] == "0":
-        interruption.unwind_on(signals_that_unwind)
+        interruption.raise_on(raising_signals)
         if interruption.signal:
             raise Interrupted
     try:
-        _kept_until_exit.append(_run_as_main(script, arguments))
+        _kept_alive_until_exit.append(_run_as_main(script, arguments))
     except SystemExit as request:
-        _kept_until_exit.append(request)  # Its traceback holds the globals.
+        _kept_alive_until_exit.append(request)  # Its traceback holds the globals.
         raise
     finally:
-        interruption.unwind_on(tuple)
+        interruption.raise_on(tuple)
 
 
 def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:

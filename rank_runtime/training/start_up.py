@@ -20,13 +20,13 @@ from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
-from rank_runtime.tracking.wandb_run import WandbRun, stand_in
+from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training import process_group
 from rank_runtime.training.cluster_env import record_rank
 from rank_runtime.training.context import Context
-from rank_runtime.training.exchange import Exchange, agree_on_run
+from rank_runtime.training.exchange import Exchange, check_same_run
 from rank_runtime.training.interruption import Interrupted, Interruption
-from rank_runtime.training.loop import EndOfWindow
+from rank_runtime.training.loop import PartialRerunDone
 from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.training.rank import Home, Rank
 from rank_runtime.training.runner import call_runner
@@ -38,31 +38,33 @@ _MIN_COLLECTIVE_TIMEOUT_S = 1800
 def _flush_rows() -> None:
     with suppress(OSError):
         if Rank.current:
-            Rank.current.flush_evidence()
+            Rank.current.flush_rows()
 
 
-class Life:
-    def __init__(self, home: Home, heart: HeartbeatWriter, interruption: Interruption) -> None:
-        self._home, self._heart, self._interruption = home, heart, interruption
+class RankLifecycle:
+    def __init__(self, home: Home, heartbeat_writer: HeartbeatWriter, interruption: Interruption) -> None:
+        self._home, self._heartbeat_writer, self._interruption = home, heartbeat_writer, interruption
         self._is_reducer = home.element == REDUCER
         self._place = process_group.Placement.from_environment()
         self._stored_config = home.run.attempt(home.element, home.attempt).config.read_bytes()
-        self._unsplit = from_yaml(self._stored_config)
-        self._config = DictConfig(for_rank(self._unsplit, self._place.rank))
-        self._job = job_of(self._unsplit)
+        self._config_for_all_ranks = from_yaml(self._stored_config)
+        self._config = DictConfig(for_rank(self._config_for_all_ranks, self._place.rank))
+        self._job = job_of(self._config_for_all_ranks)
         device_type = self._job.device_for(for_reducer=self._is_reducer)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(home.run, self._job.store.credentials)
         is_replay = home.run.facts.rerun and home.run.facts.rerun.replay
-        is_tracked = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
-        self._tracker = (
-            WandbRun(home.run, home.element, home.attempt, self._job, heart.heartbeat) if is_tracked else None
+        logs_to_wandb = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
+        self._wandb_run = (
+            WandbRun(home.run, home.element, home.attempt, self._job, heartbeat_writer.heartbeat)
+            if logs_to_wandb
+            else None
         )
 
-    def live(self) -> None:
+    def run(self) -> None:
         home, place, options = self._home, self._place, self._job.telemetry
         if not options.enabled:
-            self._live()
+            self._run()
             return
         telemetry_backends.turn_on(options.backends, home.run, home.element, place.rank)
         with telemetry.span(
@@ -73,12 +75,12 @@ class Life:
             timezone=telemetry_backends.time_zone(),
             checkpoint_strategy="async",
         ):
-            self._live()
+            self._run()
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         home, rank = self._home, self._place.rank
         shape = self._job.shape(for_reducer=self._is_reducer)
-        process_group.point_gloo_at_the_peers()
+        process_group.choose_gloo_interface()
         work = (
             self._prepare_script()
             if "script" in self._config and not self._is_reducer
@@ -92,27 +94,27 @@ class Life:
                 home.element,
                 rank,
                 num_nodes=shape.num_nodes,
-                gives_up=lambda: bool(self._interruption.signal),
+                should_stop_waiting=lambda: bool(self._interruption.signal),
             ),
-            self._tracking(),
+            self._logging_to_wandb(),
         ):
             seed_everything(self._job.seed)
             if self._job.deterministic:
                 make_deterministic(fills_memory=self._job.fill_uninitialized_memory)
-            self._heart.heartbeat.work_began_at = time.time()
-            self._heart.write()
+            self._heartbeat_writer.heartbeat.work_began_at = time.time()
+            self._heartbeat_writer.write()
             self._call(work)
         if dist.is_initialized() and not self._interruption.signal:
             dist.destroy_process_group()
 
     @contextmanager
-    def _tracking(self) -> Iterator[None]:
-        if not self._tracker:
+    def _logging_to_wandb(self) -> Iterator[None]:
+        if not self._wandb_run:
             if self._job.wandb:
-                stand_in(for_rank(self._unsplit, self._place.rank))
+                init_disabled_run(for_rank(self._config_for_all_ranks, self._place.rank))
             yield
             return
-        self._tracker.start(self._unsplit, self._place.world_size, _flush_rows)
+        self._wandb_run.start(self._config_for_all_ranks, self._place.world_size, _flush_rows)
         has_returned = False
         try:
             yield
@@ -123,15 +125,17 @@ class Life:
             was_signalled = (
                 interruption.signal or home.run.attempt(home.element, home.attempt).signalled.exists()
             )
-            is_preempted = bool(was_signalled) and (not has_returned or interruption.may_have_been_answered())
-            self._tracker.close(has_succeeded=has_returned and not is_preempted, is_preempted=is_preempted)
+            is_preempted = bool(was_signalled) and (
+                not has_returned or interruption.may_be_handled_by_user_code()
+            )
+            self._wandb_run.close(has_succeeded=has_returned and not is_preempted, is_preempted=is_preempted)
 
     def _prepare_runner(self) -> Callable[[], None]:
         rank, job = self._join(), self._job
         if job.logger and not job.debug and rank.context.rank == rank.context.element == 0:
             log_dir = self._config.job.metadata.log_dir
             arguments = {
-                "config": self._unsplit,
+                "config": self._config_for_all_ranks,
                 "run_id": rank.context.run_id,
                 "run_name": job.run_name,
                 "log_dir": log_dir,
@@ -158,8 +162,8 @@ class Life:
             if dist.get_backend() != process_group.backend_for(self._device)
             else Exchange(device=self._device)
         )
-        agree_on_run(exchange, home.run.facts.run_id, digest_of(self._stored_config))
-        self._heart.count_collectives(dist.group.WORLD)
+        check_same_run(exchange, home.run.facts.run_id, digest_of(self._stored_config))
+        self._heartbeat_writer.count_collectives(dist.group.WORLD)
         graph_group, data_group = process_group.make_graph_parallel_groups(
             None if self._is_reducer else job.graph_parallel_group_size
         )
@@ -178,7 +182,7 @@ class Life:
             graph_group=graph_group,
             data_group=data_group,
         )
-        rank = Rank(context, home, job, self._heart, self._interruption, self._tracker)
+        rank = Rank(context, home, job, self._heartbeat_writer, self._interruption, self._wandb_run)
         if job.on_process_group:
             hydra.utils.instantiate(self._config.job.on_process_group)
         return rank
@@ -186,7 +190,7 @@ class Life:
     def _call(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except EndOfWindow:
+        except PartialRerunDone:
             pass
         except SystemExit as request:
             if request.code:

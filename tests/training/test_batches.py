@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from rank_runtime.training.batches import Epochs
-from rank_runtime.training.randomness import seed_host
+from rank_runtime.training.randomness import seed_cpu_generators
 
 
 def augmented(index):
@@ -56,7 +56,7 @@ def read(loader, position, rank=0):
     """Each batch, with the position that a checkpoint just before it would hold."""
     epochs, taken = Epochs(loader, 3, rank), []
     with epochs.resumed(position):
-        while not epochs.are_over():
+        while not epochs.is_exhausted():
             before = dict(position)
             epoch, batch = epochs.take()
             taken.append((before, epoch, batch.tolist()))
@@ -66,7 +66,7 @@ def read(loader, position, rank=0):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_every_place_resumes_exactly(kind):
-    seed_host(0)
+    seed_cpu_generators(0)
     unbroken = read(LOADERS[kind](), {})
 
     assert [epoch for _, epoch, _ in unbroken] == [0] * 4 + [1] * 4 + [2] * 4
@@ -75,22 +75,22 @@ def test_every_place_resumes_exactly(kind):
     ]
     assert orders[0] != orders[1] != orders[2]
     for step in (1, 4, 7, 11):
-        seed_host(step)
+        seed_cpu_generators(step)
         assert read(LOADERS[kind](), dict(unbroken[step][0])) == unbroken[step:]
 
 
 def test_workers_change_nothing_and_the_global_generator_is_left_alone():
-    seed_host(0)
+    seed_cpu_generators(0)
     without = read(LOADERS["shuffled"](), {})
     after = torch.rand(1)
-    seed_host(0)
+    seed_cpu_generators(0)
     assert read(LOADERS["workers"](), {}) == without
-    seed_host(0)
+    seed_cpu_generators(0)
     assert [torch.rand(1) for _ in range(len(without) + 1)][-1] == after
 
 
 def test_ranks_share_the_order_but_not_the_augmentation():
-    seed_host(0)
+    seed_cpu_generators(0)
     (_, _, first), (_, _, second) = (read(LOADERS["shuffled"](), {}, rank)[0] for rank in (0, 1))
 
     assert [item[0] for item in first] == [item[0] for item in second]

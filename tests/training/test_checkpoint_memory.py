@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rank_runtime.record.entries import Note
-from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortage, free_in_cgroups
-from rank_runtime.training.checkpoints.staging import Part
+from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
+from rank_runtime.training.checkpoints.staging import RankPart
 from rank_runtime.training.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
 
@@ -89,7 +89,7 @@ class TestFourRanks:
 
 def test_a_staged_tensor_keeps_its_memory_format():
     live = {"kernel": torch.rand(64, 32, 3, 3).to(memory_format=torch.channels_last)}
-    part, buffers = Part(live), HostBuffers()
+    part, buffers = RankPart(live), HostBuffers()
     buffers.reserve(part.large, part.paths)
     buffers.wait()
     staged = part.stage(buffers).state["kernel"]
@@ -101,7 +101,7 @@ def test_a_staged_tensor_keeps_its_memory_format():
 def test_a_save_without_staging_copies_only_views_that_would_drag_in_more(tmp_path):
     flat, corpus, mixed = torch.rand(MB), torch.rand(MB), torch.rand(10)
     live = {"halves": flat.chunk(2), "window": corpus[:10], "mixed": [mixed, mixed.view(torch.int32)]}
-    state = Part(live).in_place().state
+    state = RankPart(live).in_place().state
     torch.save(state, tmp_path / "state.pt")
 
     assert [half.data_ptr() for half in state["halves"]] == [half.data_ptr() for half in live["halves"]]
@@ -117,7 +117,7 @@ def test_a_save_without_staging_copies_no_array_unless_a_tensor_shares_it(tmp_pa
         "same": tensor.numpy(),
         "strided": np.ones((2, 3)).T,
     }
-    state = Part(live).in_place().state
+    state = RankPart(live).in_place().state
     torch.save(state, tmp_path / "state.pt")
 
     assert state["replay"]["data"].data_ptr() == live["replay"].ctypes.data
@@ -132,7 +132,7 @@ def test_the_ranks_of_a_node_share_what_the_job_asked_for(monkeypatch, request_m
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
     everyone = [[node, 150 * MB, 400 * MB, 9000 * MB] for node in ("n1", "n1", "n2")]
 
-    assert bool(find_shortage(150 * MB, SimpleNamespace(gather=lambda _: everyone))) == is_short
+    assert bool(find_shortfall(150 * MB, SimpleNamespace(gather=lambda _: everyone))) == is_short
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def exchange():
 
 @pytest.mark.parametrize(
     ("call", "collective", "answer"),
-    [("largest", "all_reduce", [7]), ("gather", "all_gather", [7]), ("broadcast", "broadcast", 7)],
+    [("all_reduce_max", "all_reduce", [7]), ("gather", "all_gather", [7]), ("broadcast", "broadcast", 7)],
 )
 def test_the_last_tensors_are_not_left_for_gloos_thread_to_free(
     exchange, monkeypatch, call, collective, answer

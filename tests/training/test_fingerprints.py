@@ -16,7 +16,7 @@ from rank_runtime.training.fingerprints.device import checksums_and_norms, colum
 from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.host import digest_and_norm
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
-from rank_runtime.training.randomness import generators_set_aside, seed_host
+from rank_runtime.training.randomness import preserving_generators, seed_cpu_generators
 
 DTYPES = [
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64, torch.bool),
@@ -227,10 +227,10 @@ def test_the_generators_digests_follow_their_states():
         return generator_digests(torch.device("cpu"))
 
     draws = {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(1)}
-    with generators_set_aside():
-        before = first = draw_and_digest(lambda: seed_host(1))
+    with preserving_generators():
+        before = first = draw_and_digest(lambda: seed_cpu_generators(1))
         for name, draw in draws.items():
             after = draw_and_digest(draw)
             assert [each for each in after if after[each] != before[each]] == [name]
             before = after
-        assert draw_and_digest(lambda: seed_host(1)) == first
+        assert draw_and_digest(lambda: seed_cpu_generators(1)) == first

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from rank_runtime.record.rows import read_rows
 from rank_runtime.tracking.metrics import checked_metric
-from rank_runtime.training.checkpoints.keeper import Checkpoints
-from rank_runtime.training.checkpoints.tracked import Tracked
-from rank_runtime.training.evidence import Evidence
+from rank_runtime.training.checkpoints.manager import Checkpoints
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.fingerprints import device
 from rank_runtime.training.fingerprints.host import digest_and_norm
+from rank_runtime.training.recorder import Recorder
 from tests.support.simulated_gpu import GPU, SimulatedGpu, on_gpu
 from tests.support.without_prefect import prepare, write_project
 
@@ -24,7 +24,7 @@ STATE_BYTES = 4 * (1000 * 1100 + 300_000 + 1)
 @pytest.fixture
 def rank(project, monkeypatch):
     write_project(project, "")
-    run, tracked = prepare(project).folder, Tracked(GPU)
+    run, tracked = prepare(project).folder, TrackedState(GPU)
     weight = on_gpu(torch.rand(1000, 1100))
     state = {
         "weight": weight,
@@ -42,26 +42,24 @@ def rank(project, monkeypatch):
             state=state,
             gpu=gpu,
             checkpoints=Checkpoints(run, 0, 0, **options),
-            evidence=lambda: Evidence(
-                run, 0, 0, tracked=tracked, device=GPU, every_steps=1, pass_on_metrics=None
-            ),
+            recorder=lambda: Recorder(run, 0, 0, tracked=tracked, device=GPU, every_steps=1, on_metrics=None),
         )
     dist.destroy_process_group()
 
 
-def flush_from_another_thread(evidence):
-    thread = threading.Thread(target=evidence.flush)
+def flush_from_another_thread(recorder):
+    thread = threading.Thread(target=recorder.flush)
     thread.start()
     thread.join()
 
 
 def test_a_step_sends_only_digests_norms_and_metrics_and_never_waits(rank):
-    evidence, gpu = rank.evidence(), rank.gpu
+    recorder, gpu = rank.recorder(), rank.gpu
     for step in range(2):
-        evidence.add_metrics({"step": step}, {"loss": checked_metric("loss", rank.state["step"] / 0)})
-        evidence.after_step(step, is_last=False)
+        recorder.add_metrics({"step": step}, {"loss": checked_metric("loss", rank.state["step"] / 0)})
+        recorder.after_step(step, is_last=False)
         rank.state["moment"][7] += 1
-    flush_from_another_thread(evidence)
+    flush_from_another_thread(recorder)
 
     assert (gpu.bytes_to_host, gpu.num_waits) == (2 * (3 * (8 + 4) + 4), 0)
     assert gpu.largest_result_bytes <= 2 * device.BLOCK_BYTES
@@ -74,9 +72,9 @@ def test_a_step_sends_only_digests_norms_and_metrics_and_never_waits(rank):
 
 def test_a_rerun_of_format_1_hashes_on_the_host_as_its_original_did(rank):
     object.__setattr__(rank.run.facts, "runtime_version", 1)
-    evidence = rank.evidence()
-    evidence.after_step(0, is_last=True)
-    evidence.flush()
+    recorder = rank.recorder()
+    recorder.after_step(0, is_last=True)
+    recorder.flush()
 
     assert rank.gpu.bytes_to_host == STATE_BYTES
     (row,) = read_rows(rank.run.fingerprints(0, 0))
@@ -86,7 +84,7 @@ def test_a_rerun_of_format_1_hashes_on_the_host_as_its_original_did(rank):
 def test_logging_inside_a_capture_is_refused_with_the_fix(rank):
     rank.gpu.is_capturing = True
     with pytest.raises(RuntimeError, match="after the graph's replay"):
-        rank.evidence().add_metrics({"step": 0}, {"loss": rank.state["step"]})
+        rank.recorder().add_metrics({"step": 0}, {"loss": rank.state["step"]})
 
 
 def test_a_checkpoint_is_one_copy_into_buffers_that_another_thread_pinned_once(rank):

@@ -15,8 +15,8 @@ from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import process_group
 from rank_runtime.training.checkpoints.memory import HostBuffers
-from rank_runtime.training.checkpoints.staging import Part
-from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.staging import RankPart
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.process_group import device_index
 from rank_runtime.training.trees import from_storable, map_leaves
 
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 def test_staged_state_loads_without_pickle_and_does_not_follow_the_original():
     live = {"weight": torch.ones(2), "array": np.arange(3), "best": np.float64(0.5), "drops": Counter({3: 1})}
-    staged = Part(live).stage(HostBuffers()).state
+    staged = RankPart(live).stage(HostBuffers()).state
     live["weight"] += 1
     live["array"] += 1
     file = io.BytesIO()
@@ -39,9 +39,9 @@ def test_staged_state_loads_without_pickle_and_does_not_follow_the_original():
 
 def test_state_that_would_need_pickle_is_refused_at_once():
     with pytest.raises(TypeError, match="best/0 is a object"):
-        Tracked(CPU).add_values({"best": [object()]})
+        TrackedState(CPU).add_values({"best": [object()]})
     with pytest.raises(TypeError, match=r"For plain values use rt\.state"):
-        Tracked(CPU).add({"epoch": 3})
+        TrackedState(CPU).add({"epoch": 3})
 
 
 def test_steps_that_are_run_again_stand_once(tmp_path):
@@ -64,12 +64,12 @@ def test_steps_that_are_run_again_stand_once(tmp_path):
 
 def test_a_defaultdict_comes_back_as_one():
     def tracked():
-        tracked = Tracked(CPU)
+        tracked = TrackedState(CPU)
         return tracked, tracked.add_values({"seen": {"by_name": defaultdict(lambda: defaultdict(int))}})
 
     (first, before), (second, after) = tracked(), tracked()
     before.seen["by_name"]["a"]["x"] += 1
-    second.restore(map_leaves(from_storable, Part(first.capture()).stage(HostBuffers()).state))
+    second.restore(map_leaves(from_storable, RankPart(first.capture()).stage(HostBuffers()).state))
     after.seen["by_name"]["a"]["y"] += 1
 
     assert after.seen["by_name"] == {"a": {"x": 1, "y": 1}}
@@ -88,7 +88,7 @@ def test_gloo_is_told_its_interface_where_the_hosts_name_is_of_no_use(monkeypatc
     monkeypatch.setattr(socket, "gethostbyname", resolve)
     monkeypatch.setattr(process_group, "address_facing", lambda _hosts: "192.0.2.7")
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"far": [SimpleNamespace(address="192.0.2.7")]})
-    process_group.point_gloo_at_the_peers()
+    process_group.choose_gloo_interface()
 
     assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
 

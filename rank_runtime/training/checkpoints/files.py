@@ -27,7 +27,7 @@ from rank_runtime.record.files import (
 from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.training.checkpoints import sharded
 from rank_runtime.training.checkpoints.replicas import owner_of
-from rank_runtime.training.checkpoints.staging import Snapshot
+from rank_runtime.training.checkpoints.staging import StateSnapshot
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.trees import from_storable, is_marked, leaves, map_leaves
 
@@ -45,7 +45,7 @@ def _rank_file(rank: int) -> str:
     return f"rank-{rank:06}.pt"
 
 
-def write(snapshot: Snapshot, folder: Path, exchange: Exchange) -> dict[str, str]:
+def write(snapshot: StateSnapshot, folder: Path, exchange: Exchange) -> dict[str, str]:
     """Write this rank's part and return its digests. Every collective comes before anything that can fail."""
     of_shards: list[Path] = []
     if snapshot.shards is not None:
@@ -61,7 +61,7 @@ def write(snapshot: Snapshot, folder: Path, exchange: Exchange) -> dict[str, str
 def _save(state: Any, path: Path) -> str:
     """Returns the file's digest."""
     with path.open("wb") as file:
-        output = _Output(file)
+        output = _HashingWriter(file)
         _this_thread.is_saving = True
         try:
             torch.save(state, output)  # type: ignore[arg-type]
@@ -74,7 +74,7 @@ def _save(state: Any, path: Path) -> str:
     return output.digest.hexdigest()
 
 
-class _Output:
+class _HashingWriter:
     """A file that is hashed as it is written, and sent to the disk meanwhile."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -17,7 +17,7 @@ from rank_runtime.training import cuda
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.process_group import node_name
 
-_SHARE_FOR_STAGING = 0.8
+_MAX_STAGING_FRACTION = 0.8
 # For each version of cgroups: the controller's name, its mount, the limit's file, and the counters of the
 # memory that cannot be reclaimed. The plain usage includes the page cache, and is always near the limit.
 _CGROUPS = (
@@ -100,13 +100,13 @@ def _allocate(num_bytes: int) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Shortage:
+class MemoryShortfall:
     node: str
     needed_bytes: int
     free_bytes: int
 
 
-def find_shortage(needed_bytes: int, exchange: Exchange) -> Shortage | None:
+def find_shortfall(needed_bytes: int, exchange: Exchange) -> MemoryShortfall | None:
     """For this rank's node, whose ranks' needs add up. All ranks call it, and those of a node get one answer."""
     node = node_name()
     usage = psutil.Process().memory_info()
@@ -116,7 +116,7 @@ def find_shortage(needed_bytes: int, exchange: Exchange) -> Shortage | None:
     # Some sites enforce a job's request by polling, with no cgroup. One that is exceeded already is not enforced.
     left_of_request = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) << 20) - sum(usages)
     free = max(0, min(*frees, left_of_request if left_of_request > 0 else math.inf))
-    return Shortage(node, sum(needs), int(free)) if sum(needs) > _SHARE_FOR_STAGING * free else None
+    return MemoryShortfall(node, sum(needs), int(free)) if sum(needs) > _MAX_STAGING_FRACTION * free else None
 
 
 def free_in_cgroups(

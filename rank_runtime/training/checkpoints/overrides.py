@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from rank_runtime.errors import BadInput
-from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.trees import leaves
 
 
 @contextmanager
-def refusing_to_undo(changed: dict[str, list[Any]], tracked: Tracked) -> Iterator[None]:
+def checking_overrides_survive(changed: dict[str, list[Any]], tracked: TrackedState) -> Iterator[None]:
     """Around a restore. `changed` has the old and the new value of each key."""
     before = _plain_values(tracked) if changed else {}
     yield
@@ -25,7 +25,7 @@ def refusing_to_undo(changed: dict[str, list[Any]], tracked: Tracked) -> Iterato
                 )
 
 
-def _plain_values(tracked: Tracked) -> dict[str, Any]:
+def _plain_values(tracked: TrackedState) -> dict[str, Any]:
     found = leaves(tracked.object_states() | {"rt.state": tracked.values()})
     return {path: leaf for path, leaf in found.items() if isinstance(leaf, int | float | str)}
 

@@ -12,7 +12,7 @@ from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import MARK
 
 
-def is_written_by_another(tensor: Any) -> bool:
+def is_written_by_another_rank(tensor: Any) -> bool:
     """Of the ranks that hold the same shard, as with HSDP, the first writes it."""
     if not is_sharded(tensor):
         return False
@@ -34,7 +34,7 @@ def marker(tensor: Any) -> dict[str, Any]:
 class Shard:
     """A rank's piece of a tensor."""
 
-    outline: Any
+    meta_tensor: Any
     """A DTensor with no memory, which says where in the whole the piece belongs."""
     data: torch.Tensor
 
@@ -67,9 +67,9 @@ def save(
 
     # Copying ahead would call CUDA from the writing thread, even for tensors that are on the host.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    outlines = {path: shard.outline for path, shard in shards.items()}
+    meta_tensors = {path: shard.meta_tensor for path, shard in shards.items()}
     try:
-        dcp.save(outlines, storage_writer=writer, planner=Planner(), process_group=group)
+        dcp.save(meta_tensors, storage_writer=writer, planner=Planner(), process_group=group)
     except dcp.CheckpointException as error:
         raise OSError(str(next(iter(error.failures.values()))[0])) from error
 

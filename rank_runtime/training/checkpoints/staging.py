@@ -17,7 +17,7 @@ _SMALLEST_BUFFER_BYTES = 64 << 10
 
 
 @dataclass
-class Snapshot:
+class StateSnapshot:
     state: Any = None
     shards: dict[str, sharded.Shard] | None = None
     """Those that this rank writes. None if it has no sharded state at all."""
@@ -25,7 +25,7 @@ class Snapshot:
     """If not, it refers to the live tensors, and training must wait until it is written."""
 
 
-class Part:
+class RankPart:
     """Refers to the live tensors."""
 
     def __init__(self, state: Any) -> None:
@@ -35,7 +35,7 @@ class Part:
         written = {
             path: local_part(leaf)
             for path, leaf in found.items()
-            if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another(leaf)
+            if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another_rank(leaf)
         }
         self._plain = {path: tensor for path, tensor in written.items() if _is_plain(tensor)}
         self._first_paths: dict[Hashable, str] = {}  # Tied weights have several.
@@ -48,7 +48,7 @@ class Part:
         self.array_bytes = sum(size for size in arrays if size >= _SMALLEST_BUFFER_BYTES)
         """NumPy arrays are staged in fresh memory each time."""
 
-    def stage(self, buffers: HostBuffers) -> Snapshot:
+    def stage(self, buffers: HostBuffers) -> StateSnapshot:
         """The copy for which training stalls. It is valid until the buffers are next used."""
         copies = {
             path: buffers.like(path, tensor).copy_(tensor, non_blocking=True)
@@ -64,7 +64,7 @@ class Part:
             torch.cuda.current_stream(gpu).synchronize()
         return snapshot
 
-    def in_place(self) -> Snapshot:
+    def in_place(self) -> StateSnapshot:
         """`torch.save` writes whole storages, so only views that would drag in much more are copied."""
         views = defaultdict(list)
         for path in self._first_paths.values():
@@ -77,14 +77,14 @@ class Part:
 
         return self._snapshot(keep, is_staged=False)
 
-    def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> Snapshot:
-        snapshot = Snapshot(is_staged=is_staged)
+    def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> StateSnapshot:
+        snapshot = StateSnapshot(is_staged=is_staged)
         storages = {tensor.untyped_storage().data_ptr() for tensor in self._plain.values()}
 
         def take_leaf(path: str, leaf: Any) -> Any:
             if is_sharded(leaf):
                 snapshot.shards = snapshot.shards or {}
-                if not sharded.is_written_by_another(leaf):
+                if not sharded.is_written_by_another_rank(leaf):
                     snapshot.shards[path] = sharded.Shard.of(leaf, take(local_part(leaf)))
                 return sharded.marker(leaf)
             if isinstance(leaf, torch.Tensor):

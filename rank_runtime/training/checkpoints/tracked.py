@@ -12,9 +12,9 @@ from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import map_leaves, storable, tensors_in
 
 
-class Tracked:
+class TrackedState:
     def __init__(self, device: torch.device) -> None:
-        self.is_sealed = False
+        self.has_loop_started = False
         self._device = device
         self._objects: dict[str, Any] = {}
         self._values = SimpleNamespace()
@@ -23,7 +23,7 @@ class Tracked:
         return bool(self._objects or vars(self._values))
 
     def add(self, objects: dict[str, Any]) -> None:
-        self._refuse_if_sealed("rt.track")
+        self._refuse_after_loop_start("rt.track")
         for name, each in objects.items():
             has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
             if not has_state and not isinstance(each, torch.Generator):
@@ -35,13 +35,13 @@ class Tracked:
         self._objects |= objects
 
     def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
-        self._refuse_if_sealed("rt.state")
+        self._refuse_after_loop_start("rt.state")
         map_leaves(storable, values)
         vars(self._values).update(values)
         return self._values
 
-    def _refuse_if_sealed(self, call: str) -> None:
-        if self.is_sealed:
+    def _refuse_after_loop_start(self, call: str) -> None:
+        if self.has_loop_started:
             raise RuntimeError(f"{call} must come before the loop, which is where state is restored")
 
     def objects(self) -> list[Any]:
@@ -88,7 +88,7 @@ class Tracked:
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
                 f"{sorted(self._objects)}. Track the same objects in every attempt."
             )
-        saved = self._in_their_places(saved)
+        saved = self._moved_to_devices(saved)
         for name, each in self._objects.items():
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
             load(saved["tracked"][name])
@@ -99,7 +99,7 @@ class Tracked:
             module.training = is_training
         set_generator_states(saved["generators"], self._device)
 
-    def _in_their_places(self, saved: dict[str, Any]) -> Any:
+    def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
         """No tensor may stay mapped from the checkpoint's file, which is deleted some time later."""
         on_device = set(saved["on_device"])
         # These are copied to their own device as they are loaded. Moving them first would take twice the memory.

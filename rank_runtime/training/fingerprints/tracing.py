@@ -28,22 +28,22 @@ class Tracer:
         for module in self._names:
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad:
-                    parameter.register_hook(partial(self._note, module, f"gradient of {name}"))
+                    parameter.register_hook(partial(self._record, module, f"gradient of {name}"))
 
     def take(self) -> list[list[str]]:
         """[module, what, digest] for all that happened since the last call."""
         events, self._events = self._events, []
         return events
 
-    def _note(self, module: torch.nn.Module, what: str, value: Any) -> None:
+    def _record(self, module: torch.nn.Module, what: str, value: Any) -> None:
         self._events.append([self._names.get(module, type(module).__name__), what, _digest(value)])
 
     def _before_forward(self, module: torch.nn.Module, inputs: Any) -> None:
         if next(module.children(), None) is None:
-            self._note(module, "input", inputs)
+            self._record(module, "input", inputs)
             for tensor in tensors_in(inputs).values():
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(partial(self._note, module, "gradient of the input"))
+                    tensor.register_hook(partial(self._record, module, "gradient of the input"))
 
     def _after_forward(self, module: torch.nn.Module, _inputs: Any, output: Any) -> None:
-        self._note(module, "output", output)
+        self._record(module, "output", output)

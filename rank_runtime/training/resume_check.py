@@ -9,32 +9,32 @@ from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
 
-MAX_STEPS = 1000
+MAX_COMPARED_STEPS = 1000
 _KINDS = {"values": "the value", "generators": "the generator", "tensors": "the tensor", "state": "the state"}
 
 
-class Repeats:
+class ResumeCheck:
     def __init__(self, run: RunFolder, element: int, rank: int, ignore: Sequence[str]) -> None:
         self._run, self._element, self._rank, self._ignore = run, element, rank, ignore
         self._earlier: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
         self._first_step = 0
-        self._told: set[str] = set()
+        self._warned_topics: set[str] = set()
 
-    def expect(self, rows: Iterable[Row], first_step: int, *, has_exact_sums: bool) -> None:
+    def set_expected(self, rows: Iterable[Row], first_step: int, *, has_exact_sums: bool) -> None:
         """Where sums may vary by themselves, only the generators show that something is amiss."""
         self._first_step = first_step
         for (step, kind, name), value in _entries(rows):
-            if (has_exact_sums or kind == "generators") and self._counts(kind, name):
+            if (has_exact_sums or kind == "generators") and self._is_compared(kind, name):
                 self._earlier[step, kind, name].append(value)
 
-    def _counts(self, kind: str, name: str) -> bool:
+    def _is_compared(self, kind: str, name: str) -> bool:
         if kind == "generators":
             return not matching_pattern(self._ignore, f"generators/{name}")
         is_weight = kind == "tensors"
         is_ignored = matching_pattern(self._ignore, name, is_weight=is_weight)
         return not is_ignored and (is_weight or not is_about_the_machine(name))
 
-    def see(self, rows: list[Row]) -> None:
+    def compare(self, rows: list[Row]) -> None:
         for key, value in _entries(rows) if self._earlier else ():
             if (earlier := self._earlier.get(key)) and repr(earlier.popleft()) != repr(value):
                 self._warn(*key)
@@ -43,18 +43,18 @@ class Repeats:
 
     def _warn(self, step: int | None, kind: str, name: str) -> None:
         # A value that we cannot tell from a timing says less than the loss or the state does.
-        is_sure = kind in ("generators", "tensors") or "loss" in name.lower()
-        topic = "untracked" if is_sure else "repeated"
-        if self._told & {"untracked", topic}:
+        is_certain = kind in ("generators", "tensors") or "loss" in name.lower()
+        topic = "untracked" if is_certain else "repeated"
+        if self._warned_topics & {"untracked", topic}:
             return
-        self._told.add(topic)
+        self._warned_topics.add(topic)
         cause = (
             f"some state is not tracked, so the run has not resumed exactly at step {self._first_step}. "
             "Give that state to rt.track or rt.state, and take the data from rt.batches"
             if self._first_step
             else "something is not seeded, or some state is not tracked and has outlived the crash"
         )
-        lead = ":" if is_sure else ". If it measures the machine, add it to job.verify.ignore. Otherwise"
+        lead = ":" if is_certain else ". If it measures the machine, add it to job.verify.ignore. Otherwise"
         text = (
             f"{element_label(self._element)}: step {step} was done again after a restart, and {_KINDS[kind]} "
             f"{name} came out otherwise on rank {self._rank}{lead} {cause}."

@@ -10,23 +10,23 @@ from collections.abc import Callable
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.training.exchange import Exchange
 
-_ASK_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25
 
 
-class Meetings:
+class StepAgreement:
     def __init__(
         self,
         exchange: Exchange,
         wants_one: Callable[[], bool],
         first_boundary: int,
-        heart: HeartbeatWriter,
+        heartbeat_writer: HeartbeatWriter,
         on_overtaken: Callable[[int, bool], None],
     ) -> None:
         """`on_overtaken` hears that another rank has the step at which this one ends, and whether that rank waits."""
         self._on_overtaken = on_overtaken
         self._num_steps_known = first_boundary
         self._ends_at: int | None = None
-        self._heart = heart
+        self._heartbeat_writer = heartbeat_writer
         self._exchange = exchange
         self._wants_one = wants_one
         self._next_boundary = first_boundary
@@ -37,7 +37,7 @@ class Meetings:
         self._is_deciding = False
         self._has_ended = False
         self._is_leaving = threading.Event()
-        self._thread = threading.Thread(target=self._keep_asking, name="reprise-meetings", daemon=True)
+        self._thread = threading.Thread(target=self._keep_asking, name="reprise-step-agreement", daemon=True)
         if exchange.world_size > 1:
             self._thread.start()
 
@@ -68,20 +68,20 @@ class Meetings:
     def close(self) -> None:
         self._is_leaving.set()
         if self._thread.is_alive():
-            self._thread.join(timeout=4 * _ASK_EVERY_S)
+            self._thread.join(timeout=4 * _POLL_EVERY_S)
 
     def _keep_asking(self) -> None:
         try:
             while True:
-                is_leaving = self._is_leaving.wait(_ASK_EVERY_S)
+                is_leaving = self._is_leaving.wait(_POLL_EVERY_S)
                 # The ranks ask at the same moments, which also shows whom the others are waiting for.
-                mine = self._heart.num_collectives()
-                wanted, anyone_leaves, furthest, most_steps = self._exchange.largest(
+                mine = self._heartbeat_writer.num_collectives()
+                wanted, anyone_leaves, furthest, most_steps = self._exchange.all_reduce_max(
                     self._is_requested or self._wants_one(), is_leaving, mine, self._num_steps_known
                 )
-                self._heart.note_lead(mine, furthest)
+                self._heartbeat_writer.record_lag(mine, furthest)
                 if self._ends_at is not None and most_steps > self._ends_at:
-                    self._on_overtaken(self._ends_at, furthest > self._heart.num_collectives())
+                    self._on_overtaken(self._ends_at, furthest > self._heartbeat_writer.num_collectives())
                 if anyone_leaves:
                     return
                 if wanted:
@@ -97,7 +97,7 @@ class Meetings:
         with self._changed:
             self._is_deciding = True
             mine, serves_request = self._next_boundary, self._is_requested
-        (furthest,) = self._exchange.largest(mine)
+        (furthest,) = self._exchange.all_reduce_max(mine)
         with self._changed:
             self._agreed.add(furthest)
             self._is_deciding = False

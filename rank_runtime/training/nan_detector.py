@@ -16,42 +16,42 @@ from rank_runtime.training.tensor_access import dense_values
 _STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)
 
 
-class Finiteness:
+class NanDetector:
     def __init__(self, run: RunFolder, element: int, rank: int) -> None:
         self.problem: str | None = None
         """The first that was seen."""
         self._run, self._element, self._rank = run, element, rank
-        self._broken_since: dict[str, int | None] = {}
+        self._not_finite_since: dict[str, int | None] = {}
         """For each loss that was not finite when it was last logged, the step of the loop since which it is so."""
-        self._told: set[str] = set()
+        self._warned_topics: set[str] = set()
 
     def losses_were_finite_before(self, step: int) -> bool:
         """A checkpoint is written while later steps run."""
-        return all(since is None or since >= step for since in list(self._broken_since.values()))
+        return all(since is None or since >= step for since in list(self._not_finite_since.values()))
 
-    def see_metrics(self, place: Row, values: dict[str, Any]) -> None:
-        if not self._broken_since and NOT_FINITE.isdisjoint(values.values()):
+    def check_metrics(self, place: Row, values: dict[str, Any]) -> None:
+        if not self._not_finite_since and NOT_FINITE.isdisjoint(values.values()):
             return
         for name, value in values.items():
             if value not in NOT_FINITE:
-                self._broken_since.pop(name, None)
+                self._not_finite_since.pop(name, None)
             elif "loss" in name.lower() and not (value == "inf" and _STARTS_AT_INFINITY.search(name)):
-                self._broken_since.setdefault(name, position(place))
+                self._not_finite_since.setdefault(name, position(place))
                 when = "" if place["step"] is None else f" at step {place['step']}"
-                self._tell("nan-loss", f"{name} is {value}{when} on rank {self._rank}")
+                self._report("nan-loss", f"{name} is {value}{when} on rank {self._rank}")
 
-    def see_weights(self, step: int, *, have_nan: bool) -> None:
+    def check_weights(self, step: int, *, have_nan: bool) -> None:
         if have_nan:
-            self._tell("nan-weights", f"the weights hold NaN before step {step}")
+            self._report("nan-weights", f"the weights hold NaN before step {step}")
 
-    def _tell(self, topic: str, problem: str) -> None:
+    def _report(self, topic: str, problem: str) -> None:
         self.problem = self.problem or problem
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             add_note(self._run, f"{topic}-{self._element}", f"{element_label(self._element)}: {problem}.")
 
 
-def look_for_nan(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
+def start_nan_check(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
     """In the parameters as they are now. Only the function that is returned waits for a GPU."""
     parts = (
         dense_values(each) for each in parameters if each.is_floating_point() and each.element_size() > 1

@@ -9,39 +9,41 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import Row, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import cuda
-from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
 from rank_runtime.training.fingerprints.tracing import Tracer
 from rank_runtime.training.fingerprints.values import other_values
-from rank_runtime.training.finiteness import Finiteness
-from rank_runtime.training.repeats import MAX_STEPS, Repeats
+from rank_runtime.training.nan_detector import NanDetector
+from rank_runtime.training.resume_check import MAX_COMPARED_STEPS, ResumeCheck
 from rank_runtime.training.trees import tensors_in
 
 
-class Evidence:
+class Recorder:
     def __init__(
         self,
         run: RunFolder,
         element: int,
         rank: int,
         *,
-        tracked: Tracked,
+        tracked: TrackedState,
         device: torch.device,
         every_steps: int,
-        pass_on_metrics: Callable[[list[Row]], None] | None,
+        on_metrics: Callable[[list[Row]], None] | None,
         ignore: Sequence[str] = (),
         before_writing: Callable[[], None] = lambda: None,
     ) -> None:
-        def see_metrics(rows: list[Row]) -> None:
-            self._repeats.see(rows)
-            if pass_on_metrics:
-                pass_on_metrics(rows)
+        def check_metrics(rows: list[Row]) -> None:
+            self._resume_check.compare(rows)
+            if on_metrics:
+                on_metrics(rows)
 
-        self.finiteness = Finiteness(run, element, rank)
-        self._repeats = Repeats(run, element, rank, ignore)
-        self._metrics = RowWriter(run.metrics(element, rank), see_metrics, before_writing)
-        self._fingerprints = RowWriter(run.fingerprints(element, rank), self._repeats.see, before_writing)
+        self.nan_detector = NanDetector(run, element, rank)
+        self._resume_check = ResumeCheck(run, element, rank, ignore)
+        self._metrics = RowWriter(run.metrics(element, rank), check_metrics, before_writing)
+        self._fingerprints = RowWriter(
+            run.fingerprints(element, rank), self._resume_check.compare, before_writing
+        )
         self._run = run
         self._tracked = tracked
         self._device = device
@@ -52,7 +54,9 @@ class Evidence:
 
     def loop_begins_at(self, step: int, *, has_exact_sums: bool) -> None:
         for writer in (self._metrics, self._fingerprints):
-            self._repeats.expect(writer.loop_begins_at(step, MAX_STEPS), step, has_exact_sums=has_exact_sums)
+            self._resume_check.set_expected(
+                writer.loop_begins_at(step, MAX_COMPARED_STEPS), step, has_exact_sums=has_exact_sums
+            )
 
     def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
         on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
@@ -67,7 +71,7 @@ class Evidence:
         )
 
     def _metrics_row(self, place: Row, values: dict[str, Any]) -> Row:
-        self.finiteness.see_metrics(place, values)
+        self.nan_detector.check_metrics(place, values)
         return place | {"values": values}
 
     def before_step(self, step: int) -> None:

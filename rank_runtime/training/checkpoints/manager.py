@@ -9,14 +9,14 @@ from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.checkpoints import files
-from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortage
-from rank_runtime.training.checkpoints.overrides import refusing_to_undo
+from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall
+from rank_runtime.training.checkpoints.overrides import checking_overrides_survive
 from rank_runtime.training.checkpoints.replicas import without_replicas
-from rank_runtime.training.checkpoints.staging import Part, Snapshot
-from rank_runtime.training.checkpoints.tracked import Tracked
+from rank_runtime.training.checkpoints.staging import RankPart, StateSnapshot
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.exchange import Exchange
-from rank_runtime.training.finiteness import Finiteness, look_for_nan
-from rank_runtime.training.leaving import leave_if_superseded
+from rank_runtime.training.nan_detector import NanDetector, start_nan_check
+from rank_runtime.training.shutdown import exit_if_superseded
 from rank_runtime.training.trees import leaves
 
 
@@ -27,15 +27,15 @@ class Checkpoints:
         element: int,
         attempt: int,
         *,
-        tracked: Tracked,
+        tracked: TrackedState,
         exchange: Exchange,
         keep: int,
         flush_rows: Callable[[], None],
-        finiteness: Finiteness | None = None,
+        nan_detector: NanDetector | None = None,
     ) -> None:
-        self.problem_of_last: str | None = None
+        self.final_save_error: str | None = None
         """Why the checkpoint at the end of the loop is missing."""
-        self._finiteness = finiteness or Finiteness(run, element, exchange.rank)
+        self._nan_detector = nan_detector or NanDetector(run, element, exchange.rank)
         self._run, self._element, self._attempt = run, element, attempt
         self._folder = run.checkpoints(element)
         self._tracked = tracked
@@ -44,9 +44,9 @@ class Checkpoints:
         self._flush_rows = flush_rows
         self._buffers = HostBuffers()
         self._writer: threading.Thread | None = None
-        self._broke_with: BaseException | None = None
+        self._writer_error: BaseException | None = None
         self._newest_step = 0
-        self._has_told_of_shortage = False
+        self._has_warned_of_shortfall = False
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is whole, and return what the loop saved in it."""
@@ -65,7 +65,10 @@ class Checkpoints:
             live = [*self._tracked.parameters(), *leaves(self._tracked.object_states()).values()]
             rerun = self._run.facts.rerun
             changed = rerun.changed if rerun and rerun.first_step == step else {}
-            with telemetry.span("checkpoint_load", step=step), refusing_to_undo(changed, self._tracked):
+            with (
+                telemetry.span("checkpoint_load", step=step),
+                checking_overrides_survive(changed, self._tracked),
+            ):
                 saved = files.read(path, live, self._exchange)
                 self._tracked.restore(saved)
             self._newest_step = step
@@ -76,7 +79,7 @@ class Checkpoints:
     def prepare(self) -> None:
         """Start to make the buffers, so that the first save does not stall for them."""
         self.wait()
-        self._reserve(Part(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
+        self._reserve(RankPart(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
 
     def save(self, loop: dict[str, Any], *, waits: bool, is_last: bool = False) -> None:
         """Returns once the state is copied or, with `waits` or where memory is short, once it is written."""
@@ -84,8 +87,8 @@ class Checkpoints:
         if (step := loop["step"]) == self._newest_step:
             return
         with telemetry.span("checkpoint_save_sync", step=step):
-            has_nan = look_for_nan(self._tracked.parameters())
-            part = Part(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
+            has_nan = start_nan_check(self._tracked.parameters())
+            part = RankPart(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
             # A save that is waited for gains too little from buffers to have them made.
             is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
             can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
@@ -106,35 +109,35 @@ class Checkpoints:
         self._buffers.wait()
         if self._writer:
             self._writer.join()
-        if self._broke_with:
-            raise self._broke_with
+        if self._writer_error:
+            raise self._writer_error
 
-    def _reserve(self, part: Part, *, is_wanted: bool) -> bool:
+    def _reserve(self, part: RankPart, *, is_wanted: bool) -> bool:
         needed_bytes = self._buffers.bytes_missing(part.large) + part.array_bytes if is_wanted else 0
-        shortage = find_shortage(needed_bytes, self._exchange)
-        if shortage and not self._has_told_of_shortage:
-            self._has_told_of_shortage = True
+        shortfall = find_shortfall(needed_bytes, self._exchange)
+        if shortfall and not self._has_warned_of_shortfall:
+            self._has_warned_of_shortfall = True
             self._warn(
                 "memory",
-                f"{shortage.node} has {shortage.free_bytes / 1e9:.2f} GB of memory free, too little for the "
-                f"{shortage.needed_bytes / 1e9:.2f} GB copy from which a checkpoint is written in the background. "
+                f"{shortfall.node} has {shortfall.free_bytes / 1e9:.2f} GB of memory free, too little for the "
+                f"{shortfall.needed_bytes / 1e9:.2f} GB copy from which a checkpoint is written in the background. "
                 "Training waits for each write instead. To avoid that, raise job.scheduler.slurm.mem_gb.",
             )
-        if is_wanted and not shortage:
+        if is_wanted and not shortfall:
             self._buffers.reserve(part.large, part.paths)
-        return is_wanted and not shortage
+        return is_wanted and not shortfall
 
-    def _write(self, snapshot: Snapshot, step: int, has_nan: Callable[[], bool], is_last: bool) -> None:
+    def _write(self, snapshot: StateSnapshot, step: int, has_nan: Callable[[], bool], is_last: bool) -> None:
         try:
             with telemetry.span("checkpoint_save_async", step=step):
                 own_part = self._write_own_part(snapshot, step)
-            self._finiteness.see_weights(step, have_nan=has_nan())
+            self._nan_detector.check_weights(step, have_nan=has_nan())
             with telemetry.span("checkpoint_save_finalization", step=step):
-                is_finite = self._finiteness.losses_were_finite_before(step) and not has_nan()
+                is_finite = self._nan_detector.losses_were_finite_before(step) and not has_nan()
                 parts, finite = zip(*self._exchange.gather([own_part, is_finite]), strict=True)
                 problem = next((part for part in parts if isinstance(part, str)), None)
                 if self._exchange.rank == 0:
-                    problem = self._complete(step, list(parts), problem, is_finite=all(finite))
+                    problem = self._commit(step, list(parts), problem, is_finite=all(finite))
                     if problem and not is_last:
                         self._warn(
                             "unsaved",
@@ -143,14 +146,14 @@ class Checkpoints:
                 if not (problem := self._exchange.broadcast(problem)):
                     self._newest_step = step
                 elif is_last:
-                    self.problem_of_last = (
+                    self.final_save_error = (
                         f"the last checkpoint, of step {step}, could not be saved: {problem}"
                     )
         except BaseException as error:
-            self._broke_with = error
+            self._writer_error = error
 
-    def _write_own_part(self, snapshot: Snapshot, step: int) -> dict[str, str] | str:
-        leave_if_superseded(self._run, self._element, self._attempt)
+    def _write_own_part(self, snapshot: StateSnapshot, step: int) -> dict[str, str] | str:
+        exit_if_superseded(self._run, self._element, self._attempt)
         try:
             digests = files.write(snapshot, self._folder.unfinished(step, self._attempt), self._exchange)
             self._flush_rows()  # The steps before a checkpoint are never run again.
@@ -158,27 +161,27 @@ class Checkpoints:
             return f"rank {self._exchange.rank}: {error}"
         return digests
 
-    def _complete(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
-        leave_if_superseded(self._run, self._element, self._attempt)
+    def _commit(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
+        exit_if_superseded(self._run, self._element, self._attempt)
         unfinished = self._folder.unfinished(step, self._attempt)
         if not problem:
             try:
                 files.write_manifest(unfinished, step, parts, is_finite=is_finite)
                 unfinished.rename(self._folder.at(step))
-                self._retire_old_ones()
+                self._delete_old_checkpoints()
             except OSError as error:
                 problem = str(error)
         if problem:
             shutil.rmtree(unfinished, ignore_errors=True)
         return problem
 
-    def _retire_old_ones(self) -> None:
+    def _delete_old_checkpoints(self) -> None:
         steps = self._folder.steps()
         last_finite = next((step for step in reversed(steps) if files.is_finite(self._folder.at(step))), None)
         for step in (step for step in steps[: -self._keep] if step != last_finite):
             # Renamed first, so that a half deleted one never looks complete.
-            doomed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt))
-            shutil.rmtree(doomed, ignore_errors=True)
+            renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt))
+            shutil.rmtree(renamed, ignore_errors=True)
 
     def _warn(self, topic: str, text: str) -> None:
         label = element_label(self._element)
