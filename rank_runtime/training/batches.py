@@ -53,7 +53,7 @@ class Epochs(Generic[T]):
             self._batches = None
             self._source.close()
 
-    def is_exhausted(self) -> bool:
+    def has_next(self) -> bool:
         position = self._position
         while self._next is _END and position["epoch"] < self._num_epochs:
             if self._batches is None:
@@ -62,7 +62,7 @@ class Epochs(Generic[T]):
             if self._next is _END:
                 self._batches = None
                 position.update(epoch=position["epoch"] + 1, num_taken=0)
-        return self._next is _END
+        return self._next is not _END
 
     def take(self) -> tuple[int, T]:
         batch, self._next = self._next, _END

@@ -41,12 +41,17 @@ class Interruption:
     def raise_on(self, choose: Callable[[], Collection[int]]) -> None:
         """`choose` names the signals that, at the moment of asking, raise `Interrupted` in the main thread."""
         self._raising_signals = choose
+        if self.signal:
+            raise Interrupted
+
+    def stop_raising(self) -> None:
+        self._raising_signals = tuple
 
     def _handle(self, number: int, _frame: object) -> None:
         self._heartbeat_writer.heartbeat.signal = number
         self._heartbeat_writer.write()
         if number in self._raising_signals():
-            self._raising_signals = tuple
+            self.stop_raising()
             self.was_passed_to_user_code = True  # A bare `except` may swallow this.
             raise Interrupted
 

@@ -17,6 +17,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.failures import rank_exit_for
 from rank_runtime.training.imports import import_from_snapshot
 from rank_runtime.training.interruption import Interrupted, Interruption
@@ -27,9 +28,9 @@ def _import_from_snapshot(run: RunFolder, element: int) -> None:
     import_from_snapshot(Path(run.facts.live_root), run.code_of(element), run.facts.start_folder)
 
 
-def main(run: RunFolder, element: int, attempt: int) -> None:
+def main(attempt: Attempt) -> None:
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
-    folder = run.attempt(element, attempt)
+    folder = attempt.folder
     heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
     faulthandler.register(signals.DUMP_STACKS, os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666))
@@ -37,11 +38,10 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
     interruption.listen()
     try:
         # Before the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
-        from rank_runtime.training.rank import Home
         from rank_runtime.training.start_up import RankLifecycle
 
-        _import_from_snapshot(run, element)
-        RankLifecycle(Home(run, element, attempt), heartbeat_writer, interruption).run()
+        _import_from_snapshot(attempt.run, attempt.element)
+        RankLifecycle(attempt, heartbeat_writer, interruption).run()
         rank_exit = RankExit(
             Ending.SUCCEEDED,
             time.time(),
@@ -50,7 +50,7 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
     except Interrupted:
         rank_exit = RankExit(Ending.INTERRUPTED, time.time())
     except BaseException as error:
-        rank_exit = rank_exit_for(error, run)
+        rank_exit = rank_exit_for(error, attempt.run)
         print(rank_exit.traceback or rank_exit.message, file=sys.stderr)
     if os.getpid() != heartbeat_writer.heartbeat.pid:
         os._exit(rank_exit.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
@@ -64,6 +64,6 @@ def main(run: RunFolder, element: int, attempt: int) -> None:
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+    main(Attempt(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])))
 elif __name__ == "__mp_main__":
     _import_from_snapshot(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))

@@ -29,15 +29,15 @@ class NanDetector:
         """A checkpoint is written while later steps run."""
         return all(since is None or since >= step for since in list(self._not_finite_since.values()))
 
-    def check_metrics(self, place: Row, values: dict[str, Any]) -> None:
+    def check_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
         if not self._not_finite_since and NOT_FINITE.isdisjoint(values.values()):
             return
         for name, value in values.items():
             if value not in NOT_FINITE:
                 self._not_finite_since.pop(name, None)
             elif "loss" in name.lower() and not (value == "inf" and _STARTS_AT_INFINITY.search(name)):
-                self._not_finite_since.setdefault(name, position(place))
-                when = "" if place["step"] is None else f" at step {place['step']}"
+                self._not_finite_since.setdefault(name, position(step_keys))
+                when = "" if step_keys["step"] is None else f" at step {step_keys['step']}"
                 self._report("nan-loss", f"{name} is {value}{when} on rank {self._rank}")
 
     def check_weights(self, step: int, *, have_nan: bool) -> None:

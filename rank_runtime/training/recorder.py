@@ -1,15 +1,18 @@
 """The rows that a rank leaves: its metrics and its fingerprints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.config.schema import Job
 from rank_runtime.record.rows import Row, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
-from rank_runtime.training import cuda
+from rank_runtime.training import cluster_env, cuda
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints.tracked import TrackedState
+from rank_runtime.training.exchange import Exchange
+from rank_runtime.training.failures import NotFinite
 from rank_runtime.training.fingerprints.generators import generator_digests
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
 from rank_runtime.training.fingerprints.tracing import Tracer
@@ -20,59 +23,74 @@ from rank_runtime.training.trees import tensors_in
 
 
 class Recorder:
+    """Writes a rank's metrics and fingerprints, and checks them for NaN and for an inexact resume."""
+
     def __init__(
         self,
-        run: RunFolder,
-        element: int,
+        attempt: Attempt,
         rank: int,
+        job: Job,
         *,
         tracked: TrackedState,
         device: torch.device,
-        every_steps: int,
-        on_metrics: Callable[[list[Row]], None] | None,
-        ignore: Sequence[str] = (),
-        before_writing: Callable[[], None] = lambda: None,
+        on_metrics: Callable[[list[Row]], None] | None = None,
     ) -> None:
-        def check_metrics(rows: list[Row]) -> None:
+        """`on_metrics` gets the metric rows as they are flushed, usually in a background thread."""
+
+        def on_metrics_flushed(rows: list[Row]) -> None:
             self._resume_check.compare(rows)
             if on_metrics:
                 on_metrics(rows)
 
+        run, element, before_writing = attempt.run, attempt.element, attempt.exit_if_superseded
         self.nan_detector = NanDetector(run, element, rank)
-        self._resume_check = ResumeCheck(run, element, rank, ignore)
-        self._metrics = RowWriter(run.metrics(element, rank), check_metrics, before_writing)
+        self._resume_check = ResumeCheck(run, element, rank, job.verify.ignore)
+        self._metrics = RowWriter(run.metrics(element, rank), on_metrics_flushed, before_writing)
         self._fingerprints = RowWriter(
             run.fingerprints(element, rank), self._resume_check.compare, before_writing
         )
-        self._run = run
+        self._attempt = attempt
+        self._rank = rank
         self._tracked = tracked
         self._device = device
-        self._every_steps = every_steps
+        self._every_steps = job.verify.every_steps
+        self._stops_on_nan = job.recovery.on_nan == "stop"
+        self._has_deterministic_kernels = device.type != "cuda" or job.deterministic
         self._is_format_1 = run.facts.runtime_version == 1
-        self._trace_from = run.facts.rerun.trace_from if run.facts.rerun else None
+        self._trace_from = attempt.rerun.trace_from if attempt.rerun else None
         self._tracer: Tracer | None = None
 
-    def loop_begins_at(self, step: int, *, has_exact_sums: bool) -> None:
+    def loop_begins_at(self, step: int, exchange: Exchange) -> None:
+        """Drop the rows of the steps that will run again, and expect the same values. All ranks call it."""
+        attempt = self._attempt
+        path = attempt.run.cluster_env(attempt.element, self._rank)
+        if self._rank == 0:
+            cluster_env.add_loaders(path)
+        # Other hardware or another version, on any rank, may sum in another order.
+        has_new_environment = (
+            attempt.number > 0
+            and exchange.all_reduce_max(cluster_env.has_changed_in(path, attempt.number))[0]
+        )
+        has_exact_sums = self._has_deterministic_kernels and not has_new_environment
         for writer in (self._metrics, self._fingerprints):
-            self._resume_check.set_expected(
-                writer.loop_begins_at(step, MAX_COMPARED_STEPS), step, has_exact_sums=has_exact_sums
-            )
+            dropped = writer.loop_begins_at(step, MAX_COMPARED_STEPS)
+            self._resume_check.set_expected(dropped, step, has_exact_sums=has_exact_sums)
 
-    def add_metrics(self, place: Row, values: dict[str, Any]) -> None:
+    def add_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
         on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
         if not on_gpu:
-            self._metrics.add(self._metrics_row(place, values))
+            self._metrics.add(self._metrics_row(step_keys, values))
             return
         values = values | {name: cuda.read_later(values[name]) for name in on_gpu}
         self._metrics.add(
             lambda: self._metrics_row(
-                place, values | {name: storable_number(values[name]()) for name in on_gpu}
+                step_keys, values | {name: storable_number(values[name]()) for name in on_gpu}
             )
         )
 
-    def _metrics_row(self, place: Row, values: dict[str, Any]) -> Row:
-        self.nan_detector.check_metrics(place, values)
-        return place | {"values": values}
+    def _metrics_row(self, step_keys: Row, values: dict[str, Any]) -> Row:
+        self.nan_detector.check_metrics(step_keys, values)
+        return step_keys | {"values": values}
 
     def before_step(self, step: int) -> None:
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
@@ -100,11 +118,17 @@ class Recorder:
         if self._is_format_1:
             return lambda: {"tensors": tensors()}
         rest: dict[str, Any] = {"rt.state": self._tracked.values()}
-        values = other_values(objects | rest, self._run)
+        values = other_values(objects | rest, self._attempt.run)
         if with_gradients:  # Those of earlier steps show in the weights.
             rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
         other_tensors = start_fingerprints(tensors_in(rest))
         return lambda: {"tensors": tensors(), "state": values | other_tensors()}
+
+    def stop_if_not_finite(self) -> None:
+        """Raise `NotFinite` if the loss or the weights have gone to NaN and `job.recovery.on_nan` is stop."""
+        if self._stops_on_nan and self.nan_detector.problem:
+            self.flush()
+            raise NotFinite(self.nan_detector.problem)
 
     def flush(self) -> None:
         self._metrics.flush()

@@ -16,50 +16,49 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder
 from rank_runtime.record.ledger import add_note
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.experiment import ExperimentRunner
 from rank_runtime.training.interruption import Interrupted
-from rank_runtime.training.rank import Home, Rank
+from rank_runtime.training.rank import Rank
 
 
-def call_runner(rank: Rank, home: Home) -> None:
+def call_runner(rank: Rank, attempt: Attempt) -> None:
     config = rank.context.config
-    key, method = ("reducer", "reduce") if home.element == REDUCER else ("runner", config.job.call)
+    key, method = ("reducer", "reduce") if attempt.element == REDUCER else ("runner", config.job.call)
     # An experiment's config is not Hydra's to instantiate.
     runner = ExperimentRunner() if config[key]._target_ == EXPERIMENT_RUNNER else _build(config[key], key)
     if not callable(getattr(runner, method, None)):
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
     _set_if_mutable(runner, "job_config", config.job)
-    if home.element == REDUCER:
+    if attempt.element == REDUCER:
         _set_if_mutable(runner, "runner_config", config.get("runner"))
-    checkpoints = home.run.checkpoints(home.element)
+    checkpoints = attempt.run.checkpoints(attempt.element)
     checkpoints.runner.mkdir(parents=True, exist_ok=True)
     if hasattr(runner, "load_state"):
         saved = checkpoints.saved_preemption()
-        first = None if home.element == REDUCER else config.job.runner_state_path
+        first = None if attempt.element == REDUCER else config.job.runner_state_path
         runner.load_state(str(saved) if saved else first)
-    elif config.job.runner_state_path and home.element != REDUCER and rank.context.rank == 0:
+    elif config.job.runner_state_path and attempt.element != REDUCER and rank.context.rank == 0:
         text = (
             f"job.runner_state_path is given to load_state(), which {config[key]._target_} lacks, so Reprise loads "
             "nothing from it and training starts at step 0. To fork a run from its checkpoint, add that method."
         )
-        add_note(home.run, "runner-state-path", text)
+        add_note(attempt.run, "runner-state-path", text)
     # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
         rank.interruption.raise_on(lambda: _raising_signals(rank, runner))
-        if rank.interruption.signal:
-            raise Interrupted
     try:
         try:
             getattr(runner, method)()
         finally:
-            rank.interruption.raise_on(tuple)
+            rank.interruption.stop_raising()
             with suppress(
                 OSError
             ):  # Code that saves by itself may go on from a step that is not written yet.
                 rank.flush_rows()
     except Interrupted:
         if rank.context.rank == 0 and hasattr(runner, "save_state"):
-            _save_state(runner, checkpoints, home.attempt)
+            _save_state(runner, checkpoints, attempt.number)
         raise
 
 
@@ -91,7 +90,7 @@ def _set_if_mutable(runner: Any, name: str, value: Any) -> None:
 
 
 def _raising_signals(rank: Rank, runner: Any) -> Collection[int]:
-    if rank.loop and rank.loop.is_running:
+    if rank.is_in_loop:
         return ()  # The loop answers at its next boundary.
     # With nothing to save, a warning is better spent on trying to finish.
     return signals.INTERRUPTING if hasattr(runner, "save_state") else signals.ENDING

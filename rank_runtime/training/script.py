@@ -10,7 +10,7 @@ from typing import Any
 from rank_runtime import signals
 from rank_runtime.config.schema import Script
 from rank_runtime.errors import BadInput
-from rank_runtime.training.interruption import Interrupted, Interruption
+from rank_runtime.training.interruption import Interruption
 from rank_runtime.training.rank import Rank
 
 # A script's globals live as long as they would under `python`. Dropping a DDP right after
@@ -23,21 +23,19 @@ def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> 
     interruption.was_passed_to_user_code = bool(script.signal)
 
     def raising_signals() -> frozenset[signal.Signals]:
-        is_in_our_loop = Rank.current and Rank.current.loop and Rank.current.loop.is_running
+        is_in_our_loop = Rank.current and Rank.current.is_in_loop
         # With a signal of its own, the script is given the time to answer that.
         return frozenset() if is_in_our_loop or script.signal else signals.ENDING
 
     if os.environ["RANK"] == "0":
         interruption.raise_on(raising_signals)
-        if interruption.signal:
-            raise Interrupted
     try:
         _kept_alive_until_exit.append(_run_as_main(script, arguments))
     except SystemExit as request:
         _kept_alive_until_exit.append(request)  # Its traceback holds the globals.
         raise
     finally:
-        interruption.raise_on(tuple)
+        interruption.stop_raising()
 
 
 def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:

@@ -13,8 +13,6 @@ from importlib.machinery import ExtensionFileLoader
 from types import GeneratorType
 from typing import NoReturn
 
-from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import is_superseded
 from rank_runtime.supervisor.fork_server import is_warm
 
 _CLEANUP_TIMEOUT_S = 5
@@ -61,12 +59,6 @@ def exit_now(*, has_succeeded: bool) -> NoReturn:
     cleanup.start()
     cleanup.join(_CLEANUP_TIMEOUT_S)
     os._exit(not has_succeeded)
-
-
-def exit_if_superseded(run: RunFolder, element: int, attempt: int) -> None:
-    """Before a write. A rank that was frozen may wake sooner than its supervisor, and beside a newer attempt."""
-    if is_superseded(run, element, attempt):
-        os._exit(1)
 
 
 def exit_fast_if_safe(preloaded: Collection[str]) -> None:

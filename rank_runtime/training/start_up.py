@@ -22,13 +22,14 @@ from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training import process_group
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.cluster_env import record_rank
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, check_same_run
 from rank_runtime.training.interruption import Interrupted, Interruption
 from rank_runtime.training.loop import PartialRerunDone
 from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
-from rank_runtime.training.rank import Home, Rank
+from rank_runtime.training.rank import Rank
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
 
@@ -42,31 +43,33 @@ def _flush_rows() -> None:
 
 
 class RankLifecycle:
-    def __init__(self, home: Home, heartbeat_writer: HeartbeatWriter, interruption: Interruption) -> None:
-        self._home, self._heartbeat_writer, self._interruption = home, heartbeat_writer, interruption
-        self._is_reducer = home.element == REDUCER
+    def __init__(
+        self, attempt: Attempt, heartbeat_writer: HeartbeatWriter, interruption: Interruption
+    ) -> None:
+        self._attempt, self._heartbeat_writer, self._interruption = attempt, heartbeat_writer, interruption
+        self._is_reducer = attempt.element == REDUCER
         self._place = process_group.Placement.from_environment()
-        self._stored_config = home.run.attempt(home.element, home.attempt).config.read_bytes()
+        self._stored_config = attempt.folder.config.read_bytes()
         self._config_for_all_ranks = from_yaml(self._stored_config)
         self._config = DictConfig(for_rank(self._config_for_all_ranks, self._place.rank))
         self._job = job_of(self._config_for_all_ranks)
         device_type = self._job.device_for(for_reducer=self._is_reducer)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
-        self._store = JobStore.of(home.run, self._job.store.credentials)
-        is_replay = home.run.facts.rerun and home.run.facts.rerun.replay
+        self._store = JobStore.of(attempt.run, self._job.store.credentials)
+        is_replay = attempt.rerun and attempt.rerun.replay
         logs_to_wandb = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
         self._wandb_run = (
-            WandbRun(home.run, home.element, home.attempt, self._job, heartbeat_writer.heartbeat)
+            WandbRun(attempt.run, attempt.element, attempt.number, self._job, heartbeat_writer.heartbeat)
             if logs_to_wandb
             else None
         )
 
     def run(self) -> None:
-        home, place, options = self._home, self._place, self._job.telemetry
+        attempt, place, options = self._attempt, self._place, self._job.telemetry
         if not options.enabled:
             self._run()
             return
-        telemetry_backends.turn_on(options.backends, home.run, home.element, place.rank)
+        telemetry_backends.turn_on(options.backends, attempt.run, attempt.element, place.rank)
         with telemetry.span(
             "main_function",
             rank=place.rank,
@@ -78,7 +81,7 @@ class RankLifecycle:
             self._run()
 
     def _run(self) -> None:
-        home, rank = self._home, self._place.rank
+        attempt, rank = self._attempt, self._place.rank
         shape = self._job.shape(for_reducer=self._is_reducer)
         process_group.choose_gloo_interface()
         work = (
@@ -86,12 +89,12 @@ class RankLifecycle:
             if "script" in self._config and not self._is_reducer
             else self._prepare_runner()
         )
-        record_rank(home.run.cluster_env(home.element, rank), self._place, self._device, home.attempt)
+        record_rank(attempt.run.cluster_env(attempt.element, rank), self._place, self._device, attempt.number)
         with (
             uploading(
-                home.run,
+                attempt.run,
                 self._store,
-                home.element,
+                attempt.element,
                 rank,
                 num_nodes=shape.num_nodes,
                 should_stop_waiting=lambda: bool(self._interruption.signal),
@@ -121,10 +124,8 @@ class RankLifecycle:
             has_returned = True
         finally:
             _flush_rows()
-            home, interruption = self._home, self._interruption
-            was_signalled = (
-                interruption.signal or home.run.attempt(home.element, home.attempt).signalled.exists()
-            )
+            interruption = self._interruption
+            was_signalled = interruption.signal or self._attempt.folder.signalled.exists()
             is_preempted = bool(was_signalled) and (
                 not has_returned or interruption.may_be_handled_by_user_code()
             )
@@ -141,7 +142,7 @@ class RankLifecycle:
                 "log_dir": log_dir,
             }
             hydra.utils.instantiate(self._config.job.logger, _partial_=True)(**arguments)
-        return partial(call_runner, rank, self._home)
+        return partial(call_runner, rank, self._attempt)
 
     def _prepare_script(self) -> Callable[[], None]:
         Rank.on_first_use = (
@@ -153,7 +154,7 @@ class RankLifecycle:
         )
 
     def _join(self) -> Rank:
-        home, job, place = self._home, self._job, self._place
+        attempt, job, place = self._attempt, self._job, self._place
         if not dist.is_initialized():
             with telemetry.span("distributed_code_initialization"):
                 process_group.join(place, self._device, self._rendezvous(), self._timeout())
@@ -162,27 +163,27 @@ class RankLifecycle:
             if dist.get_backend() != process_group.backend_for(self._device)
             else Exchange(device=self._device)
         )
-        check_same_run(exchange, home.run.facts.run_id, digest_of(self._stored_config))
+        check_same_run(exchange, attempt.run.facts.run_id, digest_of(self._stored_config))
         self._heartbeat_writer.count_collectives(dist.group.WORLD)
         graph_group, data_group = process_group.make_graph_parallel_groups(
             None if self._is_reducer else job.graph_parallel_group_size
         )
         context = Context(
-            run_id=home.run.facts.run_id,
-            element=0 if self._is_reducer else home.element,
-            attempt=home.attempt,
+            run_id=attempt.run.facts.run_id,
+            element=0 if self._is_reducer else attempt.element,
+            attempt=attempt.number,
             rank=place.rank,
             local_rank=place.local_rank,
             world_size=place.world_size,
             device=self._device,
             rank_seed=derive_seed(job.seed, place.rank),
-            results_dir=home.run.results,
+            results_dir=attempt.run.results,
             config=self._config,
             store=self._store,
             graph_group=graph_group,
             data_group=data_group,
         )
-        rank = Rank(context, home, job, self._heartbeat_writer, self._interruption, self._wandb_run)
+        rank = Rank(context, attempt, job, self._heartbeat_writer, self._interruption, self._wandb_run)
         if job.on_process_group:
             hydra.utils.instantiate(self._config.job.on_process_group)
         return rank
@@ -206,9 +207,6 @@ class RankLifecycle:
         return timedelta(seconds=max(_MIN_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 
     def _rendezvous(self) -> dist.Store:
-        home = self._home
         if self._job.shape(for_reducer=self._is_reducer).distributed_init_method == "file":
-            return process_group.file_store(
-                self._place, home.run.attempt(home.element, home.attempt).rendezvous
-            )
+            return process_group.file_store(self._place, self._attempt.folder.rendezvous)
         return process_group.tcp_store(self._place, self._timeout())

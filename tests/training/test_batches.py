@@ -56,7 +56,7 @@ def read(loader, position, rank=0):
     """Each batch, with the position that a checkpoint just before it would hold."""
     epochs, taken = Epochs(loader, 3, rank), []
     with epochs.resumed(position):
-        while not epochs.is_exhausted():
+        while epochs.has_next():
             before = dict(position)
             epoch, batch = epochs.take()
             taken.append((before, epoch, batch.tolist()))

@@ -7,13 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rank_runtime.config.schema import Job
 from rank_runtime.record.rows import read_rows
 from rank_runtime.tracking.metrics import checked_metric
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints.manager import Checkpoints
 from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.fingerprints import device
 from rank_runtime.training.fingerprints.host import digest_and_norm
+from rank_runtime.training.nan_detector import NanDetector
 from rank_runtime.training.recorder import Recorder
 from tests.support.simulated_gpu import GPU, SimulatedGpu, on_gpu
 from tests.support.without_prefect import prepare, write_project
@@ -35,14 +38,20 @@ def rank(project, monkeypatch):
     tracked.add({"model": SimpleNamespace(state_dict=lambda: state, load_state_dict=state.update)})
     monkeypatch.setattr(device, "BLOCK_BYTES", 1 << 19)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    options = {"tracked": tracked, "exchange": Exchange(), "keep": 9, "flush_rows": lambda: None}
+    attempt, job = Attempt(run, 0, 0), Job(run_name="train", verify={"every_steps": 1})
+    options = {
+        "exchange": Exchange(),
+        "keep": 9,
+        "flush_rows": lambda: None,
+        "nan_detector": NanDetector(run, 0, 0),
+    }
     with SimulatedGpu(monkeypatch) as gpu:
         yield SimpleNamespace(
             run=run,
             state=state,
             gpu=gpu,
-            checkpoints=Checkpoints(run, 0, 0, **options),
-            recorder=lambda: Recorder(run, 0, 0, tracked=tracked, device=GPU, every_steps=1, on_metrics=None),
+            checkpoints=Checkpoints(attempt, tracked=tracked, **options),
+            recorder=lambda: Recorder(attempt, 0, job, tracked=tracked, device=GPU),
         )
     dist.destroy_process_group()
 
@@ -89,7 +98,7 @@ def test_logging_inside_a_capture_is_refused_with_the_fix(rank):
 
 def test_a_checkpoint_is_one_copy_into_buffers_that_another_thread_pinned_once(rank):
     gpu, checkpoints = rank.gpu, rank.checkpoints
-    checkpoints.prepare()
+    checkpoints.allocate_buffers()
     checkpoints.wait()
     pinned = dict(gpu.pinned)
     assert (sum(pinned.values()), gpu.bytes_to_host, gpu.num_waits) == (STATE_BYTES - 4, 0, 0)

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rank_runtime.record.folder import RunFolder, element_label
+from rank_runtime.record.folder import element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints import files
 from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall
 from rank_runtime.training.checkpoints.overrides import checking_overrides_survive
@@ -16,28 +17,25 @@ from rank_runtime.training.checkpoints.staging import RankPart, StateSnapshot
 from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.nan_detector import NanDetector, start_nan_check
-from rank_runtime.training.shutdown import exit_if_superseded
 from rank_runtime.training.trees import leaves
 
 
 class Checkpoints:
     def __init__(
         self,
-        run: RunFolder,
-        element: int,
-        attempt: int,
+        attempt: Attempt,
         *,
         tracked: TrackedState,
         exchange: Exchange,
         keep: int,
         flush_rows: Callable[[], None],
-        nan_detector: NanDetector | None = None,
+        nan_detector: NanDetector,
     ) -> None:
         self.final_save_error: str | None = None
         """Why the checkpoint at the end of the loop is missing."""
-        self._nan_detector = nan_detector or NanDetector(run, element, exchange.rank)
-        self._run, self._element, self._attempt = run, element, attempt
-        self._folder = run.checkpoints(element)
+        self._nan_detector = nan_detector
+        self._attempt = attempt
+        self._folder = attempt.run.checkpoints(attempt.element)
         self._tracked = tracked
         self._exchange = exchange
         self._keep = keep
@@ -59,11 +57,11 @@ class Checkpoints:
                 filter(None, self._exchange.gather(files.find_damage(path, self._exchange))), None
             ):
                 if is_first:
-                    path.rename(self._folder.damaged(step, self._attempt))
+                    path.rename(self._folder.damaged(step, self._attempt.number))
                     self._warn(f"damaged-{step}", f"the checkpoint of step {step} was set aside: {damage}")
                 continue
             live = [*self._tracked.parameters(), *leaves(self._tracked.object_states()).values()]
-            rerun = self._run.facts.rerun
+            rerun = self._attempt.rerun
             changed = rerun.changed if rerun and rerun.first_step == step else {}
             with (
                 telemetry.span("checkpoint_load", step=step),
@@ -76,7 +74,7 @@ class Checkpoints:
             return loop
         return None
 
-    def prepare(self) -> None:
+    def allocate_buffers(self) -> None:
         """Start to make the buffers, so that the first save does not stall for them."""
         self.wait()
         self._reserve(RankPart(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
@@ -153,17 +151,19 @@ class Checkpoints:
             self._writer_error = error
 
     def _write_own_part(self, snapshot: StateSnapshot, step: int) -> dict[str, str] | str:
-        exit_if_superseded(self._run, self._element, self._attempt)
+        self._attempt.exit_if_superseded()
         try:
-            digests = files.write(snapshot, self._folder.unfinished(step, self._attempt), self._exchange)
+            digests = files.write(
+                snapshot, self._folder.unfinished(step, self._attempt.number), self._exchange
+            )
             self._flush_rows()  # The steps before a checkpoint are never run again.
         except OSError as error:
             return f"rank {self._exchange.rank}: {error}"
         return digests
 
     def _commit(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
-        exit_if_superseded(self._run, self._element, self._attempt)
-        unfinished = self._folder.unfinished(step, self._attempt)
+        self._attempt.exit_if_superseded()
+        unfinished = self._folder.unfinished(step, self._attempt.number)
         if not problem:
             try:
                 files.write_manifest(unfinished, step, parts, is_finite=is_finite)
@@ -180,10 +180,10 @@ class Checkpoints:
         last_finite = next((step for step in reversed(steps) if files.is_finite(self._folder.at(step))), None)
         for step in (step for step in steps[: -self._keep] if step != last_finite):
             # Renamed first, so that a half deleted one never looks complete.
-            renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt))
+            renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt.number))
             shutil.rmtree(renamed, ignore_errors=True)
 
     def _warn(self, topic: str, text: str) -> None:
-        label = element_label(self._element)
+        run, element, number = self._attempt.run, self._attempt.element, self._attempt.number
         print(f"reprise: {text}", flush=True)
-        add_note(self._run, f"{topic}-{self._element}-{self._attempt}", f"{label}: {text}")
+        add_note(run, f"{topic}-{element}-{number}", f"{element_label(element)}: {text}")
