@@ -1,4 +1,4 @@
-"""What training code calls: `import rank_runtime as rt`.
+"""The API that training code calls: `import rank_runtime as rt`.
 
 The names load on first use, so that supervisors and flows can import this package without torch.
 """

@@ -24,7 +24,7 @@ def report(**figures: list[float]) -> None:
 
 
 class EmptySteps:
-    """The example's model is tracked, so its tensors are fingerprinted. The steps themselves do nothing."""
+    """Measures Reprise's CPU time per step, on empty steps with the example's model tracked."""
 
     def run(self) -> None:
         model = ByteTransformer(context=32, width=64, num_layers=2, dropout=0.1)
@@ -51,6 +51,8 @@ class EmptySteps:
 
 
 class Endless:
+    """Runs short steps until it is stopped."""
+
     def run(self) -> None:
         rt.track(model=torch.nn.Linear(64, 64))
         for _ in rt.steps(10**9):
@@ -58,12 +60,12 @@ class Endless:
 
 
 def gigabyte_model() -> torch.nn.Module:
-    """2**30 bytes, the same on every rank."""
+    """Return a model of 2**30 bytes that is the same on every rank."""
     return torch.nn.ParameterList(torch.nn.Parameter(torch.randn(2**22)) for _ in range(64))
 
 
 class LargeState:
-    """Each step keeps a core busy for 0.1 s."""
+    """Times 0.1 s steps in a bare loop and in `rt.steps`, with a gigabyte of state tracked."""
 
     def run(self) -> None:
         def step() -> None:
@@ -83,7 +85,7 @@ class LargeState:
 
 
 class SharedState:
-    """Rank 0 samples the resident memory of all ranks, less what is mapped from files."""
+    """Measures the memory that checkpoints add over all ranks, not counting what is mapped from files."""
 
     def run(self) -> None:
         def in_use() -> int:
@@ -109,6 +111,8 @@ class SharedState:
 
 
 class LargeCheckpoints:
+    """Times the stall for a checkpoint of a gigabyte, and a plain `torch.save` of the same model."""
+
     def run(self) -> None:
         model = gigabyte_model()
         rt.track(model=model)

@@ -1,1 +1,1 @@
-"""Inside a rank: what it tells the outside about itself."""
+"""The channels through which a rank reports: heartbeat, metric rows, telemetry, S3 uploads and W&B."""

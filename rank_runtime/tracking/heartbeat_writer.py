@@ -1,4 +1,4 @@
-"""Keeping a rank's heartbeat file current."""
+"""The writer of a rank's heartbeat file, from which the supervisor learns of progress and stalls."""
 
 import os
 import threading
@@ -11,6 +11,8 @@ from rank_runtime.record.heartbeat import Heartbeat
 
 
 class HeartbeatWriter:
+    """Holds a rank's `Heartbeat` and overwrites its file in place. Without a path, it writes nothing."""
+
     def __init__(self, path: Path | None) -> None:
         self.heartbeat = Heartbeat(pid=os.getpid())
         self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -18,11 +20,13 @@ class HeartbeatWriter:
         self.write()
 
     def beat(self, *, is_watched: bool = True) -> None:
+        """Report progress. While `is_watched` is true, the supervisor takes a long silence for a stall."""
         self.heartbeat.num_beats += 1
         self.heartbeat.is_watched = is_watched
         self.write()
 
     def beat_at_step(self, step: int) -> None:
+        """Report that `step` begins. It runs at every step, so it writes only the fields that change."""
         heartbeat = self.heartbeat
         heartbeat.step, heartbeat.step_began_at, heartbeat.is_watched = step, time.time(), True
         heartbeat.num_beats += 1
@@ -39,8 +43,11 @@ class HeartbeatWriter:
                 pass
 
     def count_collectives(self, group: object) -> None:
-        """In a stall, the rank that has entered the fewest is the one that the others wait for."""
-        # Torch has no public name for this. Without it, a stall is placed by step alone.
+        """Start a thread that keeps the number of collectives entered on `group` in the heartbeat.
+
+        In a stall, the rank that has entered the fewest is the one that the others wait for.
+        """
+        # This is private in torch. If it is missing, the supervisor finds the stalled rank by its step alone.
         self._count = getattr(group, "_get_sequence_number_for_group", None)
 
         def count_periodically() -> None:
@@ -57,5 +64,6 @@ class HeartbeatWriter:
         return 0
 
     def record_lag(self, mine: int, furthest: int) -> None:
+        """Count one comparison of this rank's number of collectives with the highest of any rank."""
         self.heartbeat.num_looks += 1
         self.heartbeat.num_looks_behind += mine < furthest

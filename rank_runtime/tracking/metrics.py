@@ -1,4 +1,4 @@
-"""What `rt.log` accepts."""
+"""The values that `rt.log` accepts, and the form in which a row stores them."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _PLAIN = (float, int, str, type(None))
 
 
 def checked_metric(name: str, value: Any) -> Any:
-    """`value` as a row holds it. One that is on a GPU stays a tensor, since reading it would wait."""
+    """Return `value` as a row stores it, or raise TypeError. A GPU tensor stays one, since reading it would wait."""
     plain = value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         if value.is_cuda and not value.is_complex():

@@ -1,4 +1,4 @@
-"""Writing a rank's rows off the training thread, so that each step stands once however often it was run."""
+"""The writer of a rank's metrics file or fingerprints file."""
 
 import os
 import threading
@@ -14,12 +14,15 @@ _FLUSH_EVERY_S = 1.0
 
 
 class RowWriter:
+    """Appends rows to a file from a background thread. A step appears once, however often it has run."""
+
     def __init__(
         self,
         path: Path,
         on_flush: Callable[[list[Row]], None] | None = None,
         before_writing: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_flush` gets the rows of each flush, and `before_writing` is called before each append."""
         self._before_writing = before_writing
         self._path = path
         self._on_flush = on_flush
@@ -28,11 +31,12 @@ class RowWriter:
         self._lock = threading.Lock()
         self._size = 0
         self._has_earlier_rows = path.exists()
-        self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))  # All that runs again.
+        # Rows without a step come from the code around the loop, which runs again in every attempt.
+        self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))
         threading.Thread(target=self._flush_periodically, name="reprise-rows", daemon=True).start()
 
     def loop_begins_at(self, step: int, num_steps_to_return: int = 0) -> list[Row]:
-        """Drops the rows of the steps that will be done again, and returns those of the first few."""
+        """Drop the rows from `step` on, which will be written again, and return those of the first few steps."""
         dropped = []
 
         def stays(row: Row) -> bool:
@@ -46,7 +50,7 @@ class RowWriter:
         return dropped
 
     def add(self, row: Row | Callable[[], Row]) -> None:
-        """A function is called later, and may wait for a GPU."""
+        """Queue a row, or a function that returns one. The function is called at the flush, and may wait for a GPU."""
         self._waiting.append(row)
 
     def flush(self) -> None:
@@ -60,7 +64,7 @@ class RowWriter:
                 self._append()
 
     def close(self) -> None:
-        """At the end of an attempt that succeeded."""
+        """Flush, and drop the rows that a later attempt has replaced. Call it when the attempt has succeeded."""
         self.flush()
         self._rewrite(without_superseded)
 
@@ -76,7 +80,7 @@ class RowWriter:
         self._before_writing()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(self._size)  # Over whatever a write that hit a full disk left.
+            file.seek(self._size)  # This overwrites any partial row that a full disk has left.
             file.write(self._unwritten)
         self._size += len(self._unwritten)
         self._unwritten = b""
@@ -84,5 +88,6 @@ class RowWriter:
     def _flush_periodically(self) -> None:
         while True:
             time.sleep(_FLUSH_EVERY_S)
-            with suppress(OSError, RuntimeError):  # The rows stay, and a later flush raises to the training.
+            # The rows stay queued, so a lasting error is raised when the training thread flushes.
+            with suppress(OSError, RuntimeError):
                 self.flush()

@@ -1,4 +1,7 @@
-"""Spans. With no back end they cost one test, and no failure of a back end reaches the training."""
+"""Telemetry spans and events.
+
+With no back end, a span costs one `if`. A back end that fails is dropped, and the training goes on.
+"""
 
 import itertools
 import os
@@ -28,7 +31,7 @@ _state = _State()
 
 
 def turn_on(backends: dict[str, Backend], warn: Callable[[str, str], None]) -> None:
-    """`warn` takes a back end's name, and what went wrong with it."""
+    """Send all further spans to `backends`. If one fails, `warn` gets its name and the error."""
     _state.backends, _state.warn = backends, warn
 
 
@@ -37,22 +40,26 @@ def is_on() -> bool:
 
 
 def span(name: str, /, **metrics: Any) -> AbstractContextManager[object]:
+    """Return a context manager that times its block."""
     return Span(name, metrics) if _state.backends else _NO_OP_SPAN
 
 
 def event(name: str, /, **metrics: Any) -> None:
+    """Report something that has no duration."""
     if _state.backends:
         Span(name, metrics).emit("event")
 
 
 class Span:
+    """A timed block, which sends a start event and a stop event to every back end."""
+
     def __init__(self, name: str, metrics: dict[str, Any] | None = None) -> None:
         self._name, self._metrics = str(name), metrics or {}
         self._id, self._count = str(uuid.uuid4()), next(_state.counters[self._name])
         self._began = 0.0
 
     def __enter__(self) -> Self:
-        self.emit("start")  # At once, so that a rank that is killed has said where it was.
+        self.emit("start")  # It is sent at once, so that the log of a killed rank shows where it was.
         self._began = time.perf_counter()
         return self
 

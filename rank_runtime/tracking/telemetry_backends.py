@@ -1,4 +1,4 @@
-"""Where spans go."""
+"""The telemetry back ends: a text log, a file of JSON events, and NVTX ranges."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ ROTATE_AT_BYTES = 100 << 20
 
 
 class _RotatingLineFile(RotatingFileHandler):
-    """One rank's own file, so that no two processes rotate the same."""
+    """A rotating file of lines. Each rank has its own, since two processes cannot safely rotate one file."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,6 +94,8 @@ _BACKENDS: dict[str, Callable[[Path, int], Backend]] = {"logger": _logger, "file
 
 
 def turn_on(names: list[str], run: RunFolder, element: int, rank: int) -> None:
+    """Start the named back ends. One that is unknown or cannot start is skipped with a warning."""
+
     def warn(name: str, problem: str) -> None:
         topic = name if name in _BACKENDS else "unknown"
         add_note(run, f"telemetry-{topic}", f"The telemetry back end {name} is skipped: {problem}")
@@ -111,9 +113,9 @@ def turn_on(names: list[str], run: RunFolder, element: int, rank: int) -> None:
 
 
 def time_zone() -> str:
-    """Its IANA name."""
+    """Return the IANA name of this machine's time zone."""
     named = os.environ.get("TZ", "").removeprefix(":") or os.path.realpath("/etc/localtime")
     with suppress(OSError):
-        if named == "/etc/localtime":  # A copy, which has no name.
+        if named == "/etc/localtime":  # It is a copy and not a link, so its path names no zone.
             named = Path("/etc/timezone").read_text().strip()
     return "UTC" if named == "/etc/localtime" else named.rpartition("zoneinfo/")[2]

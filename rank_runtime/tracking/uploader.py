@@ -1,4 +1,4 @@
-"""Uploads from inside a rank, while it trains. No failure here reaches the training."""
+"""The upload of a rank's files to S3 while it trains. A failed upload is a warning, and the training goes on."""
 
 import threading
 import time
@@ -27,7 +27,11 @@ def uploading(
     num_nodes: int,
     should_stop_waiting: Callable[[], bool],
 ) -> Iterator[None]:
-    """Each rank sends its own facts, and rank 0 all else that its element writes."""
+    """Upload in the background during the block, and once more after it has succeeded.
+
+    Each rank sends the description of its environment, and rank 0 all else that its element writes. The wait for
+    the last upload is cut short once `should_stop_waiting` returns True.
+    """
     if store is None or not run.facts.record:
         yield
         return
@@ -51,10 +55,8 @@ def uploading(
                 began = time.monotonic()
                 upload_or_warn(lambda: mirror.send_element(element, QUIET_S))
                 # Logs and metrics are sent whole, so the longer they take, the more rarely they go.
-                sent_point, due = (
-                    point,
-                    time.monotonic() + max(_UPLOAD_EVERY_S, 10 * (time.monotonic() - began)),
-                )
+                pause_s = max(_UPLOAD_EVERY_S, 10 * (time.monotonic() - began))
+                sent_point, due = point, time.monotonic() + pause_s
         if rank == 0:
             upload_or_warn(lambda: mirror.send_element(element, QUIET_S if num_nodes > 1 else 0))
 
@@ -62,10 +64,11 @@ def uploading(
     thread.start()
     yield
     is_over.set()
-    while thread.is_alive() and not should_stop_waiting():  # The flow sends what is left.
+    while thread.is_alive() and not should_stop_waiting():  # The flow uploads whatever is left.
         thread.join(0.2)
     thread.join(_FINAL_UPLOAD_TIMEOUT_S)
 
 
 def is_uploading() -> bool:
+    """Return whether an upload to S3 or W&B is still running."""
     return any(thread.name == UPLOAD_THREAD for thread in threading.enumerate())

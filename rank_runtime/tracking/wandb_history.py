@@ -1,6 +1,6 @@
-"""Turning rank 0's metric rows into a W&B history in which each step stands once.
+"""The conversion of rank 0's metric rows into a W&B history in which each step appears once.
 
-The metrics file is the truth. Whatever W&B lacks of the steps before this attempt is filled in from there.
+Steps from before this attempt that W&B lacks are filled in from the metrics file.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,6 +14,11 @@ AXIS = "train_step"
 
 
 class History:
+    """Merges the rows of each step and passes them to `log`, skipping the steps that W&B has already.
+
+    A step's rows are held back until the step is over, so that W&B gets all of them or none.
+    """
+
     def __init__(
         self, metrics: Path, last_logged_step: int | None, log: Callable[[dict[str, Any]], None]
     ) -> None:
@@ -37,13 +42,13 @@ class History:
         self.flush()
 
     def flush(self) -> None:
-        """The rows of one step are row until it is over, so that they arrive whole or not at all."""
+        """Log the step that is being held back."""
         row, self._pending_row = self._pending_row, {}
         if row:
             self._log(row)
 
     def _backfill(self, before: float, *, own_steps: bool) -> None:
-        """Once for the loop's rows, and once for those whose steps the code counts itself."""
+        """Log the file's rows from before a step. It runs once for the loop's rows, and once for `own_steps`."""
         if not self._has_backfilled[own_steps]:
             self._has_backfilled[own_steps] = True
             for row in without_superseded(read_rows(self._metrics)):

@@ -1,4 +1,4 @@
-"""The W&B run of an element. No failure or silence of W&B's reaches the training."""
+"""The W&B run of an element. If W&B fails or does not answer, the training goes on."""
 
 import os
 import threading
@@ -29,12 +29,15 @@ def _config_for_wandb(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def init_disabled_run(config: dict[str, Any]) -> None:
-    """For other ranks, and with `debug`: `wandb.config` and `wandb.summary` work, and `wandb.log` does nothing."""
+    """Start a disabled run, in which `wandb.config` and `wandb.summary` work and `wandb.log` does nothing.
+
+    It serves the ranks other than 0, `job.debug`, and a rank 0 whose real run could not start.
+    """
     import wandb
 
     try:
         wandb.init(mode="disabled", config=_config_for_wandb(config))
-    except Exception:  # A variable that W&B cannot read. Rank 0 says which.
+    except Exception:  # A WANDB_* variable is invalid. Rank 0's warning says which.
         for name in [name for name in os.environ if name.startswith("WANDB_")]:
             del os.environ[name]
         with suppress(Exception):
@@ -43,6 +46,8 @@ def init_disabled_run(config: dict[str, Any]) -> None:
 
 
 class WandbRun:
+    """The W&B run that rank 0 logs to. It has the same id in every attempt."""
+
     def __init__(self, run: RunFolder, element: int, attempt: int, job: Job, heartbeat: Heartbeat) -> None:
         self._folder, self._element, self._attempt = run, element, attempt
         self._job, self._options, self._heartbeat = job, job.wandb or Wandb(), heartbeat
@@ -55,6 +60,7 @@ class WandbRun:
         self._lock = threading.Lock()
 
     def start(self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None]) -> None:
+        """Open the run, offline if the server cannot be used. It is called before the user's code."""
         try:
             self._open(config)
             self._wrap_log_and_finish(flush_rows)
@@ -79,7 +85,7 @@ class WandbRun:
                 self._warn(
                     f"W&B cannot be used ({problem}), so it is logged offline. `wandb sync` sends that later."
                 )
-                wandb.teardown()  # Or its service would hold on to the id.
+                wandb.teardown()  # Otherwise W&B's service process would keep the run id in use.
                 mode = "offline"
         if not self._run:
             self._archive_offline_runs(folder)
@@ -88,6 +94,7 @@ class WandbRun:
         self._history = History(self._folder.metrics(self._element, 0), last_logged_step, self._log)
 
     def _wrap_log_and_finish(self, flush_rows: Callable[[], None]) -> None:
+        """Make the user's own `wandb.log` and `wandb.finish` work alongside `rt.log`."""
         import wandb
 
         run: Any = self._run
@@ -119,7 +126,7 @@ class WandbRun:
         settings = {
             **dict.fromkeys(["init_timeout", "login_timeout", "finish_timeout"], options.timeout_s),
             **({"base_url": options.base_url} if options.base_url else {}),
-            # The log is attached whole, and the code is in the record.
+            # W&B need not capture output or code: `close` attaches the log, and the run folder has the code.
             "console": "off",
             "silent": True,
             "disable_git": True,
@@ -143,7 +150,7 @@ class WandbRun:
         }
 
     def _archive_offline_runs(self, folder: Path) -> None:
-        """This attempt's offline run gets the whole history, so it is the only one to sync."""
+        """Move earlier attempts' offline runs away. This attempt's gets the whole history, so only it needs syncing."""
         for earlier in folder.glob("wandb/offline-run-*"):
             (folder / "earlier").mkdir(exist_ok=True)
             earlier.rename(folder / "earlier" / f"before-attempt-{self._attempt:03}-{earlier.name}")
@@ -158,6 +165,7 @@ class WandbRun:
             write_atomically(self._folder.wandb_url(self._element), self._run.url)
 
     def add(self, rows: list[Row]) -> None:
+        """Log metric rows. The thread that flushes them calls this."""
         with self._lock:
             if history := self._history:
                 self._call_or_warn(lambda: history.add(rows, self._heartbeat.step))
@@ -170,6 +178,8 @@ class WandbRun:
         self._send(values)
 
     def close(self, *, has_succeeded: bool, is_preempted: bool) -> None:
+        """Log what is left, attach the logs and finish the run. It waits at most twice `job.wandb.timeout_s`."""
+
         def finish() -> None:
             with self._lock:
                 history, self._history = self._history, None
@@ -206,7 +216,7 @@ class WandbRun:
         import wandb
 
         try:
-            if wandb.run is self._run:  # The user's code may have begun another.
+            if wandb.run is self._run:  # The user's code may have started another run.
                 call()
         except Exception as error:
             self._warn(f"Logging to W&B failed, and training goes on: {error!r}")

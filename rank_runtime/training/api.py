@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def context() -> Context:
-    """Who and where this rank is."""
+    """Return this rank's number, device, config and folders."""
     return current_rank().context
 
 
@@ -41,7 +41,7 @@ def track(**objects: Any) -> None:
 
 
 def state(**initial: Any) -> SimpleNamespace:
-    """Plain values, as attributes, that are saved with the rest. They are restored when the loop starts."""
+    """Return an object whose attributes are saved with every checkpoint, and restored when the loop starts."""
     return current_rank().tracked.add_values(initial)
 
 
@@ -82,7 +82,7 @@ def stop() -> None:
 
 
 def heartbeat() -> None:
-    """Show that a long piece of work, such as an evaluation, has not stalled."""
+    """Tell the supervisor that a long piece of work, such as an evaluation, has not stalled."""
     current_rank().heartbeat_writer.beat()
 
 

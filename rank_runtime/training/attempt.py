@@ -1,4 +1,4 @@
-"""The attempt that a rank belongs to, and the ways in which a rank ends it from inside."""
+"""The attempt that a rank belongs to, and the ways in which the rank can end it."""
 
 import os
 import signal

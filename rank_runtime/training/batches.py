@@ -1,4 +1,7 @@
-"""Epochs over a loader, such that each batch depends on its place alone and not on what was loaded before."""
+"""Resumable epochs over a data loader, for `rt.batches`.
+
+Each batch depends only on the seed, the epoch and its position, and not on what was loaded before it.
+"""
 
 import itertools
 import multiprocessing
@@ -25,6 +28,8 @@ _END: Any = object()
 
 
 class Epochs(Generic[T]):
+    """The batches of several epochs over a loader. It can start at any saved position."""
+
     def __init__(self, loader: Iterable[T], num_epochs: int, rank: int) -> None:
         if isinstance(loader, Iterator) and num_epochs > 1:
             raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
@@ -43,7 +48,7 @@ class Epochs(Generic[T]):
 
     @contextmanager
     def resumed(self, position: dict[str, Any]) -> Iterator[None]:
-        """`position` is empty or from a checkpoint. It is kept current for the next one."""
+        """Start at `position`, which is empty or from a checkpoint, and keep it current for the next checkpoint."""
         self._position = position
         if not position:
             position.update(seed=self._source.base_seed(), epoch=0, num_taken=0)
@@ -54,6 +59,7 @@ class Epochs(Generic[T]):
             self._source.close()
 
     def has_next(self) -> bool:
+        """Load the next batch unless one is loaded already, and return whether there is one."""
         position = self._position
         while self._next is _END and position["epoch"] < self._num_epochs:
             if self._batches is None:
@@ -65,12 +71,15 @@ class Epochs(Generic[T]):
         return self._next is not _END
 
     def take(self) -> tuple[int, T]:
+        """Return the epoch and the batch that `has_next` has loaded, and advance the position."""
         batch, self._next = self._next, _END
         self._position["num_taken"] += 1
         return self._position["epoch"], batch
 
 
 class _BatchSource:
+    """The base of both ways to read a loader. It sets the epoch and seeds the loader's generators."""
+
     def __init__(self, loader: Any, rank: int) -> None:
         self._loader = loader
         self._rank = rank
@@ -81,11 +90,11 @@ class _BatchSource:
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def base_seed(self) -> int:
-        """The one that the user gave last, so that a shuffle is shared or not just as without Reprise."""
+        """Return the seed that the user set last, so that ranks share a shuffle only if they would without Reprise."""
         return self._generators[0].initial_seed() if self._generators else torch.initial_seed()
 
     def _read(self, source: Iterable[T], seed: int, epoch: int, num_taken: int) -> Iterator[T]:
-        """The rest of an epoch, drawn from generators of its own."""
+        """Yield the rest of an epoch. Its random draws neither depend on the training's nor disturb them."""
         with preserving_generators():
             for part in self._parts:
                 if hasattr(part, "set_epoch"):
@@ -109,7 +118,7 @@ class _BatchSource:
 
 
 class _MapStyleSource(_BatchSource):
-    """A DataLoader over a map-style dataset. Batches that were done are skipped without being loaded."""
+    """Reads a DataLoader over a map-style dataset. Batches that were done are skipped without being loaded."""
 
     def __init__(self, loader: DataLoader[Any], rank: int) -> None:
         super().__init__(loader, rank)
@@ -145,7 +154,7 @@ class _MapStyleSource(_BatchSource):
 
 
 class _IterableSource(_BatchSource):
-    """Anything else. It cannot be entered in the middle, so the epoch is read again up to that place."""
+    """Reads any other iterable. It cannot seek, so a resume reads the epoch again up to the saved position."""
 
     def __init__(self, loader: Any, rank: int) -> None:
         if getattr(loader, "persistent_workers", False):
@@ -196,9 +205,9 @@ def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) 
         signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
         and multiprocessing.parent_process()
     ):
-        ignore_signals_except_from_parent()  # It was spawned, so the hook on fork has not run.
+        ignore_signals_except_from_parent()  # A spawned worker has missed the at-fork hook.
     info: Any = torch.utils.data.get_worker_info()
-    # The user's code expects its own dataset here, and the object is frozen.
+    # The user's code expects its own dataset here, not our wrapper. WorkerInfo forbids plain assignment.
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if users_function:
         users_function(worker_id)

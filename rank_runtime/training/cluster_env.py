@@ -1,4 +1,4 @@
-"""What a rank records about where it ran."""
+"""The record of the hardware, versions and variables that a rank ran with."""
 
 import gc
 import platform
@@ -20,7 +20,7 @@ from rank_runtime.training.process_group import Placement, node_name
 
 
 def record_rank(path: Path, place: Placement, device: torch.device, attempt: int) -> None:
-    """It replaces the description of an earlier attempt, and keeps what has changed since."""
+    """Write this rank's description to `path`. It replaces an earlier attempt's, and lists what has changed."""
     facts = describe_rank(place, device, attempt)
     if attempt and path.exists():
         earlier = read_yaml(path)
@@ -32,11 +32,15 @@ def record_rank(path: Path, place: Placement, device: torch.device, attempt: int
 
 
 def has_changed_in(path: Path, attempt: int) -> bool:
+    """Return whether `attempt` ran in another environment than the attempt before it."""
     return attempt in read_yaml(path).get("changed_in_attempt", {})
 
 
 def add_loaders(path: Path) -> None:
-    """Their settings often come from the environment, and decide the order of an IterableDataset's batches."""
+    """Add the settings of every live DataLoader to the description.
+
+    They often come from the environment, and they decide the order of an IterableDataset's batches.
+    """
     loaders = [each for each in gc.get_objects() if issubclass(type(each), DataLoader)]
     settings: dict[str, set[str]] = {}
     for each in loaders:

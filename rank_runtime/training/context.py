@@ -1,4 +1,4 @@
-"""What `rt.context()` returns."""
+"""The object that `rt.context()` returns."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,22 +12,24 @@ from rank_runtime.s3.store import JobStore
 
 @dataclass(frozen=True)
 class Context:
+    """Everything that the user's code can know about the rank it runs in."""
+
     run_id: str
     element: int
-    """0 in the reducer."""
+    """The index in the run's array. It is 0 in the reducer."""
     attempt: int
     rank: int
     local_rank: int
     world_size: int
     device: torch.device
     rank_seed: int
-    """Made from `job.seed` and the rank, so it is the same in every element and every attempt."""
+    """It depends only on `job.seed` and the rank, so it is the same in every element and every attempt."""
     results_dir: Path
-    """Shared by the elements and the reducer."""
+    """The folder for outputs, which all elements and the reducer share."""
     config: DictConfig
     store: JobStore | None
-    """None without `job.store.url`."""
+    """The job's S3 store, or None without `job.store.url`."""
     graph_group: dist.ProcessGroup | None = None
-    """With `job.graph_parallel_group_size`: the consecutive ranks that share a graph."""
+    """The consecutive ranks that share a graph, or None without `job.graph_parallel_group_size`."""
     data_group: dist.ProcessGroup | None = None
-    """And the ranks at the same place in their graph groups."""
+    """The ranks that have this rank's position in their graph groups, or None if there are no such groups."""

@@ -1,8 +1,7 @@
-"""Every CUDA call that Reprise makes from a thread of its own.
+"""The CUDA calls that Reprise makes from its background threads.
 
-While a graph is captured in the default way, CUDA forbids all threads to wait for an event or to pin memory,
-and such a call ruins the capture. A thread can exempt itself, which is safe for work that the graph has no
-part in.
+While a CUDA graph is captured in the default mode, no thread may wait for an event or pin memory: such a call
+invalidates the capture. A thread can exempt itself, which is safe for work that is not part of the graph.
 """
 
 import ctypes
@@ -21,7 +20,7 @@ _REGISTER_PORTABLE = 1
 
 @cache
 def _exchange_capture_mode() -> Callable[[Any], int]:
-    """Torch has no Python name for this function of the driver."""
+    """Return the driver's function that sets a thread's capture mode. Torch does not expose it."""
     if torch.version.hip:
         return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
     return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
@@ -39,6 +38,8 @@ def _exempt_from_capture(device: torch.device) -> Iterator[None]:
 
 
 class _HostCopy:
+    """An asynchronous copy of a GPU tensor into pinned host memory."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self.has_been_read = False
         self._device = tensor.device
@@ -57,14 +58,17 @@ class _HostCopy:
         del self._memory, self._has_arrived
 
 
-# Freeing pinned memory records an event on the stream that used it, which may be capturing by then. So that is
-# left to the thread that trains, at a moment when it captures nothing.
+# Freeing pinned memory records an event on the stream that used it, which may be capturing by then. So copies are
+# freed only in `read_later`, which the training thread calls while it captures nothing.
 _unfreed: deque[_HostCopy] = deque()
 _unfreed_lock = threading.Lock()
 
 
 def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
-    """Queue a copy of a small tensor behind the GPU's work. The result, called from any thread, gives its values."""
+    """Start copying a small tensor to the host, without waiting for the GPU.
+
+    The returned function waits for the copy and returns its values. Any thread may call it.
+    """
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "A GPU value cannot be recorded while a CUDA graph is being captured, since it has none yet. "
@@ -79,7 +83,10 @@ def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> bool:
-    """Pin host memory where it is. Torch's own pinned allocations are rounded up to a power of two."""
+    """Pin existing host memory, and return whether that worked.
+
+    Torch's own pinned allocations would be rounded up to a power of two.
+    """
     with _exempt_from_capture(device):
         return not int(
             torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _REGISTER_PORTABLE)

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 def wrap(
     model: torch.nn.Module, device: torch.device, options: dict[str, Any], *, runtime_version: int
 ) -> DistributedDataParallel:
+    """Return the kind of DDP that resumes exactly with these options. A run of format 1 gets the stock one."""
     options = {"device_ids": [device] if device.type == "cuda" else None} | options
     if runtime_version == 1:
         options.setdefault("find_unused_parameters", True)
@@ -32,10 +33,11 @@ def wrap(
 
 
 class _FixedBuckets(DistributedDataParallel):
-    """Finds unused parameters unless it is told not to, with reentrant activation checkpoints too.
+    """A DDP that never regroups its buckets, and allows unused parameters unless it is told not to.
 
-    Those hide their parameters from DDP's search of the graph, and DDP fails when their gradients arrive after
-    all. So a model that has one expects every gradient, and what is missing after the backward pass is unused.
+    Reentrant activation checkpoints hide their parameters from DDP's search of the graph, and DDP fails when their
+    gradients arrive after all. So for such a model it expects every gradient, and marks as unused those that are
+    still missing after the backward pass.
     """
 
     _gradient_watcher: "_GradientWatcher | None" = None
@@ -55,7 +57,7 @@ class _FixedBuckets(DistributedDataParallel):
             return super().forward(*inputs, **keywords)
         if self._is_first_sync:
             self._silence_unused_parameters_warning()
-        # Only for this call: `join` reads the attribute to learn which collectives the reducer makes.
+        # This is set back after the call, since DDP's `join` reads it to learn which collectives the reducer makes.
         self.find_unused_parameters = self._allows_unused and not self._gradient_watcher
         try:
             output = super().forward(*inputs, **keywords)
@@ -75,21 +77,22 @@ class _FixedBuckets(DistributedDataParallel):
             self._gradient_watcher.watch(output)
 
     def _expect_every_gradient(self) -> None:
-        """Have the reducer search a graph of one node, which all parameters lead into."""
+        """Make the reducer expect a gradient for each parameter, by having it search a graph that uses them all."""
         self.reducer.prepare_for_backward([_DependOnAll.apply(*self.module.parameters())])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _silence_unused_parameters_warning(self) -> None:
-        """Torch warns, once in a process, when a search finds nothing unused.
+        """Trigger torch's warning about `find_unused_parameters` where it can be filtered out.
 
-        It prints that from C++, past Python's filters, unless the search runs inside an autograd function.
+        Torch warns once per process when a search finds nothing unused. It prints that from C++, past Python's
+        filters, unless the search runs inside an autograd function.
         """
         with warnings.catch_warnings(action="ignore"):
             _CallInAutograd.apply(self._expect_every_gradient)
 
 
 class _GradientWatcher:
-    """Gives an undefined gradient, which DDP takes for "unused", to each parameter that a backward pass missed."""
+    """Finds the parameters that a backward pass missed, and gives them the undefined gradient that means unused."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -112,11 +115,13 @@ class _GradientWatcher:
 
 
 def _at_end_of_backward(function: Callable[[], None]) -> None:
-    """Torch has no public name for this, though DDP and FSDP depend on it."""
+    """Call `function` when the running backward pass ends. Torch's API for it is private, but DDP uses it too."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 class _DependOnAll(torch.autograd.Function):
+    """An autograd node that depends on all its inputs, and gives each of them an undefined gradient."""
+
     @staticmethod
     def forward(_context: Any, *_parameters: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, device="cpu")
@@ -127,6 +132,8 @@ class _DependOnAll(torch.autograd.Function):
 
 
 class _CallInAutograd(torch.autograd.Function):
+    """Calls a function inside an autograd function, where torch turns C++ warnings into Python ones."""
+
     @staticmethod
     def forward(_context: Any, function: Any) -> None:
         with torch.enable_grad():
@@ -134,7 +141,7 @@ class _CallInAutograd(torch.autograd.Function):
 
 
 def _has_reentrant_checkpoint(output: Any) -> bool:
-    """Torch, DeepSpeed, FairScale and Megatron all call theirs CheckpointFunction."""
+    """Search the graph for a CheckpointFunction, as torch, DeepSpeed, FairScale and Megatron all name theirs."""
     waiting = [tensor.grad_fn for tensor in _tensors_in(output)]
     seen = set()
     while waiting:
@@ -147,7 +154,7 @@ def _has_reentrant_checkpoint(output: Any) -> bool:
 
 
 def _tensors_in(output: Any) -> list[torch.Tensor]:
-    """Looks where DDP does."""
+    """Return the tensors in a model's output. It searches the same containers as DDP, dataclasses included."""
     if dataclasses.is_dataclass(output):
         output = [getattr(output, field.name) for field in dataclasses.fields(output)]
     if isinstance(output, dict | list | tuple):
@@ -157,7 +164,7 @@ def _tensors_in(output: Any) -> list[torch.Tensor]:
 
 
 class _StaticGraph(DistributedDataParallel):
-    """A static graph's buckets are always regrouped, so each gradient is summed by itself."""
+    """A DDP for `static_graph=True`. Its buckets are always regrouped, so it sums each gradient by itself."""
 
     _has_started = False
 
@@ -165,7 +172,7 @@ class _StaticGraph(DistributedDataParallel):
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if not self._has_started:
             self._has_started = True
-            with suppress(RuntimeError):  # DDP takes one hook, and the user's comes first.
+            with suppress(RuntimeError):  # DDP allows one hook, and the user's has priority.
                 self.register_comm_hook(self.process_group, _average_one_by_one)
         return super().forward(*inputs, **keywords)
 

@@ -1,4 +1,7 @@
-"""JSON between ranks, carried in tensors. Torch's object collectives would unpickle what a port receives."""
+"""Collectives that carry JSON between ranks.
+
+Torch's own object collectives are not used, since they would unpickle whatever an open port receives.
+"""
 
 import json
 from collections import deque
@@ -9,12 +12,15 @@ import torch
 import torch.distributed as dist
 
 _CPU = torch.device("cpu")
-# Stalls are the supervisor's business, and a peer may rightly spend hours in one step.
+# The supervisor detects stalls. These collectives must not time out, since a peer may spend hours in one step.
 _NO_TIMEOUT = timedelta(days=365)
 
 
 class Exchange:
-    """Every rank must make the same calls in the same order, from one thread at a time."""
+    """Broadcasts and gathers JSON values over one process group.
+
+    Every rank must make the same calls in the same order, from one thread at a time.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
         self.group = group
@@ -25,11 +31,11 @@ class Exchange:
 
     @classmethod
     def on_new_group(cls) -> Self:
-        """Apart from the user's collectives, and never on the GPU. Every rank must call this."""
+        """Return an exchange on a new gloo group, which cannot mix with the user's collectives. All ranks call it."""
         return cls(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's `value`."""
+        """Return rank 0's `value` on every rank."""
         payload = self._encode(value if self.rank == 0 else None)
         size = torch.tensor([len(payload)], device=self._device)
         self._wait(dist.broadcast(size, 0, self.group, async_op=True))
@@ -39,7 +45,7 @@ class Exchange:
         return _decode(payload)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, on every rank."""
+        """Return the list of all ranks' values on every rank."""
         payload = self._encode(value)
         (longest,) = self.all_reduce_max(len(payload))
         padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
@@ -48,6 +54,7 @@ class Exchange:
         return [_decode(each) for each in payloads]
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
+        """Return the maximum of each number over all ranks."""
         tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
         self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
         return tensor.tolist()
@@ -67,6 +74,7 @@ def _decode(payload: torch.Tensor) -> Any:
 
 
 def check_same_run(exchange: Exchange, run_id: str, config_digest: str) -> None:
+    """Raise unless this rank has rank 0's run id and config. All ranks call it."""
     mine = {"run id": run_id, "config digest": config_digest}
     for name, theirs in exchange.broadcast(mine).items():
         if theirs != mine[name]:

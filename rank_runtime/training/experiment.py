@@ -17,6 +17,8 @@ _SET_BY_MPI_LAUNCHERS = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
 
 
 class AttributeDict(dict[Any, Any]):
+    """A dict whose keys can also be read and set as attributes."""
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self[name]
@@ -41,7 +43,10 @@ def _mpi_world_error(world_size: int) -> BadInput:
 
 
 class _MpiGuard:
-    """Without a launcher that speaks MPI, each rank would silently be a world of one."""
+    """An import hook that refuses mpi4py if no MPI launcher started the ranks.
+
+    Each rank would otherwise silently get a COMM_WORLD of size one.
+    """
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
@@ -51,6 +56,7 @@ class _MpiGuard:
             raise _mpi_world_error(self._world_size)
 
     def check(self) -> None:
+        """Raise if MPI has been initialized with another number of ranks than the job has."""
         if (
             (mpi := sys.modules.get("mpi4py.MPI"))
             and mpi.Is_initialized()
@@ -60,6 +66,11 @@ class _MpiGuard:
 
 
 class ExperimentRunner:
+    """Builds the class `runner.entry` from `runner.config`, and calls the method that the config names.
+
+    Stored configs hold this class's import path, so it must not move.
+    """
+
     def run(self) -> None:
         context = current_rank().context
         entry = context.config.runner.entry
@@ -89,6 +100,7 @@ def _set_log_level() -> None:
 
 
 def _update_global_config(config: AttributeDict) -> None:
+    """Copy the config into `config.GLOBAL_CONFIG`, if the user's project has one."""
     spec = importlib.util.find_spec("config")
     if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path.cwd()):
         shared = getattr(importlib.import_module("config"), "GLOBAL_CONFIG", None)

@@ -1,4 +1,4 @@
-"""Putting an exception into the words of the user's code."""
+"""The report of an exception that ended a rank, in terms of the user's code."""
 
 import os
 import re
@@ -20,10 +20,14 @@ _FRAMEWORK_FILES = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy
 
 
 class NotFinite(BaseException):
-    """Not an Exception, so that the user's `except Exception` lets it through."""
+    """Raised when training has gone to NaN and `job.recovery.on_nan` is stop.
+
+    It is not an Exception, so that the user's `except Exception` lets it through.
+    """
 
 
 def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
+    """Return the record that tells the supervisor about `error`."""
     now = time.time()
     if isinstance(error, BadInput):
         return RankExit(Ending.REFUSED, now, str(error))
@@ -36,6 +40,7 @@ def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
 
 
 def _users_traceback(error: BaseException) -> str:
+    """Format the traceback without the frames of Reprise and Hydra that lead to the user's code."""
     frames = error.__traceback__
     while frames and _FRAMEWORK_FILES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
@@ -43,6 +48,7 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _missing_input_hint(error: BaseException, run: RunFolder) -> str:
+    """Return a hint if `error` is about a file that the project has and the snapshot lacks, or else nothing."""
     if not isinstance(error, FileNotFoundError):
         return ""
     named = error.filename or next(iter(re.findall(r"""['"]([^'"]+)['"]""", str(error))), None)

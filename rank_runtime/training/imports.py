@@ -1,4 +1,4 @@
-"""Making the snapshot the only source of the user's code."""
+"""The import rules that make the snapshot the only source of the user's code."""
 
 import os
 import sys
@@ -13,19 +13,23 @@ _OUR_PACKAGES = ("flows", "tasks")
 
 
 def import_roots(tree: Path, start_folder: str) -> list[Path]:
+    """Return the folders of `tree` that go on `sys.path`, in order of priority."""
     start = tree / start_folder
     return [root for root in dict.fromkeys([start, start / "src", tree, tree / "src"]) if root.is_dir()]
 
 
 class SnapshotFinder:
-    """Turns every import that would lead into the live tree, as an editable install's does, to its copy."""
+    """An import hook that redirects imports from the live project to the snapshot.
+
+    Without it, an editable install would lead a rank to code that has changed since the launch.
+    """
 
     def __init__(self, live_root: Path, copy: Path) -> None:
         self._live_root = live_root
         self._copy = copy
 
     def in_copy(self, path: str) -> str:
-        """`path`, or its counterpart where it lies in the live project."""
+        """Return the snapshot's counterpart of a path in the live project. Any other path is returned as it is."""
         real = Path(os.path.realpath(path))
         if not real.is_relative_to(self._live_root) or real.is_relative_to(self._copy):
             return path
@@ -77,6 +81,7 @@ def _fixed_namespace(name: str, places: Sequence[str] | None) -> ModuleSpec:
 
 
 def import_from_snapshot(live_root: Path, copy: Path, start_folder: str) -> None:
+    """Make this process and its Python children import the user's code from the snapshot at `copy`."""
     finder = SnapshotFinder(live_root, copy.resolve())
     moved = [new for old in sys.path if (new := finder.in_copy(old)) != old]
     roots = list(dict.fromkeys([*map(str, import_roots(copy, start_folder)), *moved]))
@@ -87,6 +92,6 @@ def import_from_snapshot(live_root: Path, copy: Path, start_folder: str) -> None
 
 
 def _add_to_pythonpath(folders: list[str]) -> None:
-    """To the Python processes that the user's code starts, which have no finder of ours."""
+    """Pass `folders` on to the Python processes that the user's code starts, which lack our import hook."""
     current = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*current, *folders]))

@@ -1,4 +1,7 @@
-"""Signals inside a rank. The handler never saves: it sets a flag, or unwinds the main thread."""
+"""Signal handling inside a rank.
+
+The handler never saves. It records the signal for the loop to act on, or raises in the main thread.
+"""
 
 import os
 import signal
@@ -10,10 +13,15 @@ from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 
 class Interrupted(BaseException):
-    """Not an Exception, so that the user's `except Exception` lets it through."""
+    """Raised in the main thread when a signal ends the attempt.
+
+    It is not an Exception, so that the user's `except Exception` lets it through.
+    """
 
 
 class Interruption:
+    """The rank's handler for the signals that ask it to save and exit."""
+
     def __init__(self, heartbeat_writer: HeartbeatWriter) -> None:
         self.was_passed_to_user_code = False
         self._heartbeat_writer = heartbeat_writer
@@ -21,14 +29,19 @@ class Interruption:
 
     @property
     def signal(self) -> int | None:
+        """The number of the last signal that the handler got, or None."""
         return self._heartbeat_writer.heartbeat.signal
 
     def may_be_handled_by_user_code(self) -> bool:
-        """If a signal was sent, whether the user's code may have taken it for a reason to return early."""
+        """Return whether the user's code could have seen a stop signal, if one was sent.
+
+        If so, its clean return after that signal means saved, not finished.
+        """
         has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.INTERRUPTING)
         return self.was_passed_to_user_code or has_own_handler or self.signal is None
 
     def listen(self) -> None:
+        """Install the handler, and protect the processes that this one forks. Call it once, at start-up."""
         for number in signals.INTERRUPTING:
             signal.signal(number, self._handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.INTERRUPTING, signals.DUMP_STACKS})
@@ -39,7 +52,10 @@ class Interruption:
         )
 
     def raise_on(self, choose: Callable[[], Collection[int]]) -> None:
-        """`choose` names the signals that, at the moment of asking, raise `Interrupted` in the main thread."""
+        """Have the handler raise `Interrupted` for the signals that `choose` returns when one arrives.
+
+        It raises at once if any signal has arrived already.
+        """
         self._raising_signals = choose
         if self.signal:
             raise Interrupted
@@ -52,7 +68,8 @@ class Interruption:
         self._heartbeat_writer.write()
         if number in self._raising_signals():
             self.stop_raising()
-            self.was_passed_to_user_code = True  # A bare `except` may swallow this.
+            # A bare `except` in the user's code may swallow the exception.
+            self.was_passed_to_user_code = True
             raise Interrupted
 
 
@@ -65,7 +82,7 @@ def _unblock_in(rank_pid: int) -> Callable[[], None]:
 
 
 def ignore_signals_except_from_parent() -> None:
-    """Let only its parent end this process.
+    """Make this child process ignore stop signals, unless its parent sends them.
 
     Slurm signals DataLoader workers too, and their death would fail the rank before it has saved.
     """

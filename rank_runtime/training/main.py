@@ -1,6 +1,7 @@
-"""`python -m rank_runtime.training.main RUN_FOLDER ELEMENT ATTEMPT` is one rank.
+"""The entry point of a rank: `python -m rank_runtime.training.main RUN_FOLDER ELEMENT ATTEMPT`.
 
-It is not named `__main__`, which a process that `multiprocessing` spawns would skip.
+A process that `multiprocessing` spawns imports this module again, which points it at the snapshot. It would skip
+a module that is named `__main__`.
 """
 
 import faulthandler
@@ -29,6 +30,7 @@ def _import_from_snapshot(run: RunFolder, element: int) -> None:
 
 
 def main(attempt: Attempt) -> None:
+    """Run the rank, write how it ended for the supervisor, and exit."""
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = attempt.folder
     heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
@@ -37,7 +39,8 @@ def main(attempt: Attempt) -> None:
     interruption = Interruption(heartbeat_writer)
     interruption.listen()
     try:
-        # Before the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
+        # This loads torch, which is slow, so the signal handler is installed first. It must still come before
+        # the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
         from rank_runtime.training.start_up import RankLifecycle
 
         _import_from_snapshot(attempt.run, attempt.element)
@@ -53,8 +56,10 @@ def main(attempt: Attempt) -> None:
         rank_exit = rank_exit_for(error, attempt.run)
         print(rank_exit.traceback or rank_exit.message, file=sys.stderr)
     if os.getpid() != heartbeat_writer.heartbeat.pid:
-        os._exit(rank_exit.ending is not Ending.SUCCEEDED)  # A child that the user's code forked.
-    for number in signals.INTERRUPTING:  # Python's own shutdown would restore the default, which is to die.
+        # This is a child that the user's code forked, and it must not report for the rank.
+        os._exit(rank_exit.ending is not Ending.SUCCEEDED)
+    # Python's shutdown would replace our handler with the default one, and a late signal would kill the rank.
+    for number in signals.INTERRUPTING:
         signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
         rank_exit.write(folder.rank_exit(rank))

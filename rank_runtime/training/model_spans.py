@@ -1,6 +1,7 @@
-"""Spans for the forward pass, the backward pass and the update, from hooks on what `rt.track` names.
+"""Telemetry spans for the forward pass, the backward pass and the optimizer's update.
 
-The hooks are plain functions, so that a model which has them can still be copied and pickled.
+They come from hooks on the tracked objects. The hooks are plain functions, so that a model which has them can
+still be copied and pickled.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ _open: dict[str, telemetry.Span] = {}
 
 
 def _start(name: str) -> bool:
+    """Open a span, and return True. It does nothing if one of that name is open, or while torch is compiling."""
     if torch.compiler.is_compiling() or name in _open:
         return False
     _open[name] = telemetry.Span(name).__enter__()
@@ -42,13 +44,14 @@ def _after_forward(_module: object, _inputs: object, output: Any) -> None:
 
 def _before_backward(_gradient: object) -> None:
     if _start("model_backward"):
-        # Queued from a callback, it runs after DDP's own, which waits for the gradients' sums.
+        # It is queued twice so that it runs after DDP's callback, which waits for the gradients to be summed.
         queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(lambda: _stop("model_backward")))
 
 
 @contextmanager
 def timing(tracked: Iterable[object]) -> Iterator[None]:
+    """Keep the hooks on the tracked modules and optimizers during the block, if telemetry is on."""
     with ExitStack() as hooks:
         for each in tracked if telemetry.is_on() else ():
             if isinstance(each, torch.nn.Module) and not isinstance(each, torch.jit.ScriptModule):

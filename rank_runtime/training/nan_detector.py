@@ -1,4 +1,4 @@
-"""Noticing that training has gone to NaN, which by itself raises no error."""
+"""The detection of NaN in losses and weights, which by itself raises no error."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -17,16 +17,21 @@ _STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)
 
 
 class NanDetector:
+    """Watches a rank's losses and weights, and adds a warning to the run when they stop being finite."""
+
     def __init__(self, run: RunFolder, element: int, rank: int) -> None:
         self.problem: str | None = None
-        """The first that was seen."""
+        """The description of the first NaN or infinity that was seen."""
         self._run, self._element, self._rank = run, element, rank
         self._not_finite_since: dict[str, int | None] = {}
-        """For each loss that was not finite when it was last logged, the step of the loop since which it is so."""
+        """For each loss whose last value was not finite, the step of the loop at which that began."""
         self._warned_topics: set[str] = set()
 
     def losses_were_finite_before(self, step: int) -> bool:
-        """A checkpoint is written while later steps run."""
+        """Return False if a loss stopped being finite before `step` and has not recovered.
+
+        Later steps do not count, since they run while the checkpoint of `step` is being written.
+        """
         return all(since is None or since >= step for since in list(self._not_finite_since.values()))
 
     def check_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
@@ -52,16 +57,18 @@ class NanDetector:
 
 
 def start_nan_check(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
-    """In the parameters as they are now. Only the function that is returned waits for a GPU."""
+    """Start checking the parameters' current values for NaN, without waiting for the GPU.
+
+    The returned function waits, and returns whether there was one.
+    """
     parts = (
         dense_values(each) for each in parameters if each.is_floating_point() and each.element_size() > 1
     )
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for part in parts:
         if type(part) is torch.Tensor and part.numel() and not part.is_meta:
-            by_device.setdefault(part.device, []).append(
-                part.amax().isnan()
-            )  # A NaN wins, and nothing is copied.
+            # `amax` propagates NaN, and needs no temporary of the tensor's size, as `isnan` would.
+            by_device.setdefault(part.device, []).append(part.amax().isnan())
     flags = [torch.stack(each).any() for each in by_device.values()]
     reads = [cuda.read_later(flag) if flag.is_cuda else flag.item for flag in flags]
     return lambda: any(read() for read in reads)

@@ -1,4 +1,4 @@
-"""Choosing the device and joining the other ranks."""
+"""The rank's device, and the process groups that connect it to the other ranks."""
 
 import os
 import socket
@@ -18,6 +18,8 @@ from rank_runtime.slurm.network import address_facing, is_loopback
 
 @dataclass(frozen=True)
 class Placement:
+    """A rank's position in the job and on its node, from the variables that torchrun also sets."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -33,7 +35,7 @@ def node_name() -> str:
 
 
 def device_index(local_rank: int, num_visible: int) -> int:
-    """A rank sees either all the GPUs of its node or, where Slurm binds them, only its own."""
+    """Return the index of this rank's GPU. A rank sees all its node's GPUs or, if Slurm binds them, only its own."""
     if num_visible == 0:
         raise BadInput("job.device_type is cuda, but this rank sees no GPU. Ask for GPUs, or use cpu.")
     if 1 < num_visible <= local_rank:
@@ -53,7 +55,10 @@ def choose_device(device_type: str, local_rank: int) -> torch.device:
 
 
 def choose_gloo_interface() -> None:
-    """Gloo offers its peers the address of this host's name, which may not resolve, or only to loopback."""
+    """Set GLOO_SOCKET_IFNAME to the interface that leads to rank 0, unless gloo's default works.
+
+    By default gloo offers its peers the address of this host's name, which may not resolve, or only to loopback.
+    """
     facing = address_facing([os.environ["MASTER_ADDR"]])
     with suppress(OSError):
         if not is_loopback(facing) and not is_loopback(socket.gethostbyname(socket.gethostname())):
@@ -80,7 +85,7 @@ def backend_for(device: torch.device) -> str:
 
 
 def join(place: Placement, device: torch.device, store: dist.Store | None, timeout: timedelta) -> None:
-    """Without a store, the ranks meet as torchrun's variables say."""
+    """Initialize the default process group. Without a store, it uses MASTER_ADDR and MASTER_PORT."""
     is_cuda = device.type == "cuda"
     dist.init_process_group(
         backend_for(device),
@@ -93,7 +98,10 @@ def join(place: Placement, device: torch.device, store: dist.Store | None, timeo
 
 
 def make_graph_parallel_groups(size: int | None) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
-    """This rank's graph group and its data group. Every rank must call it."""
+    """Return this rank's graph group and its data group. All ranks call it.
+
+    `size` consecutive ranks share a graph. The ranks with the same position in their graph groups form a data group.
+    """
     if size is None:
         return None, None
     ranks = range(dist.get_world_size())

@@ -12,7 +12,7 @@ import xxhash
 
 
 def derive_seed(*parts: object) -> int:
-    """Unrelated for different parts, unlike `seed + rank`, and small enough for NumPy."""
+    """Hash `parts` into a 32-bit seed, as NumPy needs. Unlike with `seed + rank`, nearby inputs do not collide."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) % 2**32
 
 
@@ -51,7 +51,7 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
 
 @contextmanager
 def preserving_generators() -> Iterator[None]:
-    """Whatever is seeded or drawn on the host inside leaves no trace outside."""
+    """Restore the global CPU generators after the block, whatever it seeds or draws."""
     states = generator_states()
     try:
         yield

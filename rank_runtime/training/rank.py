@@ -1,4 +1,4 @@
-"""The state behind `rt`: one object per process."""
+"""The state behind the `rt` functions, of which each process has one."""
 
 import atexit
 import os
@@ -136,10 +136,12 @@ class Rank:
 
 
 def current_rank() -> Rank:
+    """Return this process's rank, creating it on first use."""
     return Rank.current or (Rank.on_first_use or _standalone_rank)()
 
 
 def _standalone_rank() -> Rank:
+    """Create the rank of a program that plain `python` or `torchrun` has started. It saves nothing."""
     place = process_group.Placement.from_environment()
     device = process_group.choose_device("cuda" if torch.cuda.is_available() else "cpu", place.local_rank)
     if not dist.is_initialized():

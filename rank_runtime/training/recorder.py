@@ -1,4 +1,4 @@
-"""The rows that a rank leaves: its metrics and its fingerprints."""
+"""The recording of a rank's metrics and fingerprints, by which reruns are compared."""
 
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +77,7 @@ class Recorder:
             self._resume_check.set_expected(dropped, step, has_exact_sums=has_exact_sums)
 
     def add_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
+        """Queue a row. Values on a GPU are read when the row is flushed, so that training does not wait for them."""
         on_gpu = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
         if not on_gpu:
             self._metrics.add(self._metrics_row(step_keys, values))
@@ -93,10 +94,12 @@ class Recorder:
         return step_keys | {"values": values}
 
     def before_step(self, step: int) -> None:
+        """Start tracing the modules, if this is a replay for `rerun --locate` that has reached its first step."""
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
             self._tracer = Tracer(self._tracked.root_modules())
 
     def after_step(self, step: int, *, is_last: bool) -> None:
+        """Queue the step's fingerprints: the generators' every time, and the tensors' at some steps."""
         row: dict[str, Any] = {"step": step, "generators": generator_digests(self._device)}
         if self._tracer:
             row["trace"] = self._tracer.take()
@@ -107,19 +110,22 @@ class Recorder:
             self._fingerprints.add(row)
 
     def add_final_tensors(self) -> None:
-        """Code after the loop may have changed them."""
+        """Fingerprint the tracked state once more, since the code after the loop may have changed it."""
         if any((fingerprints := self._start_fingerprints(with_gradients=True)()).values()):
             self._fingerprints.add({"step": None, **fingerprints})
 
     def _start_fingerprints(self, *, with_gradients: bool) -> Callable[[], Row]:
-        """`tensors` are those of the tracked objects, and `state` is all else that a checkpoint would hold."""
+        """Start fingerprinting the state, and return a function that waits for the result.
+
+        In it, `tensors` has the tracked objects' tensors, and `state` has all else that a checkpoint would hold.
+        """
         objects = self._tracked.object_states()
         tensors = start_fingerprints(tensors_in(objects), on_host=self._is_format_1)
         if self._is_format_1:
             return lambda: {"tensors": tensors()}
         rest: dict[str, Any] = {"rt.state": self._tracked.values()}
         values = other_values(objects | rest, self._attempt.run)
-        if with_gradients:  # Those of earlier steps show in the weights.
+        if with_gradients:  # Only the last ones are needed, since earlier ones show in the weights.
             rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
         other_tensors = start_fingerprints(tensors_in(rest))
         return lambda: {"tensors": tensors(), "state": values | other_tensors()}
@@ -140,6 +146,6 @@ class Recorder:
 
 
 def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:
-    """Denser at the start, where most runs that differ begin to."""
+    """Return True every `every_steps` steps, and before that at powers of two, since most runs diverge early."""
     is_power_of_two = num_steps_done & (num_steps_done - 1) == 0
     return num_steps_done % every_steps == 0 or (is_power_of_two and num_steps_done < every_steps)

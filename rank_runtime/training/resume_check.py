@@ -1,4 +1,4 @@
-"""Comparing the steps that are done twice after a crash with their first time."""
+"""The check that a resume was exact: steps that run again after a crash must give the same values."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +14,8 @@ _KINDS = {"values": "the value", "generators": "the generator", "tensors": "the 
 
 
 class ResumeCheck:
+    """Compares a rank's new rows with those of an earlier attempt, and adds a warning if they differ."""
+
     def __init__(self, run: RunFolder, element: int, rank: int, ignore: Sequence[str]) -> None:
         self._run, self._element, self._rank, self._ignore = run, element, rank, ignore
         self._earlier: dict[tuple[Any, ...], deque[Any]] = defaultdict(deque)
@@ -21,7 +23,10 @@ class ResumeCheck:
         self._warned_topics: set[str] = set()
 
     def set_expected(self, rows: Iterable[Row], first_step: int, *, has_exact_sums: bool) -> None:
-        """Where sums may vary by themselves, only the generators show that something is amiss."""
+        """Remember an earlier attempt's rows from `first_step` on.
+
+        Without `has_exact_sums`, floating-point results may differ anyway, so only the generators are compared.
+        """
         self._first_step = first_step
         for (step, kind, name), value in _entries(rows):
             if (has_exact_sums or kind == "generators") and self._is_compared(kind, name):
@@ -42,7 +47,7 @@ class ResumeCheck:
                 self._earlier.pop(key, None)
 
     def _warn(self, step: int | None, kind: str, name: str) -> None:
-        # A value that we cannot tell from a timing says less than the loss or the state does.
+        # Any other value could be a measurement of the machine, such as a timing, so its warning is more cautious.
         is_certain = kind in ("generators", "tensors") or "loss" in name.lower()
         topic = "untracked" if is_certain else "repeated"
         if self._warned_topics & {"untracked", topic}:

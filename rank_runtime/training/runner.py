@@ -1,4 +1,4 @@
-"""Building the user's runner or reducer, and calling it."""
+"""The code that builds and calls the user's runner or reducer."""
 
 import re
 import shutil
@@ -23,9 +23,10 @@ from rank_runtime.training.rank import Rank
 
 
 def call_runner(rank: Rank, attempt: Attempt) -> None:
+    """Build the runner or reducer, let it load its state, and call it. After a signal, rank 0 lets it save."""
     config = rank.context.config
     key, method = ("reducer", "reduce") if attempt.element == REDUCER else ("runner", config.job.call)
-    # An experiment's config is not Hydra's to instantiate.
+    # Hydra must not instantiate the `_target_` keys inside an experiment's own config.
     runner = ExperimentRunner() if config[key]._target_ == EXPERIMENT_RUNNER else _build(config[key], key)
     if not callable(getattr(runner, method, None)):
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
@@ -44,7 +45,7 @@ def call_runner(rank: Rank, attempt: Attempt) -> None:
             "nothing from it and training starts at step 0. To fork a run from its checkpoint, add that method."
         )
         add_note(attempt.run, "runner-state-path", text)
-    # Only rank 0 unwinds. If another left first, rank 0 could lose a peer before it has saved.
+    # Only rank 0 raises on a signal. If another rank exited first, rank 0 could lose a peer before it has saved.
     if rank.context.rank == 0:
         rank.interruption.raise_on(lambda: _raising_signals(rank, runner))
     try:
@@ -52,9 +53,8 @@ def call_runner(rank: Rank, attempt: Attempt) -> None:
             getattr(runner, method)()
         finally:
             rank.interruption.stop_raising()
-            with suppress(
-                OSError
-            ):  # Code that saves by itself may go on from a step that is not written yet.
+            # A runner that saves by itself will not repeat these steps, so their rows must reach the disk.
+            with suppress(OSError):
                 rank.flush_rows()
     except Interrupted:
         if rank.context.rank == 0 and hasattr(runner, "save_state"):
@@ -63,6 +63,7 @@ def call_runner(rank: Rank, attempt: Attempt) -> None:
 
 
 def _build(node: DictConfig, key: str) -> Any:
+    """Instantiate `node`. A failure is raised as the user's own exception, without Hydra's wrappers."""
     try:
         return hydra.utils.instantiate(node)
     except InstantiationException as error:
@@ -82,7 +83,7 @@ def _is_hydra_wrapper(error: BaseException) -> bool:
 
 
 def _set_if_mutable(runner: Any, name: str, value: Any) -> None:
-    """A frozen or slotted class has said that it wants none."""
+    """Set an attribute on the runner, unless its class is frozen or has only slots."""
     if hasattr(runner, "__dict__") and not getattr(
         getattr(runner, "__dataclass_params__", None), "frozen", False
     ):
@@ -91,12 +92,13 @@ def _set_if_mutable(runner: Any, name: str, value: Any) -> None:
 
 def _raising_signals(rank: Rank, runner: Any) -> Collection[int]:
     if rank.is_in_loop:
-        return ()  # The loop answers at its next boundary.
-    # With nothing to save, a warning is better spent on trying to finish.
+        return ()  # The loop handles the signal at its next step boundary.
+    # A runner that cannot save ignores the advance warning, and uses the time to try to finish.
     return signals.INTERRUPTING if hasattr(runner, "save_state") else signals.ENDING
 
 
 def _save_state(runner: Any, checkpoints: CheckpointFolder, attempt: int) -> None:
+    """Call the runner's `save_state`. If it has saved, make that the state to resume from, and delete the old one."""
     earlier = checkpoints.saved_preemption()
     if not runner.save_state(str(checkpoints.preemption(attempt)), is_preemption=True):
         return

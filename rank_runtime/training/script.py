@@ -1,4 +1,4 @@
-"""Running a program that knows nothing of Reprise, as `python` would."""
+"""The code that runs a plain script or module in the rank, as `python` would."""
 
 import os
 import runpy
@@ -19,12 +19,13 @@ _kept_alive_until_exit: list[object] = []
 
 
 def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> None:
+    """Run the script as `__main__`. With `resumes`, its `resume_args` are added to its arguments."""
     arguments = [*script.args, *(script.resume_args if resumes else [])]
     interruption.was_passed_to_user_code = bool(script.signal)
 
     def raising_signals() -> frozenset[signal.Signals]:
         is_in_our_loop = Rank.current and Rank.current.is_in_loop
-        # With a signal of its own, the script is given the time to answer that.
+        # Our loop handles signals itself, and a script that has set `script.signal` needs time to handle that one.
         return frozenset() if is_in_our_loop or script.signal else signals.ENDING
 
     if os.environ["RANK"] == "0":

@@ -1,4 +1,4 @@
-"""Ending a rank without Python's own shutdown, which is slow at best and may wait for ever."""
+"""Ways to exit a rank without Python's own shutdown, which is slow and can block for ever."""
 
 import atexit
 import ctypes
@@ -20,6 +20,7 @@ _PROFILER_VARIABLES = ("LD_PRELOAD", "CUDA_INJECTION64_PATH")
 
 
 def _needs_finalizing(obj: object) -> bool:
+    """Return whether `obj` would run code at shutdown: it is an unfinished generator, or has a `__del__`."""
     kind = type(obj)
     if kind is GeneratorType:
         return obj.gi_frame is not None  # type: ignore[attr-defined]
@@ -40,7 +41,8 @@ def _has_loaded_native_code(preloaded: Collection[str]) -> bool:
 
 
 def _flush_open_files() -> None:
-    for _ in range(2):  # A wrapper flushes into a file that may have come before it.
+    # A text wrapper flushes into its buffer, which the first pass may have visited already.
+    for _ in range(2):
         for obj in gc.get_objects():
             if issubclass(type(obj), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
                 with suppress(OSError, ValueError):
@@ -48,7 +50,10 @@ def _flush_open_files() -> None:
 
 
 def exit_now(*, has_succeeded: bool) -> NoReturn:
-    """An orderly exit would wait for collectives that never end, or for an upload that there is no time for."""
+    """Flush the open files and exit, within a few seconds. Any thread may call it.
+
+    A normal exit would wait for collectives that never end, or for an upload that there is no time for.
+    """
 
     def clean_up() -> None:
         _flush_open_files()
@@ -62,9 +67,10 @@ def exit_now(*, has_succeeded: bool) -> NoReturn:
 
 
 def exit_fast_if_safe(preloaded: Collection[str]) -> None:
-    """Spares a warm rank the half second of unloading torch.
+    """Exit a warm rank that has succeeded without unloading torch, which takes half a second.
 
-    Returns if an orderly exit could still do something: close a file, or let a native library flush.
+    It returns instead if a normal exit could still do something, such as close a file or let a native library flush.
+    `preloaded` names the modules that were imported before the rank started.
     """
     has_threads = any(
         not each.daemon and each is not threading.main_thread() for each in threading.enumerate()
@@ -72,7 +78,7 @@ def exit_fast_if_safe(preloaded: Collection[str]) -> None:
     is_profiled = any(name in os.environ for name in _PROFILER_VARIABLES)
     if not is_warm() or has_threads or is_profiled or _has_loaded_native_code(preloaded):
         return
-    # What was preloaded is frozen, and so not among these.
+    # The fork server has called `gc.freeze()`, so this walks only the objects that the rank has made.
     if any(map(_needs_finalizing, gc.get_objects())):
         return
     atexit._run_exitfuncs()

@@ -1,4 +1,4 @@
-"""The life of a rank, from the process group to the tear-down."""
+"""The start-up of a rank, the call of the user's code, and the tear-down after it."""
 
 import os
 import time
@@ -43,6 +43,8 @@ def _flush_rows() -> None:
 
 
 class RankLifecycle:
+    """Sets a rank up (config, device, process group, seeds, uploads, W&B), and runs the user's code in it."""
+
     def __init__(
         self, attempt: Attempt, heartbeat_writer: HeartbeatWriter, interruption: Interruption
     ) -> None:
@@ -65,6 +67,7 @@ class RankLifecycle:
         )
 
     def run(self) -> None:
+        """Return once the user's code has succeeded and its outputs are written. `main` calls it once."""
         attempt, place, options = self._attempt, self._place, self._job.telemetry
         if not options.enabled:
             self._run()
@@ -132,6 +135,7 @@ class RankLifecycle:
             self._wandb_run.close(has_succeeded=has_returned and not is_preempted, is_preempted=is_preempted)
 
     def _prepare_runner(self) -> Callable[[], None]:
+        """Join the other ranks, start fairchem's logger if there is one, and return the call of the runner."""
         rank, job = self._join(), self._job
         if job.logger and not job.debug and rank.context.rank == rank.context.element == 0:
             log_dir = self._config.job.metadata.log_dir
@@ -145,15 +149,15 @@ class RankLifecycle:
         return partial(call_runner, rank, self._attempt)
 
     def _prepare_script(self) -> Callable[[], None]:
-        Rank.on_first_use = (
-            self._join
-        )  # The process group is the script's to make, unless it leaves that to `rt`.
+        # A script usually initializes the process group itself, so we join only if it calls `rt`.
+        Rank.on_first_use = self._join
         script = script_of(OmegaConf.to_container(self._config.script, resolve=True))
         return partial(
             run_script, script, self._interruption, resumes=os.environ.pop(RESUMES_VARIABLE) == "1"
         )
 
     def _join(self) -> Rank:
+        """Join the process group unless the user's code has, and create this process's `Rank`."""
         attempt, job, place = self._attempt, self._job, self._place
         if not dist.is_initialized():
             with telemetry.span("distributed_code_initialization"):
@@ -202,7 +206,7 @@ class RankLifecycle:
             Rank.current.finish()
 
     def _timeout(self) -> timedelta:
-        # Longer than the supervisor's, whose report names the rank that stalled and not those that waited.
+        # The supervisor must time out first: it names the rank that stalled, and torch only those that waited.
         hang_timeout_s = self._job.recovery.hang_timeout_s or 86400
         return timedelta(seconds=max(_MIN_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 

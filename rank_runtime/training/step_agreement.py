@@ -1,7 +1,8 @@
-"""Agreeing on a step boundary at which all ranks meet, at no cost to the steps between.
+"""The protocol by which all ranks pick one step boundary to act at, without a collective in every step.
 
-A thread in each rank asks the others a few times a second whether anyone wants a meeting. If so, every rank
-holds at its next boundary for as long as it takes to find the furthest one, and that is where they meet.
+Signals, timers and `rt.stop()` reach the ranks at different steps, and a rank that saved or stopped alone would
+hang the others. So a thread in each rank polls the others a few times a second. If any rank wants to act, each
+pauses at its next boundary until the furthest of those boundaries is known, and that is the agreed one.
 """
 
 import threading
@@ -14,21 +15,27 @@ _POLL_EVERY_S = 0.25
 
 
 class StepAgreement:
+    """One rank's side of the protocol. Every rank creates one when its loop starts."""
+
     def __init__(
         self,
         exchange: Exchange,
-        wants_one: Callable[[], bool],
+        is_wanted: Callable[[], bool],
         first_boundary: int,
         heartbeat_writer: HeartbeatWriter,
-        on_overtaken: Callable[[int, bool], None],
+        on_longer_peer: Callable[[int, bool], None],
     ) -> None:
-        """`on_overtaken` hears that another rank has the step at which this one ends, and whether that rank waits."""
-        self._on_overtaken = on_overtaken
+        """Start polling. Both callbacks may be called from the polling thread.
+
+        `is_wanted` returns whether this rank wants to act. `on_longer_peer` is called if another rank has a step
+        beyond this rank's last. It gets this rank's last boundary, and whether that rank waits in a collective.
+        """
+        self._on_longer_peer = on_longer_peer
         self._num_steps_known = first_boundary
         self._ends_at: int | None = None
         self._heartbeat_writer = heartbeat_writer
         self._exchange = exchange
-        self._wants_one = wants_one
+        self._is_wanted = is_wanted
         self._next_boundary = first_boundary
         self._agreed: set[int] = set()
         self._lock = threading.RLock()
@@ -36,13 +43,13 @@ class StepAgreement:
         self._is_requested = False
         self._is_deciding = False
         self._has_ended = False
-        self._is_leaving = threading.Event()
-        self._thread = threading.Thread(target=self._keep_asking, name="reprise-step-agreement", daemon=True)
+        self._is_closing = threading.Event()
+        self._thread = threading.Thread(target=self._poll, name="reprise-step-agreement", daemon=True)
         if exchange.world_size > 1:
             self._thread.start()
 
     def is_due(self, boundary: int, *, is_last: bool) -> bool:
-        """Call at every boundary, in order. All ranks get the same answer."""
+        """Return whether the ranks have agreed on `boundary`. Call it at each one; all ranks get the same answer."""
         with self._lock:
             while self._is_deciding:
                 self._changed.wait()
@@ -54,10 +61,10 @@ class StepAgreement:
             if boundary in self._agreed:
                 self._agreed.remove(boundary)
                 return True
-        return self._exchange.world_size == 1 and self._wants_one()
+        return self._exchange.world_size == 1 and self._is_wanted()
 
     def request(self) -> None:
-        """Returns once a boundary is agreed."""
+        """Ask for a boundary, and block until the ranks have agreed on one or the polling has ended."""
         with self._changed:
             if self._exchange.world_size == 1:
                 self._agreed.add(self._next_boundary)
@@ -66,26 +73,27 @@ class StepAgreement:
             self._changed.wait_for(lambda: not self._is_requested or self._has_ended)
 
     def close(self) -> None:
-        self._is_leaving.set()
+        """End the polling on all ranks."""
+        self._is_closing.set()
         if self._thread.is_alive():
             self._thread.join(timeout=4 * _POLL_EVERY_S)
 
-    def _keep_asking(self) -> None:
+    def _poll(self) -> None:
         try:
             while True:
-                is_leaving = self._is_leaving.wait(_POLL_EVERY_S)
-                # The ranks ask at the same moments, which also shows whom the others are waiting for.
+                is_closing = self._is_closing.wait(_POLL_EVERY_S)
+                # The ranks poll at the same moments, so their counts also show which rank is the slowest.
                 mine = self._heartbeat_writer.num_collectives()
-                wanted, anyone_leaves, furthest, most_steps = self._exchange.all_reduce_max(
-                    self._is_requested or self._wants_one(), is_leaving, mine, self._num_steps_known
+                wanted, anyone_closes, furthest, most_steps = self._exchange.all_reduce_max(
+                    self._is_requested or self._is_wanted(), is_closing, mine, self._num_steps_known
                 )
                 self._heartbeat_writer.record_lag(mine, furthest)
                 if self._ends_at is not None and most_steps > self._ends_at:
-                    self._on_overtaken(self._ends_at, furthest > self._heartbeat_writer.num_collectives())
-                if anyone_leaves:
+                    self._on_longer_peer(self._ends_at, furthest > self._heartbeat_writer.num_collectives())
+                if anyone_closes:
                     return
                 if wanted:
-                    self._decide()
+                    self._agree_on_boundary()
         except RuntimeError:
             pass  # A peer has died. Its slot reports that.
         finally:
@@ -93,7 +101,7 @@ class StepAgreement:
                 self._is_deciding, self._has_ended = False, True
                 self._changed.notify_all()
 
-    def _decide(self) -> None:
+    def _agree_on_boundary(self) -> None:
         with self._changed:
             self._is_deciding = True
             mine, serves_request = self._next_boundary, self._is_requested

@@ -1,4 +1,4 @@
-"""Reading a tensor of any size, dtype and strides in blocks of bounded size."""
+"""Helpers that read a tensor of any kind: sharded, sparse, quantized, strided or very large."""
 
 import sys
 from collections.abc import Hashable, Iterator
@@ -8,19 +8,20 @@ import torch
 
 
 def is_sharded(leaf: Any) -> bool:
-    # Importing the class takes a second, and nothing can be one before the user's code has done that.
+    """Return whether `leaf` is a DTensor."""
+    # Importing DTensor takes a second, and none can exist before the user's code has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(leaf, module.DTensor)
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of any tensor, sharded or not."""
+    """Return this rank's shard of a sharded tensor, or the whole of any other, detached."""
     part: torch.Tensor = tensor.detach()
     return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
 
 
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of a tensor, as an ordinary one."""
+    """Return this rank's part of a tensor as a dense one that is not quantized."""
     part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)
     if part.is_quantized:
         return part.dequantize()
@@ -28,7 +29,7 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for two tensors that are the same view of the same memory, for as long as both exist."""
+    """Return a key that is equal for two tensors that are the same view of the same memory, while both exist."""
     if type(tensor) is not torch.Tensor:  # A subclass that wraps others has no address.
         return id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
@@ -36,9 +37,10 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def blocks(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:
-    """The values in row-major order, as flat tensors. Where a block ends depends on the shape, not the strides.
+    """Yield the values in row-major order, as flat tensors of at most `max_bytes`.
 
-    A block is a view if it can be, and otherwise a copy of that block alone.
+    Where a block ends depends on the shape, not on the strides. A block is a view if it can be, and otherwise a
+    copy of that block alone.
     """
     if tensor.nbytes <= max_bytes:
         packed = tensor.resolve_conj().resolve_neg().contiguous()
@@ -51,7 +53,7 @@ def blocks(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:
 
 
 def norm_of(block: torch.Tensor) -> torch.Tensor:
-    """In single precision, unless the values have more. It is a tensor on the block's device."""
+    """Return the L2 norm as a tensor on the block's device, computed in at least single precision."""
     if block.dtype in (torch.float16, torch.bfloat16):
         return torch.linalg.vector_norm(block, dtype=torch.float32)  # type: ignore[no-any-return]
     is_wide = block.dtype in (torch.float64, torch.complex128)

@@ -1,4 +1,4 @@
-"""Nested state, and the part of it that `torch.load(weights_only=True)` can read back."""
+"""Helpers for nested state (dicts, lists and tuples), and its encoding for `torch.load(weights_only=True)`."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 MARK = "__reprise__"
-"""The key of a mapping that stands for a value which is not stored as it is."""
+"""The key that marks a dict as a placeholder: for a NumPy array, a sharded tensor or another rank's value."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """A copy of `tree` with `change(path, leaf)` for each leaf. Marked mappings are leaves."""
+    """Return a copy of `tree` with `change(path, leaf)` for each leaf. A dict with the key `MARK` is a leaf."""
     if isinstance(tree, dict) and MARK not in tree:
         copy: Any = type(tree)() if type(tree) in (OrderedDict, Counter) else {}
         for key, value in tree.items():
@@ -28,19 +28,22 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
 
 
 def leaves(tree: Any) -> dict[str, Any]:
-    """By the paths that `map_leaves` gives them. Of two with one path, the first is taken."""
+    """Return the leaves by the paths that `map_leaves` gives them. If two share a path, the first is kept."""
     found: dict[str, Any] = {}
     map_leaves(found.setdefault, tree)
     return found
 
 
 def tensors_in(tree: Any) -> dict[str, torch.Tensor]:
-    """The leaves that are tensors, by path."""
+    """Return the leaves that are tensors, by path."""
     return {path: leaf for path, leaf in leaves(tree).items() if isinstance(leaf, torch.Tensor)}
 
 
 def storable(path: str, leaf: Any, *, shares_memory: bool = False) -> Any:
-    """An array is copied, unless `shares_memory` allows otherwise."""
+    """Return `leaf` in a form that loads without pickle, or raise TypeError if it has none.
+
+    A NumPy array becomes a tensor of bytes, which is a copy unless `shares_memory` is set.
+    """
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         array = (
             np.require(np.asarray(leaf), requirements=["C", "W"])
@@ -71,6 +74,7 @@ def is_marked(leaf: Any, kind: str) -> bool:
 
 
 def from_storable(_path: str, leaf: Any) -> Any:
+    """Undo `storable`."""
     if not is_marked(leaf, "numpy"):
         return leaf
     array = np.frombuffer(leaf["data"].numpy().tobytes(), leaf["dtype"]).reshape(leaf["shape"]).copy()

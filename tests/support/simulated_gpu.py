@@ -30,12 +30,14 @@ def _is_on_gpu(value):
 
 
 class SimulatedGpu(TorchFunctionMode):
+    """A torch function mode that treats the tensors marked by `on_gpu` as a GPU's, and counts copies and waits."""
+
     def __init__(self, monkeypatch):
         super().__init__()
         self.bytes_to_host = self.num_waits = self.largest_result_bytes = 0
         self.pinned = {}
         self.calls_from_other_threads = []
-        """Each with whether it would have ruined a graph that the training thread was capturing."""
+        """Pairs of a call's name and whether it would have invalidated a CUDA graph capture."""
         self.is_capturing = False
         self._thread = threading.local()
         stream = SimpleNamespace(synchronize=lambda: self._call("synchronize"))

@@ -1,3 +1,5 @@
+"""The JSON collectives between ranks."""
+
 import weakref
 
 import pytest

@@ -1,3 +1,5 @@
+"""Parts of a rank that can be tested in this process: tracked state, rows, metrics and devices."""
+
 import io
 import os
 import socket

@@ -1,3 +1,5 @@
+"""Telemetry spans and back ends, and the summary of where the time went."""
+
 import json
 from collections import Counter
 

@@ -1,1 +1,1 @@
-"""Exact checkpoints of what `rt.track` names."""
+"""Exact checkpoints of the objects given to `rt.track`. Start at `manager`, which uses the other modules."""

@@ -1,4 +1,4 @@
-"""The files of one checkpoint.
+"""The files of one checkpoint, and how they are written, checked and read.
 
 Rank 0's file holds its whole state. Another rank's holds only what no lower rank has, so a replicated model is
 stored once, and whatever a rank has of its own is still exact.
@@ -35,7 +35,7 @@ _SHARDED = "sharded"
 _FLUSH_EVERY_BYTES = 64 << 20
 _this_thread = threading.local()
 
-# Tensors that are saved straight from a GPU are recorded as the host's, so that the file loads on any machine.
+# Tensors that are saved straight from a GPU are recorded as CPU tensors, so that the file loads on any machine.
 torch.serialization.register_package(
     7, lambda _storage: "cpu" if getattr(_this_thread, "is_saving", False) else None, lambda *_: None
 )
@@ -46,7 +46,10 @@ def _rank_file(rank: int) -> str:
 
 
 def write(snapshot: StateSnapshot, folder: Path, exchange: Exchange) -> dict[str, str]:
-    """Write this rank's part and return its digests. Every collective comes before anything that can fail."""
+    """Write this rank's files and return their digests. All ranks call it.
+
+    The collectives come before anything that can fail on one rank alone, so that no peer is left waiting.
+    """
     of_shards: list[Path] = []
     if snapshot.shards is not None:
         sharded.save(snapshot.shards, folder / _SHARDED, exchange.group, are_staged=snapshot.is_staged)
@@ -59,13 +62,13 @@ def write(snapshot: StateSnapshot, folder: Path, exchange: Exchange) -> dict[str
 
 
 def _save(state: Any, path: Path) -> str:
-    """Returns the file's digest."""
+    """Save `state` to `path` durably, and return the file's digest."""
     with path.open("wb") as file:
         output = _HashingWriter(file)
         _this_thread.is_saving = True
         try:
             torch.save(state, output)  # type: ignore[arg-type]
-        except RuntimeError as error:  # Torch's own words for a full disk say nothing of it.
+        except RuntimeError as error:  # Torch hides a full disk behind a message that does not mention it.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         finally:
             _this_thread.is_saving = False
@@ -75,7 +78,7 @@ def _save(state: Any, path: Path) -> str:
 
 
 class _HashingWriter:
-    """A file that is hashed as it is written, and sent to the disk meanwhile."""
+    """A file wrapper that hashes what is written, and has the kernel write it to disk meanwhile."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.digest = xxhash.xxh3_128()
@@ -100,14 +103,14 @@ def write_manifest(folder: Path, step: int, digests: list[dict[str, str]], *, is
 
 
 def is_finite(folder: Path) -> bool:
-    """Whether it was saved with no NaN in the weights, and while the loss was finite."""
+    """Return whether the checkpoint was saved with no NaN in the weights, and while the loss was finite."""
     with suppress(OSError, ValueError, AttributeError):
         return bool(read_json(folder / CheckpointFolder.MANIFEST).get("is_finite", True))
     return False
 
 
 def find_damage(folder: Path, exchange: Exchange) -> str | None:
-    """In the files that this rank wrote. Together the ranks check them all."""
+    """Describe what is wrong with the files that this rank wrote, or return None. Each rank checks its own."""
     manifest = folder / CheckpointFolder.MANIFEST
     try:
         digests = check_version(read_json(manifest), manifest)["digests_by_rank"]
@@ -126,7 +129,10 @@ def find_damage(folder: Path, exchange: Exchange) -> str | None:
 
 
 def read(folder: Path, live: Iterable[Any], exchange: Exchange) -> Any:
-    """Its tensors are mapped from the files, so the ranks of a node share one copy in the page cache."""
+    """Return this rank's saved state. All ranks call it, with the `live` tensors that show how to shard.
+
+    The tensors are memory-mapped, so the ranks of a node share one copy in the page cache.
+    """
 
     def load(rank: int) -> Any:
         return torch.load(folder / _rank_file(rank), weights_only=True, mmap=True)

@@ -1,4 +1,4 @@
-"""Saving, completing, retiring and restoring the checkpoints of an element. All ranks make every call."""
+"""The saving, committing, deleting and restoring of an element's checkpoints."""
 
 import shutil
 import threading
@@ -21,6 +21,11 @@ from rank_runtime.training.trees import leaves
 
 
 class Checkpoints:
+    """One rank's handle on its element's checkpoints. All ranks must make the same calls in the same order.
+
+    Each rank writes its files into a temporary folder. Rank 0 then commits the checkpoint by renaming that folder.
+    """
+
     def __init__(
         self,
         attempt: Attempt,
@@ -32,7 +37,7 @@ class Checkpoints:
         nan_detector: NanDetector,
     ) -> None:
         self.final_save_error: str | None = None
-        """Why the checkpoint at the end of the loop is missing."""
+        """The reason why the checkpoint at the end of the loop could not be saved, if so."""
         self._nan_detector = nan_detector
         self._attempt = attempt
         self._folder = attempt.run.checkpoints(attempt.element)
@@ -47,7 +52,7 @@ class Checkpoints:
         self._has_warned_of_shortfall = False
 
     def restore(self) -> dict[str, Any] | None:
-        """Load the newest checkpoint that is whole, and return what the loop saved in it."""
+        """Load the newest undamaged checkpoint and return the loop's state in it, or None if there is none."""
         is_first = self._exchange.rank == 0
         for leftover in self._folder.all_unfinished() if is_first else ():
             shutil.rmtree(leftover, ignore_errors=True)
@@ -75,19 +80,23 @@ class Checkpoints:
         return None
 
     def allocate_buffers(self) -> None:
-        """Start to make the buffers, so that the first save does not stall for them."""
+        """Start allocating the host buffers in the background, so that the first save does not stall for them."""
         self.wait()
         self._reserve(RankPart(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
 
     def save(self, loop: dict[str, Any], *, waits: bool, is_last: bool = False) -> None:
-        """Returns once the state is copied or, with `waits` or where memory is short, once it is written."""
+        """Save the tracked state, together with the loop's own.
+
+        It returns once the state is copied, and writes in the background. With `waits`, or if memory is too short
+        for a copy, it returns once the checkpoint is written.
+        """
         self.wait()
         if (step := loop["step"]) == self._newest_step:
             return
         with telemetry.span("checkpoint_save_sync", step=step):
             has_nan = start_nan_check(self._tracked.parameters())
             part = RankPart(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
-            # A save that is waited for gains too little from buffers to have them made.
+            # A save that training waits for gains little from buffers, so it uses them only if they exist.
             is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
             can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
             snapshot = part.stage(self._buffers) if can_stage else part.in_place()
@@ -104,6 +113,7 @@ class Checkpoints:
             self._writer.start()
 
     def wait(self) -> None:
+        """Wait for the work in the background, and raise any unexpected error that the writing thread had."""
         self._buffers.wait()
         if self._writer:
             self._writer.join()
@@ -111,6 +121,7 @@ class Checkpoints:
             raise self._writer_error
 
     def _reserve(self, part: RankPart, *, is_wanted: bool) -> bool:
+        """Start allocating buffers if they are wanted and fit in memory, and return whether so. It is a collective."""
         needed_bytes = self._buffers.bytes_missing(part.large) + part.array_bytes if is_wanted else 0
         shortfall = find_shortfall(needed_bytes, self._exchange)
         if shortfall and not self._has_warned_of_shortfall:
@@ -151,17 +162,20 @@ class Checkpoints:
             self._writer_error = error
 
     def _write_own_part(self, snapshot: StateSnapshot, step: int) -> dict[str, str] | str:
+        """Return the digests of this rank's files, or the error message if they could not be written."""
         self._attempt.exit_if_superseded()
         try:
             digests = files.write(
                 snapshot, self._folder.unfinished(step, self._attempt.number), self._exchange
             )
-            self._flush_rows()  # The steps before a checkpoint are never run again.
+            # The steps before a checkpoint never run again, so their rows must be on disk first.
+            self._flush_rows()
         except OSError as error:
             return f"rank {self._exchange.rank}: {error}"
         return digests
 
     def _commit(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
+        """On rank 0, make the checkpoint visible, or delete it if there is a problem. Return the problem, if any."""
         self._attempt.exit_if_superseded()
         unfinished = self._folder.unfinished(step, self._attempt.number)
         if not problem:
@@ -176,10 +190,11 @@ class Checkpoints:
         return problem
 
     def _delete_old_checkpoints(self) -> None:
+        """Keep the newest `keep` checkpoints, and the newest one without NaN."""
         steps = self._folder.steps()
         last_finite = next((step for step in reversed(steps) if files.is_finite(self._folder.at(step))), None)
         for step in (step for step in steps[: -self._keep] if step != last_finite):
-            # Renamed first, so that a half deleted one never looks complete.
+            # It is renamed first, so that a half-deleted checkpoint never looks complete.
             renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt.number))
             shutil.rmtree(renamed, ignore_errors=True)
 

@@ -1,4 +1,4 @@
-"""Whether a node has the memory to stage a checkpoint. Guessing wrong gets a rank killed."""
+"""The host buffers into which a checkpoint is copied, and the check that a node has room for them."""
 
 import ctypes
 import math
@@ -33,7 +33,10 @@ class _Buffer:
 
 
 class HostBuffers:
-    """One buffer for each path in the state. Only the training thread calls the methods."""
+    """Host memory for each large tensor of the state, allocated in the background and reused by every save.
+
+    Only the training thread may call the methods.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[str, _Buffer] = {}
@@ -48,7 +51,7 @@ class HostBuffers:
         return sum(tensor.nbytes for path, tensor in tensors.items() if not self._fits(path, tensor))
 
     def reserve(self, tensors: dict[str, torch.Tensor], paths_to_keep: set[str]) -> None:
-        """Start to make the buffers that `tensors` lack, and to free those of paths that are gone."""
+        """Start allocating the buffers that `tensors` lack, and freeing those whose paths are gone."""
         self.wait()
         missing = {
             path: (tensor.nbytes, tensor.device if tensor.is_cuda else None)
@@ -66,7 +69,7 @@ class HostBuffers:
             self._worker.join()
 
     def like(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The buffer of `path`, with the shape and memory format of `tensor`."""
+        """Return the buffer of `path`, viewed with the shape and memory format of `tensor`."""
         # Kernels are chosen by memory format, so a restored tensor must have the one that it had.
         strides = torch.empty_like(tensor, device="meta").stride()
         return self._buffers[path].memory.view(tensor.dtype).as_strided(tensor.shape, strides)
@@ -79,7 +82,7 @@ class HostBuffers:
             if gpu := self._buffers[path].pinned_for:
                 cuda.unpin(self._buffers[path].memory, gpu)
             del self._buffers[path]
-        with suppress(OSError):  # The save finds buffers missing, and does without.
+        with suppress(OSError):  # A save that finds buffers missing writes without them.
             for path, (num_bytes, gpu) in missing.items():
                 memory = _allocate(num_bytes)
                 # If pinning fails, the copy is slower and no less correct.
@@ -93,27 +96,32 @@ def _allocate(num_bytes: int) -> torch.Tensor:
     with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    ctypes.memset(
-        memory.data_ptr(), 0, num_bytes
-    )  # The first touch of a page costs more than a copy into it.
+    # The first touch of a page costs more than a copy into it, so it is done here, in the background.
+    ctypes.memset(memory.data_ptr(), 0, num_bytes)
     return memory
 
 
 @dataclass(frozen=True)
 class MemoryShortfall:
+    """A node that has too little free memory for its ranks' buffers."""
+
     node: str
     needed_bytes: int
     free_bytes: int
 
 
 def find_shortfall(needed_bytes: int, exchange: Exchange) -> MemoryShortfall | None:
-    """For this rank's node, whose ranks' needs add up. All ranks call it, and those of a node get one answer."""
+    """Return the shortfall of this rank's node, or None if the buffers of all its ranks fit. All ranks call it.
+
+    It errs on the safe side, since a rank that allocates too much gets killed.
+    """
     node = node_name()
     usage = psutil.Process().memory_info()
     free = min([psutil.virtual_memory().available, *free_in_cgroups()]) if needed_bytes else math.inf
     everyone = exchange.gather([node, needed_bytes, usage.rss - usage.shared, free])
     _, needs, usages, frees = zip(*(each for each in everyone if each[0] == node), strict=True)
-    # Some sites enforce a job's request by polling, with no cgroup. One that is exceeded already is not enforced.
+    # Some sites enforce a job's memory request by polling, with no cgroup. If the ranks already use more than
+    # the request, it is evidently not enforced.
     left_of_request = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) << 20) - sum(usages)
     free = max(0, min(*frees, left_of_request if left_of_request > 0 else math.inf))
     return MemoryShortfall(node, sum(needs), int(free)) if sum(needs) > _MAX_STAGING_FRACTION * free else None
@@ -122,12 +130,15 @@ def find_shortfall(needed_bytes: int, exchange: Exchange) -> MemoryShortfall | N
 def free_in_cgroups(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """What is left under each limit. Slurm sets it on the job, some levels above the rank's own group."""
+    """Yield the bytes that are left under each memory limit, from the rank's own cgroup up to the root.
+
+    Slurm sets its limit on the job's cgroup, some levels above the rank's.
+    """
     lines = membership.read_text().splitlines() if membership.exists() else []
     groups = dict(line.split(":", 2)[1:] for line in lines)
     for controller, mount, limit_file, counters in _CGROUPS:
         own = Path(groups.get(controller, "/").lstrip("/"))
         for folder in (root / mount / group for group in (own, *own.parents)):
-            with suppress(OSError, ValueError, KeyError):  # No such group, or a limit of "max".
+            with suppress(OSError, ValueError, KeyError):  # The group is missing, or its limit is "max".
                 usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield int((folder / limit_file).read_text()) - sum(int(usage[name]) for name in counters)

@@ -1,4 +1,4 @@
-"""A rerun from a checkpoint may override a value which that checkpoint holds too, such as a learning rate."""
+"""The check that restoring a checkpoint does not undo a rerun's override, such as a new learning rate."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from rank_runtime.training.trees import leaves
 
 @contextmanager
 def checking_overrides_survive(changed: dict[str, list[Any]], tracked: TrackedState) -> Iterator[None]:
-    """Around a restore. `changed` has the old and the new value of each key."""
+    """Raise BadInput if the restore inside the block sets an overridden value back.
+
+    `changed` has the old and the new value of each overridden key.
+    """
     before = _plain_values(tracked) if changed else {}
     yield
     after = _plain_values(tracked) if changed else {}

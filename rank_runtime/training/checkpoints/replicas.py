@@ -1,4 +1,4 @@
-"""Finding the state that ranks have in common, so that only the lowest of them stages and writes it."""
+"""The search for state that ranks have in common, so that only the lowest of them copies and writes it."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _LARGE_BYTES = 64 << 10
 
 
 def without_replicas(state: Any, exchange: Exchange) -> Any:
-    """`state`, with a reference in the place of each value that a lower rank has too. All ranks call it."""
+    """Return `state` with a reference in the place of each value that a lower rank has too. All ranks call it."""
     if exchange.world_size == 1:
         return state
     values = {path: leaf for path, leaf in leaves(state).items() if _is_comparable(leaf)}
@@ -24,7 +24,7 @@ def without_replicas(state: Any, exchange: Exchange) -> Any:
     owners = {path: 0 for path, digest in digests.items() if of_rank_0.get(path) == digest}
     # With tensor or pipeline parallelism, a rank's weights equal those of some rank other than 0. One digest for
     # all that is left finds that rank, and keeps the exchange small. Small tensors, such as running statistics,
-    # would make every rank's differ.
+    # are left out, since they would make every rank's digest differ.
     rest = {
         path: digests[path] for path in digests if path not in owners and values[path].nbytes >= _LARGE_BYTES
     }
@@ -39,8 +39,8 @@ def without_replicas(state: Any, exchange: Exchange) -> Any:
 
 
 def owner_of(leaf: Any) -> int | None:
-    """The rank whose file has the value, if `leaf` is a reference."""
-    if is_marked(leaf, "rank 0"):  # Format 1 knows no other owner.
+    """Return the rank whose file has the value if `leaf` is a reference, and otherwise None."""
+    if is_marked(leaf, "rank 0"):  # This is how format 1 wrote a reference.
         return 0
     return int(leaf["rank"]) if is_marked(leaf, "replica") else None
 

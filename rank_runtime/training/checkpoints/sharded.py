@@ -1,4 +1,4 @@
-"""Tensors that are spread over the ranks, as FSDP's are, go through `torch.distributed.checkpoint`."""
+"""The saving and loading of sharded tensors, such as FSDP's, through `torch.distributed.checkpoint`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from rank_runtime.training.trees import MARK
 
 
 def is_written_by_another_rank(tensor: Any) -> bool:
-    """Of the ranks that hold the same shard, as with HSDP, the first writes it."""
+    """Return whether a lower rank holds the same shard, as with HSDP, or this rank holds none."""
     if not is_sharded(tensor):
         return False
     place = tensor.device_mesh.get_coordinate()
@@ -27,6 +27,7 @@ def _layout(tensor: Any) -> str:
 
 
 def marker(tensor: Any) -> dict[str, Any]:
+    """Return the placeholder that stands for a sharded tensor in the rank's own file."""
     return {MARK: "sharded", "layout": _layout(tensor), "dtype": tensor.dtype}
 
 
@@ -50,6 +51,7 @@ class Shard:
 def save(
     shards: dict[str, Shard], folder: Path, group: dist.ProcessGroup | None, *, are_staged: bool
 ) -> None:
+    """Write this rank's shards. All ranks call it. Shards that are not staged are copied to the host one at a time."""
     import torch.distributed.checkpoint as dcp
 
     class Planner(dcp.DefaultSavePlanner):
@@ -77,7 +79,10 @@ def save(
 def load(
     markers: dict[str, Any], live: Iterable[Any], folder: Path, group: dist.ProcessGroup | None
 ) -> dict[str, Any]:
-    """A fresh optimizer has no state to load into, so each tensor is made like a live one of its layout."""
+    """Return the sharded tensors that `markers` stand for, by path. All ranks call it.
+
+    A fresh optimizer has no state to load into, so each tensor is created like a `live` one with the same layout.
+    """
     import torch.distributed.checkpoint as dcp
 
     examples = {_layout(tensor): tensor for tensor in live if is_sharded(tensor)}

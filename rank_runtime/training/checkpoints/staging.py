@@ -1,4 +1,4 @@
-"""A rank's part of a checkpoint, made ready to be written: copied to the host, or left where it is."""
+"""The staging of a rank's state: its copy to host memory, from which a checkpoint is written in the background."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -18,15 +18,17 @@ _SMALLEST_BUFFER_BYTES = 64 << 10
 
 @dataclass
 class StateSnapshot:
+    """A rank's state in the form in which it is written."""
+
     state: Any = None
     shards: dict[str, sharded.Shard] | None = None
-    """Those that this rank writes. None if it has no sharded state at all."""
+    """The shards that this rank writes, or None if it has no sharded state at all."""
     is_staged: bool = False
-    """If not, it refers to the live tensors, and training must wait until it is written."""
+    """False if the snapshot refers to the live tensors, so that training must wait until it is written."""
 
 
 class RankPart:
-    """Refers to the live tensors."""
+    """The part of a checkpoint that this rank writes. It refers to the live tensors, and makes snapshots of them."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -38,7 +40,7 @@ class RankPart:
             if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another_rank(leaf)
         }
         self._plain = {path: tensor for path, tensor in written.items() if _is_plain(tensor)}
-        self._first_paths: dict[Hashable, str] = {}  # Tied weights have several.
+        self._first_paths: dict[Hashable, str] = {}  # Tied weights have several paths.
         for path, tensor in self._plain.items():
             self._first_paths.setdefault(identity(tensor), path)
         distinct = ((path, self._plain[path]) for path in self._first_paths.values())
@@ -46,10 +48,10 @@ class RankPart:
         """The tensors that need a buffer to be staged."""
         arrays = (leaf.nbytes for leaf in found.values() if isinstance(leaf, np.ndarray))
         self.array_bytes = sum(size for size in arrays if size >= _SMALLEST_BUFFER_BYTES)
-        """NumPy arrays are staged in fresh memory each time."""
+        """The size of the large NumPy arrays, which get no buffer and are copied to fresh memory at each save."""
 
     def stage(self, buffers: HostBuffers) -> StateSnapshot:
-        """The copy for which training stalls. It is valid until the buffers are next used."""
+        """Copy the state to the host while training waits. The snapshot is valid until the buffers are next used."""
         copies = {
             path: buffers.like(path, tensor).copy_(tensor, non_blocking=True)
             for path, tensor in self.large.items()
@@ -65,7 +67,10 @@ class RankPart:
         return snapshot
 
     def in_place(self) -> StateSnapshot:
-        """`torch.save` writes whole storages, so only views that would drag in much more are copied."""
+        """Return a snapshot that refers to the live tensors, to be written before training goes on.
+
+        `torch.save` writes whole storages, so views of a much larger storage are copied.
+        """
         views = defaultdict(list)
         for path in self._first_paths.values():
             views[self._plain[path].untyped_storage().data_ptr()].append(self._plain[path])
@@ -102,5 +107,5 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _fill_their_storage(views: list[torch.Tensor]) -> bool:
-    has_one_dtype = len({view.dtype for view in views}) == 1  # Or `torch.save` refuses them.
+    has_one_dtype = len({view.dtype for view in views}) == 1  # `torch.save` refuses mixed ones.
     return has_one_dtype and 2 * sum(view.nbytes for view in views) >= views[0].untyped_storage().nbytes()

@@ -1,4 +1,4 @@
-"""Everything that one rank needs to go on as if it had never stopped."""
+"""The state that a rank needs to resume exactly."""
 
 from collections import defaultdict
 from types import SimpleNamespace
@@ -13,6 +13,8 @@ from rank_runtime.training.trees import map_leaves, storable, tensors_in
 
 
 class TrackedState:
+    """The objects given to `rt.track` and the values of `rt.state`. It is false while it has neither."""
+
     def __init__(self, device: torch.device) -> None:
         self.has_loop_started = False
         self._device = device
@@ -69,7 +71,7 @@ class TrackedState:
         return [module for root in self.root_modules().values() for module in root.modules()]
 
     def capture(self) -> dict[str, Any]:
-        """Refers to the live tensors."""
+        """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
         state = {
             "tracked": self.object_states(),
             "values": vars(self._values),
@@ -83,6 +85,7 @@ class TrackedState:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
+        """Load what `capture` returned into the tracked objects and the global generators."""
         if saved["tracked"].keys() != self._objects.keys():
             raise RuntimeError(
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
@@ -100,7 +103,7 @@ class TrackedState:
         set_generator_states(saved["generators"], self._device)
 
     def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
-        """No tensor may stay mapped from the checkpoint's file, which is deleted some time later."""
+        """Copy the saved tensors to their devices. None may stay mapped from the file, which is deleted later."""
         on_device = set(saved["on_device"])
         # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
         moved_later = (
@@ -130,7 +133,7 @@ def _state_of(tracked: Any) -> Any:
 
 
 def _with_defaults_of(initial: Any, saved: Any) -> Any:
-    """A defaultdict is stored as a plain one, since its factory is code."""
+    """Turn saved dicts back into the defaultdicts that `initial` has. A checkpoint cannot hold their factories."""
     if not isinstance(initial, dict) or type(saved) is not dict:
         return saved
     factory = getattr(initial, "default_factory", None)

@@ -1,1 +1,1 @@
-"""The evidence from which a rerun is judged, beside the logged values."""
+"""Fingerprints of a rank's state, by which a rerun is compared with its original."""

@@ -24,7 +24,10 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 def checksums_and_norms(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """One of each for every tensor. All are on one device, and so are the results. Nothing waits for it."""
+    """Return a checksum and a norm for each tensor, without waiting for the device.
+
+    All the tensors must be on one device, and the results stay on it.
+    """
     keys = column_keys(tensors[0].device)
     row_sums, num_rows, norms = [], [], []
     for tensor in tensors:
@@ -44,7 +47,7 @@ def checksums_and_norms(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, 
 
 
 def column_keys(device: torch.device) -> torch.Tensor:
-    """Computed in place, since a copy from the host would wait for the device."""
+    """Return the key of each column. They are computed on the device, since a copy from the host would wait."""
     return _scramble(_counter(ROW_WORDS, device)) | 1
 
 
@@ -53,7 +56,7 @@ def _counter(length: int, device: torch.device) -> torch.Tensor:
 
 
 def _scramble(values: torch.Tensor) -> torch.Tensor:
-    """Maps different numbers to different, unrelated ones."""
+    """Apply SplitMix64's mixing function, which maps different numbers to different, unrelated ones."""
     values = _fold(values, 30) * _MULTIPLIERS[0]
     values = _fold(values, 27) * _MULTIPLIERS[1]
     return _fold(values, 31)
@@ -72,7 +75,7 @@ def _words(block: torch.Tensor) -> torch.Tensor:
 
 
 def _row_sums(words: torch.Tensor, keys: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Every block has at least one row, and its last may be short."""
+    """Yield the keyed sums of a block's rows. There is at least one row, and the last may be short."""
     num_left = len(words) % ROW_WORDS
     if num_whole := len(words) - num_left:
         yield (words[:num_whole].view(-1, ROW_WORDS) * keys).sum(1)

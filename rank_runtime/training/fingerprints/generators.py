@@ -1,7 +1,7 @@
 """Digests of the global random number generators.
 
-They are taken after every step, and asking Python or NumPy for a state would take as long as all else that
-Reprise does in one. So their memory is read where it is.
+They are taken after every step. Asking Python or NumPy for a state would double Reprise's cost per step, so
+their memory is read directly.
 """
 
 import random
@@ -14,16 +14,15 @@ from xxhash import xxh32_hexdigest
 
 from rank_runtime.training.fingerprints.host import memory_at
 
-_MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its position among them.
+_MERSENNE_TWISTER_BYTES = 625 * 4  # It has 624 words and an index into them.
 _PYTHON_GENERATOR = memory_at(id(random.random.__self__), random.Random.__basicsize__)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1)
 def _python_digest(_bytes_of_the_generator: bytes) -> str:
-    """The bytes only show whether the state has changed, which it does not in most steps."""
-    return (
-        f"{hash(random.getstate()[1]) % 2**32:08x}"  # Only the integers: the hash of None differs by process.
-    )
+    """Return the digest of `random`'s state. The argument is only the cache key: most steps leave it unchanged."""
+    # Only the integers are hashed. The state also holds None, whose hash differs from process to process.
+    return f"{hash(random.getstate()[1]) % 2**32:08x}"
 
 
 @lru_cache(maxsize=1)

@@ -18,18 +18,17 @@ _MAX_VALUES_IN_DOUBLE_PRECISION = 1024
 
 
 def digest_and_norm(tensor: torch.Tensor) -> tuple[str, float]:
-    """XXH3-128 of the dtype, the shape and the bytes. A tensor on a GPU is fetched block by block."""
+    """Return the XXH3-128 of the dtype, shape and bytes, and the L2 norm. A GPU tensor is fetched block by block."""
     digest = xxhash.xxh3_128(_header(tensor.dtype, tensor.shape))
     if tensor.dtype is torch.float32 and tensor.nbytes <= _CACHE_BLOCK_BYTES and _is_packed(tensor):
-        digest.update(
-            data := _bytes_of(tensor)
-        )  # Most tensors are small, and cost less than the loops below.
+        # Most tensors are small, and the loops below would cost more than hashing them.
+        digest.update(data := _bytes_of(tensor))
         return digest.hexdigest(), math.sqrt(_sum_of_squares(np.frombuffer(data, np.float32)))
     squares = 0.0
     for block in (
         [tensor] if _is_packed(tensor) else (each.cpu() for each in blocks(tensor, _COPY_BLOCK_BYTES))
     ):
-        if block.dtype is torch.float32:  # The usual case, where NumPy's calls cost a third of torch's.
+        if block.dtype is torch.float32:  # For this usual case, NumPy's calls cost a third of torch's.
             values, step = np.frombuffer(_bytes_of(block), np.float32), _CACHE_BLOCK_BYTES // 4
             for start in range(0, len(values), step):
                 part = values[start : start + step]
@@ -49,7 +48,7 @@ def _header(dtype: torch.dtype, shape: torch.Size) -> bytes:
 
 
 def memory_at(address: int, num_bytes: int) -> Any:
-    """A buffer over memory that the caller keeps alive."""
+    """Return a buffer over raw memory, which the caller must keep alive."""
     return _array_type(num_bytes).from_address(address)
 
 
@@ -66,7 +65,7 @@ def _is_packed(tensor: torch.Tensor) -> bool:
 def _bytes_of(block: torch.Tensor) -> Any:
     if type(block) is not torch.Tensor:  # A subclass may have no memory of its own.
         return block.view(torch.uint8).numpy().data
-    # Not through `numpy()`, after which the user's tensor could never be resized.
+    # `numpy()` is avoided, since the user's tensor could never be resized after it.
     return memory_at(block.data_ptr(), block.nbytes) if block.nbytes else b""
 
 

@@ -20,6 +20,8 @@ _SMALL_BYTES = 64 << 10
 
 
 class Fingerprint(TypedDict):
+    """A tensor's digest and norm, as a row stores them. A norm that is not finite is a string."""
+
     digest: str
     norm: float | str
 
@@ -27,12 +29,13 @@ class Fingerprint(TypedDict):
 def start_fingerprints(
     tensors: Mapping[str, torch.Tensor], *, on_host: bool = False
 ) -> Callable[[], dict[str, Fingerprint]]:
-    """Fingerprint the tensors as they are now. Only the function that is returned waits for a GPU.
+    """Start fingerprinting the tensors' current values, and return a function that waits for the result.
 
-    With `on_host`, all are hashed on the host, which does wait. So is a subclass, whose bytes only it knows.
+    A plain GPU tensor is read on its GPU, without waiting. Tensor subclasses, and all tensors with `on_host`, are
+    hashed on the host before this returns.
     """
     values = {name: dense_values(tensor) for name, tensor in tensors.items()}
-    # Tied weights are read once. A small tensor is read again sooner than it is recognized.
+    # Tied weights are read once. For a small tensor, looking for a duplicate costs more than hashing it.
     identities = {
         name: identity(tensor) if tensor.nbytes > _SMALL_BYTES else name for name, tensor in values.items()
     }

@@ -1,4 +1,4 @@
-"""Hooks for `reprise rerun --locate`: a digest of each module's output and gradients, in the order they come."""
+"""The tracing behind `reprise rerun --locate`, which finds the first module whose result differs."""
 
 from functools import partial
 from typing import Any
@@ -16,6 +16,8 @@ def _digest(value: Any) -> str:
 
 
 class Tracer:
+    """Hooks every module, and records digests of inputs, outputs and gradients in the order they are computed."""
+
     def __init__(self, roots: dict[str, torch.nn.Module]) -> None:
         self._names = {
             module: name
@@ -31,7 +33,7 @@ class Tracer:
                     parameter.register_hook(partial(self._record, module, f"gradient of {name}"))
 
     def take(self) -> list[list[str]]:
-        """[module, what, digest] for all that happened since the last call."""
+        """Return `[module, what, digest]` for each event since the last call."""
         events, self._events = self._events, []
         return events
 

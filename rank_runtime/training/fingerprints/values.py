@@ -1,4 +1,4 @@
-"""What a checkpoint holds besides tensors: NumPy arrays, numbers, text, and collections of them."""
+"""Fingerprints of the state that is not tensors: NumPy arrays, numbers, text, and collections of them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,14 +13,14 @@ from rank_runtime.secrets import redact, secret_values
 
 _MAX_ITEMS = 32
 _MAX_KEYS = 256
-"""A value that has a name can be ignored by it, so more of those are kept apart."""
+"""Larger collections get one digest. A dict's limit is higher, since `job.verify.ignore` can name its keys."""
 _MAX_TEXT = 500
 _SCALARS = (bool, int, float, type(None))
 Values = Iterator[tuple[str, Any]]
 
 
 def other_values(tree: dict[str, Any], run: RunFolder) -> dict[str, Any]:
-    """By path: a small value as it is, and a fingerprint for an array or a long collection. Tensors are left out."""
+    """Return all but the tensors, by path: a small value as it is, and an array or a long collection as a digest."""
     found = {path: value for name, each in tree.items() for path, value in _values(each, name, run)}
     texts = [path for path, value in found.items() if isinstance(value, str)]
     secrets = secret_values() if texts else {}
@@ -64,7 +64,7 @@ def _of_array(array: np.ndarray) -> dict[str, Any]:
 
 
 def _of_plain(value: Any, run: RunFolder) -> dict[str, Any]:
-    """Without the run's own folders, which could not be taken out of the digest afterwards."""
+    """Fingerprint a value by its repr. The run's own paths are replaced first, since they differ in a rerun."""
     text = repr(value)
     for place, own in run.facts.rerun.own_places.items() if run.facts.rerun else ():
         text = text.replace(own, place)
