@@ -107,4 +107,6 @@ def test_the_gradients_are_ddps(run):
 
 
 def test_nothing_is_printed(run):
-    assert [run.log(rank) for rank in range(3)] == [""] * 3
+    """Torch warns about `find_unused_parameters` if a model uses all its parameters, as the first one here does."""
+    for element, attempt in [(0, 0), (1, 1)]:
+        assert [run.log(rank, element, attempt) for rank in range(3)] == [""] * 3

@@ -1,7 +1,6 @@
 """What a rank sees, in real processes on this machine."""
 
 import gzip
-import os
 import subprocess
 import sys
 
@@ -210,8 +209,10 @@ def test_the_same_code_runs_without_reprise(project, launcher):
     """
     write_project(project, code)
     options = [each.format(port=free_ports(1)[0]) for each in launcher]
-    subprocess.run([sys.executable, *options, "mine.py"], cwd=project, check=True, env=os.environ)
+    done = subprocess.run([sys.executable, *options, "mine.py"], cwd=project, capture_output=True, text=True)
 
+    assert done.returncode == 0, done.stderr
+    assert "find_unused_parameters" not in done.stderr
     world_size = 2 if launcher else 1
     assert (project / "results/0-0.json").read_text() == f'{{"step": 3, "world_size": {world_size}}}'
 
