@@ -79,9 +79,7 @@ class Slot:
                     child.interrupt(order["number"], has_reached_the_slot=order["number"] in self._caught)
                 case "inspect", RankProcess() as child:
                     heartbeat = vars(child.heartbeat())
-                    self._tell(
-                        "inspected", heartbeat=heartbeat, was_stopped=child.dump_stacks(), host=_host()
-                    )
+                    self._tell("inspected", pulse=heartbeat, was_stopped=child.dump_stacks(), host=_host())
                 case "kill", RankProcess() as child:
                     child.kill()
 
