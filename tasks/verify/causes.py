@@ -17,20 +17,20 @@ def likely_cause(first: Record, second: Record, found: Divergence, changes: list
     causes = [
         cause
         for record, side in ((first, "first"), (second, "second"))
-        for cause in _of_restarts(record, side, found)
+        for cause in _restart_causes(record, side, found)
     ]
     if packages := [change for change in changes if change.startswith(("package ", "version of "))]:
         causes.append(f"The software has changed: {', '.join(packages[:_MAX_NAMED])}.")
     return " ".join(causes[:_MAX_NAMED]) or None
 
 
-def rows_of(record: Record) -> dict[int, dict[str, Any]]:
+def summary_rows(record: Record) -> dict[int, dict[str, Any]]:
     rows = filter(None, [*record.summary["elements"], record.summary["reducer"]])
     return {REDUCER if row["index"] is None else row["index"]: row for row in rows}
 
 
-def _of_restarts(record: Record, side: str, found: Divergence) -> Iterator[str]:
-    for element, row in rows_of(record).items():
+def _restart_causes(record: Record, side: str, found: Divergence) -> Iterator[str]:
+    for element, row in summary_rows(record).items():
         if found.element not in (None, element):
             continue
         # The summary of a format 1 record on S3 has only the number of attempts.
@@ -56,8 +56,8 @@ def _describe(attempt: int, step: int | None, found: Divergence) -> str | None:
         return (
             f"The first difference is at the step where attempt {attempt} resumed: some state is not tracked."
         )
-    was_first_look = found.last_equal_step is None or found.last_equal_step < step
-    if 0 < step < found.step and (was_first_look or found.step <= step + _STEPS_OF_LOOKAHEAD):
+    was_first_fingerprint = found.last_equal_step is None or found.last_equal_step < step
+    if 0 < step < found.step and (was_first_fingerprint or found.step <= step + _STEPS_OF_LOOKAHEAD):
         return (
             f"The first difference shows at the first look after attempt {attempt} resumed at step {step}: "
             "some state may not be tracked."

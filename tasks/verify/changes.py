@@ -11,7 +11,7 @@ from rank_runtime.environment import changes_between, differences
 from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
 
-_OF_NO_CONSEQUENCE = (
+_IRRELEVANT_KEYS = (
     "job.run_dir",
     "job.store.",
     "job.tags",
@@ -22,12 +22,12 @@ _OF_NO_CONSEQUENCE = (
     "job.verify.ignore",
     "job.verify.shared_paths",
 )
-_MAX_OF_A_KIND = 30
+_MAX_PER_KIND = 30
 
 
 def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     kinds = (
-        _surroundings(before, after),
+        _environment(before, after),
         _config(before, after),
         _code(before, after),
         _inputs(before, after),
@@ -35,12 +35,12 @@ def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     changes = []
     for kind in kinds:
         lines = list(dict.fromkeys(kind))
-        rest = len(lines) - _MAX_OF_A_KIND
-        changes += [*lines[:_MAX_OF_A_KIND], *([f"and {rest} more of that kind"] if rest > 0 else [])]
+        rest = len(lines) - _MAX_PER_KIND
+        changes += [*lines[:_MAX_PER_KIND], *([f"and {rest} more of that kind"] if rest > 0 else [])]
     return changes
 
 
-def _surroundings(before: RunFolder, after: RunFolder) -> list[str]:
+def _environment(before: RunFolder, after: RunFolder) -> list[str]:
     """As the ranks saw them: setup lines and containers give them other packages than the login node has."""
     found: list[str] = []
     for element in after.elements_and_reducer:
@@ -54,7 +54,7 @@ def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
     def values(config: dict[str, Any]) -> dict[str, Any]:
         config = config | {"job": job_of(config).model_dump()}  # With the keys that an older release lacks.
         leaves = ((key, value) for key, value in dotted(config) if not isinstance(value, dict | list))
-        return {key: value for key, value in leaves if not key.startswith(_OF_NO_CONSEQUENCE)}
+        return {key: value for key, value in leaves if not key.startswith(_IRRELEVANT_KEYS)}
 
     is_sweep = before.configs.changes or after.configs.changes
     for element in sorted({*before.elements} & {*after.elements}) if is_sweep else [0]:

@@ -5,16 +5,16 @@ import gzip
 import io
 import json
 import lzma
+import pickle
 import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from prefect_reprise.tasks.verify.pickles import read_pickle
 
 Parts = Iterator[tuple[str, Any]]
 _MAX_DEPTH = 5
@@ -23,8 +23,33 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"BZh": bz2.decompress,
     b"\xfd7zXZ": lzma.decompress,
 }
-LEGACY_TORCH = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+_ARRAY_MAGICS = (_LEGACY_TORCH_MAGIC, b"\x93NUMPY", b"\x89HDF")
+_WEIGHT_SUFFIXES = {
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".safetensors",
+    ".distcp",
+    ".npz",
+    ".npy",
+    ".pkl",
+    ".msgpack",
+    ".onnx",
+}
+
+
+def holds_weights(path: Path) -> bool:
+    """A file that is gone, or whose format says nothing, is judged by its suffixes."""
+    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
+        start = file.read(32)
+        if start.startswith(b"PK"):  # Hugging Face's `training_args.bin` is a torch file with no tensor.
+            return any("/data/" in name or name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
+        if start.startswith(_ARRAY_MAGICS):
+            return True
+    return not _WEIGHT_SUFFIXES.isdisjoint(path.suffixes)
 
 
 def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:
@@ -70,13 +95,13 @@ def _tar(name: str, data: bytes, depth: int) -> Parts:
 
 
 def _torch(name: str, data: bytes, _depth: int) -> Parts:
-    if data.startswith(LEGACY_TORCH) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
+    if data.startswith(_LEGACY_TORCH_MAGIC) or (data.startswith(b"PK") and b"data.pkl" in data[:512]):
         import torch
 
         file = io.BytesIO(data)
         content = torch.load(file, map_location="cpu", weights_only=True)
-        if data.startswith(LEGACY_TORCH):
-            yield from _what_follows(name, file)
+        if data.startswith(_LEGACY_TORCH_MAGIC):
+            yield from _trailing_bytes(name, file)
         for path, leaf in _leaves(name, content):
             if torch.is_storage(leaf):  # As a tensor in a plain pickle holds its values.
                 leaf = torch.empty(0, dtype=getattr(leaf, "dtype", torch.uint8)).set_(leaf)
@@ -94,10 +119,10 @@ def _numpy(name: str, data: bytes, _depth: int) -> Parts:
     if data.startswith(b"\x93NUMPY"):
         file = io.BytesIO(data)
         yield name, np.load(file, allow_pickle=False)
-        yield from _what_follows(name, file)
+        yield from _trailing_bytes(name, file)
 
 
-def _what_follows(name: str, file: io.BytesIO) -> Parts:
+def _trailing_bytes(name: str, file: io.BytesIO) -> Parts:
     """Several objects can be saved to one open file."""
     if rest := file.read():
         yield f"{name}/(the rest)", rest
@@ -129,10 +154,10 @@ def _pickle(name: str, data: bytes, depth: int) -> Parts:
     """Also a torch file's, where that holds objects. A pickle gives the length of each path that it holds."""
     if re.match(rb"\x80[\x02-\x05]", data):
         file = io.BytesIO(data)
-        for path, leaf in _leaves(name, read_pickle(file)):
-            is_tensor = isinstance(leaf, bytes) and leaf.startswith(LEGACY_TORCH)
+        for path, leaf in _leaves(name, _InertUnpickler(file).load()):
+            is_tensor = isinstance(leaf, bytes) and leaf.startswith(_LEGACY_TORCH_MAGIC)
             yield from parts_of(path, leaf, depth).items() if is_tensor else [(path, leaf)]
-        yield from _what_follows(name, file)
+        yield from _trailing_bytes(name, file)
 
 
 def _leaves(name: str, tree: Any) -> Parts:
@@ -141,3 +166,36 @@ def _leaves(name: str, tree: Any) -> Parts:
             yield from _leaves(f"{name}/{key}", value)
     else:
         yield name, repr(sorted(map(repr, tree))) if isinstance(tree, set | frozenset) else tree
+
+
+class _Placeholder(dict[Any, Any]):
+    """Stands for any class or function, and for whatever that would have made. It keeps what it is given."""
+
+    name = ""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> "_Placeholder":
+        made = super().__new__(cls)
+        made.update({"(class)": cls.name, "(arguments)": list(arguments), **options})
+        return made
+
+    def __init__(self, *_arguments: Any, **_options: Any) -> None:
+        pass
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {"(state)": state})
+
+    def append(self, item: Any) -> None:
+        self.setdefault("(items)", []).append(item)
+
+    add = append
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type(f"{module}.{name}", (_Placeholder,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference

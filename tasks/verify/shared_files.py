@@ -6,8 +6,8 @@ from pathlib import Path
 
 from prefect_reprise.tasks.outputs.outputs import MAX_FILES, OutputLocation, OutputScan
 from prefect_reprise.tasks.status.values import value_at, varying_paths
-from prefect_reprise.tasks.verify.account import Account
-from prefect_reprise.tasks.verify.files import Pair, compare_pair, named, pair_up
+from prefect_reprise.tasks.verify.comparison import Comparison
+from prefect_reprise.tasks.verify.files import FilePair, by_relative_name, compare_pair, pair_up
 from rank_runtime.record import contents
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import digest_of_file
@@ -17,12 +17,12 @@ from rank_runtime.record.ledger import Ledger
 _MAX_APPENDED_FILE = 256 << 20
 
 
-class Authors:
+class FileAttribution:
     """Which element wrote a file: the only one that ran at its time, or else the one that its name speaks of."""
 
-    def __init__(self, run: RunFolder, account: Account) -> None:
-        self._run, self._account = run, account
-        self._is_needed = bool(set(run.elements) - account.with_evidence)
+    def __init__(self, run: RunFolder, comparison: Comparison) -> None:
+        self._run, self._comparison = run, comparison
+        self._is_needed = bool(set(run.elements) - comparison.elements_with_evidence)
         self._spans: dict[int, tuple[float, float]] = {}
         if self._is_needed and run.ledger.exists():  # A fetched record has none, nor the times of its files.
             ledger = Ledger(run)
@@ -30,7 +30,7 @@ class Authors:
                 if (first := ledger.get(Claim, element, 0)) and (outcomes := ledger.outcomes(element)):
                     self._spans[element] = first.time, outcomes[-1].time
 
-    def credit(self, name: str, written_at: float) -> None:
+    def attribute(self, name: str, written_at: float) -> None:
         if not self._is_needed:
             return
         running = [element for element, (start, end) in self._spans.items() if start <= written_at <= end]
@@ -39,7 +39,7 @@ class Authors:
             name = name.replace(self._run.facts.run_id, "") if len(self._run.facts.run_id) > 3 else name
             candidates = self._by_values(name, candidates) or self._by_index(name, candidates)
         if len(candidates) == 1:
-            self._account.with_evidence.add(candidates[0])
+            self._comparison.elements_with_evidence.add(candidates[0])
 
     def _by_values(self, name: str, candidates: list[int]) -> list[int]:
         paths = [path for path in varying_paths(self._run) if path != ("job", "tags")]
@@ -61,7 +61,7 @@ class Authors:
         ][:1]
 
 
-def paired_places(before: OutputScan, after: OutputScan) -> Iterator[tuple[OutputLocation, OutputLocation]]:
+def pair_up_outputs(before: OutputScan, after: OutputScan) -> Iterator[tuple[OutputLocation, OutputLocation]]:
     """By the place that the configs name. Runs that were given different ones have them in the same order."""
     old, new = ({each.place: each for each in outside.outputs} for outside in (before, after))
     yield from ((old[place], new[place]) for place in old if place in new)
@@ -76,56 +76,62 @@ def paired_places(before: OutputScan, after: OutputScan) -> Iterator[tuple[Outpu
 
 
 def compare_shared_files(
-    before: RunFolder, after: RunFolder, outsides: tuple[OutputScan, OutputScan], account: Account
+    before: RunFolder, after: RunFolder, outsides: tuple[OutputScan, OutputScan], comparison: Comparison
 ) -> None:
     # A fetched record has lost the times of its files.
-    witness = before if before.ledger.exists() and not after.ledger.exists() else after
-    authors = Authors(witness, account)
-    for pair in pair_up(account, *(named(run.root, contents.results(run)) for run in (before, after))):
-        if compare_pair(pair, None, account) and (path := pair.after if witness is after else pair.before):
-            authors.credit(str(path.relative_to(witness.root)), path.stat().st_mtime)
+    timed_run = before if before.ledger.exists() and not after.ledger.exists() else after
+    attribution = FileAttribution(timed_run, comparison)
+    for pair in pair_up(
+        comparison, *(by_relative_name(run.root, contents.results(run)) for run in (before, after))
+    ):
+        if compare_pair(pair, None, comparison) and (
+            path := pair.after if timed_run is after else pair.before
+        ):
+            attribution.attribute(str(path.relative_to(timed_run.root)), path.stat().st_mtime)
     done: set[Path] = set()  # One place may lie within another.
-    for old, new in paired_places(*outsides):
-        output = new if witness is after else old
-        for name in _compare_outputs(old, new, done, account, of_first=output is old):
-            authors.credit(Path(output.path).name + name, output.files[name][1] / 1e9)
+    for old, new in pair_up_outputs(*outsides):
+        output = new if timed_run is after else old
+        for name in _compare_outputs(old, new, done, comparison, of_first=output is old):
+            attribution.attribute(Path(output.path).name + name, output.files[name][1] / 1e9)
     for place in {*outsides[0].too_large, *outsides[1].too_large}:
-        account.cannot_see(f"whether a run wrote to {place}, beyond its newest {MAX_FILES:,} files")
+        comparison.add_unseen(f"whether a run wrote to {place}, beyond its newest {MAX_FILES:,} files")
 
 
 def _compare_outputs(
-    old: OutputLocation, new: OutputLocation, done: set[Path], account: Account, *, of_first: bool
+    old: OutputLocation, new: OutputLocation, done: set[Path], comparison: Comparison, *, of_first: bool
 ) -> Iterator[str]:
     """Yields the names of those that were evidence."""
     label = old.place
     files = ({label + name: Path(each.path + name) for name in each.files} for each in (old, new))
     pairs = [
         pair
-        for pair in pair_up(account, *files)
+        for pair in pair_up(comparison, *files)
         if not done & {pair.before, pair.after}
-        and not account.ignores(pair.name, is_weight=pair.holds_weights)
+        and not comparison.ignores(pair.name, is_weight=pair.holds_weights)
     ]
     done |= {path for pair in pairs for path in (pair.before, pair.after) if path}
-    lone = [pair for pair in pairs if not pair.before or not pair.after]
-    for pair in lone:
+    unpaired = [pair for pair in pairs if not pair.before or not pair.after]
+    for pair in unpaired:
         name = pair.name.removeprefix(label)
         owner, other = (old, new) if pair.before else (new, old)
         if name in other.changed_later:
             text = f"{old.place}{name}, which has been overwritten since"
-            account.cannot_see(text, is_decisive=True, is_trained_state=pair.holds_weights)
-        elif len({bool(each.before) for each in lone}) > 1 or (owner.is_private and other.files):
-            compare_pair(pair, None, account)
+            comparison.add_unseen(text, blocks_identical=True, is_trained_state=pair.holds_weights)
+        elif len({bool(each.before) for each in unpaired}) > 1 or (owner.is_private and other.files):
+            compare_pair(pair, None, comparison)
         else:  # Some other program may have written it meanwhile.
             text = f"{old.place}{name}, which was written while only one of the runs ran"
-            matters = pair.holds_weights or (len(lone) == len(pairs) and not account.with_trained_state)
-            account.cannot_see(text, is_decisive=matters, is_trained_state=pair.holds_weights)
+            matters = pair.holds_weights or (
+                len(unpaired) == len(pairs) and not comparison.elements_with_weights
+            )
+            comparison.add_unseen(text, blocks_identical=matters, is_trained_state=pair.holds_weights)
     for pair in (pair for pair in pairs if pair.before and pair.after):
         first, second = str(pair.before).removeprefix(old.path), str(pair.after).removeprefix(new.path)
-        if _compare_output(pair, (old, first), (new, second), account):
+        if _compare_output(pair, (old, first), (new, second), comparison):
             yield first if of_first else second
 
 
-def _was_appended_to(pair: Pair, old: OutputLocation, new: OutputLocation) -> bool:
+def _was_appended_to(pair: FilePair, old: OutputLocation, new: OutputLocation) -> bool:
     """A rerun starts without the file, where its original may have found the lines of earlier runs."""
     if not pair.before or not pair.after or old.is_private or not new.is_private:
         return False
@@ -135,13 +141,16 @@ def _was_appended_to(pair: Pair, old: OutputLocation, new: OutputLocation) -> bo
 
 
 def _compare_output(
-    pair: Pair, first: tuple[OutputLocation, str], second: tuple[OutputLocation, str], account: Account
+    pair: FilePair,
+    first: tuple[OutputLocation, str],
+    second: tuple[OutputLocation, str],
+    comparison: Comparison,
 ) -> bool:
     if pair.before != pair.after and OutputLocation.intact(*first) and OutputLocation.intact(*second):
         if _was_appended_to(pair, first[0], second[0]):
-            account.ignored["what a file held before the run"].add(pair.name)
+            comparison.ignored["what a file held before the run"].add(pair.name)
             return False
-        return compare_pair(pair, None, account)
+        return compare_pair(pair, None, comparison)
     digests = {
         output.digests.get(name) or ((path := output.intact(name)) and digest_of_file(path))
         for output, name in (first, second)
@@ -150,8 +159,8 @@ def _compare_output(
     is_one_file = pair.before == pair.after and output.files[name] == second[0].files[second[1]]
     if len(digests) > 1 or None in digests or is_one_file:
         text = f"{output.place}{name}, which has been overwritten or removed since"
-        account.cannot_see(text, is_decisive=True, is_trained_state=pair.holds_weights)
+        comparison.add_unseen(text, blocks_identical=True, is_trained_state=pair.holds_weights)
         return False
     is_evidence = output.files[name][0] > 0
-    account.count("files", None, is_evidence, is_trained_state=pair.holds_weights)
+    comparison.count("files", None, is_evidence, is_trained_state=pair.holds_weights)
     return is_evidence

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_reprise.tasks.verify.account import Account
-from prefect_reprise.tasks.verify.rules import Gap, Rules, only_in
-from prefect_reprise.tasks.verify.verdict import Divergence
+from prefect_reprise.tasks.verify.comparison import Comparison
+from prefect_reprise.tasks.verify.values import Mismatch, ValueComparer, only_in
+from prefect_reprise.tasks.verify.verdict import OTHER_VALUES, Divergence
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import (
     DEVICE_DIGEST_PREFIX,
@@ -21,14 +21,14 @@ from rank_runtime.record.rows import (
 # After one all-reduce every rank's tensors differ, while a rank's own values still show where it began.
 _ORDER_IN_A_STEP = ("metric", "generator", "tensor", "state", "step")
 _OUTSIDE_THE_LOOP = math.inf
-_ROUNDING_OF_NORMS = 1e-3
+_NORM_TOLERANCE = 1e-3
 Step = dict[str, dict[str, Any]]
-Finding = tuple[str, str, Gap | None]
+_Check = tuple[str, str, Mismatch | None]
 """The kind and the name of something that was compared, and how it differs."""
 
 
 @dataclass(frozen=True)
-class Window:
+class StepRange:
     first: int = 0
     end: float = math.inf
     is_whole: bool = True
@@ -41,14 +41,14 @@ def _empty_step() -> Step:
     return {"values": {}, "generators": {}, "tensors": {}}
 
 
-def _read_steps(run: RunFolder, element: int, rank: int, window: Window) -> dict[float, Step]:
+def _read_steps(run: RunFolder, element: int, rank: int, step_range: StepRange) -> dict[float, Step]:
     steps: dict[float, Step] = defaultdict(_empty_step)
     fingerprints = list(read_rows(run.fingerprints(element, rank)))
     has_loop = any("generators" in row for row in fingerprints)
     for row in [*without_superseded(read_rows(run.metrics(element, rank))), *fingerprints]:
         at = None if has_loop and has_own_step(row) else position(row)
         number = _OUTSIDE_THE_LOOP if at is None else at
-        if window.is_whole or window.first <= number < window.end:
+        if step_range.is_whole or step_range.first <= number < step_range.end:
             step = steps[number]
             for name, value in row.get("values", {}).items():
                 step["values"].setdefault(name, []).append(value)
@@ -58,28 +58,33 @@ def _read_steps(run: RunFolder, element: int, rank: int, window: Window) -> dict
 
 
 def compare_steps(
-    before: RunFolder, after: RunFolder, element: int, num_ranks: int, window: Window, account: Account
+    before: RunFolder,
+    after: RunFolder,
+    element: int,
+    num_ranks: int,
+    step_range: StepRange,
+    comparison: Comparison,
 ) -> set[float]:
     """Enters each name's first difference, and returns the steps that both runs have."""
     found: list[Divergence] = []
     shared: set[float] = set()
     for rank in range(num_ranks):
-        old, new = (_read_steps(run, element, rank, window) for run in (before, after))
+        old, new = (_read_steps(run, element, rank, step_range) for run in (before, after))
         shared |= old.keys() & new.keys()
-        found += _Comparison(account, window, element, rank).first_differences(old, new)
+        found += _RankComparison(comparison, step_range, element, rank).first_differences(old, new)
     firsts: dict[tuple[str, str], Divergence] = {}
-    for each in _origin_first(found):
+    for each in _root_cause_first(found):
         firsts.setdefault((each.kind, each.name), each)
-    account.differences += firsts.values()
+    comparison.differences += firsts.values()
     return shared - {_OUTSIDE_THE_LOOP}
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _RankComparison:
     """Of one rank."""
 
-    account: Account
-    window: Window
+    comparison: Comparison
+    step_range: StepRange
     element: int
     rank: int
 
@@ -87,101 +92,115 @@ class _Comparison:
         found: dict[tuple[str, str], Divergence] = {}
         equal_at: dict[tuple[str, str], int | None] = {}
         for number in sorted(
-            old.keys() | new.keys() if self.window.has_every_step else old.keys() & new.keys()
+            old.keys() | new.keys() if self.step_range.has_every_step else old.keys() & new.keys()
         ):
             step = None if number == _OUTSIDE_THE_LOOP else int(number)
-            for kind, name, gap in self._findings(
+            for kind, name, mismatch in self._checks(
                 old.get(number, _empty_step()), new.get(number, _empty_step())
             ):
-                if not gap:
+                if not mismatch:
                     equal_at[kind, name] = step
                 elif (kind, name) not in found:
                     since, is_state = equal_at.get((kind, name)), kind in ("tensor", "state")
-                    detail = gap.detail + (
+                    detail = mismatch.detail + (
                         f"; it was last seen equal after step {since}"
                         if is_state and since is not None
                         else ""
                     )
                     found[kind, name] = Divergence(
-                        name, kind, detail, gap.size, self.element, step, self.rank, kind == "tensor", since
+                        name,
+                        kind,
+                        detail,
+                        mismatch.size,
+                        self.element,
+                        step,
+                        self.rank,
+                        kind == "tensor",
+                        since,
                     )
         return list(found.values())
 
-    def _findings(self, before: Step, after: Step) -> Iterator[Finding]:
+    def _checks(self, before: Step, after: Step) -> Iterator[_Check]:
         if bool(before["generators"]) != bool(after["generators"]):
-            if self.window.has_every_step:  # Else it is the step in which one of them was cut off.
+            if self.step_range.has_every_step:  # Else it is the step in which one of them was cut off.
                 yield "step", "count", only_in(is_first=bool(before["generators"]))
             return
         yield from self._values(before["values"], after["values"])
         for name, digest in before["generators"].items():
-            if self.account.rules.tolerance is None and not self.account.ignores(f"generators/{name}"):
+            if self.comparison.comparer.tolerance is None and not self.comparison.ignores(
+                f"generators/{name}"
+            ):
                 is_equal = after["generators"].get(name, digest) == digest
-                yield "generator", name, None if is_equal else Gap("its state differs")
+                yield "generator", name, None if is_equal else Mismatch("its state differs")
         if before["tensors"] and after["tensors"]:
             yield from self._tracked(before["tensors"], after["tensors"], "tensor digests")
         if "state" in before and "state" in after:
-            yield from self._tracked(before["state"], after["state"], "other tracked values")
+            yield from self._tracked(before["state"], after["state"], OTHER_VALUES)
         elif before["tensors"] and after["tensors"]:
-            self.account.cannot_see(
+            self.comparison.add_unseen(
                 "tracked NumPy arrays and plain values, of which format 1 has no fingerprints"
             )
 
-    def _values(self, before: dict[str, list[Any]], after: dict[str, list[Any]]) -> Iterator[Finding]:
+    def _values(self, before: dict[str, list[Any]], after: dict[str, list[Any]]) -> Iterator[_Check]:
         for name in before | after:
-            if not self.account.ignores(name):
+            if not self.comparison.ignores(name):
                 old, new = before.get(name, []), after.get(name, [])
-                self.account.count("logged values", self.element, min(len(old), len(new)))
-                if len(old) != len(new) and self.window.has_every_step:
-                    yield "metric", name, Gap(f"logged {len(old)} time(s), then {len(new)}")
+                self.comparison.count("logged values", self.element, min(len(old), len(new)))
+                if len(old) != len(new) and self.step_range.has_every_step:
+                    yield "metric", name, Mismatch(f"logged {len(old)} time(s), then {len(new)}")
                 else:
-                    yield "metric", name, next(filter(None, map(self.account.gap, old, new)), None)
+                    yield "metric", name, next(filter(None, map(self.comparison.mismatch, old, new)), None)
 
-    def _tracked(self, before: dict[str, Any], after: dict[str, Any], counted_as: str) -> Iterator[Finding]:
+    def _tracked(self, before: dict[str, Any], after: dict[str, Any], counted_as: str) -> Iterator[_Check]:
         for name in before | after:
             old, new = before.get(name), after.get(name)
             is_array = any(isinstance(each, dict) and not each.get("is_plain") for each in (old, new))
             kind = "tensor" if is_array else "state"
-            if self.account.ignores(name, is_weight=kind == "tensor"):
+            if self.comparison.ignores(name, is_weight=kind == "tensor"):
                 continue
             if name not in before or name not in after:
                 yield kind, name, only_in(is_first=name in before)
             elif not isinstance(old, dict) or not isinstance(new, dict):
-                self.account.count(counted_as, self.element)
-                yield kind, name, self.account.gap(old, new)
-            elif self.account.rules.tolerance is None and _is_from_gpu(old) != _is_from_gpu(new):
-                yield kind, name, self._gap_of_norms_alone(name, old["norm"], new["norm"])
+                self.comparison.count(counted_as, self.element)
+                yield kind, name, self.comparison.mismatch(old, new)
+            elif self.comparison.comparer.tolerance is None and _is_from_gpu(old) != _is_from_gpu(new):
+                yield kind, name, self._norm_mismatch(name, old["norm"], new["norm"])
             else:
-                self.account.count(counted_as, self.element, is_trained_state=kind == "tensor")
+                self.comparison.count(counted_as, self.element, is_trained_state=kind == "tensor")
                 yield (
                     kind,
                     name,
-                    None if old["digest"] == new["digest"] else self._gap_of_bits(name, old, new),
+                    None if old["digest"] == new["digest"] else self._digest_mismatch(name, old, new),
                 )
 
-    def _gap_of_norms_alone(self, name: str, old: float | str, new: float | str) -> Gap | None:
-        if not self.account.lacks_trained_state:
-            self.account.cannot_see(
+    def _norm_mismatch(self, name: str, old: float | str, new: float | str) -> Mismatch | None:
+        if not self.comparison.lacks_trained_state:
+            self.comparison.add_unseen(
                 f"one run hashed {name} on a GPU and the other on the host, so only their norms could be compared. "
                 "Use `reprise rerun`, which hashes as its original did, or --tolerance",
-                is_decisive=True,
+                blocks_identical=True,
                 is_trained_state=True,
             )
-        gap = Rules(_ROUNDING_OF_NORMS).gap(old, new)
+        mismatch = ValueComparer(_NORM_TOLERANCE).mismatch(old, new)
         is_out_of_range = {old, new} & {0.0, "inf"}
-        return Gap(f"its norm {gap.detail}", gap.size) if gap and not is_out_of_range else None
+        return (
+            Mismatch(f"its norm {mismatch.detail}", mismatch.size)
+            if mismatch and not is_out_of_range
+            else None
+        )
 
-    def _gap_of_bits(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> Gap | None:
-        rules = self.account.rules
-        if old["norm"] is None and rules.tolerance is not None:
-            self.account.cannot_see(f"by how much {name} differs, since it has no norm")
+    def _digest_mismatch(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> Mismatch | None:
+        comparer = self.comparison.comparer
+        if old["norm"] is None and comparer.tolerance is not None:
+            self.comparison.add_unseen(f"by how much {name} differs, since it has no norm")
         elif old["norm"] is None:
-            return Gap("its content differs")
-        elif gap := rules.gap(old["norm"], new["norm"]):
-            return Gap(f"its norm {gap.detail}", gap.size)
+            return Mismatch("its content differs")
+        elif mismatch := comparer.mismatch(old["norm"], new["norm"]):
+            return Mismatch(f"its norm {mismatch.detail}", mismatch.size)
         elif old["norm"] in ("inf", "nan"):
-            return Gap(f"its bits differ, and its norm, which is {old['norm']}, cannot say by how much")
-        elif rules.tolerance is None:
-            return Gap("its bits differ, and its norm does not", 0.0)
+            return Mismatch(f"its bits differ, and its norm, which is {old['norm']}, cannot say by how much")
+        elif comparer.tolerance is None:
+            return Mismatch("its bits differ, and its norm does not", 0.0)
         return None
 
 
@@ -189,7 +208,7 @@ def _is_from_gpu(fingerprint: dict[str, Any]) -> bool:
     return bool(fingerprint["digest"].startswith(DEVICE_DIGEST_PREFIX))
 
 
-def _origin_first(found: list[Divergence]) -> list[Divergence]:
+def _root_cause_first(found: list[Divergence]) -> list[Divergence]:
     # A value that differs on every rank was probably averaged over them, and says less about where it began.
     spread = Counter((each.step, each.kind, each.name) for each in found)
     # A rank that drew other random numbers than before is where it began, whichever rank logged the effect.

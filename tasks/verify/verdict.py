@@ -8,7 +8,7 @@ from typing import Any
 from rank_runtime.record.folder import REDUCER, element_label
 from rank_runtime.secrets import redact_all
 
-_OTHER_VALUES = "other tracked values"
+OTHER_VALUES = "other tracked values"
 
 
 class Answer(StrEnum):
@@ -93,8 +93,8 @@ def describe(verdict: dict[str, Any]) -> str:
         texts = [*(each["text"] for each in verdict["differences"]), *([f"and {rest} more"] if rest else [])]
         lines += _listed(f"Differences ({count})", texts)
     if verdict["covered"]:
-        others = verdict["compared"].get(_OTHER_VALUES) if _OTHER_VALUES not in verdict["covered"] else None
-        lines.append(f"Compared: {verdict['covered']}" + (f", {others} {_OTHER_VALUES}" if others else ""))
+        others = verdict["compared"].get(OTHER_VALUES) if OTHER_VALUES not in verdict["covered"] else None
+        lines.append(f"Compared: {verdict['covered']}" + (f", {others} {OTHER_VALUES}" if others else ""))
     lines += _listed("Ignored", [f"{why}: {', '.join(names)}" for why, names in verdict["ignored"].items()])
     lines += _listed("Not seen", verdict["unseen"])
     lines += _listed("Changed", verdict["changes"])

@@ -10,13 +10,13 @@ from rank_runtime.record.folder import RunFolder
 _MIN_UNMISTAKABLE_ID = 8
 _DAY_S = 86400
 _CLOCK = r"[0-2]\d[-:_.]?[0-5]\d(?:[-:_.]?[0-5]\d(?:[.,]\d{3,6})?)?"
-_STAMP = re.compile(
+_TIMESTAMP = re.compile(
     rf"(?<!\d)(?:(?P<year>20\d\d)[-_.]?(?P<month>[01]\d)[-_.]?(?P<day>[0-3]\d)(?:[T _/-]?{_CLOCK})?"
     rf"|[A-Z][a-z]{{2}}[0-3]\d_{_CLOCK}|(?P<epoch>[12]\d{{9}}))(?!\d)"
 )
 
 
-class Translation:
+class Normalizer:
     """Puts the words of one run into those of the other.
 
     Only the run with the longer id is changed. A stand-in for each run's id would not do: the id `a` is in most words.
@@ -24,8 +24,8 @@ class Translation:
 
     def __init__(self, before: RunFolder, after: RunFolder) -> None:
         self._runs = before, after
-        self._changes_first = len(before.facts.run_id) > len(after.facts.run_id)
-        self._words: dict[str, str] = {}
+        self._rewrites_first = len(before.facts.run_id) > len(after.facts.run_id)
+        self._replacements: dict[str, str] = {}
         self.add(before.facts.root, after.facts.root)
         self.add(before.facts.dump_dir, after.facts.dump_dir)
         longer = max(before.facts.run_id, after.facts.run_id, key=len)
@@ -34,25 +34,25 @@ class Translation:
 
     def add(self, first: str | None, second: str | None) -> None:
         if first and second and first != second:
-            self._words.update([(first, second) if self._changes_first else (second, first)])
-            words = sorted(self._words, key=len, reverse=True)
+            self._replacements.update([(first, second) if self._rewrites_first else (second, first)])
+            words = sorted(self._replacements, key=len, reverse=True)
             self._pattern = "|".join(map(_as_pattern, words))
 
     def apply(self, value: Any, *, is_first: bool) -> Any:
-        if is_first != self._changes_first or not self._words:
+        if is_first != self._rewrites_first or not self._replacements:
             return value
         if isinstance(value, str):
-            return re.sub(self._pattern, lambda match: self._words[match[0]], value)
+            return re.sub(self._pattern, lambda match: self._replacements[match[0]], value)
         if isinstance(value, bytes):
             return re.sub(
-                self._pattern.encode(), lambda match: self._words[match[0].decode()].encode(), value
+                self._pattern.encode(), lambda match: self._replacements[match[0].decode()].encode(), value
             )
         return value
 
-    def stamps_in(self, text: str, *, is_first: bool) -> Iterator[re.Match[str]]:
+    def timestamps_in(self, text: str, *, is_first: bool) -> Iterator[re.Match[str]]:
         """The times that are not before the run's launch. An earlier date is data."""
         launch = self._runs[not is_first].facts.created - _DAY_S
-        for match in _STAMP.finditer(text):
+        for match in _TIMESTAMP.finditer(text):
             if match["year"]:
                 is_recent = match["year"] + match["month"] + match["day"] >= time.strftime(
                     "%Y%m%d", time.gmtime(launch)
@@ -62,9 +62,9 @@ class Translation:
             if is_recent and (not match["year"] or int(match["year"]) <= time.gmtime().tm_year + 1):
                 yield match
 
-    def without_stamps(self, text: str, *, is_first: bool) -> str:
+    def without_timestamps(self, text: str, *, is_first: bool) -> str:
         pieces, end = [], 0
-        for match in self.stamps_in(text, is_first=is_first):
+        for match in self.timestamps_in(text, is_first=is_first):
             pieces += [text[end : match.start()], "<time>"]
             end = match.end()
         return "".join([*pieces, text[end:]])

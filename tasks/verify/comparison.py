@@ -4,29 +4,29 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from prefect_reprise.tasks.verify.rules import Gap, Rules
-from prefect_reprise.tasks.verify.translation import Translation
+from prefect_reprise.tasks.verify.normalize import Normalizer
+from prefect_reprise.tasks.verify.values import Mismatch, ValueComparer
 from prefect_reprise.tasks.verify.verdict import Divergence
 from rank_runtime.config.ignore_patterns import matching_pattern
 
 
-class Account:
-    def __init__(self, ignore: Sequence[str], rules: Rules, translation: Translation) -> None:
-        self.rules, self.translation = rules, translation
+class Comparison:
+    def __init__(self, ignore: Sequence[str], comparer: ValueComparer, normalizer: Normalizer) -> None:
+        self.comparer, self.normalizer = comparer, normalizer
         self.patterns = list(dict.fromkeys(ignore))
         self.differences: list[Divergence] = []
         self.compared: Counter[str] = Counter()
-        self.with_evidence: set[int] = set()
+        self.elements_with_evidence: set[int] = set()
         """The elements that have some of their own."""
-        self.with_trained_state: set[int | None] = set()
+        self.elements_with_weights: set[int | None] = set()
         """Those whose weights were compared. None stands for a shared file."""
         self.lacks_trained_state = False
-        self.with_lone_weights: set[int] = set()
+        self.elements_with_unpaired_weights: set[int] = set()
         """Those with a checkpoint of their own that only one run has."""
         self.ignored: dict[str, set[str]] = defaultdict(set)
         """The names that each pattern has hidden."""
         self.unseen: dict[str, None] = {}
-        self.doubt: str | None = None
+        self.blocker: str | None = None
         """The first of the unseen things that rules out `identical`."""
         self._matches: dict[tuple[str, bool], str | None] = {}
 
@@ -44,19 +44,21 @@ class Account:
     ) -> None:
         self.compared[kind] += number
         if number:
-            self.with_trained_state |= {element} if is_trained_state else set()
-            self.with_evidence |= set() if element is None else {element}
+            self.elements_with_weights |= {element} if is_trained_state else set()
+            self.elements_with_evidence |= set() if element is None else {element}
 
-    def cannot_see(self, what: str, *, is_decisive: bool = False, is_trained_state: bool = False) -> None:
+    def add_unseen(
+        self, what: str, *, blocks_identical: bool = False, is_trained_state: bool = False
+    ) -> None:
         self.lacks_trained_state |= is_trained_state
         self.unseen[what] = None
-        if is_decisive:
-            self.doubt = self.doubt or what
+        if blocks_identical:
+            self.blocker = self.blocker or what
 
-    def gap(self, before: Any, after: Any) -> Gap | None:
+    def mismatch(self, before: Any, after: Any) -> Mismatch | None:
         if isinstance(before, str | bytes) and before != after:
             before, after = (
-                self.translation.apply(before, is_first=True),
-                self.translation.apply(after, is_first=False),
+                self.normalizer.apply(before, is_first=True),
+                self.normalizer.apply(after, is_first=False),
             )
-        return self.rules.gap(before, after)
+        return self.comparer.mismatch(before, after)

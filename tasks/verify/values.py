@@ -8,41 +8,41 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Gap:
+class Mismatch:
     detail: str
     size: float | None = None
 
 
-def only_in(*, is_first: bool) -> Gap:
-    return Gap(f"only the {'first' if is_first else 'second'} run has it")
+def only_in(*, is_first: bool) -> Mismatch:
+    return Mismatch(f"only the {'first' if is_first else 'second'} run has it")
 
 
 @dataclass(frozen=True)
-class Rules:
+class ValueComparer:
     tolerance: float | None = None
     """Relative to the larger value, or to an array's largest."""
 
-    def gap(self, before: Any, after: Any) -> Gap | None:
+    def mismatch(self, before: Any, after: Any) -> Mismatch | None:
         if isinstance(before, np.ndarray) and isinstance(after, np.ndarray):
-            return self._gap_of_arrays(before, after)
+            return self._array_mismatch(before, after)
         if isinstance(before, bytes) or isinstance(after, bytes):
-            return None if before == after else Gap("its content differs")
+            return None if before == after else Mismatch("its content differs")
         if repr(before) == repr(after):  # Unlike ==, this tells 0.0 from -0.0, and finds NaN like NaN.
             return None
         if not all(type(value) in (int, float) and math.isfinite(value) for value in (before, after)):
-            return Gap(f"{before!r:.80} became {after!r:.80}")
+            return Mismatch(f"{before!r:.80} became {after!r:.80}")
         size = abs(after - before)
         if self._allows(size, max(abs(before), abs(after))):
             return None
-        return Gap(f"{before!r} became {after!r}, a difference of {size:.3g}", size)
+        return Mismatch(f"{before!r} became {after!r}, a difference of {size:.3g}", size)
 
-    def _gap_of_arrays(self, before: np.ndarray, after: np.ndarray) -> Gap | None:
+    def _array_mismatch(self, before: np.ndarray, after: np.ndarray) -> Mismatch | None:
         if (before.dtype, before.shape) != (after.dtype, after.shape):
-            return Gap(f"{before.dtype}{list(before.shape)} became {after.dtype}{list(after.shape)}")
+            return Mismatch(f"{before.dtype}{list(before.shape)} became {after.dtype}{list(after.shape)}")
         if before.tobytes() == after.tobytes():
             return None
         if before.dtype.kind not in "biufc":
-            return Gap("its content differs")
+            return Mismatch("its content differs")
         wide = np.complex128 if before.dtype.kind == "c" else np.float64
         with np.errstate(invalid="ignore"):
             distances = np.where(
@@ -54,7 +54,7 @@ class Rules:
         if self._allows(size, float(np.abs(before[np.isfinite(before)].astype(wide)).max(initial=0))):
             return None
         detail = f"{np.count_nonzero(distances)} of {before.size} values differ, by up to {size:.3g}"
-        return Gap(detail, size if math.isfinite(size) else None)
+        return Mismatch(detail, size if math.isfinite(size) else None)
 
     def _allows(self, size: float, scale: float) -> bool:
         return self.tolerance is not None and size <= self.tolerance * scale
