@@ -15,14 +15,14 @@ from typing import Any
 MIN_SECRET = 8
 """Replacing "1" or "true" wherever it occurs would wreck the text and hide nothing."""
 
-_TELLING_WORD = r"(^|_)(TOKEN|KEY|APIKEY|PAT|JWT|AUTH|PASS|CREDENTIALS?)"
+_SECRET_WORD = r"(^|_)(TOKEN|KEY|APIKEY|PAT|JWT|AUTH|PASS|CREDENTIALS?)"
 _SECRET_NAME = re.compile(
-    rf"{_TELLING_WORD}(_?\d+)?$|SECRET|PASSWORD|PASSWD|PASSPHRASE|ACCESS_KEY|API_KEY|AUTH_STRING",
+    rf"{_SECRET_WORD}(_?\d+)?$|SECRET|PASSWORD|PASSWD|PASSPHRASE|ACCESS_KEY|API_KEY|AUTH_STRING",
     re.IGNORECASE,
 )
-_NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)
+_NAMES_A_PATH = re.compile(r"_(FILE|PATH|DIR)$", re.IGNORECASE)
 # HF_TOKEN_READ is a secret, and TOKEN_TYPE is a setting.
-_MAY_NAME_A_SECRET = re.compile(rf"{_TELLING_WORD}_", re.IGNORECASE)
+_MAY_NAME_A_SECRET = re.compile(rf"{_SECRET_WORD}_", re.IGNORECASE)
 _NAMES_A_SETTING = re.compile(
     r"_(FILE|PATH|DIR|SOCK|URL|HOST|TYPE|MODE|METHOD|FORMAT|NAME|USER|COLUMN|FIELD|PREFIX|SUFFIX|IDS?)$",
     re.IGNORECASE,
@@ -47,7 +47,7 @@ _MAX_URL = 4096
 
 def names_a_secret(name: str) -> bool:
     """Whether a variable of this name is a secret whatever its value."""
-    return bool(_SECRET_NAME.search(name)) and not _NAMES_A_PLACE.search(name)
+    return bool(_SECRET_NAME.search(name)) and not _NAMES_A_PATH.search(name)
 
 
 def looks_random(value: str) -> bool:

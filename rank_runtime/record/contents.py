@@ -36,11 +36,11 @@ def outputs(run: RunFolder, element: int) -> list[Path]:
 
 
 def results(run: RunFolder) -> list[Path]:
-    return list(_regular([*files_under(run.results), *dump.files(run)]))
+    return list(_regular_files([*files_under(run.results), *dump.files(run)]))
 
 
 def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
-    return list(_regular(files_under(run.checkpoints(element).runner)))
+    return list(_regular_files(files_under(run.checkpoints(element).runner)))
 
 
 def launch_files(run: RunFolder) -> list[Path]:
@@ -48,7 +48,7 @@ def launch_files(run: RunFolder) -> list[Path]:
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
     return [
         *files,
-        *_regular([run.sweep_file, run.base_config_file, *run.ready_made.values(), run.facts_file]),
+        *_regular_files([run.sweep_file, run.base_config_file, *run.ready_made.values(), run.facts_file]),
     ]
 
 
@@ -66,15 +66,20 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
     found = [path for folder in folders for path in files_under(folder)]
     found += [preemption, checkpoints.preemption_pointer] if preemption else []
     found += run.cluster_env(element, 0).parent.glob("RANK_*.yaml")
-    return [*_regular(found), *outputs(run, element)]
+    return [*_regular_files(found), *outputs(run, element)]
 
 
 def all_files(run: RunFolder) -> list[Path]:
     of_elements = (path for element in run.elements_and_reducer for path in element_files(run, element))
-    return [*launch_files(run), *of_elements, *results(run), *_regular([run.verdict_file, run.outside_file])]
+    return [
+        *launch_files(run),
+        *of_elements,
+        *results(run),
+        *_regular_files([run.verdict_file, run.outside_file]),
+    ]
 
 
-def _regular(paths: Iterable[Path]) -> Iterator[Path]:
+def _regular_files(paths: Iterable[Path]) -> Iterator[Path]:
     return (
         path
         for path in paths

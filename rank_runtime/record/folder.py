@@ -198,9 +198,8 @@ class RunFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = read_yaml(self.config_file)
-        config["job"].setdefault(
-            "fill_uninitialized_memory", True
-        )  # Format 1 has no such key, and always fills.
+        # Format 1 has no such key, and always fills.
+        config["job"].setdefault("fill_uninitialized_memory", True)
         return config
 
     @cached_property

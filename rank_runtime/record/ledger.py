@@ -41,7 +41,7 @@ _SHARDED: dict[type[Entry], str] = {
 }
 _SHARD_SIZE = 256
 DONE, FAILED = "done", "failed"
-_SECOND_NAMES = {Action.FINISH: DONE, Action.FAIL: FAILED}
+_MARKER_PREFIXES = {Action.FINISH: DONE, Action.FAIL: FAILED}
 """For an element's last outcome, so that a listing shows which are over."""
 
 
@@ -72,27 +72,27 @@ class Ledger:
         self._unfinished: set[int] = set()
         self._unended: dict[int, Allocation] = {}
         self._claims_of: dict[int, list[Claim]] = defaultdict(list)
-        self._over_in: dict[str, set[int]] = defaultdict(set)
-        self._closed: set[str] = set()
+        self._finished_by_shard: dict[str, set[int]] = defaultdict(set)
+        self._closed_shards: set[str] = set()
         self.next_allocation = 0
         self.refresh()
 
     def refresh(self) -> bool:
         """Read what is new, and say whether there was anything."""
         # A listing can miss what is made during it, so a full shard is listed once more.
-        full = {shard for shard, over in self._over_in.items() if len(over) == _SHARD_SIZE}
+        full = {shard for shard, finished in self._finished_by_shard.items() if len(finished) == _SHARD_SIZE}
         try:
             loaded = self._read_new_entries()
         except FileNotFoundError:
             raise RunFolderGone(self.run.root) from None
         for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
-            self._remember(name, entry)
-        self._closed = full
+            self._index(name, entry)
+        self._closed_shards = full
         return bool(loaded)
 
     def _read_new_entries(self) -> list[tuple[str, Entry]]:
         names = os.listdir(self.run.ledger)
-        for shard in [name for name in names if "." not in name and name not in self._closed]:
+        for shard in [name for name in names if "." not in name and name not in self._closed_shards]:
             names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
         kinds = {
             name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
@@ -103,15 +103,16 @@ class Ledger:
         """Record `entry`, unless one with its key exists. Either way, the one that stands is read."""
         name, entry = _name(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
-        is_ours = not path.exists() and self._write(path, entry)
+        was_created = not path.exists() and self._write(path, entry)
         if name not in self._seen:
-            self._remember(name, entry if is_ours else type(entry)(**read_json(path)))
-        if is_ours and isinstance(entry, Outcome) and entry.action in _SECOND_NAMES:
+            self._index(name, entry if was_created else type(entry)(**read_json(path)))
+        if was_created and isinstance(entry, Outcome) and entry.action in _MARKER_PREFIXES:
             with suppress(OSError):  # It only spares others the reading.
                 os.link(
-                    path, path.with_name(f"{_SECOND_NAMES[entry.action]}.{entry.element}.{entry.generation}")
+                    path,
+                    path.with_name(f"{_MARKER_PREFIXES[entry.action]}.{entry.element}.{entry.generation}"),
                 )
-        return is_ours
+        return was_created
 
     def _write(self, path: Path, entry: Entry, *, has_reserve: bool = True) -> bool:
         if self.run.is_gone:
@@ -119,17 +120,17 @@ class Ledger:
         try:
             return write_once(path, json.dumps(asdict(entry)))
         except OSError as error:
-            if not space.is_lack_of_space(error):
+            if not space.is_out_of_space(error):
                 raise
-            lack = space.describe_lack(self.run, error.errno)
+            reason = space.describe_lack(self.run, error.errno)
         if not has_reserve:
-            raise RepriseError(lack)
-        self.halt_for_space(lack)
+            raise RepriseError(reason)
+        self.halt_for_space(reason)
         return self._write(path, entry, has_reserve=False)
 
-    def halt_for_space(self, lack: str) -> None:
+    def halt_for_space(self, reason: str) -> None:
         space.spend_reserve(self.run)
-        halt = Halt(generation=self.generation, reason=lack, is_out_of_space=True)
+        halt = Halt(generation=self.generation, reason=reason, is_out_of_space=True)
         self._write(self.run.ledger / _name(Halt, halt.key), halt, has_reserve=False)
         self.refresh()
 
@@ -142,7 +143,7 @@ class Ledger:
     def count(self, kind: type[Entry]) -> int:
         return len(self._tables[kind])
 
-    def _remember(self, name: str, entry: Entry) -> None:
+    def _index(self, name: str, entry: Entry) -> None:
         self._seen.add(name)
         self._tables[type(entry)][entry.key] = entry
         match entry:
@@ -154,7 +155,7 @@ class Ledger:
                         self._unended[member.number] = member
             case Ended():
                 self._unended.pop(entry.allocation, None)
-                self._over_in[shard_of(Ended, entry.allocation)].add(entry.allocation)
+                self._finished_by_shard[shard_of(Ended, entry.allocation)].add(entry.allocation)
             case Claim():
                 self._num_attempts[entry.element] = max(self.num_attempts(entry.element), entry.attempt + 1)
                 self._claims_of[entry.allocation].append(entry)
@@ -162,7 +163,7 @@ class Ledger:
             self._unfinished.add(entry.element)
             if self.state(entry.element) is State.SUCCEEDED:
                 self._unfinished.remove(entry.element)
-                self._over_in[shard_of(Claim, entry.element)].add(entry.element)
+                self._finished_by_shard[shard_of(Claim, entry.element)].add(entry.element)
 
     @property
     def generation(self) -> int:
@@ -244,15 +245,15 @@ class Ledger:
         return set(self.tally()) == {State.SUCCEEDED}
 
     def run_state(self) -> State:
-        of_array = set(self.tally())
-        states = of_array | set(self.tally(for_reducer=True))
+        array_states = set(self.tally())
+        states = array_states | set(self.tally(for_reducer=True))
         if states == {State.SUCCEEDED}:
             return State.SUCCEEDED
         if State.RUNNING in states:
             return State.RUNNING
         if self.is_cancelled:
             return State.CANCELLED
-        array_is_over = all(state.is_final for state in of_array)
+        array_is_over = all(state.is_final for state in array_states)
         if (State.FAILED in states and array_is_over) or (self.halt and not self.working_allocations()):
             return State.FAILED
         return State.RUNNING if self._num_attempts else State.PENDING
@@ -278,13 +279,13 @@ class PartialLedger(Ledger):
         num_seen = len(self._seen)
         while self._load(Resume, self.generation + 1):
             pass
-        for kinds, subject in (
+        for kinds, number in (
             ((Allocation, Submitted), self._submission),
             ((Retired, Ended), self._number),
             ((Cancel, Halt), self.generation),
         ):
             for kind in kinds:
-                self._load(kind, subject)
+                self._load(kind, number)
         if (element := self._element) is not None:
             attempt = max(0, self.num_attempts(element) - 1)
             while self._load(Claim, element, attempt) and self._load(Outcome, element, attempt):
@@ -294,12 +295,12 @@ class PartialLedger(Ledger):
     def _load(self, kind: type[Entry], *key: int) -> bool:
         if (name := _name(kind, key)) not in self._seen:
             with suppress(FileNotFoundError):
-                self._remember(name, kind(**read_json(self.run.ledger / name)))
+                self._index(name, kind(**read_json(self.run.ledger / name)))
         return name in self._seen
 
 
-def shard_of(kind: type[Entry], subject: int) -> str:
-    return f"{_SHARDED[kind]}-{subject // _SHARD_SIZE:03}" if subject >= 0 else "reducer"
+def shard_of(kind: type[Entry], number: int) -> str:
+    return f"{_SHARDED[kind]}-{number // _SHARD_SIZE:03}" if number >= 0 else "reducer"
 
 
 def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:

@@ -12,37 +12,37 @@ import psutil
 from rank_runtime.record.files import read_json, write_json
 
 _TOUCH_EVERY_S = 15
-_SILENT_MEANS_GONE_S = 300
+_STALE_AFTER_S = 300
 
 
-def _birth(pid: int) -> str:
+def _start_id(pid: int) -> str:
     """Tells a process from a later one with its id. The wall clock would not: it gets adjusted."""
     ticks_since_boot = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{ticks_since_boot}"
 
 
 def write_pid_file(path: Path, pid: int) -> None:
-    write_json(path, {"host": socket.gethostname(), "pid": pid, "birth": _birth(pid)})
+    write_json(path, {"host": socket.gethostname(), "pid": pid, "birth": _start_id(pid)})
 
 
 def keep_pid_file(path: Path) -> None:
     """Record this process at `path`, and keep the file fresh for readers on other hosts."""
 
-    def keep_fresh() -> None:
+    def touch_forever() -> None:
         while True:
             time.sleep(_TOUCH_EVERY_S)
             with suppress(OSError):
                 os.utime(path)
 
     write_pid_file(path, os.getpid())
-    threading.Thread(target=keep_fresh, name="presence", daemon=True).start()
+    threading.Thread(target=touch_forever, name="pid-file", daemon=True).start()
 
 
 def local_process(path: Path) -> psutil.Process | None:
     """The process recorded at `path`, if it is alive on this host."""
     with suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
         recorded = read_json(path)
-        if recorded["host"] == socket.gethostname() and recorded["birth"] == _birth(recorded["pid"]):
+        if recorded["host"] == socket.gethostname() and recorded["birth"] == _start_id(recorded["pid"]):
             process = psutil.Process(recorded["pid"])
             return None if process.status() == psutil.STATUS_ZOMBIE else process
     return None
@@ -51,5 +51,5 @@ def local_process(path: Path) -> psutil.Process | None:
 def is_alive(path: Path) -> bool:
     with suppress(FileNotFoundError):
         if read_json(path)["host"] != socket.gethostname():
-            return time.time() - path.stat().st_mtime < _SILENT_MEANS_GONE_S
+            return time.time() - path.stat().st_mtime < _STALE_AFTER_S
     return local_process(path) is not None

@@ -58,9 +58,9 @@ def without_superseded(rows: Iterable[Row]) -> list[Row]:
         (row["step"], name): row["attempt"] for row in filter(has_own_step, rows) for name in row["values"]
     }
 
-    def stands(row: Row) -> bool:
+    def is_current(row: Row) -> bool:
         return not has_own_step(row) or all(
             newest[row["step"], name] == row["attempt"] for name in row["values"]
         )
 
-    return list(filter(stands, rows))
+    return list(filter(is_current, rows))

@@ -12,7 +12,7 @@ from rank_runtime.record.folder import RunFolder
 _RESERVE_BYTES = 256 << 10
 
 
-def is_lack_of_space(error: OSError) -> bool:
+def is_out_of_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -25,13 +25,13 @@ def renew_reserve(run: RunFolder) -> str | None:
     try:
         write_atomically(run.reserve, os.urandom(_RESERVE_BYTES))  # Some file systems compress.
     except OSError as error:
-        return describe_lack(run, error.errno) if is_lack_of_space(error) else None
+        return describe_lack(run, error.errno) if is_out_of_space(error) else None
     return None
 
 
 def require_space(run: RunFolder) -> None:
-    if lack := renew_reserve(run):
-        raise RepriseError(f"{lack}. Make room there first.")
+    if reason := renew_reserve(run):
+        raise RepriseError(f"{reason}. Make room there first.")
 
 
 def spend_reserve(run: RunFolder) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from rank_runtime.record import contents
 from rank_runtime.record.files import digest_of, only_grows, read_json, with_version, write_json
 from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
-from rank_runtime.s3.open_files import unsettled
+from rank_runtime.s3.open_files import being_written
 from rank_runtime.s3.store import Store
 
 MANIFEST = "manifest.json"
@@ -68,7 +68,7 @@ class Mirror:
         files: list[Path] = []
         markers: list[Path] = []
         for path in paths:
-            (markers if self._vouches_for_others(path) else files).append(path)
+            (markers if self._is_commit_marker(path) else files).append(path)
         pool = ThreadPoolExecutor(_NUM_THREADS)
         try:
             for batch in (files, markers):
@@ -83,12 +83,12 @@ class Mirror:
     def send_settled(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
         """While the code runs. Half a file would replace the whole one that the store has."""
         changed = (path for path in paths if not synced_digest(self._run, path))
-        left_out = unsettled(self._run, changed, quiet_s)
-        return self.send(path for path in paths if path not in left_out)
+        skipped = being_written(self._run, changed, quiet_s)
+        return self.send(path for path in paths if path not in skipped)
 
     def send_element(self, element: int, quiet_s: float) -> None:
         self.reopen()
-        self._retire_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
+        self._delete_old_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
 
     def _files_of(self, element: int) -> list[Path]:
         run = self._run
@@ -119,7 +119,7 @@ class Mirror:
         self._put_json(MANIFEST, {**summary, "digests": digests})
         write_json(self._run.receipts / MANIFEST, summary)
         for element in self._run.elements_and_reducer:
-            self._retire_checkpoints(element, digests)
+            self._delete_old_checkpoints(element, digests)
 
     def reopen(self) -> None:
         """Before a resumed run changes files that the manifest vouches for."""
@@ -133,11 +133,11 @@ class Mirror:
     def _put_json(self, name: str, data: dict[str, Any]) -> None:
         self._store.put_bytes(f"{self._url}/{name}", json.dumps(with_version(data), indent=1).encode())
 
-    def _vouches_for_others(self, path: Path) -> bool:
+    def _is_commit_marker(self, path: Path) -> bool:
         is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
         return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
 
-    def _is_there(self, url: str, digest: str) -> bool:
+    def _is_on_s3(self, url: str, digest: str) -> bool:
         if self._proof is Proof.CONTENT:
             return self._store.holds(url, digest)
         return self._proof is Proof.RECEIPT or self._store.digest(url) == digest
@@ -145,7 +145,7 @@ class Mirror:
     def _send_one(self, path: Path) -> str | None:
         url = f"{self._url}/{self._name(path)}"
         if digest := synced_digest(self._run, path):
-            if self._is_there(url, digest):
+            if self._is_on_s3(url, digest):
                 return digest
             self.repaired.append(self._name(path))
         try:
@@ -159,7 +159,7 @@ class Mirror:
         write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})
         return digest
 
-    def _retire_checkpoints(self, element: int, sent: dict[str, str]) -> None:
+    def _delete_old_checkpoints(self, element: int, sent: dict[str, str]) -> None:
         checkpoints = self._run.checkpoints(element)
         steps = checkpoints.steps()
         if not steps or self._name(checkpoints.at(steps[-1]) / checkpoints.MANIFEST) not in sent:

@@ -15,18 +15,18 @@ QUIET_S = 10
 """A writer on another node shows only in the file's time."""
 
 
-def unsettled(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[Path]:
-    users = {path for path in paths if _is_the_users(run, path) and not only_grows(path)}
-    being_written = _open_for_writing() if users else set()
-    found = {path for path in users if os.path.realpath(path) in being_written}
-    for path in users - found if quiet_s else ():
+def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[Path]:
+    user_files = {path for path in paths if _is_user_file(run, path) and not only_grows(path)}
+    open_files = _open_for_writing() if user_files else set()
+    found = {path for path in user_files if os.path.realpath(path) in open_files}
+    for path in user_files - found if quiet_s else ():
         with suppress(FileNotFoundError):
             if abs(time.time() - path.stat().st_mtime) < quiet_s:
                 found.add(path)
     return found
 
 
-def _is_the_users(run: RunFolder, path: Path) -> bool:
+def _is_user_file(run: RunFolder, path: Path) -> bool:
     parts = path.relative_to(run.root).parts
     return parts[0] in ("work", "results", "dump") or (parts[0] == "checkpoints" and parts[2] == "runner")
 

@@ -22,10 +22,10 @@ _CREDENTIAL_KEYS = {
     "endpoint_url",
     "region_name",
 }
-_DIGEST = "xxh3-128"
+_DIGEST_KEY = "xxh3-128"
 _READ_WHOLE_BELOW = 64 << 20
 _RETRY_DELAYS_S = (0.2, 1.0, 2.0)
-_DAMAGED_ON_THE_WAY = ("BadDigest", "XAmzContentSHA256Mismatch")
+_CHECKSUM_ERRORS = ("BadDigest", "XAmzContentSHA256Mismatch")
 RUNS_FOLDER = "job_runs"
 
 
@@ -60,17 +60,17 @@ def _split(url: str) -> dict[str, str]:
 
 
 def _stored_digest(response: dict[str, Any]) -> str:
-    return str({key.lower(): value for key, value in response["Metadata"].items()}.get(_DIGEST, ""))
+    return str({key.lower(): value for key, value in response["Metadata"].items()}.get(_DIGEST_KEY, ""))
 
 
 def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
     """In place of boto3's own retries, which draw their delays from `random` and so would change the training."""
-    may_pass = (
+    is_transient = (
         response is None
         or response[0].status_code in (408, 429, 500, 502, 503, 504)
-        or response[1].get("Error", {}).get("Code") in _DAMAGED_ON_THE_WAY
+        or response[1].get("Error", {}).get("Code") in _CHECKSUM_ERRORS
     )
-    return _RETRY_DELAYS_S[attempts - 1] if may_pass and attempts <= len(_RETRY_DELAYS_S) else None
+    return _RETRY_DELAYS_S[attempts - 1] if is_transient and attempts <= len(_RETRY_DELAYS_S) else None
 
 
 def _add_checksum(params: dict[str, Any], **_: Any) -> None:
@@ -103,7 +103,7 @@ class Store:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        with _translated("S3"):
+        with _as_store_error("S3"):
             session = boto3.Session(**settings)
             self.has_credentials = session.get_credentials() is not None
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
@@ -113,8 +113,8 @@ class Store:
 
     def put_bytes(self, url: str, content: bytes) -> str:
         digest = digest_of(content)
-        with _translated(url):
-            self._client.put_object(**_split(url), Body=content, Metadata={_DIGEST: digest})
+        with _as_store_error(url):
+            self._client.put_object(**_split(url), Body=content, Metadata={_DIGEST_KEY: digest})
         return digest
 
     def put_file(self, url: str, path: Path) -> str:
@@ -122,18 +122,18 @@ class Store:
         if path.stat().st_size < _READ_WHOLE_BELOW or only_grows(path):
             return self.put_bytes(url, path.read_bytes())
         digest = digest_of_file(path)
-        with _translated(url):
-            self._client.upload_file(str(path), **_split(url), ExtraArgs={"Metadata": {_DIGEST: digest}})
+        with _as_store_error(url):
+            self._client.upload_file(str(path), **_split(url), ExtraArgs={"Metadata": {_DIGEST_KEY: digest}})
         return digest
 
     def get_bytes(self, url: str) -> bytes:
-        with _translated(url):
+        with _as_store_error(url):
             content: bytes = self._client.get_object(**_split(url))["Body"].read()
         return content
 
     def get_file(self, url: str, path: Path) -> str:
         """Returns the digest that was stored with this version of the object."""
-        with _translated(url):
+        with _as_store_error(url):
             response = self._client.get_object(**_split(url))
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
@@ -143,19 +143,19 @@ class Store:
     def digest(self, url: str) -> str | None:
         """The one that was stored with the object: empty if someone else wrote it, None if there is no object."""
         try:
-            with _translated(url):
+            with _as_store_error(url):
                 return _stored_digest(self._client.head_object(**_split(url)))
         except NoSuchObject:
             return None
 
     def time_of(self, url: str) -> float:
-        with _translated(url):
+        with _as_store_error(url):
             return float(self._client.head_object(**_split(url))["LastModified"].timestamp())
 
     def holds(self, url: str, digest: str) -> bool:
         """Reads the object back, since the digest that was stored with it does not show damage at rest."""
         try:
-            with _translated(url):
+            with _as_store_error(url):
                 response, found = self._client.get_object(**_split(url)), xxhash.xxh3_128()
                 for block in response["Body"].iter_chunks(1 << 20):
                     found.update(block)
@@ -165,21 +165,21 @@ class Store:
 
     def list(self, folder_url: str) -> dict[str, str]:
         """The ETag of each object below `folder_url`, by relative name."""
-        place = _split(folder_url + "/")
-        with _translated(folder_url):
+        location = _split(folder_url + "/")
+        with _as_store_error(folder_url):
             pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=place["Bucket"], Prefix=place["Key"]
+                Bucket=location["Bucket"], Prefix=location["Key"]
             )
             objects = [each for page in pages for each in page.get("Contents", [])]
-        return {each["Key"].removeprefix(place["Key"]): each["ETag"] for each in objects}
+        return {each["Key"].removeprefix(location["Key"]): each["ETag"] for each in objects}
 
     def delete(self, url: str) -> None:
-        with _translated(url):
+        with _as_store_error(url):
             self._client.delete_object(**_split(url))
 
 
 @contextmanager
-def _translated(url: str) -> Iterator[None]:
+def _as_store_error(url: str) -> Iterator[None]:
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -211,24 +211,26 @@ class JobStore:
     def put(self, url: str, content: bytes | str | Path) -> None:
         """Store bytes, text, or the file at a Path."""
         if isinstance(content, Path):
-            self.store.put_file(self._own(url), content)
+            self.store.put_file(self._write_url(url), content)
         else:
-            self.store.put_bytes(self._own(url), content.encode() if isinstance(content, str) else content)
+            self.store.put_bytes(
+                self._write_url(url), content.encode() if isinstance(content, str) else content
+            )
 
     def get(self, url: str) -> bytes:
-        return self.store.get_bytes(self._readable(url))
+        return self.store.get_bytes(self._read_url(url))
 
     def exists(self, url: str) -> bool:
-        return self.store.digest(self._readable(url)) is not None
+        return self.store.digest(self._read_url(url)) is not None
 
-    def _own(self, url: str) -> str:
+    def _write_url(self, url: str) -> str:
         """A rerun writes only below its own record, or it would replace the objects of its original."""
         url = self._expand(url)
         is_shared = self._is_rerun and not url.startswith(f"{self._record_url}/")
         return f"{self._record_url}/outside/{url.removeprefix('s3://')}" if is_shared else url
 
-    def _readable(self, url: str) -> str:
-        own, shared = self._own(url), self._expand(url)
+    def _read_url(self, url: str) -> str:
+        own, shared = self._write_url(url), self._expand(url)
         return own if own == shared or self.store.digest(own) is not None else shared
 
     def _expand(self, url: str) -> str:

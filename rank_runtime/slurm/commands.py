@@ -135,8 +135,8 @@ def job_status(job_id: str) -> JobStatus:
 
 def cancel(job_ids: Iterable[str]) -> None:
     remaining = iter(job_ids)
-    while some := list(islice(remaining, 1000)):
-        run_slurm("scancel", "--quiet", *some)
+    while batch := list(islice(remaining, 1000)):
+        run_slurm("scancel", "--quiet", *batch)
 
 
 def requeue(job_id: str) -> None:

@@ -11,14 +11,14 @@ _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
 }
-_ABOUT_THE_SITE = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
+_CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
 
 
 def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if name.startswith(_ABOUT_THE_SITE) or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
+        if name.startswith(_CLUSTER_SETTINGS) or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
     }
 
 

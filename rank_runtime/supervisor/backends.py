@@ -25,8 +25,10 @@ class Backend:
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         """Start the slots. `variables` ask them to warm up, and are empty for cold ones."""
         if may_fork_slots(variables, shape):
-            return Channel.to_forked_slots([*slot_command(shape), "0"], variables, shape.world_size)
-        return [Channel.to([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)]
+            return Channel.spawn_forked([*slot_command(shape), "0"], variables, shape.world_size)
+        return [
+            Channel.spawn([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)
+        ]
 
     def first_node_address(self) -> str:
         return LOOPBACK
@@ -43,7 +45,7 @@ class Backend:
         return False
 
 
-class _InSlurm(Backend):
+class _SlurmBackend(Backend):
     def __init__(self) -> None:
         env = os.environ
         is_member = "SLURM_ARRAY_TASK_ID" in env
@@ -52,7 +54,7 @@ class _InSlurm(Backend):
         )
         self.nodes = env["SLURM_JOB_NODELIST"]
 
-    def _srun(self, shape: Scheduler, *more: str) -> list[str]:
+    def _srun(self, shape: Scheduler, *extra_options: str) -> list[str]:
         options = [
             f"--nodes={shape.num_nodes}",
             f"--ntasks={shape.world_size}",
@@ -64,7 +66,7 @@ class _InSlurm(Backend):
         ]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Since 22.05 srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
-        return ["srun", *options, *more, *shape.slurm.srun_args, *slot_command(shape)]
+        return ["srun", *options, *extra_options, *shape.slurm.srun_args, *slot_command(shape)]
 
     def status(self) -> JobStatus | None:
         with suppress(SlurmError):
@@ -72,13 +74,13 @@ class _InSlurm(Backend):
         return None
 
 
-class SlurmJob(_InSlurm):
+class SlurmJob(_SlurmBackend):
     def __init__(self) -> None:
         super().__init__()
         self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
-        return [Channel.to(self._srun(shape), variables)]
+        return [Channel.spawn(self._srun(shape), variables)]
 
     def first_node_address(self) -> str:
         return self._address
@@ -89,10 +91,10 @@ class SlurmJob(_InSlurm):
         return LOOPBACK if os.environ.get("SLURM_JOB_NUM_NODES") == "1" else address_facing_job(self.nodes)
 
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._deadline - time.monotonic()
 
     @cached_property
-    def _end(self) -> float:
+    def _deadline(self) -> float:
         status = self.status()
         return (
             math.inf if not status or status.seconds_left is None else time.monotonic() + status.seconds_left
@@ -111,7 +113,7 @@ class SlurmJob(_InSlurm):
         return True
 
 
-class InteractiveJob(_InSlurm):
+class InteractiveJob(_SlurmBackend):
     """The user's own `salloc`. The supervisor may be on a login node, and the job is not its to requeue."""
 
     def __init__(self, lane: int, num_nodes: int) -> None:
@@ -123,7 +125,7 @@ class InteractiveJob(_InSlurm):
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
         # The user's shell may itself be a step that holds all the resources.
-        return [Channel.to(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
+        return [Channel.spawn(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
 
     def first_node_address(self) -> str:
         return next(iter(self._addresses.values()))

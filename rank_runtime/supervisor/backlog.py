@@ -12,7 +12,7 @@ from rank_runtime.record.ledger import DONE, FAILED, PartialLedger, State, shard
 
 
 @dataclass(frozen=True)
-class _Glance:
+class _ShardListing:
     unclaimed: list[int]
     running: list[int]
     stopped: list[int]
@@ -23,10 +23,11 @@ class Backlog:
     def __init__(self, ledger: PartialLedger, allocation: Allocation, elements: Sequence[int]) -> None:
         self._ledger, self._allocation = ledger, allocation
         self._shards = {
-            shard: list(some) for shard, some in groupby(sorted(elements), lambda each: shard_of(Claim, each))
+            shard: list(members)
+            for shard, members in groupby(sorted(elements), lambda each: shard_of(Claim, each))
         }
 
-    def _glance(self, shard: str) -> _Glance:
+    def _list_shard(self, shard: str) -> _ShardListing:
         counts: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         with suppress(FileNotFoundError):
             for kind, element, *rest in (
@@ -36,33 +37,35 @@ class Backlog:
                 if kind and not is_outdated:  # A draft has no kind.
                     counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
-        left = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
-        return _Glance(
-            unclaimed=[each for each in left if not claims[each]],
-            running=[each for each in left if claims[each] > outcomes[each]],
+        remaining = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
+        return _ShardListing(
+            unclaimed=[each for each in remaining if not claims[each]],
+            running=[each for each in remaining if claims[each] > outcomes[each]],
             stopped=[
-                each for each in left if 0 < claims[each] <= outcomes[each] and each not in counts[FAILED]
+                each
+                for each in remaining
+                if 0 < claims[each] <= outcomes[each] and each not in counts[FAILED]
             ],
         )
 
-    def _glances(self) -> Iterator[_Glance]:
-        return (self._glance(shard) for shard, left in self._shards.items() if left)
+    def _list_open_shards(self) -> Iterator[_ShardListing]:
+        return (self._list_shard(shard) for shard, remaining in self._shards.items() if remaining)
 
     def running(self) -> Iterator[int]:
-        return (element for glance in self._glances() for element in glance.running)
+        return (element for listing in self._list_open_shards() for element in listing.running)
 
     def may_be_over(self) -> bool:
         """False as soon as a listing shows an element that is running or still to come."""
         is_cancelled = self._ledger.is_cancelled
-        glances = (self._glance(shard) for shard in reversed(self._shards))
-        return not any(glance.running or (glance.unclaimed and not is_cancelled) for glance in glances)
+        listings = (self._list_shard(shard) for shard in reversed(self._shards))
+        return not any(listing.running or (listing.unclaimed and not is_cancelled) for listing in listings)
 
-    def waiting(self) -> Iterator[int]:
+    def pending(self) -> Iterator[int]:
         """Those that were begun come first. The ledger is looking at each when it is yielded."""
         has_found_any = True
         while has_found_any:
             has_found_any = False
-            stopped = (element for glance in self._glances() for element in glance.stopped)
+            stopped = (element for listing in self._list_open_shards() for element in listing.stopped)
             for element in chain(stopped, *map(self._unclaimed_in, self._shards)):
                 if (state := self._ledger.load_element(element)) is State.CANCELLED:
                     return
@@ -74,9 +77,9 @@ class Backlog:
         tried: set[int] = set()
         offset = 0
         while self._shards[shard] and (
-            left := [each for each in self._glance(shard).unclaimed if each not in tried]
+            remaining := [each for each in self._list_shard(shard).unclaimed if each not in tried]
         ):
-            tried.add(element := left[offset % len(left)])
+            tried.add(element := remaining[offset % len(remaining)])
             yield element
             # Supervisors that have run into each other part, or they would again at the next element.
             claim = self._ledger.last_claim(element)

@@ -15,7 +15,7 @@ _FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
 
 
 @dataclass(frozen=True)
-class Exit:
+class ExitEvent:
     rank: int
     host: str
     code: int
@@ -41,21 +41,21 @@ class Inspection:
     was_stopped: bool
 
 
-def is_bystander(exit: Exit, folder: AttemptFolder) -> bool:
+def is_secondary_failure(exit: ExitEvent, folder: AttemptFolder) -> bool:
     if exit.ending:
         rank_exit = read_rank_exit(folder.rank_exit(exit.rank))
         return bool(rank_exit and rank_exit.lost_a_peer)
     return exit.code == -signal.SIGABRT  # How NCCL's watchdog ends a rank that waited in vain.
 
 
-def first_failure(exits: Collection[Exit], folder: AttemptFolder) -> tuple[Ending, Failure]:
-    def blame_order(exit: Exit) -> tuple[bool, bool, bool, float]:
+def first_failure(exits: Collection[ExitEvent], folder: AttemptFolder) -> tuple[Ending, Failure]:
+    def root_cause_first(exit: ExitEvent) -> tuple[bool, bool, bool, float]:
         rank_exit = read_rank_exit(folder.rank_exit(exit.rank)) if exit.ending else None
         only_killed = exit.was_killed and exit.ending not in _FAILURES
         # Peers notice a silent death sooner than its slot does, so clocks decide only among equals.
-        return only_killed, is_bystander(exit, folder), bool(rank_exit), (rank_exit or exit).time
+        return only_killed, is_secondary_failure(exit, folder), bool(rank_exit), (rank_exit or exit).time
 
-    exit = min((exit for exit in exits if not exit.has_succeeded), key=blame_order)
+    exit = min((exit for exit in exits if not exit.has_succeeded), key=root_cause_first)
     rank_exit = read_rank_exit(folder.rank_exit(exit.rank))
     if rank_exit and rank_exit.ending in _FAILURES:
         return rank_exit.ending, Failure(
@@ -68,23 +68,23 @@ def first_failure(exits: Collection[Exit], folder: AttemptFolder) -> tuple[Endin
     )
 
 
-def _describe(exit: Exit) -> str:
+def _describe(exit: ExitEvent) -> str:
     if exit.code >= 0:
         return f"exited with code {exit.code}" + ("" if exit.ending else " before its work was done")
     hint = " (the out-of-memory killer sends this)" if exit.code == -signal.SIGKILL else ""
     return f"killed by {signals.name_of(-exit.code)}{hint}"
 
 
-def stalled_rank(inspections: Collection[Inspection], folder: AttemptFolder, timeout_s: float) -> Failure:
+def stall_failure(inspections: Collection[Inspection], folder: AttemptFolder, timeout_s: float) -> Failure:
     """The others wait for it, so they are at a later step or have entered one more collective."""
 
-    def blame_order(each: Inspection) -> tuple[bool, int, int, int]:
+    def root_cause_first(each: Inspection) -> tuple[bool, int, int, int]:
         step = -1 if each.heartbeat.step is None else each.heartbeat.step
         return not each.was_stopped, step, each.heartbeat.num_collectives, each.rank
 
-    culprit = min(inspections, key=blame_order)
-    how = "was stopped by a signal" if culprit.was_stopped else "stalled"
+    stalled = min(inspections, key=root_cause_first)
+    how = "was stopped by a signal" if stalled.was_stopped else "stalled"
     message = f"{how}: no heartbeat for {timeout_s:g} s. Every rank's stack is in {folder.logs}"
     return Failure(
-        message, culprit.rank, culprit.host, culprit.heartbeat.step, tail(folder.stack(culprit.rank), 40)
+        message, stalled.rank, stalled.host, stalled.heartbeat.step, tail(folder.stack(stalled.rank), 40)
     )

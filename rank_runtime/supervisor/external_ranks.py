@@ -27,7 +27,7 @@ from rank_runtime.supervisor.slots import Channel, slot_command
 from rank_runtime.supervisor.world import World
 
 _JOIN_TIMEOUT_S = 300
-_PARTING_TIMEOUT_S = 10
+_SHORT_TIMEOUT_S = 10
 # Prefect's settings hold its keys. Told the second, the code's own init_process_group would wait for torchrun's store.
 _NOT_FOR_RANKS = ("PREFECT_", "TORCHELASTIC_USE_AGENT_STORE")
 
@@ -54,49 +54,50 @@ def _address_for(world: World) -> str:
 class ExternalRanks(Backend):
     """Rank 0's side."""
 
-    def __init__(self, world: World, contact: Path) -> None:
-        self._world, self._contact = world, contact
+    def __init__(self, world: World, address_file: Path) -> None:
+        self._world, self._address_file = world, address_file
         self._address, self._token = _address_for(world), secrets.token_hex(16)
         # On many hosts their own name stands for loopback.
         self._listener = socket.create_server(
             (LOOPBACK if world.local_size == world.size else "", 0), backlog=4096
         )
-        self._waiting: dict[int, socket.socket] = {}
+        self._connections: dict[int, socket.socket] = {}
         self._changed = threading.Condition()
-        threading.Thread(target=self._keep_accepting, name="gathering", daemon=True).start()
+        threading.Thread(target=self._accept_forever, name="accept-ranks", daemon=True).start()
         port = self._listener.getsockname()[1]
-        write_json(contact, {"address": self._address, "port": port, "token": self._token}, mode=0o600)
+        write_json(address_file, {"address": self._address, "port": port, "token": self._token}, mode=0o600)
 
-    def _keep_accepting(self) -> None:
+    def _accept_forever(self) -> None:
         while True:
-            threading.Thread(target=self._admit, args=self._listener.accept()[:1], daemon=True).start()
+            threading.Thread(target=self._authenticate, args=self._listener.accept()[:1], daemon=True).start()
 
-    def _admit(self, connection: socket.socket) -> None:
+    def _authenticate(self, connection: socket.socket) -> None:
         with suppress(OSError, ValueError, TypeError, KeyError):
-            connection.settimeout(_PARTING_TIMEOUT_S)
+            connection.settimeout(_SHORT_TIMEOUT_S)
             hello = _receive(connection)
             if hmac.compare_digest(hello["token"], self._token):
                 connection.settimeout(None)
                 _send(connection, is_admitted=True)
                 with self._changed:
-                    self._waiting[hello["rank"]] = connection
+                    self._connections[hello["rank"]] = connection
                     self._changed.notify_all()
                 return
         connection.close()
 
-    def _missing_after(self, timeout_s: float, num_ranks: int) -> list[int]:
+    def _wait_for_ranks(self, timeout_s: float, num_ranks: int) -> list[int]:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting.keys() >= set(range(num_ranks)), timeout_s)
-            return sorted(set(range(num_ranks)) - self._waiting.keys())
+            self._changed.wait_for(lambda: self._connections.keys() >= set(range(num_ranks)), timeout_s)
+            return sorted(set(range(num_ranks)) - self._connections.keys())
 
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
-        if missing := self._missing_after(_JOIN_TIMEOUT_S, shape.world_size):
+        if missing := self._wait_for_ranks(_JOIN_TIMEOUT_S, shape.world_size):
             raise RepriseError(
                 f"Rank {missing[0]} of {self._world.size} has not joined. Every rank must run the same command, "
-                f"and see {self._contact.parent}; REPRISE_HOME moves that."
+                f"and see {self._address_file.parent}; REPRISE_HOME moves that."
             )
         return [
-            self._open_channel(self._waiting.pop(rank), shape, variables) for rank in range(shape.world_size)
+            self._open_channel(self._connections.pop(rank), shape, variables)
+            for rank in range(shape.world_size)
         ]
 
     @staticmethod
@@ -116,31 +117,31 @@ class ExternalRanks(Backend):
         return True
 
     def dismiss(self, exit_code: int) -> None:
-        self._missing_after(_PARTING_TIMEOUT_S, self._world.size)
-        for connection in list(self._waiting.values()):
+        self._wait_for_ranks(_SHORT_TIMEOUT_S, self._world.size)
+        for connection in list(self._connections.values()):
             with suppress(OSError), connection:
                 _send(connection, exit_code=exit_code)
-        self._contact.unlink(missing_ok=True)
+        self._address_file.unlink(missing_ok=True)
 
 
-def _join(world: World, contact: Path, timeout_s: float) -> socket.socket:
+def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
     deadline = time.monotonic() + timeout_s
     while True:
         with suppress(OSError, ValueError):  # The file may be missing yet, or left by an earlier world.
-            place = read_json(contact)
-            connection = socket.create_connection((place["address"], place["port"]), _PARTING_TIMEOUT_S)
-            _send(connection, token=place["token"], rank=world.rank)
+            listener = read_json(address_file)
+            connection = socket.create_connection((listener["address"], listener["port"]), _SHORT_TIMEOUT_S)
+            _send(connection, token=listener["token"], rank=world.rank)
             _receive(connection)
             connection.settimeout(None)
             return connection
         if time.monotonic() > deadline:
             raise RepriseError(
-                f"Rank {world.rank} cannot reach rank 0, whose address should be in {contact}."
+                f"Rank {world.rank} cannot reach rank 0, whose address should be in {address_file}."
             )
         time.sleep(0.1)
 
 
-def serve_as_slot(world: World, contact: Path) -> int:
+def serve_as_slot(world: World, address_file: Path) -> int:
     """Every rank's side. Returns the exit code that rank 0 has chosen."""
     if threading.current_thread() is threading.main_thread():
         for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot hears of them.
@@ -148,15 +149,17 @@ def serve_as_slot(world: World, contact: Path) -> int:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_RANKS)}
     timeout_s = _JOIN_TIMEOUT_S
     while True:
-        with _join(world, contact, timeout_s) as connection:
+        with _join(world, address_file, timeout_s) as connection:
             try:
-                order = _receive(connection)
+                message = _receive(connection)
             except (OSError, ValueError):
                 raise RepriseError(f"Rank {world.rank} has lost rank 0.") from None
-            if "exit_code" in order:
-                return int(order["exit_code"])
-            argv = [*order["command"], str(world.rank), str(world.local_rank)]
-            line = connection.fileno()
+            if "exit_code" in message:
+                return int(message["exit_code"])
+            argv = [*message["command"], str(world.rank), str(world.local_rank)]
+            descriptor = connection.fileno()
             # MPI may need a descriptor that the launcher has opened.
-            subprocess.run(argv, stdin=line, stdout=line, env=env | order["variables"], close_fds=False)
-        timeout_s = _PARTING_TIMEOUT_S
+            subprocess.run(
+                argv, stdin=descriptor, stdout=descriptor, env=env | message["variables"], close_fds=False
+            )
+        timeout_s = _SHORT_TIMEOUT_S

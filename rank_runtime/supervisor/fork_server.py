@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rank_runtime.config.schema import Scheduler
 
-REQUEST = "REPRISE_WARM_UP"
+_WARM_UP_REQUEST = "REPRISE_WARM_UP"
 FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
 """For each slot that this one is to fork: the descriptors of its orders and its events."""
 PRELOADED = (
@@ -33,26 +33,26 @@ _READ_AFTER_START_UP = (
     "TORCHELASTIC_MAX_RESTARTS",
     "REPRISE_SCRIPT_RESUMES",
 )
-_ORIGINALS = "REPRISE_VARIABLES_BEFORE_WARM_UP"
-_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_ORIGINAL_VARIABLES = "REPRISE_VARIABLES_BEFORE_WARM_UP"
+_NVML_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _is_forked = False
 
 
-def _read_at_start_up(env: Mapping[str, str]) -> dict[str, str]:
+def _start_up_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in _READ_AFTER_START_UP}
 
 
-def request_for(order: dict[str, Any], more_modules: Iterable[str]) -> dict[str, str]:
+def warm_up_variables(command: dict[str, Any], more_modules: Iterable[str]) -> dict[str, str]:
     """The variable that makes slots warm up for ranks like those of `order`."""
     request = {
-        "env": _read_at_start_up(order["env"]),
+        "env": _start_up_variables(command["env"]),
         "modules": [*PRELOADED, *more_modules],
-        "ranks_per_node": order["ranks_per_node"],
+        "ranks_per_node": command["ranks_per_node"],
     }
-    return {REQUEST: json.dumps(request)}
+    return {_WARM_UP_REQUEST: json.dumps(request)}
 
 
-def place_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str, str]:
+def rank_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str, str]:
     return {
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
@@ -65,25 +65,31 @@ def place_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str
 class ForkServer:
     env: dict[str, str]
 
-    def suits(self, order: dict[str, Any]) -> bool:
+    def can_fork(self, command: dict[str, Any]) -> bool:
         """Thread counts, hash seeds and the like cannot be changed in a running interpreter."""
-        return not order["prefix"] and _read_at_start_up(order["env"]) == self.env
+        return not command["prefix"] and _start_up_variables(command["env"]) == self.env
 
 
-def restart_with_the_ranks_variables(rank: int, local_rank: int) -> None:
+def reexec_with_rank_variables(rank: int, local_rank: int) -> None:
     """They are for ranks only: `srun` and the supervisor must not run under the user's LD_PRELOAD, say."""
-    if REQUEST in os.environ and _ORIGINALS not in os.environ:
-        request = json.loads(os.environ[REQUEST])
-        originals = json.dumps({name: os.environ.get(name) for name in [*request["env"], _ASK_NVML]})
-        place = place_variables(rank, local_rank, request["ranks_per_node"])
+    if _WARM_UP_REQUEST in os.environ and _ORIGINAL_VARIABLES not in os.environ:
+        request = json.loads(os.environ[_WARM_UP_REQUEST])
+        originals = json.dumps({name: os.environ.get(name) for name in [*request["env"], _NVML_CUDA_CHECK]})
+        placement = rank_variables(rank, local_rank, request["ranks_per_node"])
         # Without the first, torch.cuda.is_available() would start the driver.
-        env = {_ASK_NVML: "1", **os.environ, **request["env"], **place, _ORIGINALS: originals}
+        env = {
+            _NVML_CUDA_CHECK: "1",
+            **os.environ,
+            **request["env"],
+            **placement,
+            _ORIGINAL_VARIABLES: originals,
+        }
         os.execve(sys.executable, sys.orig_argv, env)
 
 
 def _restore_variables() -> None:
     """Each rank is given its own, and must not inherit those of the allocation's first element."""
-    for name, value in json.loads(os.environ.pop(_ORIGINALS)).items():
+    for name, value in json.loads(os.environ.pop(_ORIGINAL_VARIABLES)).items():
         if value is None:
             os.environ.pop(name, None)
         else:
@@ -91,9 +97,9 @@ def _restore_variables() -> None:
 
 
 def warm_up() -> ForkServer | None:
-    if REQUEST not in os.environ:
+    if _WARM_UP_REQUEST not in os.environ:
         return None
-    request = json.loads(os.environ.pop(REQUEST))
+    request = json.loads(os.environ.pop(_WARM_UP_REQUEST))
     gc.disable()
     try:
         for module in request["modules"]:
@@ -118,9 +124,9 @@ def may_fork_slots(variables: Mapping[str, str], shape: "Scheduler") -> bool:
 
     Nor in another environment, whose Reprise may be older than this one.
     """
-    if REQUEST not in variables or shape.preload or shape.environment:
+    if _WARM_UP_REQUEST not in variables or shape.preload or shape.environment:
         return False
-    env = {**os.environ, **json.loads(variables[REQUEST])["env"]}
+    env = {**os.environ, **json.loads(variables[_WARM_UP_REQUEST])["env"]}
     return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # The first can hold a sitecustomize.py.
 
 

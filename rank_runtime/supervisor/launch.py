@@ -45,14 +45,14 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
     dump.point_at(run)
     script = element_script(ledger, claim.element)
-    resumes = script is not None and scripts.settle_folder(run, claim, script)
+    resumes = script is not None and scripts.prepare_restart(run, claim, script)
     cwd = working_folder.prepare(run, claim.element)
     env = {
-        **_read_at_start_up(job, run),
-        **_compile_cache(run),
-        **(_gpus_of_lane(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
-        **(_activated(Path(shape.environment)) if shape.environment else {}),
-        **_users_variables(config),
+        **_start_up_variables(job, run),
+        **_compile_cache_variables(run),
+        **(_gpu_variables(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
+        **(_activation_variables(Path(shape.environment)) if shape.environment else {}),
+        **_user_variables(config),
         "PWD": cwd,
         "MASTER_ADDR": address,
         "MASTER_PORT": port,
@@ -80,7 +80,7 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     }
 
 
-def _read_at_start_up(job: Job, run: RunFolder) -> dict[str, object]:
+def _start_up_variables(job: Job, run: RunFolder) -> dict[str, object]:
     return {
         "PYTHONHASHSEED": 0,
         # Or each of our gloo groups would connect every rank to every other.
@@ -91,29 +91,31 @@ def _read_at_start_up(job: Job, run: RunFolder) -> dict[str, object]:
     }
 
 
-def _compile_cache(run: RunFolder) -> dict[str, object]:
+def _compile_cache_variables(run: RunFolder) -> dict[str, object]:
     """Torch's default is in the node's /tmp. Inductor keeps Triton's cache below its own."""
     inherited = Path(os.environ.get(_COMPILE_CACHE_VARIABLE, "")).name
     # Torch exports its default, and a rank passes on its run's, to any command that they start.
-    is_the_users = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
+    is_set_by_user = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
     return (
-        {} if is_the_users or run.facts.runtime_version == 1 else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
+        {}
+        if is_set_by_user or run.facts.runtime_version == 1
+        else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
     )
 
 
-def _activated(environment: Path) -> dict[str, object]:
+def _activation_variables(environment: Path) -> dict[str, object]:
     kind = "CONDA_PREFIX" if (environment / "conda-meta").is_dir() else "VIRTUAL_ENV"
     return {kind: environment, "PATH": f"{environment / 'bin'}:{os.environ.get('PATH', os.defpath)}"}
 
 
-def _users_variables(config: dict[str, Any]) -> dict[str, object]:
+def _user_variables(config: dict[str, Any]) -> dict[str, object]:
     env = config["job"]["env"]
     if "${" in repr(env):  # OmegaConf takes milliseconds.
         env = OmegaConf.create({"job": config["job"]}).job.env
     return {str(name): "" if value is None else value for name, value in env.items()}
 
 
-def _gpus_of_lane(lane: int, world_size: int) -> dict[str, object]:
+def _gpu_variables(lane: int, world_size: int) -> dict[str, object]:
     """Elements that run side by side on a workstation get GPUs of their own."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = visible.split(",") if visible else [str(index) for index in range((lane + 1) * world_size)]

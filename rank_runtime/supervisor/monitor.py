@@ -7,15 +7,21 @@ from typing import Any
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
-from rank_runtime.supervisor.diagnosis import Exit, Inspection, first_failure, is_bystander, stalled_rank
-from rank_runtime.supervisor.interruption import Interruption
+from rank_runtime.supervisor.diagnosis import (
+    ExitEvent,
+    Inspection,
+    first_failure,
+    is_secondary_failure,
+    stall_failure,
+)
 from rank_runtime.supervisor.slots import Slots
+from rank_runtime.supervisor.stop_request import StopRequest
 
-_TICK_S = 0.2
-_CULPRIT_WAIT_S = 5
+_POLL_EVERY_S = 0.2
+_EXIT_WAIT_S = 5
 _STACK_WAIT_S = 1
 _LAST_ROWS_WAIT_S = 2
-_SLOT_ANSWER_S = 60
+_SLOT_TIMEOUT_S = 60
 
 
 class AttemptMonitor:
@@ -23,60 +29,61 @@ class AttemptMonitor:
         self,
         slots: Slots,
         folder: AttemptFolder,
-        interruption: Interruption,
+        stop_request: StopRequest,
         hang_timeout_s: float | None,
         is_superseded: Callable[[], bool],
     ) -> None:
         self._is_superseded = is_superseded
         self._slots = slots
         self._folder = folder
-        self._interruption = interruption
+        self._stop_request = stop_request
         self._hang_timeout_s = hang_timeout_s
-        self._exits: dict[int, Exit] = {}
+        self._exits: dict[int, ExitEvent] = {}
         self._inspections: dict[int, Inspection] = {}
-        self._watched: set[int] = set()
-        self._last_beat = time.monotonic()
-        self._passed_on: int | None = None
+        self._monitored_ranks: set[int] = set()
+        self._last_heartbeat_at = time.monotonic()
+        self._forwarded_signal: int | None = None
 
-    def until_the_end(self) -> tuple[Ending, Failure | None]:
+    def wait(self) -> tuple[Ending, Failure | None]:
         self._wait_until(
             lambda: (
-                self._is_doomed()
+                self._has_failed()
                 or self._is_stalled()
-                or self._interruption.is_overdue
+                or self._stop_request.is_overdue
                 or self._is_superseded()
             )
         )
         if self._is_superseded():
-            self._slots.order("kill")
+            self._slots.send("kill")
             return Ending.LOST, None
-        stall = self._inspect() if self._is_stalled() and not self._is_doomed() else None
+        stall = self._diagnose_stall() if self._is_stalled() and not self._has_failed() else None
         if not stall:
-            self._wait_until(self._knows_the_culprit, _CULPRIT_WAIT_S)
-        if self._interruption.signal:
-            self._wait_until(lambda: False, _LAST_ROWS_WAIT_S)
-        self._slots.order("kill")
+            self._wait_until(self._has_root_cause, _EXIT_WAIT_S)
+        if self._stop_request.signal:
+            self._wait_for_exits(_LAST_ROWS_WAIT_S)
+        self._slots.send("kill")
         # When Slurm is ending the job, it kills what is left, and waiting for a dead node only delays the requeue.
-        self._wait_until(
-            lambda: False, _CULPRIT_WAIT_S if self._interruption.is_terminated else _SLOT_ANSWER_S
-        )
-        return self._conclude(stall)
+        self._wait_for_exits(_EXIT_WAIT_S if self._stop_request.is_terminated else _SLOT_TIMEOUT_S)
+        return self._result(stall)
 
-    def _conclude(self, stall: Failure | None) -> tuple[Ending, Failure | None]:
-        silent = sorted(set(range(self._slots.num_slots)) - self._exits.keys())
-        if not silent and all(exit.has_succeeded for exit in self._exits.values()):
+    def _result(self, stall: Failure | None) -> tuple[Ending, Failure | None]:
+        unreported = sorted(set(range(self._slots.num_slots)) - self._exits.keys())
+        if not unreported and all(exit.has_succeeded for exit in self._exits.values()):
             has_only_saved = any(exit.has_only_saved for exit in self._exits.values())
             return Ending.INTERRUPTED if has_only_saved else Ending.SUCCEEDED, None
-        if silent:
+        if unreported:
             self._slots.are_lost = True
-        if self._interruption.signal:
+        if self._stop_request.signal:
             return Ending.INTERRUPTED, None
-        if silent:
-            ranks = ", ".join(map(str, silent[:8]))
+        if unreported:
+            ranks = ", ".join(map(str, unreported[:8]))
             return Ending.LOST, Failure(f"lost contact with rank {ranks}; the allocation's log may say why")
         if stall:
             return Ending.STALLED, stall
         return first_failure(self._exits.values(), self._folder)
+
+    def _wait_for_exits(self, timeout_s: float) -> None:
+        self._wait_until(lambda: False, timeout_s)
 
     def _wait_until(self, condition: Callable[[], bool], timeout_s: float = float("inf")) -> None:
         """Also returns when there is nothing left to wait for."""
@@ -84,53 +91,54 @@ class AttemptMonitor:
         while len(self._exits) < self._slots.num_slots and not self._slots.are_lost:
             if condition() or time.monotonic() >= deadline:
                 return
-            for event in self._slots.events(_TICK_S):
-                self._take_in(event.pop("event"), event)
-            self._interruption.look_for_cancel()
-            if self._interruption.signal != self._passed_on:
-                self._passed_on = self._interruption.signal
-                self._slots.order("signal", number=self._passed_on)
+            for event in self._slots.events(_POLL_EVERY_S):
+                self._handle_event(event.pop("event"), event)
+            self._stop_request.poll_for_cancel()
+            if self._stop_request.signal != self._forwarded_signal:
+                self._forwarded_signal = self._stop_request.signal
+                self._slots.send("signal", number=self._forwarded_signal)
 
-    def _take_in(self, kind: str, event: dict[str, Any]) -> None:
+    def _handle_event(self, kind: str, event: dict[str, Any]) -> None:
         match kind:
             case "signal":
-                self._interruption.receive(event["number"])
+                self._stop_request.receive(event["number"])
             case "beat":
-                self._last_beat = time.monotonic()
-                (self._watched.add if event["is_watched"] else self._watched.discard)(event["rank"])
-            case "inspected":
-                self._inspections[event["rank"]] = Inspection(
-                    heartbeat=Heartbeat(**event.pop("pulse")), **event
+                self._last_heartbeat_at = time.monotonic()
+                (self._monitored_ranks.add if event["is_watched"] else self._monitored_ranks.discard)(
+                    event["rank"]
                 )
+            case "inspected":
+                heartbeat = Heartbeat(**event.pop("pulse"))
+                self._inspections[event["rank"]] = Inspection(heartbeat=heartbeat, **event)
             case "exit":
-                self._exits[event["rank"]] = Exit(**event)
-                self._watched.discard(event["rank"])
+                self._exits[event["rank"]] = ExitEvent(**event)
+                self._monitored_ranks.discard(event["rank"])
 
-    def _is_doomed(self) -> bool:
+    def _has_failed(self) -> bool:
         # Rank 0 completes every save, so the others' leaving is no reason to kill it.
         return any(
             not exit.has_succeeded and (exit.rank == 0 or exit.ending != Ending.INTERRUPTED)
             for exit in self._exits.values()
         )
 
-    def _knows_the_culprit(self) -> bool:
+    def _has_root_cause(self) -> bool:
         failed = [exit for exit in self._exits.values() if not exit.has_succeeded]
-        return not failed or not all(is_bystander(exit, self._folder) for exit in failed)
+        return not failed or not all(is_secondary_failure(exit, self._folder) for exit in failed)
 
     def _is_stalled(self) -> bool:
         # Any rank's beat counts: the others may rightly be waiting for it, as in an evaluation on rank 0.
-        if not self._watched or self._hang_timeout_s is None:
+        if not self._monitored_ranks or self._hang_timeout_s is None:
             return False
-        return time.monotonic() - self._last_beat > self._hang_timeout_s
+        return time.monotonic() - self._last_heartbeat_at > self._hang_timeout_s
 
-    def _inspect(self) -> Failure | None:
+    def _diagnose_stall(self) -> Failure | None:
         assert self._hang_timeout_s is not None
-        self._slots.order("inspect")
-        everyone = self._slots.num_slots
+        self._slots.send("inspect")
+        num_slots = self._slots.num_slots
         self._wait_until(
-            lambda: len(self._inspections.keys() | self._exits.keys()) == everyone, _SLOT_ANSWER_S
+            lambda: len(self._inspections.keys() | self._exits.keys()) == num_slots, _SLOT_TIMEOUT_S
         )
-        self._wait_until(lambda: False, _STACK_WAIT_S)
+        self._wait_for_exits(_STACK_WAIT_S)
         if not self._inspections:
             return None
-        return stalled_rank(self._inspections.values(), self._folder, self._hang_timeout_s)
+        return stall_failure(self._inspections.values(), self._folder, self._hang_timeout_s)

@@ -21,9 +21,9 @@ def close_claim(
     max_restarts = current_job(ledger, claim.element).recovery.max_restarts
     max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)
     # On a full disk a rank cannot even say why it ends, and a restart would end in the same way.
-    if failure and not ledger.run.is_gone and (lack := space.renew_reserve(ledger.run)):
-        ledger.halt_for_space(lack)
-        failure, max_restarts = replace(failure, message=f"{lack}, and it ended: {failure.message}"), 0
+    if failure and not ledger.run.is_gone and (no_space := space.renew_reserve(ledger.run)):
+        ledger.halt_for_space(no_space)
+        failure, max_restarts = replace(failure, message=f"{no_space}, and it ended: {failure.message}"), 0
     earlier = ledger.outcomes(claim.element)
     resume_point = ledger.run.checkpoints(claim.element).resume_point()
     if script := element_script(ledger, claim.element):

@@ -28,7 +28,7 @@ _FATAL_CAUSES = {
     Cause.SCANCEL: "its Slurm job was CANCELLED from outside Reprise (scancel)",
     Cause.OUT_OF_MEMORY: "its Slurm job ended OUT_OF_MEMORY; resume with a larger job.scheduler.slurm.mem_gb",
 }
-_NOT_THE_RUNS_FAULT = (Cause.PREEMPTION, Cause.REQUEUE)
+_UNCOUNTED_CAUSES = (Cause.PREEMPTION, Cause.REQUEUE)
 _FAULTS = (Ending.CRASHED, Ending.STALLED)
 
 
@@ -70,14 +70,14 @@ def decide(
         return Decision(Action.STOP)
     if cause in _FATAL_CAUSES:
         return Decision(Action.FAIL, Failure(_FATAL_CAUSES[cause]))
-    if cause in _NOT_THE_RUNS_FAULT:
+    if cause in _UNCOUNTED_CAUSES:
         return Decision(Action.REQUEUE)
     if ending in (Ending.REFUSED, Ending.NOT_FINITE):
         return Decision(Action.FAIL, failure)
     if ending in _FAULTS and cause is Cause.NONE:
         assert failure is not None
         return _after_fault(ending, failure, earlier, max_restarts)
-    if not made_progress and _num_fruitless_tries(earlier) + 1 >= MAX_TRIES_WITHOUT_PROGRESS:
+    if not made_progress and _num_tries_without_progress(earlier) + 1 >= MAX_TRIES_WITHOUT_PROGRESS:
         last = failure.headline if failure else ending if cause is Cause.NONE else cause
         message = (
             f"it was cut off {MAX_TRIES_WITHOUT_PROGRESS} times in a row without saving anything new "
@@ -100,8 +100,8 @@ def _is_repeat(before: Failure, now: Failure) -> bool:
     return before.step == now.step and (now.step is not None or before.message == now.message)
 
 
-def _num_fruitless_tries(earlier: Sequence[Outcome]) -> int:
+def _num_tries_without_progress(earlier: Sequence[Outcome]) -> int:
     since_progress = takewhile(lambda outcome: not outcome.made_progress, reversed(earlier))
     return sum(
-        each.action is Action.REQUEUE and each.cause not in _NOT_THE_RUNS_FAULT for each in since_progress
+        each.action is Action.REQUEUE and each.cause not in _UNCOUNTED_CAUSES for each in since_progress
     )

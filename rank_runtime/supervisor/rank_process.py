@@ -16,58 +16,58 @@ from rank_runtime import signals
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.secrets import StreamRedactor, secret_values
-from rank_runtime.supervisor.fork_server import BecomeRank, place_variables
+from rank_runtime.supervisor.fork_server import BecomeRank, rank_variables
 
 RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
 _PR_SET_PDEATHSIG = 1
-_HELD_BACK = {*signals.INTERRUPTING, signals.DUMP_STACKS}
+_BLOCKED_DURING_START_UP = {*signals.INTERRUPTING, signals.DUMP_STACKS}
 
 
 class RankProcess:
-    def __init__(self, order: dict[str, Any], rank: int, local_rank: int, *, is_warm: bool) -> None:
+    def __init__(self, command: dict[str, Any], rank: int, local_rank: int, *, is_warm: bool) -> None:
         self.rank = rank
-        self.folder = AttemptFolder(Path(order["logs"]), Path(order["scratch"]))
+        self.folder = AttemptFolder(Path(command["logs"]), Path(command["scratch"]))
         self.was_killed = False
         self.signalled_at = math.inf
         self._code: int | None = None
-        self._echoes: bool = order["echo"]
-        self._its_own_signal: int | None = order["signal"]
-        env = {**order["env"], **place_variables(rank, local_rank, order["ranks_per_node"])}
+        self._echoes: bool = command["echo"]
+        self._script_signal: int | None = command["signal"]
+        env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
-        self.output, into_output = os.pipe()
+        self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
         # The mask survives fork and exec, so a signal during the rank's start-up waits for its handlers.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_DURING_START_UP)
         self._pid = os.fork()
         if self._pid == 0:
-            self._become_rank(order, env, into_output, is_warm=is_warm)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_BACK)
+            self._become_rank(command, env, output_writer, is_warm=is_warm)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED_DURING_START_UP)
         with suppress(OSError):  # The child does the same, and either may be first.
             os.setpgid(self._pid, self._pid)
-        os.close(into_output)
+        os.close(output_writer)
 
     def _become_rank(
-        self, order: dict[str, Any], env: dict[str, str], output: int, *, is_warm: bool
+        self, command: dict[str, Any], env: dict[str, str], output: int, *, is_warm: bool
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            nothing = os.open(os.devnull, os.O_RDONLY)
-            for source, standard in ((nothing, 0), (output, 1), (output, 2)):
+            devnull = os.open(os.devnull, os.O_RDONLY)
+            for source, standard in ((devnull, 0), (output, 1), (output, 2)):
                 os.dup2(source, standard)
-            for descriptor in (nothing, output, self.output):
+            for descriptor in (devnull, output, self.output):
                 os.close(descriptor)
             self._log.close()
-            os.chdir(order["cwd"])
+            os.chdir(command["cwd"])
             os.environ.update(env)
             if is_warm:
-                raise BecomeRank(order["arguments"])
-            argv = [*order["prefix"], sys.executable, "-P", "-u", "-m", RANK_MODULE, *order["arguments"]]
+                raise BecomeRank(command["arguments"])
+            argv = [*command["prefix"], sys.executable, "-P", "-u", "-m", RANK_MODULE, *command["arguments"]]
             os.execvp(argv[0], argv)
         except OSError as error:
-            print(f"{error.filename or order['prefix'][:1]}: {error.strerror}", file=sys.stderr)
+            print(f"{error.filename or command['prefix'][:1]}: {error.strerror}", file=sys.stderr)
             os._exit(CANNOT_START)
 
     def exit_code(self) -> int | None:
@@ -79,15 +79,15 @@ class RankProcess:
     def copy_output(self) -> bool:
         """Move what the rank has printed into its log. False once nothing more can come."""
         try:
-            piece = os.read(self.output, 1 << 20)
+            chunk = os.read(self.output, 1 << 20)
         except BlockingIOError:
             return True
-        self._write(piece)
-        return bool(piece)
+        self._write(chunk)
+        return bool(chunk)
 
-    def _write(self, piece: bytes) -> None:
+    def _write(self, chunk: bytes) -> None:
         with suppress(OSError):  # A full disk costs lines of the log, not the training.
-            text = self._redactor.feed(piece)
+            text = self._redactor.feed(chunk)
             self._log.write(text)
             if self._echoes:
                 os.write(2, text)
@@ -95,7 +95,7 @@ class RankProcess:
     def heartbeat(self) -> Heartbeat:
         return read_heartbeat(self.folder.heartbeat(self.rank)) or Heartbeat()
 
-    def _own_pid(self) -> int:
+    def _rank_pid(self) -> int:
         """`rank_prefix` may have put the rank below the process that was started."""
         pid = self.heartbeat().pid
         with suppress(OSError):
@@ -112,7 +112,7 @@ class RankProcess:
     def interrupt(self, number: int, *, has_reached_the_slot: bool) -> None:
         """A script that names a signal gets that one, once: each may make it save and requeue."""
         self.note_signal()
-        wanted, self._its_own_signal = self._its_own_signal, self._its_own_signal and 0
+        wanted, self._script_signal = self._script_signal, self._script_signal and 0
         if wanted is None:
             self.send(number)
         elif wanted and not (wanted == number and has_reached_the_slot and "SLURM_STEP_ID" in os.environ):
@@ -120,13 +120,13 @@ class RankProcess:
 
     def send(self, number: int) -> None:
         with suppress(ProcessLookupError):
-            os.kill(self._own_pid(), number)
+            os.kill(self._rank_pid(), number)
 
     def dump_stacks(self) -> bool:
         """Returns whether the process had been stopped."""
         was_stopped = False
         with suppress(psutil.Error):
-            was_stopped = psutil.Process(self._own_pid()).status() == psutil.STATUS_STOPPED
+            was_stopped = psutil.Process(self._rank_pid()).status() == psutil.STATUS_STOPPED
         self.send(signals.DUMP_STACKS)
         self.send(signal.SIGCONT)
         return was_stopped

@@ -7,7 +7,7 @@ from pathlib import Path
 from rank_runtime.config.schema import Script
 from rank_runtime.record import contents, dump
 from rank_runtime.record.entries import Claim
-from rank_runtime.record.files import files_under
+from rank_runtime.record.files import files_under, only_grows
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 
@@ -29,7 +29,7 @@ def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
     return list(filter(is_from_this_run, files))
 
 
-def settle_folder(run: RunFolder, claim: Claim, script: Script) -> bool:
+def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
     """Sets the folder aside if the script would overwrite its progress. Returns whether it gets `resume_args`."""
     element, work = claim.element, run.work(claim.element)
     if claim.attempt == 0 or not work.exists():
@@ -52,7 +52,7 @@ def resume_point(run: RunFolder, element: int, script: Script) -> str:
     saved = _saved_files(run, element, script)
     if script.signal and not saved:
         written = [*contents.outputs(run, element), *dump.files(run)]
-        saved = [path for path in written if path.suffix not in (".log", ".jsonl")]
+        saved = [path for path in written if not only_grows(path)]
     with suppress(FileNotFoundError, ValueError):
         return f"script-{max(path.stat().st_mtime_ns for path in saved)}"
     return ""

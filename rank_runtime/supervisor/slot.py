@@ -19,7 +19,7 @@ from rank_runtime import signals
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.rank_exit import read_rank_exit
 from rank_runtime.supervisor import fork_server
-from rank_runtime.supervisor.rank_process import RANK_MODULE, RankProcess
+from rank_runtime.supervisor.rank_process import CANNOT_START, RANK_MODULE, RankProcess
 
 _POLL_EVERY_S = 0.25
 _HEARTBEAT_EVERY_S = 1.0
@@ -27,31 +27,33 @@ _SIGNAL_LAG_S = 0.2  # Slurm may reach a rank before its slot.
 
 
 class Slot:
-    def __init__(self, rank: int, local_rank: int, warm: fork_server.ForkServer | None) -> None:
+    def __init__(self, rank: int, local_rank: int, server: fork_server.ForkServer | None) -> None:
         self._rank = rank
         self._local_rank = local_rank
         self._child: RankProcess | None = None
-        self._fork_server = warm
+        self._fork_server = server
         self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
-        self._unread = b""
-        self._caught: set[int] = set()
-        self._last_told = Heartbeat()
-        self._last_told_at = 0.0
+        self._partial_line = b""
+        self._caught_signals: set[int] = set()
+        self._last_reported = Heartbeat()
+        self._last_reported_at = 0.0
 
     def serve(self) -> None:
-        caught, into_caught = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(into_caught)
+        wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup_writer)
         for number in (*signals.INTERRUPTING, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
-        self._selector.register(caught, selectors.EVENT_READ, lambda: self._pass_on(os.read(caught, 64)))
-        self._selector.register(0, selectors.EVENT_READ, self._read_orders)
+        self._selector.register(
+            wakeup, selectors.EVENT_READ, lambda: self._report_signals(os.read(wakeup, 64))
+        )
+        self._selector.register(0, selectors.EVENT_READ, self._read_commands)
         try:
             while True:
                 for key, _ in self._selector.select(_POLL_EVERY_S if self._child else None):
                     key.data()
                 if self._child:
-                    self._look_after(self._child)
+                    self._poll_rank(self._child)
         except (EOFError, ConnectionError):
             # The element may be claimed again at once, and two attempts must never overlap.
             if self._child:
@@ -59,37 +61,43 @@ class Slot:
         finally:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            os.close(caught)
-            os.close(into_caught)
+            os.close(wakeup)
+            os.close(wakeup_writer)
 
-    def _tell(self, event: str, **facts: Any) -> None:
+    def _send_event(self, event: str, **fields: Any) -> None:
         # srun keeps a line whole only up to 1024 bytes. Long texts travel in files.
-        line = json.dumps({"event": event, "rank": self._rank, **facts})
+        line = json.dumps({"event": event, "rank": self._rank, **fields})
         os.write(1, f"\n{line}\n".encode())
 
-    def _read_orders(self) -> None:
+    def _read_commands(self) -> None:
         if not (data := os.read(0, 1 << 16)):
             raise EOFError
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for order in map(json.loads, lines):
-            match order["do"], self._child:
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        for command in map(json.loads, lines):
+            match command["do"], self._child:
                 case "start", None:
-                    self._start(order)
+                    self._start(command)
                 case "signal", RankProcess() as child:
-                    child.interrupt(order["number"], has_reached_the_slot=order["number"] in self._caught)
+                    child.interrupt(
+                        command["number"], has_reached_the_slot=command["number"] in self._caught_signals
+                    )
                 case "inspect", RankProcess() as child:
                     heartbeat = vars(child.heartbeat())
-                    self._tell("inspected", pulse=heartbeat, was_stopped=child.dump_stacks(), host=_host())
+                    self._send_event(
+                        "inspected", pulse=heartbeat, was_stopped=child.dump_stacks(), host=_host()
+                    )
                 case "kill", RankProcess() as child:
                     child.kill()
 
-    def _start(self, order: dict[str, Any]) -> None:
-        self._last_told = Heartbeat()
-        is_warm = self._fork_server is not None and self._fork_server.suits(order)
+    def _start(self, command: dict[str, Any]) -> None:
+        self._last_reported = Heartbeat()
+        is_warm = self._fork_server is not None and self._fork_server.can_fork(command)
         try:
-            self._child = RankProcess(order, self._rank, self._local_rank, is_warm=is_warm)
+            self._child = RankProcess(command, self._rank, self._local_rank, is_warm=is_warm)
         except OSError as error:
-            self._tell("exit", code=127, host=_host(), time=time.time(), problem=str(error)[:500])
+            self._send_event(
+                "exit", code=CANNOT_START, host=_host(), time=time.time(), problem=str(error)[:500]
+            )
             return
         self._selector.register(self._child.output, selectors.EVENT_READ, self._copy_output)
 
@@ -97,27 +105,27 @@ class Slot:
         if self._child and not self._child.copy_output():
             self._selector.unregister(self._child.output)
 
-    def _pass_on(self, caught: bytes) -> None:
+    def _report_signals(self, caught: bytes) -> None:
         for number in signals.INTERRUPTING.intersection(caught):
-            self._caught.add(number)
+            self._caught_signals.add(number)
             if self._child:
                 self._child.note_signal()
-            self._tell("signal", number=number)
+            self._send_event("signal", number=number)
 
-    def _look_after(self, child: RankProcess) -> None:
+    def _poll_rank(self, child: RankProcess) -> None:
         code = child.exit_code()
-        waited_s = time.monotonic() - self._last_told_at
+        waited_s = time.monotonic() - self._last_reported_at
         if code is None and waited_s < _POLL_EVERY_S:
             return
         heartbeat = child.heartbeat()
-        if heartbeat.signal and not self._last_told.signal:
-            self._tell("signal", number=heartbeat.signal)
-            self._last_told.signal = heartbeat.signal
+        if heartbeat.signal and not self._last_reported.signal:
+            self._send_event("signal", number=heartbeat.signal)
+            self._last_reported.signal = heartbeat.signal
         if code is not None:
             self._report_exit(child, code, heartbeat)
-        elif heartbeat.num_beats != self._last_told.num_beats and waited_s >= _HEARTBEAT_EVERY_S:
-            self._tell("beat", is_watched=heartbeat.is_watched)
-            self._last_told, self._last_told_at = heartbeat, time.monotonic()
+        elif heartbeat.num_beats != self._last_reported.num_beats and waited_s >= _HEARTBEAT_EVERY_S:
+            self._send_event("beat", is_watched=heartbeat.is_watched)
+            self._last_reported, self._last_reported_at = heartbeat, time.monotonic()
 
     def _report_exit(self, child: RankProcess, code: int, heartbeat: Heartbeat) -> None:
         was_killed, ended_at = child.was_killed, time.time()
@@ -127,7 +135,7 @@ class Slot:
         child.close()
         self._child = None
         rank_exit = read_rank_exit(child.folder.rank_exit(self._rank))
-        self._tell(
+        self._send_event(
             "exit",
             code=code,
             host=_host(),
@@ -149,13 +157,13 @@ def _host() -> str:
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
-    place = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
-    rank, local_rank = map(int, place[:2])
-    fork_server.restart_with_the_ranks_variables(rank, local_rank)
-    warm = fork_server.warm_up()
+    ranks = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
+    rank, local_rank = map(int, ranks[:2])
+    fork_server.reexec_with_rank_variables(rank, local_rank)
+    server = fork_server.warm_up()
     number, forked = fork_server.fork_slots()
     try:
-        Slot(rank + number, local_rank + number, warm).serve()
+        Slot(rank + number, local_rank + number, server).serve()
         for pid in forked:  # The supervisor waits only for the slot that it started.
             os.waitpid(pid, 0)
         os._exit(0)  # Unloading torch takes a second.

@@ -23,13 +23,13 @@ def slot_command(shape: Scheduler) -> list[str]:
 class Channel:
     """To one slot, or to an `srun` that has them all."""
 
-    orders: IO[bytes]
+    commands: IO[bytes]
     events: IO[bytes]
     finish: Callable[[], None]
     """Called once the orders have ended."""
 
     @classmethod
-    def to(cls, argv: Sequence[str], variables: dict[str, str], pass_fds: Sequence[int] = ()) -> Self:
+    def spawn(cls, argv: Sequence[str], variables: dict[str, str], pass_fds: Sequence[int] = ()) -> Self:
         # A session of its own keeps a signal to the supervisor's group from srun, which would kill the slots.
         process = subprocess.Popen(
             argv,
@@ -50,36 +50,36 @@ class Channel:
         return cls(process.stdin, process.stdout, finish)
 
     @classmethod
-    def to_forked_slots(cls, argv: Sequence[str], variables: dict[str, str], num_slots: int) -> list[Self]:
+    def spawn_forked(cls, argv: Sequence[str], variables: dict[str, str], num_slots: int) -> list[Self]:
         """Starts the first slot, which forks the others once it is warm. Torch is then imported only once."""
-        others, their_ends = [], []
+        others, slot_ends = [], []
         for _ in range(1, num_slots):
-            (their_orders, orders), (events, their_events) = os.pipe(), os.pipe()
-            others.append(cls(os.fdopen(orders, "wb"), os.fdopen(events, "rb"), finish=lambda: None))
-            their_ends.append([their_orders, their_events])
-        descriptors = [descriptor for ends in their_ends for descriptor in ends]
+            (slot_commands, commands), (events, slot_events) = os.pipe(), os.pipe()
+            others.append(cls(os.fdopen(commands, "wb"), os.fdopen(events, "rb"), finish=lambda: None))
+            slot_ends.append([slot_commands, slot_events])
+        descriptors = [descriptor for ends in slot_ends for descriptor in ends]
         try:
-            return [cls.to(argv, variables | {FORKED_SLOTS: json.dumps(their_ends)}, descriptors), *others]
+            return [cls.spawn(argv, variables | {FORKED_SLOTS: json.dumps(slot_ends)}, descriptors), *others]
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
 
 class Slots:
-    def __init__(self, lines: Sequence[Channel], num_slots: int) -> None:
+    def __init__(self, channels: Sequence[Channel], num_slots: int) -> None:
         self.num_slots = num_slots
         self.are_lost = False
-        self._lines = lines
+        self._channels = channels
         self._selector = selectors.DefaultSelector()
-        for line in lines:
-            self._selector.register(line.events, selectors.EVENT_READ, bytearray())
+        for channel in channels:
+            self._selector.register(channel.events, selectors.EVENT_READ, bytearray())
 
-    def order(self, do: str, **details: Any) -> None:
-        text = json.dumps({"do": do, **details}).encode() + b"\n"
-        for line in self._lines:
+    def send(self, action: str, **details: Any) -> None:
+        text = json.dumps({"do": action, **details}).encode() + b"\n"
+        for channel in self._channels:
             try:
-                line.orders.write(text)
-                line.orders.flush()
+                channel.commands.write(text)
+                channel.commands.flush()
             except ConnectionError:
                 self.are_lost = True
 
@@ -102,12 +102,12 @@ class Slots:
         return events
 
     def close(self) -> None:
-        for line in self._lines:
+        for channel in self._channels:
             with suppress(ConnectionError):
-                line.orders.close()
-        for line in self._lines:
-            line.finish()
-            line.events.close()
+                channel.commands.close()
+        for channel in self._channels:
+            channel.finish()
+            channel.events.close()
         self._selector.close()
 
 

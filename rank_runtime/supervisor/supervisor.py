@@ -30,12 +30,12 @@ from rank_runtime.s3.store import Store
 from rank_runtime.supervisor import fork_server, working_folder
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
-from rank_runtime.supervisor.interruption import Interruption
 from rank_runtime.supervisor.launch import reserved_port, start_order
 from rank_runtime.supervisor.monitor import AttemptMonitor
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
 from rank_runtime.supervisor.slots import Slots
+from rank_runtime.supervisor.stop_request import StopRequest
 
 _SLURM_TIMEOUT_S = 60
 
@@ -46,14 +46,14 @@ class Supervisor:
         self._allocation = allocation
         self._backend = backend
         self._shape = current_job(ledger).shape(for_reducer=allocation.for_reducer)
-        self._interruption = Interruption(self._is_cancelled, self._shape.slurm.signal_lead_s)
-        self._backlog = Backlog(ledger, allocation, self._elements())
+        self._stop_request = StopRequest(self._is_cancelled, self._shape.slurm.signal_lead_s)
+        self._backlog = Backlog(ledger, allocation, self._eligible_elements())
         self._slots: Slots | None = None
         self._mirror: Mirror | None = None
-        self._has_lost_a_claim = False
+        self._was_superseded = False
         self._longest_element_s: float | None = None
 
-    def _elements(self) -> Sequence[int]:
+    def _eligible_elements(self) -> Sequence[int]:
         if self._allocation.for_reducer:  # Slurm's dependency is no evidence.
             return [REDUCER] if Ledger(self._ledger.run).array_has_succeeded else []
         return self._allocation.elements or self._ledger.run.elements
@@ -61,14 +61,14 @@ class Supervisor:
     def serve(self) -> bool:
         """Returns whether the allocation ran out of work or time, rather than being interrupted."""
         number = self._allocation.number
-        self._interruption.listen()
+        self._stop_request.listen()
         if self._ledger.get(Ended, number) or self._ledger.get(Retired, number):
             return False
         self._ledger.add(Started(allocation=number, restart=self._backend.restart, nodes=self._backend.nodes))
         self._close_claims_of_earlier_starts()
         try:
-            while not self._work_until_interrupted():
-                if self._is_cancelled() or self._was_taken_for_dead() or self._give_up_allocation():
+            while not self._run_backlog():
+                if self._is_cancelled() or self._was_declared_lost() or self._requeue():
                     return False
         finally:
             self._close_slots()
@@ -78,8 +78,8 @@ class Supervisor:
     def _is_cancelled(self) -> bool:
         return self._ledger.was_cancelled_since(self._allocation.generation)
 
-    def _was_taken_for_dead(self) -> bool:
-        return self._has_lost_a_claim or self._ledger.get(Ended, self._allocation.number) is not None
+    def _was_declared_lost(self) -> bool:
+        return self._was_superseded or self._ledger.get(Ended, self._allocation.number) is not None
 
     def _is_out_of_space(self) -> bool:
         return bool(self._ledger.halt and self._ledger.halt.is_out_of_space)
@@ -91,16 +91,16 @@ class Supervisor:
             if claim.allocation == self._allocation.number and claim.restart < self._backend.restart:
                 close_claim(self._ledger, claim, Ending.LOST, Cause.REQUEUE, None)
 
-    def _work_until_interrupted(self) -> bool:
+    def _run_backlog(self) -> bool:
         """Returns whether the work ran out first."""
-        for element in self._backlog.waiting():
-            if self._must_leave():
+        for element in self._backlog.pending():
+            if self._should_stop():
                 return False
             if not self._has_time_for_another() or self._is_out_of_space():
                 break
             began = time.monotonic()
-            while (action := self._attempt(element)) is Action.RESTART:
-                if self._must_leave():
+            while (action := self._run_attempt(element)) is Action.RESTART:
+                if self._should_stop():
                     return False
             if action in (Action.REQUEUE, Action.STOP):
                 return False
@@ -108,13 +108,13 @@ class Supervisor:
                 self._longest_element_s = max(self._longest_element_s or 0, time.monotonic() - began)
         return True
 
-    def _must_leave(self) -> bool:
+    def _should_stop(self) -> bool:
         for event in self._slots.events(0) if self._slots else ():
             if event["event"] == "signal":
-                self._interruption.receive(event["number"])
+                self._stop_request.receive(event["number"])
         has_lost_slots = self._slots and self._slots.are_lost
         return bool(
-            self._interruption.signal or self._is_cancelled() or has_lost_slots or self._was_taken_for_dead()
+            self._stop_request.signal or self._is_cancelled() or has_lost_slots or self._was_declared_lost()
         )
 
     def _has_time_for_another(self) -> bool:
@@ -122,7 +122,7 @@ class Supervisor:
             return True
         return self._backend.seconds_left() > self._shape.slurm.signal_lead_s + self._longest_element_s
 
-    def _attempt(self, element: int) -> Action | None:
+    def _run_attempt(self, element: int) -> Action | None:
         """None if another supervisor was quicker."""
         ledger = self._ledger
         claim = Claim(
@@ -133,36 +133,38 @@ class Supervisor:
         )
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None
-        _say(f"{element_label(element)}, attempt {claim.attempt}: starting")
-        with suppress(OSError), ledger.run.claims_file(claim.allocation).open("a") as taken:
-            print(element, claim.attempt, file=taken)
+        _log(claim, "starting")
+        with suppress(OSError), ledger.run.claims_file(claim.allocation).open("a") as claims:
+            print(element, claim.attempt, file=claims)
         ending, failure = self._run_ranks(claim)
         if ledger.run.is_gone:
             raise RunFolderGone(ledger.run.root)
         if is_superseded(ledger.run, *claim.key):
-            _say(
-                f"{element_label(element)}, attempt {claim.attempt}: taken for dead meanwhile, so its ranks stop"
-            )
-            self._has_lost_a_claim = True
+            _log(claim, "taken for dead meanwhile, so its ranks stop")
+            self._was_superseded = True
             return Action.STOP
-        is_script = element != REDUCER and "script" in ledger.run.config
+        ending, cause = self._find_cause(claim, ending)
+        outcome = close_claim(ledger, claim, ending, cause, failure)
+        if self._shape.mpi:  # MPI starts only once in a step.
+            self._close_slots()
+        _log(claim, _summary(outcome))
+        if outcome.action is Action.FINISH:
+            working_folder.remove_snapshot_copy(ledger.run, element)
+            self._mark_finished_on_s3(element)
+        return outcome.action
+
+    def _find_cause(self, claim: Claim, ending: Ending) -> tuple[Ending, Cause]:
+        is_script = claim.element != REDUCER and "script" in self._ledger.run.config
         cause = cause_of(
             self._backend.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
         )
         if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
             ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
-        if is_script and cause is Cause.REQUEUE and self._interruption.first_signal == signal.SIGUSR2:
+        if is_script and cause is Cause.REQUEUE and self._stop_request.first_signal == signal.SIGUSR2:
             cause = Cause.TIME_LIMIT  # Such requeues must not go on for ever without progress.
-        outcome = close_claim(ledger, claim, ending, cause, failure)
-        if self._shape.mpi:  # MPI starts only once in a step.
-            self._close_slots()
-        _say(f"{element_label(element)}, attempt {claim.attempt}: {_summary(outcome)}")
-        if outcome.action is Action.FINISH:
-            working_folder.keep_only_output(ledger.run, element)
-            self._mark_finished(element)
-        return outcome.action
+        return ending, cause
 
-    def _mark_finished(self, element: int) -> None:
+    def _mark_finished_on_s3(self, element: int) -> None:
         run = self._ledger.run
         try:
             if run.facts.record:
@@ -175,21 +177,21 @@ class Supervisor:
         address = self._backend.first_node_address()
         with reserved_port(address) as port:
             try:
-                order = start_order(
+                command = start_order(
                     self._ledger, claim, address=address, port=port, lane=self._allocation.lane
                 )
             except (OSError, OmegaConfBaseException) as error:
                 return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
-            self._slots = self._slots or self._open_slots(order)
-            self._slots.order("start", **order)
+            self._slots = self._slots or self._open_slots(command)
+            self._slots.send("start", **command)
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
             hang_timeout_s = current_job(self._ledger, claim.element).recovery.hang_timeout_s
-            is_over = partial(is_superseded, self._ledger.run, *claim.key)
+            is_attempt_superseded = partial(is_superseded, self._ledger.run, *claim.key)
             return AttemptMonitor(
-                self._slots, folder, self._interruption, hang_timeout_s, is_over
-            ).until_the_end()
+                self._slots, folder, self._stop_request, hang_timeout_s, is_attempt_superseded
+            ).wait()
 
-    def _open_slots(self, first_order: dict[str, Any]) -> Slots:
+    def _open_slots(self, first_command: dict[str, Any]) -> Slots:
         shape = self._shape
         needed = {
             "boto3": self._ledger.run.facts.record,
@@ -197,15 +199,15 @@ class Supervisor:
         }
         is_warm = shape.warm and not shape.rank_prefix
         modules = [*(module for module, is_needed in needed.items() if is_needed), *shape.preload]
-        request = fork_server.request_for(first_order, modules) if is_warm else {}
-        return Slots(self._backend.open_channels(shape, request), shape.world_size)
+        variables = fork_server.warm_up_variables(first_command, modules) if is_warm else {}
+        return Slots(self._backend.open_channels(shape, variables), shape.world_size)
 
-    def _give_up_allocation(self) -> bool:
+    def _requeue(self) -> bool:
         self._close_slots()
-        is_terminated = self._interruption.is_terminated
+        is_terminated = self._stop_request.is_terminated
         if self._backend.requeue(timeout_s=0 if is_terminated else _SLURM_TIMEOUT_S) or is_terminated:
             return True
-        self._interruption.clear()
+        self._stop_request.clear()
         return False
 
     def _close_slots(self) -> None:
@@ -220,6 +222,7 @@ def _summary(outcome: Outcome) -> str:
     return f"{outcome.ending}{cause}, so {outcome.action}{failure}"
 
 
-def _say(text: str) -> None:
+def _log(claim: Claim, text: str) -> None:
+    line = f"{element_label(claim.element)}, attempt {claim.attempt}: {text}"
     with suppress(OSError):  # The log may be on a disk that is full.
-        print(time.strftime("%F %T"), text, flush=True)
+        print(time.strftime("%F %T"), line, flush=True)

@@ -31,7 +31,7 @@ def prepare(run: RunFolder, element: int) -> Path:
     return start
 
 
-def keep_only_output(run: RunFolder, element: int) -> None:
+def remove_snapshot_copy(run: RunFolder, element: int) -> None:
     work = run.work(element)
     for path in files_under(work):
         with suppress(OSError):

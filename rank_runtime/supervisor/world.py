@@ -44,18 +44,18 @@ def find_world(env: Mapping[str, str] = os.environ) -> World | None:
             continue
         rank, local_rank, size = (int(env[name]) for name in names[:3])
         local_size = int(env.get(names[3], str(size)).replace("(", ",").partition(",")[0])
-        if is_called_by_a_rank(names[1]) or (names[0] == "SLURM_PROCID" and _is_a_shell_on_a_node(env, size)):
+        if is_called_by_a_rank(names[1]) or (names[0] == "SLURM_PROCID" and _is_interactive_shell(env, size)):
             return None
-        words = [env.get(name, "") for name in ["SLURM_JOB_ID", *identity.split()]]
-        words += [socket.gethostname()] if local_size == size else []
-        words += [str(os.getppid())] if names[0] == "PMI_RANK" and local_size == size else []
-        return World(rank, local_rank, size, local_size, digest_of(repr([size, words]).encode()))
+        key_parts = [env.get(name, "") for name in ["SLURM_JOB_ID", *identity.split()]]
+        key_parts += [socket.gethostname()] if local_size == size else []
+        key_parts += [str(os.getppid())] if names[0] == "PMI_RANK" and local_size == size else []
+        return World(rank, local_rank, size, local_size, digest_of(repr([size, key_parts]).encode()))
     return None
 
 
-def _is_a_shell_on_a_node(env: Mapping[str, str], size: int) -> bool:
-    is_typed = "SLURM_PTY_PORT" in env and psutil.Process().terminal() is not None
-    return is_typed or (size == 1 and env.get("SLURM_TASK_PID") != str(os.getpid()))
+def _is_interactive_shell(env: Mapping[str, str], size: int) -> bool:
+    has_terminal = "SLURM_PTY_PORT" in env and psutil.Process().terminal() is not None
+    return has_terminal or (size == 1 and env.get("SLURM_TASK_PID") != str(os.getpid()))
 
 
 def is_called_by_a_rank(variable: str) -> bool:

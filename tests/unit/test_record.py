@@ -37,7 +37,7 @@ def test_one_of_many_gets_a_claim(run):
     assert run.ledger.last_claim(0).allocation == wins.index(True)
 
 
-def test_a_late_word_cannot_undo_success(run):
+def test_a_late_outcome_cannot_undo_success(run):
     stale = run.ledger
     stale.add(claim())
     close_claim(run.ledger, claim(), Ending.SUCCEEDED, Cause.NONE, None)
@@ -81,7 +81,7 @@ def test_names_of_secrets():
     assert list(filter(names_a_secret, secret + plain)) == secret
 
 
-def test_logins_leave_urls():
+def test_logins_are_removed_from_urls():
     text = "https://token@host/a s3://id:key@bucket ssh://git@host/r me@example.org"
     assert redact(text, {}) == "https://host/a s3://bucket ssh://git@host/r me@example.org"
 
@@ -137,16 +137,16 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
 
     part = PartialLedger(run, 300, 599)
     backlog = Backlog(part, part.allocation(599), range(600))
-    assert next(backlog.waiting()) == 300
+    assert next(backlog.pending()) == 300
     assert (part.all(Claim), part.load_element(299), len(part.all(Claim))) == ([], "succeeded", 1)
     ledger.add(Claim(element=300, attempt=0, allocation=300, restart=0))
     ledger.add(
         Outcome(element=300, attempt=0, resume_point="", made_progress=True, **finished | {"action": "fail"})
     )
-    assert (next(backlog.waiting()), part.last_claim(300), backlog.may_be_over()) == (301, None, False)
+    assert (next(backlog.pending()), part.last_claim(300), backlog.may_be_over()) == (301, None, False)
     ledger.add(Cancel(generation=0))
     listed.clear()
-    assert (list(backlog.waiting()), len(listed)) == ([], 3)
+    assert (list(backlog.pending()), len(listed)) == ([], 3)
     ledger.add(Resume(generation=1, overrides={}))
     part.refresh()
-    assert next(backlog.waiting()) == 300
+    assert next(backlog.pending()) == 300

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from rank_runtime import signals
 
 _CANCEL_CHECK_EVERY_S = 0.5
-_KEPT_FOR_REQUEUE_S = 5
+_TIME_TO_REQUEUE_S = 5
 
 
-class Interruption:
+class StopRequest:
     def __init__(self, is_cancelled: Callable[[], bool], lead_s: float) -> None:
         self.signal: int | None = None
         self.first_signal: int | None = None
         self.is_terminated = False
         """The supervisor itself was told to end."""
         self._is_cancelled = is_cancelled
-        self._time_to_save_s = max(lead_s - _KEPT_FOR_REQUEUE_S, lead_s / 2)
+        self._time_to_save_s = max(lead_s - _TIME_TO_REQUEUE_S, lead_s / 2)
         self._deadline = math.inf
         self._next_cancel_check = 0.0
 
@@ -36,7 +36,7 @@ class Interruption:
             self.signal = number
         self._deadline = min(self._deadline, time.monotonic() + self._time_to_save_s)
 
-    def look_for_cancel(self) -> None:
+    def poll_for_cancel(self) -> None:
         if time.monotonic() >= self._next_cancel_check:
             self._next_cancel_check = time.monotonic() + _CANCEL_CHECK_EVERY_S
             if self._is_cancelled():
