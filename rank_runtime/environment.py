@@ -1,4 +1,4 @@
-"""Facts about a process's surroundings that can change a result."""
+"""Facts about a process's environment that can change a result, and how two sets of them differ."""
 
 import os
 import platform
@@ -20,16 +20,18 @@ _NUMERICS = re.compile(
 
 
 def numerics_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return the environment variables that can change floating-point results."""
     return {name: value for name, value in sorted(env.items()) if _NUMERICS.fullmatch(name)}
 
 
 def job_variables() -> dict[str, str]:
+    """Return the scheduler's variables, without secrets."""
     named = (item for item in sorted(os.environ.items()) if item[0].startswith(("SLURM_", "SLURMD_", "NGC_")))
     return {name: redact(value) for name, value in named if not is_secret(name, value)}
 
 
 def packages() -> dict[str, str]:
-    """By the names of the metadata folders: opening each one is slow on a shared file system."""
+    """Return the installed packages' versions. It goes by folder names, since opening each is slow on NFS."""
     found: dict[str, str] = {}
     for folder in sys.path:
         with suppress(OSError):
@@ -52,12 +54,14 @@ _SECTIONS = {"hardware": "hardware", "versions": "version of", "variables": "var
 
 
 def differences(label: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Yield a line "label key: old -> new" for each key whose value differs."""
     for key in old | new:
         if old.get(key) != new.get(key):
             yield f"{label} {key}: {old.get(key, 'none')} -> {new.get(key, 'none')}".strip()
 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each difference between two reports of a rank's environment."""
     plain = ({"world size": facts["world_size"], "threads": facts["threads"]} for facts in (old, new))
     yield from differences("", *plain)
     if "loaders" in old and "loaders" in new:

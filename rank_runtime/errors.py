@@ -4,6 +4,8 @@ from rank_runtime.secrets import redact
 
 
 class RepriseError(Exception):
+    """The base class of these errors. The command line prints the message and exits with `exit_code`."""
+
     exit_code = 1
 
     def __init__(self, message: str) -> None:
@@ -12,12 +14,12 @@ class RepriseError(Exception):
 
 
 class BadInput(RepriseError):
-    """The message gives the value, the rule that it breaks and the fix."""
+    """The user's input is refused. The message gives the value, the rule that it breaks and the fix."""
 
     exit_code = 2
 
 
 class Unverifiable(RepriseError):
-    """A run cannot be played again, so there can be no other verdict."""
+    """A run cannot be rerun, so the only possible verdict is "unverifiable"."""
 
     exit_code = 4

@@ -1,9 +1,9 @@
-"""Telling secrets from other values, and the one function that takes them out of text: `redact`.
+"""Recognising secrets, and removing them from text with `redact`.
 
-All text that leaves a process passes through it at one place for each way out: `RepriseError` for our messages,
-`Ledger.add` and `add_note` for the run's state, `checked_metric` for rows, `StreamRedactor` for a rank's
-output, and a filter on Prefect's loggers. A config holds references in the place of secrets, and S3, W&B and
-Prefect's artifacts are filled from what these have stored.
+Text is redacted at one place for each way out of a process: `RepriseError` for our messages, `Ledger.add` and
+`add_note` for the run's state, `checked_metric` for rows, `StreamRedactor` for a rank's output, and a filter
+on Prefect's loggers. A config holds references in place of secrets. S3, W&B and Prefect's artifacts get only
+what has already been stored in these ways.
 """
 
 import os
@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 MIN_SECRET = 8
-"""Replacing "1" or "true" wherever it occurs would wreck the text and hide nothing."""
+"""The length of the shortest secret. Replacing every "1" or "true" would wreck the text and hide nothing."""
 
 _SECRET_WORD = r"(^|_)(TOKEN|KEY|APIKEY|PAT|JWT|AUTH|PASS|CREDENTIALS?)"
 _SECRET_NAME = re.compile(
@@ -27,7 +27,7 @@ _NAMES_A_SETTING = re.compile(
     r"_(FILE|PATH|DIR|SOCK|URL|HOST|TYPE|MODE|METHOD|FORMAT|NAME|USER|COLUMN|FIELD|PREFIX|SUFFIX|IDS?)$",
     re.IGNORECASE,
 )
-# As Hugging Face, GitHub, GitLab, OpenAI, Anthropic, Slack, Prefect, W&B and AWS issue them.
+# The token formats of Hugging Face, GitHub, GitLab, OpenAI, Anthropic, Slack, Prefect, W&B and AWS.
 _ISSUED_TOKEN = re.compile(
     r"(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|pn[ub]_|wandb_v1_)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}"
 )
@@ -51,7 +51,7 @@ def names_a_secret(name: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """True of keys that a service has made, and false of words such as `validation_split_2024`."""
+    """True for keys that a service has generated, and False for words such as `validation_split_2024`."""
     return any(
         (not run.isalpha() and not run.isdigit()) or len(re.findall("[a-z][A-Z]", run)) > 3
         for run in re.findall(r"[A-Za-z0-9]{12,}", value)
@@ -63,6 +63,7 @@ def is_issued_token(value: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
+    """True if a variable is a secret, judging by both its name and its value."""
     may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
     is_one_word = len(value) >= MIN_SECRET and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
     return (
@@ -82,7 +83,7 @@ def has_url_login(text: str) -> bool:
 
 
 def without_url_login(text: str) -> str:
-    """Also without the value of a parameter that grants access, as in a presigned URL."""
+    """Return `text` without the logins in its URLs, and without parameters' values that grant access."""
 
     def hidden(parameter: re.Match[str]) -> str:
         is_hidden = parameter["sure"] or looks_random(parameter["value"])
@@ -95,7 +96,7 @@ def without_url_login(text: str) -> str:
 
 
 def secret_values(env: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The secrets of `env` by name, longest first, so that none is half replaced by a shorter one."""
+    """Return the secrets in `env` by name, longest first, so that none is half replaced by a shorter one."""
     return dict(_secrets_among(tuple(env.items())))
 
 
@@ -116,12 +117,15 @@ def _without_values(text: str, secrets: Mapping[str, str]) -> str:
 
 
 def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
-    """By default, the secrets are those of this process's environment."""
+    """Return `text` without URL logins, and with each secret replaced by `<NAME>`.
+
+    By default, the secrets are those in this process's environment.
+    """
     return without_url_login(_without_values(text, secret_values() if secrets is None else secrets))
 
 
 def redact_all(tree: Any) -> Any:
-    """A copy of nested dicts and lists, with each text redacted."""
+    """Return a copy of nested dicts and lists, with each string redacted."""
     if isinstance(tree, dict):
         return {key: redact_all(value) for key, value in tree.items()}
     if isinstance(tree, list):
@@ -137,14 +141,14 @@ class StreamRedactor:
         self._held = ""
 
     def feed(self, piece: bytes) -> bytes:
-        """What is safe to write now. An empty piece ends the stream."""
+        """Take the next piece, and return the output that is safe to write. An empty piece ends the stream."""
         text = _without_values(self._held + os.fsdecode(piece), self._secrets)
         cut = self._start_of_unfinished(text) if piece else len(text)
         self._held = text[cut:]
         return os.fsencode(without_url_login(text[:cut]))
 
     def _start_of_unfinished(self, text: str) -> int:
-        """The last word may go on in the next piece, and so may a secret that holds white space."""
+        """Return the index from which to hold text back, since a word or a secret may continue in the next piece."""
         starts = (value[:length] for value in self._secrets.values() for length in range(1, len(value)))
         cut = len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
         word = _LAST_WORD.match(text[max(0, cut - _MAX_URL) : cut][::-1])

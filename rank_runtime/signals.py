@@ -3,12 +3,13 @@
 import signal
 
 ENDING = frozenset({signal.SIGTERM, signal.SIGINT})
-"""The process is about to be killed."""
+"""These signals mean that the process is about to be killed."""
 
 INTERRUPTING = ENDING | {signal.SIGUSR1, signal.SIGUSR2}
-"""Save at the next safe point, and leave."""
+"""The stop signals. On any of them, the ranks save at the next safe point and exit."""
 
 DUMP_STACKS = signal.SIGRTMIN + 4
+"""Makes a rank write the Python stacks of its threads to a file."""
 
 
 def name_of(number: int) -> str:

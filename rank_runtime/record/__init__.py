@@ -1,1 +1,1 @@
-"""The run folder: its layout, its schemas, its ledger and its copy on S3."""
+"""The run folder: its layout, the formats of its files, and its ledger."""

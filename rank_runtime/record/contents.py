@@ -1,4 +1,4 @@
-"""Which files of a run folder belong to its record, and what they are called there."""
+"""Which files of a run folder belong to its record, the copy on S3, and what they are called there."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,11 +31,13 @@ def is_from_snapshot(run: RunFolder, element: int, path: Path) -> bool:
 
 
 def outputs(run: RunFolder, element: int) -> list[Path]:
+    """Return the files that the element has created or changed in its working folder."""
     made = (path for path in files_under(run.work(element)) if not is_from_snapshot(run, element, path))
     return [path for path in made if not path.is_symlink()]
 
 
 def results(run: RunFolder) -> list[Path]:
+    """Return the files that all elements share: those of the results folder and the dump folder."""
     return list(_regular_files([*files_under(run.results), *dump.files(run)]))
 
 
@@ -44,7 +46,7 @@ def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
 
 
 def launch_files(run: RunFolder) -> list[Path]:
-    """Those that exist before anything is queued."""
+    """Return the files that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
     return [
         *files,
@@ -53,6 +55,7 @@ def launch_files(run: RunFolder) -> list[Path]:
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:
+    """Return the element's checkpoints, metrics, fingerprints, logs, environment reports and outputs."""
     checkpoints = run.checkpoints(element)
     preemption = checkpoints.saved_preemption()
     folders = [

@@ -1,6 +1,6 @@
-"""A dump folder: where a script of stool's kind reads its config and writes all that it makes.
+"""The dump folder, where a script written for stool reads its config and writes all its output.
 
-The user's own lies outside the run folder, which links to it. A rerun's lies inside.
+The user's dump folder is outside the run folder, which links to it. A rerun's is inside.
 """
 
 import os
@@ -24,13 +24,14 @@ def _links(run: RunFolder) -> dict[str, Path]:
 
 
 def set_aside(path: Path) -> Path:
+    """Rename `path` to `NAME.before-TIME`, and return the new path."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (f"{path.name}.before-{stamp}{'+' * tries}" for tries in range(100))
     return path.rename(next(new for name in names if not os.path.lexists(new := path.with_name(name))))
 
 
 def point_at(run: RunFolder) -> None:
-    """Make the links of the dump folder lead to this run, if it has one."""
+    """Point the links in the dump folder at this run. It does nothing if the run has no dump folder."""
     if not run.facts.dump_dir:
         return
     folder = run.dump.resolve()
@@ -44,6 +45,7 @@ def point_at(run: RunFolder) -> None:
 
 
 def files(run: RunFolder) -> Iterator[Path]:
+    """Yield the files that the script has written to the dump folder."""
     for entry in sorted(run.dump.iterdir()) if run.dump.is_dir() else ():
         name, is_set_aside, _ = entry.name.partition(".before-")
         if entry.name != RUNS and not entry.is_symlink() and not (is_set_aside and name in _links(run)):

@@ -1,4 +1,4 @@
-"""What a ledger can hold. An entry's kind and key name its file, so each can exist only once."""
+"""The entries of the ledger. An entry's class name and key make its file name, so each can exist only once."""
 
 import time
 from collections.abc import Iterator
@@ -10,11 +10,13 @@ from rank_runtime.secrets import redact
 
 
 class Ending(StrEnum):
+    """How the ranks of an attempt ended."""
+
     SUCCEEDED = "succeeded"
     CRASHED = "crashed"
     STALLED = "stalled"
     REFUSED = "refused"
-    """A rank found bad input, which no restart can mend."""
+    """A rank found bad input, which a restart cannot fix."""
     NOT_FINITE = "not finite"
     """The loss or a weight became NaN, under `on_nan: stop`."""
     INTERRUPTED = "interrupted"
@@ -23,7 +25,7 @@ class Ending(StrEnum):
 
 
 class Cause(StrEnum):
-    """What the outside was doing to the allocation when an attempt ended."""
+    """What Slurm or the user was doing to the allocation when an attempt ended."""
 
     NONE = "none"
     CANCEL = "cancel"
@@ -36,15 +38,22 @@ class Cause(StrEnum):
 
 
 class Action(StrEnum):
+    """What follows an attempt, as `policy.decide` chooses."""
+
     FINISH = "finish"
     RESTART = "restart"
+    """Run the element again in the same allocation."""
     REQUEUE = "requeue"
+    """Give up the allocation, and run the element again when one starts."""
     STOP = "stop"
+    """The run was cancelled. The element runs again only after a resume."""
     FAIL = "fail"
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an attempt failed and, if known, on which rank and at which step."""
+
     message: str
     rank: int | None = None
     host: str | None = None
@@ -62,6 +71,8 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
+    """The base class of ledger entries. `KEY` names the fields that identify one."""
+
     KEY: ClassVar[tuple[str, ...]]
     time: float = field(default_factory=time.time)
 
@@ -70,23 +81,26 @@ class Entry:
         return tuple(getattr(self, name) for name in self.KEY)
 
     def redacted(self) -> Self:
-        """As it may be stored: with no secret in its free text."""
+        """Return the entry as it may be stored, with no secret in its free text."""
         return self
 
 
 @dataclass(frozen=True, kw_only=True)
 class Claim(Entry):
-    """The right to run one attempt."""
+    """An allocation's exclusive right to run one attempt of an element. It is open until it has an `Outcome`."""
 
     KEY = ("element", "attempt")
     element: int
     attempt: int
     allocation: int
     restart: int
+    """Slurm's restart count of the job that made the claim."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Entry):
+    """How an attempt ended, and what follows it."""
+
     KEY = ("element", "attempt")
     element: int
     attempt: int
@@ -95,6 +109,7 @@ class Outcome(Entry):
     cause: Cause
     action: Action
     resume_point: str
+    """Identifies what the next attempt would resume from. A change in it counts as progress."""
     made_progress: bool
     failure: Failure | None
 
@@ -125,16 +140,17 @@ class Allocation(Entry):
     elements: list[int] | None = None
     """A job array is one entry. It stands for an allocation per element, numbered from `number` on."""
     array_index: int | None = None
-    """Set in the members that such an entry is read as."""
+    """The index in the job array. It is set only in the allocations that `members` yields."""
     dependency: str | None = None
-    """As `sbatch` takes it."""
+    """The value of `sbatch --dependency`."""
 
     @property
     def submission(self) -> int:
-        """The number under which it went to Slurm."""
+        """The number of the entry that was submitted, which for a member of a job array is the array's."""
         return self.number - (self.array_index or 0)
 
     def members(self) -> Iterator["Allocation"]:
+        """Yield one allocation per member of a job array, or else this allocation itself."""
         if self.elements is None:
             yield self
         for index, element in enumerate(self.elements or ()):
@@ -143,6 +159,8 @@ class Allocation(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Submitted(Entry):
+    """The job id that an allocation got when it was submitted."""
+
     KEY = ("allocation",)
     allocation: int
     job_id: str
@@ -150,6 +168,8 @@ class Submitted(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Started(Entry):
+    """An allocation's supervisor has started. There is one for each time that Slurm starts the job."""
+
     KEY = ("allocation", "restart")
     allocation: int
     restart: int
@@ -173,11 +193,12 @@ class Ended(Entry):
     generation: int
     state: str
     was_fruitless: bool = False
+    """True if it ended unexpectedly without having claimed anything."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resume(Entry):
-    """Begins a generation, in which earlier cancels, halts and failures no longer count."""
+    """The start of a new generation, in which earlier cancels, halts and failures no longer count."""
 
     KEY = ("generation",)
     generation: int
@@ -186,20 +207,22 @@ class Resume(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Cancel(Entry):
+    """The user has cancelled the run. It holds until the next `Resume`."""
+
     KEY = ("generation",)
     generation: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Halt(Entry):
-    """No more allocations are asked for. Those that are running go on."""
+    """No more allocations may be submitted. Those that are running continue."""
 
     KEY = ("generation",)
     generation: int
     reason: str
     exit_code: int = 1
     is_out_of_space: bool = False
-    """Then those that are running begin nothing more."""
+    """True if the disk is full, in which case running allocations start no further element either."""
 
     def redacted(self) -> Self:
         return replace(self, reason=redact(self.reason))
@@ -207,7 +230,7 @@ class Halt(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Note(Entry):
-    """Something that the user is told once."""
+    """A message that is shown to the user, once per topic."""
 
     KEY = ("topic",)
     topic: str

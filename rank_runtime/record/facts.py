@@ -1,4 +1,4 @@
-"""The content of `run.json`."""
+"""The content of `run.json`: the facts about a run that are fixed at its launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,27 +7,27 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Rerun:
-    """What a run plays again, and how much of it."""
+    """The settings of a rerun: which run it repeats, and which part of it."""
 
     original: str
-    """A folder or an address."""
+    """The original's folder or S3 address."""
     original_id: str
     first_step: int = 0
     end_step: int | None = None
     tolerance: float | None = None
     locate: bool = False
     replay: int | None = None
-    """Numbers the replays that `locate` makes. Those have the next three set."""
+    """The number of a replay that `locate` has made. Only replays set the next three fields."""
     store_address: str | None = None
-    """A replay has no record of its own, but its code may use `ctx.store`."""
+    """The address for `ctx.store`, since a replay has no record of its own."""
     only_element: int | None = None
     trace_from: int | None = None
     interrupt_at: int | None = None
-    """The step after which it is killed once."""
+    """The step after which the rerun is killed once."""
     changed: dict[str, list[Any]] = field(default_factory=dict)
     """The old and the new value of each overridden key, which the checkpoint of `first_step` must not undo."""
     own_places: dict[str, str] = field(default_factory=dict)
-    """For each place outside its folder that the original wrote to, the one that this run gets instead."""
+    """Maps each path that the original wrote outside its folder to the path that this run uses instead."""
 
     @property
     def is_partial(self) -> bool:
@@ -46,34 +46,35 @@ class RunFacts:
     """local, dask, sbatch or bash; or external, where torchrun, srun or mpirun has started the ranks."""
     num_elements: int
     subset: list[int] | None
-    """The elements that this run has, if not all."""
+    """The elements that this run has, or None if it has all."""
     has_reducer: bool
     record: str | None
+    """The S3 address of the run's copy, if it has one."""
     commit: str | None
     live_root: str
-    """The tree that the snapshot stands for. Imports that lead there are turned to the snapshot."""
+    """The user's tree from which the snapshot was taken. Imports from it are redirected to the snapshot."""
     start_folder: str
     """Where ranks start, relative to the snapshot."""
     input_links: dict[str, str]
-    """For each relative input: its place relative to the snapshot, and the real path."""
+    """Maps each relative input, as a path relative to the snapshot, to its real path."""
     root: str
-    """Where the folder was made."""
+    """The path at which the run folder was created."""
     digests: dict[str, str]
-    """Of the other files that exist before anything is queued."""
+    """The digests of the other files that exist before anything is queued."""
     parent: str | None = None
-    """The address of the run that this one goes on with."""
+    """The address of the run that this one continues."""
     rerun: Rerun | None = None
     dump_dir: str | None = None
-    """Where a script of stool's kind was told to write."""
+    """The folder to which a script written for stool was told to write."""
     is_live: bool = False
-    """It runs the live tree, and has no snapshot."""
+    """True if the run uses the user's tree directly, and has no snapshot."""
     runtime_version: int = 1
-    """The format version whose way of summing and fingerprinting its ranks keep to.
+    """The format version that decides how the ranks sum gradients and compute fingerprints.
 
-    A rerun or a continuation takes its original's, or it could not have the same bits.
+    A rerun or a continuation takes its original's, since it could not otherwise give the same bits.
     """
     job_label: str | None = None
-    """Stands for the run in the names of its Slurm jobs, where the user has chosen an id that need not be unique."""
+    """Replaces the run id in Slurm job names if the user chose the id, which then may not be unique."""
 
     @property
     def has_jobs(self) -> bool:

@@ -1,4 +1,8 @@
-"""Atomic writes by means that hold on NFS and Lustre: `rename` to replace, `link` to create once."""
+"""Reading, writing and hashing the files of a run folder.
+
+Writes are atomic by means that hold on NFS and Lustre: `rename` to replace a file, and `link` to create it
+once.
+"""
 
 import json
 import os
@@ -99,6 +103,7 @@ def with_version(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_version(data: dict[str, Any], source: object) -> dict[str, Any]:
+    """Return `data` without its format version. Raises BadInput if this release cannot read that version."""
     version = data.get("format_version")
     if version not in range(1, FORMAT_VERSION + 1):
         raise BadInput(
@@ -121,7 +126,7 @@ def digest_of_file(path: Path) -> str:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Every file and link below `folder`, in a fixed order. Links are not followed."""
+    """Yield every file and link below `folder`, in a fixed order. Links are not followed."""
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except (FileNotFoundError, NotADirectoryError):
@@ -134,5 +139,5 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def only_grows(path: Path) -> bool:
-    """Such a file is of use at any length, so it may be read while it is being written."""
+    """True for logs and row files. They are only appended to, so they may be read while being written."""
     return path.suffix in (".log", ".jsonl")

@@ -24,7 +24,7 @@ from rank_runtime.record.files import (
 from rank_runtime.record.sweep_file import changes_of, read_sweep
 
 REDUCER = -1
-"""Stands where an element's index does: the reducer is claimed, started and restarted like any element."""
+"""The element index of the reducer, which is claimed, started and restarted like any element."""
 
 
 def element_label(element: int) -> str:
@@ -37,6 +37,8 @@ def _element_folder(element: int) -> str:
 
 @dataclass(frozen=True)
 class AttemptFolder:
+    """The paths of one attempt: its logs, and the scratch files that its ranks and their slots share."""
+
     logs: Path
     scratch: Path
 
@@ -50,7 +52,7 @@ class AttemptFolder:
 
     @property
     def signalled(self) -> Path:
-        """For ranks whose code has taken the signals for itself."""
+        """Exists once a stop signal has arrived. Ranks need it if the user's code has replaced their handlers."""
         return self.scratch / "signalled"
 
     def log(self, rank: int) -> Path:
@@ -68,7 +70,7 @@ class AttemptFolder:
 
 @dataclass(frozen=True)
 class CheckpointFolder:
-    """One element's checkpoints."""
+    """The paths of one element's checkpoints."""
 
     root: Path
     MANIFEST = "complete.json"
@@ -87,13 +89,13 @@ class CheckpointFolder:
         return self.root / f"damaged-{step:09}-{attempt:03}"
 
     def steps(self) -> list[int]:
-        """The steps of the complete checkpoints, oldest first."""
+        """Return the steps of the complete checkpoints, oldest first."""
         names = (path.parent.name for path in self.root.glob(f"step-*/{self.MANIFEST}"))
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
 
     @property
     def runner(self) -> Path:
-        """For checkpoints that the runner writes by itself."""
+        """The folder for checkpoints that the runner writes by itself."""
         return self.root / "runner"
 
     def preemption(self, attempt: int) -> Path:
@@ -104,13 +106,13 @@ class CheckpointFolder:
         return self.root / self.PREEMPTION_POINTER
 
     def saved_preemption(self) -> Path | None:
-        """Where the runner's `save_state` last succeeded."""
+        """Return the path of the runner's last successful `save_state`, if there was one."""
         if not self.preemption_pointer.exists():
             return None
         return self.preemption(read_json(self.preemption_pointer)["attempt"])
 
     def resume_point(self) -> str:
-        """Changes whenever a next attempt would start from somewhere else; empty for the very start."""
+        """Return a string that identifies what the next attempt would resume from. It is empty if there is nothing."""
         places = [*map(self.at, self.steps()[-1:]), self.saved_preemption()]
         names = [place.name for place in places if place]
         with suppress(FileNotFoundError, ValueError):
@@ -119,6 +121,8 @@ class CheckpointFolder:
 
 
 class RunFolderGone(RepriseError):
+    """The run folder was moved or deleted while the run was active."""
+
     def __init__(self, root: Path) -> None:
         super().__init__(
             f"The run folder {root} has been moved or deleted, so its jobs stop. "
@@ -127,6 +131,8 @@ class RunFolderGone(RepriseError):
 
 
 class RunFolder:
+    """The paths of one run, with cached access to its facts and its config."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.facts_file = root / "run.json"
@@ -173,13 +179,17 @@ class RunFolder:
 
     @property
     def is_gone(self) -> bool:
-        """A rank may have made the root anew, but not these. A file server in trouble is no evidence."""
+        """True if the folder was moved or deleted. An error from the file server does not count.
+
+        It does not test the root, which a rank's write may have created again.
+        """
         try:
             return not self.facts_file.exists() and not self.private.exists()
         except OSError:
             return False
 
     def seal(self, facts: RunFacts) -> None:
+        """Write `run.json`. Call it last, since that file marks the folder as complete."""
         write_json(self.facts_file, with_version(asdict(facts)))
 
     @cached_property
@@ -191,7 +201,7 @@ class RunFolder:
 
     @property
     def job_label(self) -> str:
-        """No other run has it. A dry run, which has no facts, shows the folder's name."""
+        """The run's unique name in Slurm. A dry run has no facts, and gets the folder's name."""
         has_facts = "facts" in vars(self) or self.facts_file.exists()
         return (self.facts.job_label or self.facts.run_id) if has_facts else self.root.name
 
@@ -209,7 +219,7 @@ class RunFolder:
         return Configs(self.config, read_sweep(self.sweep_file))
 
     def config_of(self, element: int) -> dict[str, Any]:
-        """Costs the same however large the sweep is."""
+        """Return one element's config, without reading the whole sweep."""
         if element == REDUCER or not self.sweep_file.exists():
             return self.config
         return Configs(self.config, {element: changes_of(self.sweep_file, element)}).of(element)
@@ -226,7 +236,7 @@ class RunFolder:
         return self.presence / f"allocation-{allocation:04}.json"
 
     def claims_file(self, allocation: int) -> Path:
-        """A line for each claim, so that whoever reports on an allocation need not read all the others'."""
+        """The file with a line per claim of the allocation, so that a report on it need not read the whole ledger."""
         return self.presence / f"allocation-{allocation:04}.taken"
 
     def flow_pid_file(self, name: str) -> Path:
@@ -283,7 +293,7 @@ class RunFolder:
         return self.root / "fingerprints" / _element_folder(element) / f"rank-{rank:06}.jsonl"
 
     def finished_marker(self, element: int) -> Path:
-        """Exists only in the S3 copy, where it follows the last of the element's files."""
+        """The marker of a finished element. It exists only on S3, and is written after the element's files."""
         return self.root / "finished" / f"{_element_folder(element)}.json"
 
     def cluster_env(self, element: int, rank: int) -> Path:

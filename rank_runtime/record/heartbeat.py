@@ -1,4 +1,4 @@
-"""A rank's live state: one small file that it overwrites in place at every step."""
+"""A rank's heartbeat file: one small file that it overwrites in place at every step."""
 
 import json
 from dataclasses import dataclass
@@ -11,14 +11,17 @@ _HEAD_FIELDS = ("step", "step_began_at", "num_beats", "is_watched")
 
 @dataclass
 class Heartbeat:
+    """A rank's progress. Its slot reads it to detect a stall, and `reprise status` to show the step and timings."""
+
     pid: int = 0
     num_beats: int = 0
     is_watched: bool = False
-    """Whether silence means a stall: true in the loop and after `rt.heartbeat`."""
+    """True if missing heartbeats count as a stall, as they do in the loop and after `rt.heartbeat`."""
     step: int | None = None
     num_steps: int | None = None
     num_collectives: int = 0
     signal: int | None = None
+    """The last stop signal that the rank has received."""
     first_step: int = 0
     work_began_at: float | None = None
     loop_began_at: float | None = None
@@ -26,8 +29,9 @@ class Heartbeat:
     checkpoint_s: float = 0
     """How long the loop has stalled for checkpoints."""
     num_looks: int = 0
+    """How often the ranks have compared their numbers of collectives."""
     num_looks_behind: int = 0
-    """How often another rank had entered a collective that this one had not."""
+    """In how many of those comparisons another rank had entered a collective that this one had not."""
 
     def encode(self) -> bytes:
         rest = dict(vars(self))
@@ -35,7 +39,7 @@ class Heartbeat:
         return f"{head[:-1]:{_HEAD_SIZE}},{json.dumps(rest)[1:]}".encode().ljust(_SIZE)
 
     def encode_head(self) -> bytes:
-        """The start of `encode`, with the fields that change at every step of the loop. It takes a tenth as long."""
+        """Return the start of `encode`, with the fields that change at every step. It takes a tenth as long."""
         text = b'{"step":%d,"step_began_at":%.6f,"num_beats":%d,"is_watched":true'
         return (text % (self.step, self.step_began_at, self.num_beats)).ljust(_HEAD_SIZE)
 

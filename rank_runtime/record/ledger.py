@@ -42,10 +42,12 @@ _SHARDED: dict[type[Entry], str] = {
 _SHARD_SIZE = 256
 DONE, FAILED = "done", "failed"
 _MARKER_PREFIXES = {Action.FINISH: DONE, Action.FAIL: FAILED}
-"""For an element's last outcome, so that a listing shows which are over."""
+"""An element's final outcome gets a hard link with this prefix, so that a listing shows which are over."""
 
 
 class State(StrEnum):
+    """The state of an element, or of the whole run."""
+
     PENDING = "pending"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -58,10 +60,11 @@ class State(StrEnum):
 
 
 class Ledger:
-    """One reader's view, as of its last `refresh`. Each thread needs its own.
+    """One reader's view of the ledger, as of its last `refresh`. Each thread needs its own.
 
-    Entries about elements and allocations lie in shards. One whose subjects are all over is not listed again,
-    so a refresh costs the same at the end of a large run as at its start.
+    Entries about elements and allocations are in subfolders, called shards. A shard whose elements or
+    allocations have all finished is not listed again, so a refresh costs the same at the end of a large run
+    as at its start.
     """
 
     def __init__(self, run: RunFolder) -> None:
@@ -78,8 +81,8 @@ class Ledger:
         self.refresh()
 
     def refresh(self) -> bool:
-        """Read what is new, and say whether there was anything."""
-        # A listing can miss what is made during it, so a full shard is listed once more.
+        """Read the new entries, and return whether there were any."""
+        # A listing can miss files that are created during it, so a finished shard is listed one last time.
         full = {shard for shard, finished in self._finished_by_shard.items() if len(finished) == _SHARD_SIZE}
         try:
             loaded = self._read_new_entries()
@@ -100,14 +103,14 @@ class Ledger:
         return [(name, kind(**read_json(self.run.ledger / name))) for name, kind in kinds.items() if kind]
 
     def add(self, entry: Entry) -> bool:
-        """Record `entry`, unless one with its key exists. Either way, the one that stands is read."""
+        """Write `entry`, and return True unless one with its key already exists. `get` then returns the stored one."""
         name, entry = _name(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
         was_created = not path.exists() and self._write(path, entry)
         if name not in self._seen:
             self._index(name, entry if was_created else type(entry)(**read_json(path)))
         if was_created and isinstance(entry, Outcome) and entry.action in _MARKER_PREFIXES:
-            with suppress(OSError):  # It only spares others the reading.
+            with suppress(OSError):  # The marker is only an optimisation.
                 os.link(
                     path,
                     path.with_name(f"{_MARKER_PREFIXES[entry.action]}.{entry.element}.{entry.generation}"),
@@ -129,6 +132,7 @@ class Ledger:
         return self._write(path, entry, has_reserve=False)
 
     def halt_for_space(self, reason: str) -> None:
+        """Record a `Halt` for a full disk, in the space that the run has reserved for that."""
         space.spend_reserve(self.run)
         halt = Halt(generation=self.generation, reason=reason, is_out_of_space=True)
         self._write(self.run.ledger / _name(Halt, halt.key), halt, has_reserve=False)
@@ -167,6 +171,7 @@ class Ledger:
 
     @property
     def generation(self) -> int:
+        """How many times the run has been resumed."""
         return len(self._tables[Resume])
 
     @property
@@ -178,7 +183,7 @@ class Ledger:
         return self.get(Halt, self.generation)
 
     def was_cancelled_since(self, generation: int) -> bool:
-        """Looks at the folder itself, and costs the same however large the ledger is."""
+        """True if `generation` or a later one was cancelled. It checks the files, so it needs no `refresh`."""
         while not (self.run.ledger / _name(Cancel, (generation,))).exists():
             generation += 1
             if not (self.run.ledger / _name(Resume, (generation,))).exists():
@@ -216,7 +221,7 @@ class Ledger:
         return list(self._unended.values())
 
     def working_allocations(self) -> list[Allocation]:
-        """Those that are queued or running, and still take work."""
+        """Return the allocations that are queued or running, and still take work."""
         return [each for each in self.unended_allocations() if not self.get(Retired, each.number)]
 
     def state(self, element: int) -> State:
@@ -231,7 +236,7 @@ class Ledger:
         return State.CANCELLED if self.is_cancelled else State.PENDING
 
     def tally(self, *, for_reducer: bool = False) -> Counter[State]:
-        """How many are in each state, without a look at those that have finished or not begun."""
+        """Count the elements in each state, without visiting those that have succeeded or not begun."""
         if for_reducer:
             return Counter([self.state(REDUCER)] if self.run.facts.has_reducer else [])
         tally = Counter(map(self.state, self._unfinished - {REDUCER}))
@@ -245,6 +250,7 @@ class Ledger:
         return set(self.tally()) == {State.SUCCEEDED}
 
     def run_state(self) -> State:
+        """Return the state of the whole run. Every view of the run repeats this answer."""
         array_states = set(self.tally())
         states = array_states | set(self.tally(for_reducer=True))
         if states == {State.SUCCEEDED}:
@@ -260,9 +266,9 @@ class Ledger:
 
 
 class PartialLedger(Ledger):
-    """What one allocation needs: the run's own entries, its own, and those of the elements that it has looked at.
+    """A supervisor's view: the entries about the whole run, its own allocation and the elements that it loads.
 
-    It asks for them by name, so its cost does not grow with the run.
+    It opens entries by name and lists no folder, so its cost does not grow with the run.
     """
 
     def __init__(self, run: RunFolder, submission: int, number: int) -> None:
@@ -271,6 +277,7 @@ class PartialLedger(Ledger):
         super().__init__(run)
 
     def load_element(self, element: int) -> State:
+        """Read the element's entries and return its state. `refresh` follows it until another is loaded."""
         self._element = element
         self.refresh()
         return self.state(element)
@@ -300,6 +307,7 @@ class PartialLedger(Ledger):
 
 
 def shard_of(kind: type[Entry], number: int) -> str:
+    """Return the subfolder for entries of `kind` about the element or allocation `number`."""
     return f"{_SHARDED[kind]}-{number // _SHARD_SIZE:03}" if number >= 0 else "reducer"
 
 
@@ -309,7 +317,10 @@ def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
 
 
 def is_superseded(run: RunFolder, element: int, attempt: int) -> bool:
-    """Whether an attempt has lost the right to write, as when it was taken for dead while its node was frozen."""
+    """True if the attempt must stop writing, because its claim is closed or the run folder is gone.
+
+    The claim of a live attempt is closed if it was declared lost, as when its node was frozen.
+    """
     return run.is_gone or os.path.exists(run.ledger / _name(Outcome, (element, attempt)))
 
 
@@ -320,7 +331,7 @@ def read_note(run: RunFolder, topic: str) -> str | None:
 
 
 def add_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
-    """Tell the user, once per topic. It never raises: the news may well be that the disk is full."""
+    """Leave a message for the user, once per topic. It never raises, since the message may be that the disk is full."""
     note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
     try:
         if not run.is_gone:

@@ -15,6 +15,8 @@ def tail(path: Path, num_lines: int = 15) -> str:
 
 
 class LogFollower:
+    """Returns the lines that have been added to a log since the last call, as `tail -f` does."""
+
     def __init__(self, path: Path, max_bytes: float = math.inf) -> None:
         """If more than `max_bytes` are new, the older ones are skipped."""
         self._max_bytes = max_bytes

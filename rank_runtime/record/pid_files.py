@@ -1,4 +1,4 @@
-"""Whether a process that Slurm does not know about is alive, asked from any host."""
+"""Pid files, by which any host can tell whether a process that Slurm does not track is alive."""
 
 import os
 import socket
@@ -16,7 +16,10 @@ _STALE_AFTER_S = 300
 
 
 def _start_id(pid: int) -> str:
-    """Tells a process from a later one with its id. The wall clock would not: it gets adjusted."""
+    """Return the boot id and start tick, which tell a process from a later one with the same pid.
+
+    The start time would not do, since the wall clock gets adjusted.
+    """
     ticks_since_boot = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{ticks_since_boot}"
 
@@ -26,7 +29,7 @@ def write_pid_file(path: Path, pid: int) -> None:
 
 
 def keep_pid_file(path: Path) -> None:
-    """Record this process at `path`, and keep the file fresh for readers on other hosts."""
+    """Write this process's pid file, and keep touching it for readers on other hosts."""
 
     def touch_forever() -> None:
         while True:
@@ -39,7 +42,7 @@ def keep_pid_file(path: Path) -> None:
 
 
 def local_process(path: Path) -> psutil.Process | None:
-    """The process recorded at `path`, if it is alive on this host."""
+    """Return the process recorded at `path`, if it is alive on this host."""
     with suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
         recorded = read_json(path)
         if recorded["host"] == socket.gethostname() and recorded["birth"] == _start_id(recorded["pid"]):
@@ -49,6 +52,7 @@ def local_process(path: Path) -> psutil.Process | None:
 
 
 def is_alive(path: Path) -> bool:
+    """True if the process runs on this host or, if it is on another, has touched its pid file recently."""
     with suppress(FileNotFoundError):
         if read_json(path)["host"] != socket.gethostname():
             return time.time() - path.stat().st_mtime < _STALE_AFTER_S

@@ -1,4 +1,4 @@
-"""A rank's own account of how it ended. Without one, no exit code counts as success."""
+"""The file in which a rank records how it ended. Without that file, even exit code 0 is not a success."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,13 +9,19 @@ from rank_runtime.record.files import read_json, write_json
 
 @dataclass(frozen=True)
 class RankExit:
+    """How a rank ended. The rank writes it just before it exits, and its slot and the supervisor read it."""
+
     ending: Ending
     time: float
     message: str = ""
     traceback: str = ""
     lost_a_peer: bool = False
+    """True if the error only says that another rank has gone."""
     handles_signals: bool = False
-    """Code that does, and returns after one, has saved rather than finished."""
+    """True if the user's code may have handled a stop signal itself.
+
+    Its clean exit after such a signal then means saved, not finished.
+    """
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self))

@@ -1,7 +1,7 @@
 """Files of one JSON row per line, each with a `step`: metrics and fingerprints.
 
-A row from inside the loop has `loop_step` too, if the code gave it another step. A row from outside has the
-step None or, if the code gave it one, the `attempt` that wrote it.
+A row logged inside the loop also has `loop_step` if the user's code gave it a different step. A row logged
+outside the loop has the step None, unless the code gave it one; it then also has the `attempt` that wrote it.
 """
 
 import json
@@ -20,7 +20,7 @@ DEVICE_DIGEST_PREFIX = "gpu:"
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """A last line that was cut off by a crash is no row."""
+    """Yield the file's rows, or none if it is missing. A last line that a crash has cut off is skipped."""
     try:
         with path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
@@ -43,16 +43,18 @@ def encode_row(row: Row) -> bytes:
 
 
 def position(row: Row) -> int | None:
+    """Return the step at which the row was logged: the loop's, or outside the loop the row's own."""
     step: int | None = row.get("loop_step", row["step"])
     return step
 
 
 def has_own_step(row: Row) -> bool:
+    """True if the row was logged outside the loop, with a step that the user's code chose."""
     return "attempt" in row
 
 
 def without_superseded(rows: Iterable[Row]) -> list[Row]:
-    """Where code that counts its own steps has logged a value again after a restart, the later one stands."""
+    """Drop the rows that a later attempt has logged again. This affects only code that counts its own steps."""
     rows = list(rows)
     newest = {
         (row["step"], name): row["attempt"] for row in filter(has_own_step, rows) for name in row["values"]

@@ -1,4 +1,4 @@
-"""`sweep.yaml`. It has a line per element, in order, so that a job can find its own without reading the rest."""
+"""The `sweep.yaml` file: a line per element, in order, so that a job can find its own without reading the rest."""
 
 import bisect
 import mmap
@@ -30,6 +30,7 @@ def read_sweep(path: Path) -> dict[int, list[Change]]:
 
 
 def changes_of(path: Path, element: int) -> list[Change]:
+    """Return one element's changes to the config, found by binary search."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
 
         def line_at(offset: int) -> bytes:

@@ -1,6 +1,6 @@
-"""A job's history: one entry per run.
+"""A job's history on S3, with one entry per run.
 
-On S3 each run writes an object of its own, and `job_history.yaml` is rebuilt from those. That needs no
+Each run writes an object of its own, and the index, `job_history.yaml`, is rebuilt from those. That needs no
 conditional write, which some stores accept and ignore.
 """
 
@@ -38,16 +38,17 @@ def entry_of(ledger: Ledger) -> HistoryEntry:
 
 
 def add_entry(store: Store, entry: HistoryEntry) -> None:
+    """Add or replace a run's entry, and rebuild the index. Any number of runs may call it at once."""
     url = job_url(entry["reproduce_dir"])
     store.put_bytes(f"{url}/{_ENTRIES}/{entry['run_id']}.yaml", to_yaml(entry).encode())
-    # Whoever writes last looks again afterwards, so the index that stands has every entry.
+    # Each writer lists again after its write, so the last index to be written has every entry.
     listing = None
     while listing != (listing := store.list(f"{url}/{_ENTRIES}")):
         store.put_bytes(f"{url}/{_INDEX}", to_yaml(dict(enumerate(_entries(store, url, listing)))).encode())
 
 
 def read_history(store: Store, url: str) -> list[HistoryEntry]:
-    """Oldest first."""
+    """Return the entries of the job at `url`, oldest first."""
     return _entries(store, url, store.list(f"{url}/{_ENTRIES}"))
 
 

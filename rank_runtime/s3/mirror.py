@@ -1,4 +1,4 @@
-"""The copy of a run folder on S3. A receipt in the folder stands for each file that has arrived."""
+"""Uploading a run folder to S3. Each uploaded file gets a receipt in the folder, so that it is sent only once."""
 
 import json
 from collections.abc import Iterable
@@ -20,11 +20,14 @@ _NUM_THREADS = 8
 
 
 class Proof(Enum):
-    """What it takes to believe that a file which was sent once is on S3."""
+    """How to check that a file which has a receipt is still on S3."""
 
     RECEIPT = auto()
+    """Trust the receipt."""
     STORED_DIGEST = auto()
+    """Compare the digest in the object's metadata."""
     CONTENT = auto()
+    """Download the object and hash it."""
 
 
 def _receipt_path(run: RunFolder, path: Path) -> Path:
@@ -37,7 +40,7 @@ def _version(path: Path) -> list[int]:
 
 
 def synced_digest(run: RunFolder, path: Path) -> str | None:
-    """None unless the file went to the store just as it is now."""
+    """Return the file's digest if its current version has been uploaded, and otherwise None."""
     with suppress(FileNotFoundError):
         receipt = read_json(_receipt_path(run, path))
         if receipt["version"] == _version(path):
@@ -46,6 +49,7 @@ def synced_digest(run: RunFolder, path: Path) -> str | None:
 
 
 def unsynced(run: RunFolder) -> list[str]:
+    """Return the names of the files that have yet to be uploaded."""
     names = [
         contents.name_in_record(run, path) for path in contents.all_files(run) if not synced_digest(run, path)
     ]
@@ -53,6 +57,8 @@ def unsynced(run: RunFolder) -> list[str]:
 
 
 class Mirror:
+    """Keeps a run's copy on S3 up to date with its folder."""
+
     def __init__(self, run: RunFolder, store: Store, proof: Proof = Proof.RECEIPT) -> None:
         assert run.facts.record is not None
         self.repaired: list[str] = []
@@ -63,7 +69,7 @@ class Mirror:
         self._url = run.facts.record
 
     def send(self, paths: Iterable[Path]) -> dict[str, str]:
-        """Upload those that have changed, and return the digests of all. The first failure ends it."""
+        """Upload the files that have changed, and return the digests of all, by name. It stops at the first failure."""
         digests: dict[str, str] = {}
         files: list[Path] = []
         markers: list[Path] = []
@@ -81,12 +87,13 @@ class Mirror:
         return digests
 
     def send_settled(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
-        """While the code runs. Half a file would replace the whole one that the store has."""
+        """Like `send`, but skip files that the user's code is still writing. Half a file would replace a whole one."""
         changed = (path for path in paths if not synced_digest(self._run, path))
         skipped = being_written(self._run, changed, quiet_s)
         return self.send(path for path in paths if path not in skipped)
 
     def send_element(self, element: int, quiet_s: float) -> None:
+        """Upload an element's files while it runs, and delete the checkpoints on S3 that the folder no longer has."""
         self.reopen()
         self._delete_old_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
 
@@ -97,11 +104,15 @@ class Mirror:
         return [*contents.launch_files(run), *contents.element_files(run, element), *results]
 
     def _sends_results(self, element: int) -> bool:
-        """They are shared, so in a large array each element would go through those of all the others."""
+        """False in a large array, where each element would otherwise scan the shared results of all the others."""
         return element == REDUCER or len(self._run.elements) <= MAX_ELEMENTS_THAT_SEND_RESULTS
 
     def mark_finished(self, element: int) -> None:
-        """Only for the supervisor that has recorded the element's success. A rank cannot know of it."""
+        """Upload the element's files, and then its finished marker.
+
+        Only the supervisor calls it, after recording the element's success. A rank cannot know of that
+        success.
+        """
         if not self._sends_results(element):
             return
         digests = self.send(self._files_of(element))
@@ -113,7 +124,7 @@ class Mirror:
         self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
 
     def complete(self, summary: dict[str, Any]) -> None:
-        """Send all that is not known to be there, and write the manifest last."""
+        """Upload all that is missing, and then the manifest. Call it when the run is over."""
         self.reopen()
         digests = self.send(contents.all_files(self._run))
         self._put_json(MANIFEST, {**summary, "digests": digests})
@@ -122,7 +133,7 @@ class Mirror:
             self._delete_old_checkpoints(element, digests)
 
     def reopen(self) -> None:
-        """Before a resumed run changes files that the manifest vouches for."""
+        """Delete the manifest. Call it before a resumed run changes the files that the manifest lists."""
         if (receipt := self._run.receipts / MANIFEST).exists():
             self._store.delete(f"{self._url}/{MANIFEST}")
             receipt.unlink(missing_ok=True)
@@ -134,6 +145,7 @@ class Mirror:
         self._store.put_bytes(f"{self._url}/{name}", json.dumps(with_version(data), indent=1).encode())
 
     def _is_commit_marker(self, path: Path) -> bool:
+        """True for a file whose presence says that others are complete, so it must be uploaded after them."""
         is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
         return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
 
@@ -151,10 +163,10 @@ class Mirror:
         try:
             version = _version(path)
             digest = self._store.put_file(url, path)
-            if _version(path) != version and not only_grows(path):  # It may be half of each version.
+            if _version(path) != version and not only_grows(path):  # It changed during the upload.
                 self._store.delete(url)
                 return None
-        except FileNotFoundError:  # A checkpoint that was retired meanwhile.
+        except FileNotFoundError:  # An old checkpoint was deleted meanwhile.
             return None
         write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})
         return digest

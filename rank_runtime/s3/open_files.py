@@ -1,4 +1,4 @@
-"""Telling the files that the user's code may still be writing. Reprise's own appear whole or not at all."""
+"""Finding the files that the user's code may still be writing. Reprise writes its own atomically."""
 
 import os
 import time
@@ -12,10 +12,11 @@ from rank_runtime.record.files import only_grows
 from rank_runtime.record.folder import RunFolder
 
 QUIET_S = 10
-"""A writer on another node shows only in the file's time."""
+"""How long a file must be unchanged. A writer on another node shows only in the modification time."""
 
 
 def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[Path]:
+    """Return the user's files in `paths` that are open for writing here, or changed in the last `quiet_s`."""
     user_files = {path for path in paths if _is_user_file(run, path) and not only_grows(path)}
     open_files = _open_for_writing() if user_files else set()
     found = {path for path in user_files if os.path.realpath(path) in open_files}

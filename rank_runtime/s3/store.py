@@ -1,4 +1,4 @@
-"""Objects on S3, each carrying a digest of our own."""
+"""The S3 client, and `ctx.store` on top of it. Each object carries a digest of its content in its metadata."""
 
 import base64
 import hashlib
@@ -30,14 +30,15 @@ RUNS_FOLDER = "job_runs"
 
 
 class StoreError(RepriseError):
-    pass
+    """A request to S3 has failed."""
 
 
 class NoSuchObject(StoreError):
-    pass
+    """The object does not exist."""
 
 
 def read_credentials(path: str | None) -> dict[str, str]:
+    """Return boto3's settings from the JSON file `job.store.credentials`, or none if `path` is None."""
     if path is None:
         return {}
     try:
@@ -64,7 +65,7 @@ def _stored_digest(response: dict[str, Any]) -> str:
 
 
 def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
-    """In place of boto3's own retries, which draw their delays from `random` and so would change the training."""
+    """Replaces boto3's own retries, which draw their delays from `random` and so would change the training."""
     is_transient = (
         response is None
         or response[0].status_code in (408, 429, 500, 502, 503, 504)
@@ -74,7 +75,7 @@ def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float 
 
 
 def _add_checksum(params: dict[str, Any], **_: Any) -> None:
-    """The store then refuses a body that arrives damaged. MD5 is the one checksum that all stores know."""
+    """Add an MD5, the one checksum that all stores know, so that a body damaged in transit is refused."""
     body, digest = params["Body"], hashlib.md5(usedforsecurity=False)
     if isinstance(body, bytes):
         digest.update(body)
@@ -86,7 +87,7 @@ def _add_checksum(params: dict[str, Any], **_: Any) -> None:
 
 
 class Store:
-    """Safe to share between threads. Every failure is a StoreError that names the address."""
+    """A thread-safe S3 client that takes s3:// addresses. Every failure is a StoreError that names the address."""
 
     def __init__(self, credentials_file: str | None) -> None:
         import boto3
@@ -118,7 +119,7 @@ class Store:
         return digest
 
     def put_file(self, url: str, path: Path) -> str:
-        # The digest must be of what is sent.
+        # A file that grows is read only once, so that the digest matches the bytes that are sent.
         if path.stat().st_size < _READ_WHOLE_BELOW or only_grows(path):
             return self.put_bytes(url, path.read_bytes())
         digest = digest_of_file(path)
@@ -132,7 +133,7 @@ class Store:
         return content
 
     def get_file(self, url: str, path: Path) -> str:
-        """Returns the digest that was stored with this version of the object."""
+        """Download the object to `path`, and return the digest that was stored with it."""
         with _as_store_error(url):
             response = self._client.get_object(**_split(url))
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +142,7 @@ class Store:
         return _stored_digest(response)
 
     def digest(self, url: str) -> str | None:
-        """The one that was stored with the object: empty if someone else wrote it, None if there is no object."""
+        """Return the digest stored with the object: empty if another tool wrote it, and None if it is missing."""
         try:
             with _as_store_error(url):
                 return _stored_digest(self._client.head_object(**_split(url)))
@@ -153,7 +154,7 @@ class Store:
             return float(self._client.head_object(**_split(url))["LastModified"].timestamp())
 
     def holds(self, url: str, digest: str) -> bool:
-        """Reads the object back, since the digest that was stored with it does not show damage at rest."""
+        """True if the object's content has `digest`. It downloads it, since metadata does not show damage at rest."""
         try:
             with _as_store_error(url):
                 response, found = self._client.get_object(**_split(url)), xxhash.xxh3_128()
@@ -164,7 +165,7 @@ class Store:
         return found.hexdigest() == _stored_digest(response) == digest
 
     def list(self, folder_url: str) -> dict[str, str]:
-        """The ETag of each object below `folder_url`, by relative name."""
+        """Return the ETag of each object below `folder_url`, by relative name."""
         location = _split(folder_url + "/")
         with _as_store_error(folder_url):
             pages = self._client.get_paginator("list_objects_v2").paginate(
@@ -192,11 +193,15 @@ def _as_store_error(url: str) -> Iterator[None]:
 
 
 def job_url(record_url: str) -> str:
+    """Return the job's prefix, given the address of one of its runs."""
     return record_url.rpartition(f"/{RUNS_FOLDER}/")[0]
 
 
 class JobStore:
-    """`ctx.store`. Addresses may begin with s3://rundir/, the job's prefix, or s3://timestamps_rundir/, the run's."""
+    """The user's `ctx.store`, for objects of their own.
+
+    Addresses may begin with s3://rundir/ for the job's prefix, or s3://timestamps_rundir/ for the run's.
+    """
 
     def __init__(self, store: Store, record_url: str, *, is_rerun: bool = False) -> None:
         self.store = store
@@ -224,12 +229,13 @@ class JobStore:
         return self.store.digest(self._read_url(url)) is not None
 
     def _write_url(self, url: str) -> str:
-        """A rerun writes only below its own record, or it would replace the objects of its original."""
+        """Return where to write. A rerun writes only below its own record, so that its original's objects survive."""
         url = self._expand(url)
         is_shared = self._is_rerun and not url.startswith(f"{self._record_url}/")
         return f"{self._record_url}/outside/{url.removeprefix('s3://')}" if is_shared else url
 
     def _read_url(self, url: str) -> str:
+        """Return where to read: a rerun's own copy if it has written one, and otherwise the shared object."""
         own, shared = self._write_url(url), self._expand(url)
         return own if own == shared or self.store.digest(own) is not None else shared
 

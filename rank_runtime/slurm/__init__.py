@@ -1,1 +1,1 @@
-"""The one door to Slurm's commands."""
+"""Talking to Slurm: its commands, its environment variables, its units and the network between its nodes."""

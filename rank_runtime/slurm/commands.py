@@ -33,7 +33,7 @@ _NO_ANSWER = re.compile(
 
 
 class SlurmError(RepriseError):
-    pass
+    """A Slurm command has failed."""
 
 
 class SlurmNoAnswer(SlurmError):
@@ -42,10 +42,12 @@ class SlurmNoAnswer(SlurmError):
 
 @dataclass(frozen=True)
 class JobStatus:
+    """What `squeue` says about one job."""
+
     job_id: str
-    """For the member of an array, as in 12_3. One member's plain id is also that of the whole array."""
+    """A member of an array has the form 12_3, since one member's plain id is also that of the whole array."""
     state: str
-    """Slurm's word, or GONE for a job that it no longer lists."""
+    """Slurm's name for the state, or GONE for a job that it no longer lists."""
     reason: str = "None"
     restart_count: int = 0
     is_preempted: bool = False
@@ -59,7 +61,7 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class Partition:
-    """The figures are those of its largest nodes."""
+    """A Slurm partition. The CPU and memory figures are those of its largest nodes."""
 
     name: str
     is_default: bool
@@ -71,6 +73,7 @@ class Partition:
 
 
 def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float = 60) -> str:
+    """Run a Slurm command, and return its output. Raises SlurmNoAnswer if its effect is unknown, else SlurmError."""
     try:
         done = subprocess.run(
             argv,
@@ -94,6 +97,7 @@ def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float
 
 
 def submit(script: Path, env: Mapping[str, str]) -> str:
+    """Submit a batch script, and return the job id."""
     output = run_slurm("sbatch", "--parsable", str(script), env=env)
     if not (match := re.search(r"^(\d+)(;.*)?$", output, re.MULTILINE)):
         raise SlurmNoAnswer(f"sbatch printed no job id: {output.strip()}")
@@ -101,7 +105,7 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
 
 
 def submit_test_only(script: Path, env: Mapping[str, str]) -> None:
-    """Raises what `submit` would, and queues nothing."""
+    """Raise what `submit` would raise, without queueing anything."""
     run_slurm("sbatch", "--test-only", str(script), env=env)
 
 
@@ -123,7 +127,7 @@ def _squeue(selection: str, timeout_s: float) -> list[JobStatus]:
 
 
 def jobs_of(user: str) -> list[JobStatus]:
-    """All that the controller remembers, in one call."""
+    """Return all the user's jobs that the controller remembers, in one call."""
     return _squeue(f"--user={user}", timeout_s=60)
 
 
@@ -140,7 +144,7 @@ def cancel(job_ids: Iterable[str]) -> None:
 
 
 def requeue(job_id: str) -> None:
-    """Slurm signals the job before this returns, so a job that requeues itself writes its records first."""
+    """Requeue a job. Slurm signals it before this returns, so a job that requeues itself must save first."""
     run_slurm("scontrol", "requeue", job_id)
 
 
@@ -164,7 +168,7 @@ def partitions() -> dict[str, Partition]:
 
 
 def node_addresses(*selection: str) -> dict[str, str]:
-    """By name, in Slurm's order: the addresses by which it reaches nodes. Their names need not resolve."""
+    """Return each node's address by its name, in Slurm's order. The names themselves may not resolve."""
     output = run_slurm("sinfo", "--noheader", "--all", "--Node", "--format=%N %o", *selection, timeout_s=30)
     return {words[0]: words[1] for line in output.splitlines() if len(words := line.split()) == 2}
 
@@ -174,6 +178,7 @@ def settings() -> dict[str, str]:
 
 
 def largest_array() -> int:
+    """Return the largest number of members that a job array may have on this cluster."""
     found = settings()
     limits = re.findall(r"max_array_tasks=(\d+)", found.get("SchedulerParameters", ""))
     return min(map(int, [found.get("MaxArraySize", DEFAULT_LARGEST_ARRAY), *limits]))

@@ -1,4 +1,4 @@
-"""Keeping the submitter's job and flow out of the environment of what it starts."""
+"""Filtering environment variables, so that a new job inherits nothing of the job or flow that submits it."""
 
 import os
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ _CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
 
 
 def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return `env` without the variables of an enclosing Slurm job, rank or flow."""
     return {
         name: value
         for name, value in env.items()
@@ -23,6 +24,6 @@ def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]
 
 
 def allocation_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """What `srun` needs to start a step in the job that this process is in, and nothing of an enclosing step."""
+    """Return the variables that `srun` needs to start a step in the current job, and none of an enclosing step."""
     wanted = ("SLURM_JOB_", "SLURM_ARRAY_", "SLURM_CLUSTER_NAME", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_")
     return {name: value for name, value in env.items() if name.startswith(wanted)}

@@ -15,7 +15,7 @@ def is_loopback(host: str) -> bool:
 
 
 def address_facing(hosts: Iterable[str]) -> str:
-    """This host's address on the route to `hosts`: loopback only if they are all this host."""
+    """Return this host's address on the route to `hosts`. It is loopback only if they are all this host."""
     resolved_any = False
     for host in hosts:
         try:

@@ -1,4 +1,4 @@
-"""Slurm's spellings of time and memory."""
+"""Parsing Slurm's notations for time and memory."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _GIGABYTES_IN = {"K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
 
 
 def parse_seconds(text: str) -> int | None:
-    """None where `text` is no duration, such as UNLIMITED."""
+    """Return the duration in seconds, or None if `text` is not a duration, such as UNLIMITED."""
     if not (match := _TIME.fullmatch(text)):
         return None
     days, *rest = match.groups()
@@ -21,7 +21,7 @@ def parse_seconds(text: str) -> int | None:
 
 
 def parse_minutes(value: Any) -> int:
-    """Whole minutes, rounded up as Slurm does; 0 stands for no limit."""
+    """Return whole minutes, rounded up as Slurm does. 0 means no limit."""
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return math.ceil(value)
     text = str(value).strip()

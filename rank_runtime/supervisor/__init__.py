@@ -1,1 +1,4 @@
-"""One small process per allocation: it claims elements, starts their ranks and records what happens."""
+"""The supervisor: one small process per allocation that claims elements, runs their ranks and records the outcome.
+
+Start with `supervisor.py`, whose docstring follows one run and one preemption through the other modules.
+"""

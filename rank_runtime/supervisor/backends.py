@@ -1,4 +1,4 @@
-"""What differs between the places in which a supervisor can find itself."""
+"""Backends: what differs between a workstation, a Slurm batch job and an interactive Slurm job."""
 
 import math
 import os
@@ -17,13 +17,13 @@ from rank_runtime.supervisor.slots import Channel, slot_command
 
 
 class Backend:
-    """A workstation, unless a subclass says otherwise."""
+    """How a supervisor starts slots, asks for its job's status and requeues. This base class is a workstation."""
 
     restart = 0
     nodes = socket.gethostname()
 
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
-        """Start the slots. `variables` ask them to warm up, and are empty for cold ones."""
+        """Start the slots. `variables` come from `fork_server.warm_up_variables`, and are empty for cold slots."""
         if may_fork_slots(variables, shape):
             return Channel.spawn_forked([*slot_command(shape), "0"], variables, shape.world_size)
         return [
@@ -31,17 +31,18 @@ class Backend:
         ]
 
     def first_node_address(self) -> str:
+        """Return the address at which the ranks reach rank 0."""
         return LOOPBACK
 
     def status(self) -> JobStatus | None:
-        """None where there is no scheduler, or it does not answer."""
+        """Return the job's status, or None if there is no scheduler or it does not answer."""
         return None
 
     def seconds_left(self) -> float:
         return math.inf
 
     def requeue(self, *, timeout_s: float) -> bool:
-        """Give the allocation up to be started again. False means that work can go on right here."""
+        """Ask for the allocation to be started again. Returns False if work can continue in place instead."""
         return False
 
 
@@ -75,6 +76,8 @@ class _SlurmBackend(Backend):
 
 
 class SlurmJob(_SlurmBackend):
+    """A batch job that Reprise has submitted. It starts its slots with one `srun`, and can requeue itself."""
+
     def __init__(self) -> None:
         super().__init__()
         self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -104,7 +107,7 @@ class SlurmJob(_SlurmBackend):
         deadline = time.monotonic() + timeout_s
         while not (status := self.status()) and time.monotonic() < deadline:
             time.sleep(2)
-        # In any other state Slurm has a plan of its own, and a requeue would revive a job that was cancelled.
+        # In any other state Slurm is already ending or requeueing it, and a requeue would revive a cancelled job.
         if status and status.state == "RUNNING" and status.restart_count == self.restart:
             try:
                 commands.requeue(self._job_id)
@@ -114,7 +117,7 @@ class SlurmJob(_SlurmBackend):
 
 
 class InteractiveJob(_SlurmBackend):
-    """The user's own `salloc`. The supervisor may be on a login node, and the job is not its to requeue."""
+    """A job from the user's own `salloc`. The supervisor may be on a login node, and never requeues the job."""
 
     def __init__(self, lane: int, num_nodes: int) -> None:
         super().__init__()
@@ -140,6 +143,7 @@ class InteractiveJob(_SlurmBackend):
 
 
 def address_facing_job(node_list: str) -> str:
+    """Return this host's address on the route to the nodes in `node_list`."""
     with suppress(SlurmError):
         return address_facing(list(commands.node_addresses(f"--nodes={node_list}").values())[-2:])
     return socket.getfqdn()

@@ -1,4 +1,8 @@
-"""Finding work by the names in the ledger. If each supervisor read every entry, a large run would drown in it."""
+"""Finding the elements that a supervisor can claim.
+
+It goes by the file names in the ledger. In a large run, it would be too slow for each supervisor to read
+every entry.
+"""
 
 import os
 from collections import defaultdict
@@ -13,13 +17,17 @@ from rank_runtime.record.ledger import DONE, FAILED, PartialLedger, State, shard
 
 @dataclass(frozen=True)
 class _ShardListing:
+    """The unfinished elements of one ledger shard, grouped by what the file names say about them."""
+
     unclaimed: list[int]
     running: list[int]
     stopped: list[int]
-    """Begun, and neither running nor known to be over."""
+    """These have had an attempt, are not running, and are not marked as done or failed."""
 
 
 class Backlog:
+    """The unfinished elements among those that one allocation may run."""
+
     def __init__(self, ledger: PartialLedger, allocation: Allocation, elements: Sequence[int]) -> None:
         self._ledger, self._allocation = ledger, allocation
         self._shards = {
@@ -34,7 +42,7 @@ class Backlog:
                 name.split(".") for name in os.listdir(self._ledger.run.ledger / shard)
             ):
                 is_outdated = kind == FAILED and int(rest[0]) < self._ledger.generation
-                if kind and not is_outdated:  # A draft has no kind.
+                if kind and not is_outdated:  # A draft's name begins with a dot, so its kind is empty.
                     counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
         remaining = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
@@ -52,16 +60,17 @@ class Backlog:
         return (self._list_shard(shard) for shard, remaining in self._shards.items() if remaining)
 
     def running(self) -> Iterator[int]:
+        """Yield the elements that have a claim without an outcome."""
         return (element for listing in self._list_open_shards() for element in listing.running)
 
     def may_be_over(self) -> bool:
-        """False as soon as a listing shows an element that is running or still to come."""
+        """Return False if any element is running or has yet to start. True must be confirmed from the full ledger."""
         is_cancelled = self._ledger.is_cancelled
         listings = (self._list_shard(shard) for shard in reversed(self._shards))
         return not any(listing.running or (listing.unclaimed and not is_cancelled) for listing in listings)
 
     def pending(self) -> Iterator[int]:
-        """Those that were begun come first. The ledger is looking at each when it is yielded."""
+        """Yield the elements that can be claimed, stopped ones first. Each is loaded into the ledger beforehand."""
         has_found_any = True
         while has_found_any:
             has_found_any = False
@@ -81,6 +90,6 @@ class Backlog:
         ):
             tried.add(element := remaining[offset % len(remaining)])
             yield element
-            # Supervisors that have run into each other part, or they would again at the next element.
+            # After losing a race, skip ahead by the lane, or the same supervisors would race for the next one too.
             claim = self._ledger.last_claim(element)
             offset = 0 if claim and claim.allocation == self._allocation.number else self._allocation.lane

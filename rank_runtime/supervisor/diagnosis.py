@@ -1,4 +1,4 @@
-"""Which rank is to blame. The first to complain is often a bystander whose peer has died."""
+"""Finding the rank that caused a failure or a stall. The first to report an error has often only lost a peer."""
 
 import signal
 from collections.abc import Collection
@@ -16,15 +16,19 @@ _FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
 
 @dataclass(frozen=True)
 class ExitEvent:
+    """A slot's report that its rank has exited. The fields are the keys of the "exit" event."""
+
     rank: int
     host: str
     code: int
     time: float
     step: int | None = None
     ending: str | None = None
+    """The ending in the rank's `RankExit` file, or None if it wrote none."""
     has_only_saved: bool = False
+    """True if the rank handled a stop signal itself, so that its clean exit means saved, not finished."""
     was_killed: bool = False
-    """By the supervisor, after the attempt was over."""
+    """True if the supervisor killed the rank after the attempt was over."""
     problem: str | None = None
     """Why the process could not be started."""
 
@@ -35,6 +39,8 @@ class ExitEvent:
 
 @dataclass(frozen=True)
 class Inspection:
+    """A slot's report on its rank during a stall. `was_stopped` means that a signal had suspended the rank."""
+
     rank: int
     host: str
     heartbeat: Heartbeat
@@ -42,17 +48,20 @@ class Inspection:
 
 
 def is_secondary_failure(exit: ExitEvent, folder: AttemptFolder) -> bool:
+    """True if the rank failed only because another rank had gone."""
     if exit.ending:
         rank_exit = read_rank_exit(folder.rank_exit(exit.rank))
         return bool(rank_exit and rank_exit.lost_a_peer)
-    return exit.code == -signal.SIGABRT  # How NCCL's watchdog ends a rank that waited in vain.
+    return exit.code == -signal.SIGABRT  # NCCL's watchdog aborts a rank whose collective timed out.
 
 
 def first_failure(exits: Collection[ExitEvent], folder: AttemptFolder) -> tuple[Ending, Failure]:
+    """Return the ending and the failure of the rank that most likely caused the attempt to fail."""
+
     def root_cause_first(exit: ExitEvent) -> tuple[bool, bool, bool, float]:
         rank_exit = read_rank_exit(folder.rank_exit(exit.rank)) if exit.ending else None
         only_killed = exit.was_killed and exit.ending not in _FAILURES
-        # Peers notice a silent death sooner than its slot does, so clocks decide only among equals.
+        # Peers notice that a rank was killed sooner than its own slot does, so the time only breaks ties.
         return only_killed, is_secondary_failure(exit, folder), bool(rank_exit), (rank_exit or exit).time
 
     exit = min((exit for exit in exits if not exit.has_succeeded), key=root_cause_first)
@@ -76,7 +85,10 @@ def _describe(exit: ExitEvent) -> str:
 
 
 def stall_failure(inspections: Collection[Inspection], folder: AttemptFolder, timeout_s: float) -> Failure:
-    """The others wait for it, so they are at a later step or have entered one more collective."""
+    """Return a failure that names the stalled rank.
+
+    That is the one furthest behind: the others wait for it at a later step, or in one more collective.
+    """
 
     def root_cause_first(each: Inspection) -> tuple[bool, int, int, int]:
         step = -1 if each.heartbeat.step is None else each.heartbeat.step

@@ -1,7 +1,7 @@
-"""Making slots of the processes that torchrun, srun or mpirun has started.
+"""Using the processes that torchrun, srun or mpirun has started as slots.
 
-Rank 0 listens, and leaves its address and a token in a file that only its owner can read. Every process, rank 0
-too, connects and is told either to start a slot on that connection or to exit.
+Rank 0 listens, and writes its address and a token to a file that only its owner can read. Every process, rank
+0 included, connects and is told either to start a slot on that connection or to exit.
 """
 
 import hmac
@@ -28,7 +28,8 @@ from rank_runtime.supervisor.world import World
 
 _JOIN_TIMEOUT_S = 300
 _SHORT_TIMEOUT_S = 10
-# Prefect's settings hold its keys. Told the second, the code's own init_process_group would wait for torchrun's store.
+# Prefect's settings hold its API keys. TORCHELASTIC_USE_AGENT_STORE would make the user's own
+# init_process_group wait for torchrun's store.
 _NOT_FOR_RANKS = ("PREFECT_", "TORCHELASTIC_USE_AGENT_STORE")
 
 
@@ -37,7 +38,7 @@ def _send(connection: socket.socket, **message: Any) -> None:
 
 
 def _receive(connection: socket.socket) -> Any:
-    """Unbuffered, since what follows the line is the slot's to read."""
+    """Read one message, unbuffered, since the bytes after it belong to the slot."""
     with connection.makefile("rb", buffering=0) as file:
         return json.loads(file.readline(1 << 20))
 
@@ -52,12 +53,12 @@ def _address_for(world: World) -> str:
 
 
 class ExternalRanks(Backend):
-    """Rank 0's side."""
+    """The backend of the supervisor in rank 0. Its channels are the connections that the processes make to it."""
 
     def __init__(self, world: World, address_file: Path) -> None:
         self._world, self._address_file = world, address_file
         self._address, self._token = _address_for(world), secrets.token_hex(16)
-        # On many hosts their own name stands for loopback.
+        # Many hosts resolve their own name to loopback, so listen on all interfaces if there are other nodes.
         self._listener = socket.create_server(
             (LOOPBACK if world.local_size == world.size else "", 0), backlog=4096
         )
@@ -85,6 +86,7 @@ class ExternalRanks(Backend):
         connection.close()
 
     def _wait_for_ranks(self, timeout_s: float, num_ranks: int) -> list[int]:
+        """Wait for the first `num_ranks` ranks to connect, and return those that have not."""
         with self._changed:
             self._changed.wait_for(lambda: self._connections.keys() >= set(range(num_ranks)), timeout_s)
             return sorted(set(range(num_ranks)) - self._connections.keys())
@@ -117,6 +119,7 @@ class ExternalRanks(Backend):
         return True
 
     def dismiss(self, exit_code: int) -> None:
+        """Tell every process to exit with `exit_code`. Call it once, when the run is over."""
         self._wait_for_ranks(_SHORT_TIMEOUT_S, self._world.size)
         for connection in list(self._connections.values()):
             with suppress(OSError), connection:
@@ -127,7 +130,7 @@ class ExternalRanks(Backend):
 def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
     deadline = time.monotonic() + timeout_s
     while True:
-        with suppress(OSError, ValueError):  # The file may be missing yet, or left by an earlier world.
+        with suppress(OSError, ValueError):  # The file may not exist yet, or be from an earlier launch.
             listener = read_json(address_file)
             connection = socket.create_connection((listener["address"], listener["port"]), _SHORT_TIMEOUT_S)
             _send(connection, token=listener["token"], rank=world.rank)
@@ -142,9 +145,9 @@ def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
 
 
 def serve_as_slot(world: World, address_file: Path) -> int:
-    """Every rank's side. Returns the exit code that rank 0 has chosen."""
+    """Run slots for rank 0 until it says to exit, and return its exit code. Every process calls this."""
     if threading.current_thread() is threading.main_thread():
-        for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot hears of them.
+        for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot gets it too.
             signal.signal(number, lambda *_: None)
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_RANKS)}
     timeout_s = _JOIN_TIMEOUT_S

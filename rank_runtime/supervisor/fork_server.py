@@ -1,6 +1,7 @@
 """Warm ranks: a slot imports torch once, and forks a fresh rank for each attempt.
 
-The slot touches neither CUDA nor the user's code and starts no thread, so a fork of it is as good as new.
+The slot touches neither CUDA nor the user's code and starts no thread, so a fork of it behaves like a new
+process.
 """
 
 import gc
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _WARM_UP_REQUEST = "REPRISE_WARM_UP"
 FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
-"""For each slot that this one is to fork: the descriptors of its orders and its events."""
+"""Names the variable that lists, for each slot to fork, the descriptors of its commands and its events."""
 PRELOADED = (
     *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports")),
     *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
@@ -43,7 +44,7 @@ def _start_up_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def warm_up_variables(command: dict[str, Any], more_modules: Iterable[str]) -> dict[str, str]:
-    """The variable that makes slots warm up for ranks like those of `order`."""
+    """Return the environment variables that make a slot warm up for ranks like those that `command` starts."""
     request = {
         "env": _start_up_variables(command["env"]),
         "modules": [*PRELOADED, *more_modules],
@@ -63,20 +64,25 @@ def rank_variables(rank: int, local_rank: int, ranks_per_node: int) -> dict[str,
 
 @dataclass(frozen=True)
 class ForkServer:
+    """The state of a slot that has preloaded torch: the start-up variables under which it did so."""
+
     env: dict[str, str]
 
     def can_fork(self, command: dict[str, Any]) -> bool:
-        """Thread counts, hash seeds and the like cannot be changed in a running interpreter."""
+        """True if the rank needs no prefix and the same start-up variables, which a running Python cannot change."""
         return not command["prefix"] and _start_up_variables(command["env"]) == self.env
 
 
 def reexec_with_rank_variables(rank: int, local_rank: int) -> None:
-    """They are for ranks only: `srun` and the supervisor must not run under the user's LD_PRELOAD, say."""
+    """Execute this slot again under the ranks' variables, if it is to warm up and has not done so yet.
+
+    It cannot simply inherit them: `srun` and the supervisor must not run under the user's LD_PRELOAD, say.
+    """
     if _WARM_UP_REQUEST in os.environ and _ORIGINAL_VARIABLES not in os.environ:
         request = json.loads(os.environ[_WARM_UP_REQUEST])
         originals = json.dumps({name: os.environ.get(name) for name in [*request["env"], _NVML_CUDA_CHECK]})
         placement = rank_variables(rank, local_rank, request["ranks_per_node"])
-        # Without the first, torch.cuda.is_available() would start the driver.
+        # Without the NVML check, torch.cuda.is_available() would initialise the driver.
         env = {
             _NVML_CUDA_CHECK: "1",
             **os.environ,
@@ -88,7 +94,7 @@ def reexec_with_rank_variables(rank: int, local_rank: int) -> None:
 
 
 def _restore_variables() -> None:
-    """Each rank is given its own, and must not inherit those of the allocation's first element."""
+    """Undo `reexec_with_rank_variables`, so that no rank inherits the variables of the first element."""
     for name, value in json.loads(os.environ.pop(_ORIGINAL_VARIABLES)).items():
         if value is None:
             os.environ.pop(name, None)
@@ -97,6 +103,7 @@ def _restore_variables() -> None:
 
 
 def warm_up() -> ForkServer | None:
+    """Preload the requested modules. Returns None if ranks must start cold."""
     if _WARM_UP_REQUEST not in os.environ:
         return None
     request = json.loads(os.environ.pop(_WARM_UP_REQUEST))
@@ -112,7 +119,7 @@ def warm_up() -> ForkServer | None:
         gc.freeze()  # A rank's collector then never walks, and so never copies, what was imported.
         gc.enable()
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-        finalizer.atexit = False  # What they clean up is the slot's, and no rank's.
+        finalizer.atexit = False  # They clean up the slot's resources, so a rank's exit must not run them.
     if _has_started_cuda():
         print("Ranks start cold, since a preloaded module has started CUDA.", file=sys.stderr)
         return None
@@ -120,18 +127,22 @@ def warm_up() -> ForkServer | None:
 
 
 def may_fork_slots(variables: Mapping[str, str], shape: "Scheduler") -> bool:
-    """Not if code of the user's could run before the fork, where every slot would seem to be rank 0.
+    """True if the first slot may fork the others, so that torch is imported only once.
 
-    Nor in another environment, whose Reprise may be older than this one.
+    It may not if the user's code could run before the fork, where every slot would seem to be rank 0. Nor may
+    it in another Python environment, whose Reprise may be older than this one.
     """
     if _WARM_UP_REQUEST not in variables or shape.preload or shape.environment:
         return False
     env = {**os.environ, **json.loads(variables[_WARM_UP_REQUEST])["env"]}
-    return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # The first can hold a sitecustomize.py.
+    return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # PYTHONPATH can hold a sitecustomize.py.
 
 
 def fork_slots() -> tuple[int, list[int]]:
-    """Returns 0 and the others' process ids in the slot that was started, and 1, 2... in those that it forks."""
+    """Fork the slots that `FORKED_SLOTS` lists.
+
+    Returns (0, their process ids) in the first slot, and (1, []), (2, []) and so on in the forked ones.
+    """
     pipes = json.loads(os.environ.pop(FORKED_SLOTS, "[]"))
     number, forked = 0, []
     for index, ends in enumerate(pipes, 1):
@@ -142,7 +153,7 @@ def fork_slots() -> tuple[int, list[int]]:
             for standard, descriptor in enumerate(ends):
                 os.dup2(descriptor, standard)
             break
-    for ends in pipes:  # Or the supervisor would not see another slot's end.
+    for ends in pipes:  # An open copy would hide another slot's exit from the supervisor.
         for descriptor in ends:
             os.close(descriptor)
     return number, forked
@@ -157,17 +168,19 @@ def _has_started_cuda() -> bool:
 
 
 class BecomeRank(BaseException):
-    """Unwinds a forked slot, so that the rank runs, and exits, as a main program does."""
+    """Raised in a forked rank to unwind the slot's stack, so that the rank runs and exits as a main program."""
 
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = arguments
 
 
 def is_warm() -> bool:
+    """True in a rank that was forked from a warm slot."""
     return _is_forked
 
 
 def run_rank(module: str, arguments: list[str]) -> None:
+    """Run `module` as `__main__` in a forked rank, as `python -m` would."""
     global _is_forked
     _is_forked = True
     relative = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if not os.path.isabs(entry)]

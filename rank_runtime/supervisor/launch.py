@@ -1,4 +1,4 @@
-"""The order that starts the ranks of an attempt."""
+"""Preparing an attempt, and building the "start" command that tells the slots how to start its ranks."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ _COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 @contextmanager
 def reserved_port(address: str) -> Iterator[int]:
-    """Bound but not listening: the kernel gives the port to nobody else, and rank 0 can still take it."""
+    """Reserve a port for rank 0 by binding it without listening. Rank 0 can still bind it, and nobody else gets it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((address if is_loopback(address) else "", 0))
@@ -34,6 +34,7 @@ def reserved_port(address: str) -> Iterator[int]:
 
 
 def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: int) -> dict[str, Any]:
+    """Write the attempt's config, prepare its working folder, and return the fields of the "start" command."""
     run = ledger.run
     folder = run.attempt(claim.element, claim.attempt)
     folder.logs.mkdir(parents=True, exist_ok=True)
@@ -81,9 +82,10 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
 
 
 def _start_up_variables(job: Job, run: RunFolder) -> dict[str, object]:
+    """Return the variables that Python and the libraries read only once, so they must be set from the start."""
     return {
         "PYTHONHASHSEED": 0,
-        # Or each of our gloo groups would connect every rank to every other.
+        # Without this, each of our gloo groups would connect every rank to every other.
         **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MAX_RANKS_IN_A_FULL_MESH else {}),
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
         # NCCL would choose by the topology, so other nodes could sum in another order. Every collective has a ring.
@@ -92,9 +94,9 @@ def _start_up_variables(job: Job, run: RunFolder) -> dict[str, object]:
 
 
 def _compile_cache_variables(run: RunFolder) -> dict[str, object]:
-    """Torch's default is in the node's /tmp. Inductor keeps Triton's cache below its own."""
+    """Move Inductor's cache, and Triton's below it, from the node's /tmp into the run, unless the user chose one."""
     inherited = Path(os.environ.get(_COMPILE_CACHE_VARIABLE, "")).name
-    # Torch exports its default, and a rank passes on its run's, to any command that they start.
+    # A value may also be inherited: torch exports its default, and a rank exports its run's cache.
     is_set_by_user = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
     return (
         {}
@@ -110,13 +112,13 @@ def _activation_variables(environment: Path) -> dict[str, object]:
 
 def _user_variables(config: dict[str, Any]) -> dict[str, object]:
     env = config["job"]["env"]
-    if "${" in repr(env):  # OmegaConf takes milliseconds.
+    if "${" in repr(env):  # OmegaConf takes milliseconds, so it is used only for interpolations.
         env = OmegaConf.create({"job": config["job"]}).job.env
     return {str(name): "" if value is None else value for name, value in env.items()}
 
 
 def _gpu_variables(lane: int, world_size: int) -> dict[str, object]:
-    """Elements that run side by side on a workstation get GPUs of their own."""
+    """Give each of the elements that run side by side on a workstation its own GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = visible.split(",") if visible else [str(index) for index in range((lane + 1) * world_size)]
     return {"CUDA_VISIBLE_DEVICES": ",".join(devices[lane * world_size : (lane + 1) * world_size])}

@@ -1,4 +1,4 @@
-"""Watching the ranks of one attempt until none is left."""
+"""Monitoring the ranks of one attempt until all have exited."""
 
 import time
 from collections.abc import Callable
@@ -25,6 +25,8 @@ _SLOT_TIMEOUT_S = 60
 
 
 class AttemptMonitor:
+    """Reads the slots' events during one attempt, forwards stop signals, and detects crashes and stalls."""
+
     def __init__(
         self,
         slots: Slots,
@@ -45,6 +47,7 @@ class AttemptMonitor:
         self._forwarded_signal: int | None = None
 
     def wait(self) -> tuple[Ending, Failure | None]:
+        """Block until the attempt is over, kill the ranks that remain, and return how it ended."""
         self._wait_until(
             lambda: (
                 self._has_failed()
@@ -59,7 +62,7 @@ class AttemptMonitor:
         stall = self._diagnose_stall() if self._is_stalled() and not self._has_failed() else None
         if not stall:
             self._wait_until(self._has_root_cause, _EXIT_WAIT_S)
-        if self._stop_request.signal:
+        if self._stop_request.signal:  # The other ranks may still be writing their last rows.
             self._wait_for_exits(_LAST_ROWS_WAIT_S)
         self._slots.send("kill")
         # When Slurm is ending the job, it kills what is left, and waiting for a dead node only delays the requeue.
@@ -86,7 +89,7 @@ class AttemptMonitor:
         self._wait_until(lambda: False, timeout_s)
 
     def _wait_until(self, condition: Callable[[], bool], timeout_s: float = float("inf")) -> None:
-        """Also returns when there is nothing left to wait for."""
+        """Handle events until `condition` holds, the time is up, all ranks have exited or the slots are lost."""
         deadline = time.monotonic() + timeout_s
         while len(self._exits) < self._slots.num_slots and not self._slots.are_lost:
             if condition() or time.monotonic() >= deadline:
@@ -115,23 +118,25 @@ class AttemptMonitor:
                 self._monitored_ranks.discard(event["rank"])
 
     def _has_failed(self) -> bool:
-        # Rank 0 completes every save, so the others' leaving is no reason to kill it.
+        # Rank 0 commits each checkpoint, so it must not be killed because another rank has saved and exited.
         return any(
             not exit.has_succeeded and (exit.rank == 0 or exit.ending != Ending.INTERRUPTED)
             for exit in self._exits.values()
         )
 
     def _has_root_cause(self) -> bool:
+        """False while every failure so far is secondary, since the rank that caused them has yet to report."""
         failed = [exit for exit in self._exits.values() if not exit.has_succeeded]
         return not failed or not all(is_secondary_failure(exit, self._folder) for exit in failed)
 
     def _is_stalled(self) -> bool:
-        # Any rank's beat counts: the others may rightly be waiting for it, as in an evaluation on rank 0.
+        # A heartbeat from any rank counts: the others may be waiting for it, as in an evaluation on rank 0.
         if not self._monitored_ranks or self._hang_timeout_s is None:
             return False
         return time.monotonic() - self._last_heartbeat_at > self._hang_timeout_s
 
     def _diagnose_stall(self) -> Failure | None:
+        """Have every rank dump its stack, and return a failure that names the stalled one."""
         assert self._hang_timeout_s is not None
         self._slots.send("inspect")
         num_slots = self._slots.num_slots

@@ -1,4 +1,4 @@
-"""Closing a claim: by its supervisor, or by whoever finds that supervisor gone."""
+"""Recording an attempt's outcome, which closes its claim."""
 
 from dataclasses import replace
 
@@ -13,14 +13,18 @@ from rank_runtime.supervisor.policy import decide
 def close_claim(
     ledger: Ledger, claim: Claim, ending: Ending, cause: Cause, failure: Failure | None
 ) -> Outcome:
-    """Returns the outcome that stands, which is an earlier writer's if there was one."""
+    """Gather the facts for `policy.decide`, and add the resulting outcome to the ledger.
+
+    The claim's supervisor calls it, or whoever finds that supervisor gone. If the claim already has an
+    outcome, that one is kept and returned.
+    """
     if ending is not Ending.SUCCEEDED:
         ledger.refresh()
     if ledger.was_cancelled_since(ledger.allocation(claim.allocation).generation):
         cause = Cause.CANCEL
     max_restarts = current_job(ledger, claim.element).recovery.max_restarts
     max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)
-    # On a full disk a rank cannot even say why it ends, and a restart would end in the same way.
+    # On a full disk a rank cannot record why it failed, and a restart would fail in the same way.
     if failure and not ledger.run.is_gone and (no_space := space.renew_reserve(ledger.run)):
         ledger.halt_for_space(no_space)
         failure, max_restarts = replace(failure, message=f"{no_space}, and it ended: {failure.message}"), 0

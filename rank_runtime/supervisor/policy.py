@@ -1,4 +1,4 @@
-"""What happens after an attempt. Pure, and the same for every launcher."""
+"""The recovery policy: what happens after an attempt. It is pure, and the same for every launcher."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,17 +29,20 @@ _FATAL_CAUSES = {
     Cause.OUT_OF_MEMORY: "its Slurm job ended OUT_OF_MEMORY; resume with a larger job.scheduler.slurm.mem_gb",
 }
 _UNCOUNTED_CAUSES = (Cause.PREEMPTION, Cause.REQUEUE)
+"""These are no fault of the run, so they count against no limit."""
 _FAULTS = (Ending.CRASHED, Ending.STALLED)
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The action that follows an attempt, and the failure to record with it."""
+
     action: Action
     failure: Failure | None = None
 
 
 def cause_of(job: JobStatus | None, restart: int) -> Cause:
-    """What Slurm is doing, or has done, to the start number `restart` of a job."""
+    """Return what Slurm is doing, or has done, to the start of `job` whose restart count was `restart`."""
     if job is None:
         return Cause.NONE
     if job.state in _CAUSE_OF_STATE:
@@ -63,7 +66,10 @@ def decide(
     earlier: Sequence[Outcome],
     max_restarts: int,
 ) -> Decision:
-    """`earlier` holds the element's outcomes since the run was launched or last resumed."""
+    """Return what follows an attempt. The first rule that applies wins.
+
+    `earlier` holds the element's outcomes since the run was launched or last resumed.
+    """
     if ending is Ending.SUCCEEDED:
         return Decision(Action.FINISH)
     if cause is Cause.CANCEL:
@@ -96,7 +102,7 @@ def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], m
 
 
 def _is_repeat(before: Failure, now: Failure) -> bool:
-    # Code that counts no steps may have got much further, so there only the same words are a repeat.
+    # Code that reports no step may have got much further, so its failure repeats only if the message does.
     return before.step == now.step and (now.step is not None or before.message == now.message)
 
 

@@ -1,4 +1,4 @@
-"""One rank, as its slot sees it. Whether it was forked warm or started cold makes no difference after `start`."""
+"""The process of one rank, as its slot controls it."""
 
 import ctypes
 import math
@@ -25,6 +25,8 @@ _BLOCKED_DURING_START_UP = {*signals.INTERRUPTING, signals.DUMP_STACKS}
 
 
 class RankProcess:
+    """Starts a rank, by a warm fork or a cold exec, and then signals it and copies its output to its log."""
+
     def __init__(self, command: dict[str, Any], rank: int, local_rank: int, *, is_warm: bool) -> None:
         self.rank = rank
         self.folder = AttemptFolder(Path(command["logs"]), Path(command["scratch"]))
@@ -33,6 +35,7 @@ class RankProcess:
         self._code: int | None = None
         self._echoes: bool = command["echo"]
         self._script_signal: int | None = command["signal"]
+        """The signal that the script asks for: None if it names none, and 0 once it has been sent."""
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
@@ -77,7 +80,7 @@ class RankProcess:
         return self._code
 
     def copy_output(self) -> bool:
-        """Move what the rank has printed into its log. False once nothing more can come."""
+        """Copy what the rank has printed into its log. Returns False at the end of its output."""
         try:
             chunk = os.read(self.output, 1 << 20)
         except BlockingIOError:
@@ -96,7 +99,7 @@ class RankProcess:
         return read_heartbeat(self.folder.heartbeat(self.rank)) or Heartbeat()
 
     def _rank_pid(self) -> int:
-        """`rank_prefix` may have put the rank below the process that was started."""
+        """Return the pid of the rank itself, which under `rank_prefix` may be a child of the started process."""
         pid = self.heartbeat().pid
         with suppress(OSError):
             if pid and os.getpgid(pid) == self._pid:
@@ -104,13 +107,18 @@ class RankProcess:
         return self._pid
 
     def note_signal(self) -> None:
+        """Record that a stop signal has arrived, in case the user's code has replaced the rank's handlers."""
         self.signalled_at = min(self.signalled_at, time.time())
         if self.rank == 0:
             with suppress(OSError):
                 self.folder.signalled.touch()
 
     def interrupt(self, number: int, *, has_reached_the_slot: bool) -> None:
-        """A script that names a signal gets that one, once: each may make it save and requeue."""
+        """Forward a stop signal to the rank.
+
+        A script with `script.signal` gets that signal instead, and only once, since each one may make it save
+        and requeue.
+        """
         self.note_signal()
         wanted, self._script_signal = self._script_signal, self._script_signal and 0
         if wanted is None:
@@ -123,7 +131,7 @@ class RankProcess:
             os.kill(self._rank_pid(), number)
 
     def dump_stacks(self) -> bool:
-        """Returns whether the process had been stopped."""
+        """Make the rank write its stacks, resuming it if need be. Returns True if a signal had suspended it."""
         was_stopped = False
         with suppress(psutil.Error):
             was_stopped = psutil.Process(self._rank_pid()).status() == psutil.STATUS_STOPPED

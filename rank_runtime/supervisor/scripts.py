@@ -1,4 +1,4 @@
-"""What a script needs of its supervisor: a fitting folder to start in, and credit for what it has saved."""
+"""Restarting a plain script: finding the files that it has saved, and deciding whether it resumes from them."""
 
 import glob
 from contextlib import suppress
@@ -13,6 +13,7 @@ from rank_runtime.record.ledger import add_note
 
 
 def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
+    """Return the files that match `script.resume_if` and were written during this run."""
     start = run.code_of(element) / run.facts.start_folder
     matches = glob.glob(script.resume_if, root_dir=start, recursive=True) if script.resume_if else []
     files = [
@@ -30,7 +31,10 @@ def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
 
 
 def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
-    """Sets the folder aside if the script would overwrite its progress. Returns whether it gets `resume_args`."""
+    """Return True if the script has saved files to resume from, so that it gets `resume_args`.
+
+    If it has no way to resume, its working folder is moved aside, so that starting over overwrites nothing.
+    """
     element, work = claim.element, run.work(claim.element)
     if claim.attempt == 0 or not work.exists():
         return False
@@ -49,6 +53,7 @@ def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
 
 
 def resume_point(run: RunFolder, element: int, script: Script) -> str:
+    """Return a string that changes whenever the script saves something, and is empty until it has."""
     saved = _saved_files(run, element, script)
     if script.signal and not saved:
         written = [*contents.outputs(run, element), *dump.files(run)]

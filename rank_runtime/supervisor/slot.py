@@ -1,8 +1,12 @@
-"""A slot: the place of one rank for as long as an allocation lasts.
+"""The slot process, which holds the place of one rank for as long as an allocation lasts.
 
-It starts the rank of each attempt, writes its log, and tells the supervisor what becomes of it. Orders come
-as JSON lines on standard input and events leave on standard output. `srun` carries both, so there is no port
-to guard, and the end of the input means that the supervisor is gone.
+It starts the rank of each attempt, writes its log, and reports on it to the supervisor. The protocol is JSON
+lines:
+
+- Commands arrive on standard input, named under "do": start, signal, inspect and kill.
+- Events leave on standard output, named under "event": signal, beat, inspected and exit.
+
+`srun` carries both, so there is no port to guard. The end of the input means that the supervisor is gone.
 """
 
 import json
@@ -27,6 +31,8 @@ _SIGNAL_LAG_S = 0.2  # Slurm may reach a rank before its slot.
 
 
 class Slot:
+    """Carries out the supervisor's commands for one rank, and sends events about it."""
+
     def __init__(self, rank: int, local_rank: int, server: fork_server.ForkServer | None) -> None:
         self._rank = rank
         self._local_rank = local_rank
@@ -39,6 +45,7 @@ class Slot:
         self._last_reported_at = 0.0
 
     def serve(self) -> None:
+        """Handle commands and signals until the supervisor is gone. In a warm rank, it raises `BecomeRank`."""
         wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer)
         for number in (*signals.INTERRUPTING, signal.SIGCHLD):
@@ -113,6 +120,7 @@ class Slot:
             self._send_event("signal", number=number)
 
     def _poll_rank(self, child: RankProcess) -> None:
+        """Report the rank's exit, its first stop signal and, at most once a second, its heartbeat."""
         code = child.exit_code()
         waited_s = time.monotonic() - self._last_reported_at
         if code is None and waited_s < _POLL_EVERY_S:
@@ -129,7 +137,7 @@ class Slot:
 
     def _report_exit(self, child: RankProcess, code: int, heartbeat: Heartbeat) -> None:
         was_killed, ended_at = child.was_killed, time.time()
-        child.kill()  # Whatever the rank left behind.
+        child.kill()  # This kills any processes that the rank left behind.
         with suppress(KeyError):
             self._selector.unregister(child.output)
         child.close()
@@ -156,6 +164,7 @@ def _host() -> str:
 
 
 def main() -> None:
+    """Run a slot. The arguments are [RANK [LOCAL_RANK]]; under `srun` there are none, and Slurm's variables say."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
     ranks = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
     rank, local_rank = map(int, ranks[:2])

@@ -1,4 +1,4 @@
-"""The supervisor's end of the line to its slots."""
+"""The supervisor's connection to its slots. `slot.py` is the other end, and describes the protocol."""
 
 import json
 import os
@@ -15,22 +15,24 @@ from rank_runtime.supervisor.fork_server import FORKED_SLOTS
 
 
 def slot_command(shape: Scheduler) -> list[str]:
+    """Return the command line that starts a slot."""
     python = f"{shape.environment}/bin/python" if shape.environment else sys.executable
     return [python, "-P", "-u", "-m", "rank_runtime.supervisor.slot"]
 
 
 @dataclass(frozen=True)
 class Channel:
-    """To one slot, or to an `srun` that has them all."""
+    """A pair of streams to one slot, or to an `srun` that carries those of all slots."""
 
     commands: IO[bytes]
     events: IO[bytes]
     finish: Callable[[], None]
-    """Called once the orders have ended."""
+    """Waits for the other end to go away. It is called after `commands` has been closed."""
 
     @classmethod
     def spawn(cls, argv: Sequence[str], variables: dict[str, str], pass_fds: Sequence[int] = ()) -> Self:
-        # A session of its own keeps a signal to the supervisor's group from srun, which would kill the slots.
+        """Start `argv`, and return the channel to its standard input and output."""
+        # In its own session, srun misses signals to the supervisor's group, on which it would kill the slots.
         process = subprocess.Popen(
             argv,
             stdin=subprocess.PIPE,
@@ -51,7 +53,7 @@ class Channel:
 
     @classmethod
     def spawn_forked(cls, argv: Sequence[str], variables: dict[str, str], num_slots: int) -> list[Self]:
-        """Starts the first slot, which forks the others once it is warm. Torch is then imported only once."""
+        """Start the first slot, which forks the others once it is warm, and return a channel to each."""
         others, slot_ends = [], []
         for _ in range(1, num_slots):
             (slot_commands, commands), (events, slot_events) = os.pipe(), os.pipe()
@@ -66,6 +68,8 @@ class Channel:
 
 
 class Slots:
+    """All the slots of an allocation. `are_lost` becomes True when any of them can no longer be reached."""
+
     def __init__(self, channels: Sequence[Channel], num_slots: int) -> None:
         self.num_slots = num_slots
         self.are_lost = False
@@ -75,6 +79,7 @@ class Slots:
             self._selector.register(channel.events, selectors.EVENT_READ, bytearray())
 
     def send(self, action: str, **details: Any) -> None:
+        """Send a command to every slot."""
         text = json.dumps({"do": action, **details}).encode() + b"\n"
         for channel in self._channels:
             try:
@@ -84,6 +89,7 @@ class Slots:
                 self.are_lost = True
 
     def events(self, timeout_s: float) -> list[dict[str, Any]]:
+        """Return the events that have arrived, waiting up to `timeout_s` for the first."""
         events = []
         for key, _ in self._selector.select(timeout_s):
             if not (data := _read(key.fd)):
@@ -97,7 +103,7 @@ class Slots:
                     event = None
                 if isinstance(event, dict) and "event" in event:
                     events.append(event)
-                else:  # The site's task prolog, say.
+                else:  # Other output, such as that of the cluster's task prolog.
                     print(line.decode(errors="replace"), flush=True)
         return events
 

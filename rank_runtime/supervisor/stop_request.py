@@ -1,4 +1,4 @@
-"""Whether the allocation has been told to stop: by a signal to any of its processes, or by a cancel."""
+"""Whether the allocation has been asked to stop, by a signal to any of its processes or by a cancel."""
 
 import math
 import signal
@@ -12,17 +12,22 @@ _TIME_TO_REQUEUE_S = 5
 
 
 class StopRequest:
+    """The supervisor's record of a stop signal, and the deadline by which the ranks must have saved."""
+
     def __init__(self, is_cancelled: Callable[[], bool], lead_s: float) -> None:
         self.signal: int | None = None
+        """The signal to forward to the ranks, or None if no stop was requested."""
         self.first_signal: int | None = None
         self.is_terminated = False
-        """The supervisor itself was told to end."""
+        """True if the supervisor itself got SIGTERM or SIGINT, so it is about to be killed."""
         self._is_cancelled = is_cancelled
         self._time_to_save_s = max(lead_s - _TIME_TO_REQUEUE_S, lead_s / 2)
         self._deadline = math.inf
         self._next_cancel_check = 0.0
 
     def listen(self) -> None:
+        """Install the supervisor's signal handlers."""
+
         def handle(number: int, _frame: object) -> None:
             self.is_terminated |= number in signals.ENDING
             self.receive(number)
@@ -31,12 +36,14 @@ class StopRequest:
             signal.signal(number, handle)
 
     def receive(self, number: int) -> None:
+        """Record a signal, whichever process got it. The first one sets the deadline."""
         self.first_signal = self.first_signal or number
         if self.signal not in signals.ENDING:
             self.signal = number
         self._deadline = min(self._deadline, time.monotonic() + self._time_to_save_s)
 
     def poll_for_cancel(self) -> None:
+        """Treat a cancel in the ledger as SIGTERM. It limits its own rate, so it may be called often."""
         if time.monotonic() >= self._next_cancel_check:
             self._next_cancel_check = time.monotonic() + _CANCEL_CHECK_EVERY_S
             if self._is_cancelled():
@@ -44,7 +51,9 @@ class StopRequest:
 
     @property
     def is_overdue(self) -> bool:
+        """True once the ranks' time to save has run out."""
         return time.monotonic() > self._deadline
 
     def clear(self) -> None:
+        """Forget the request, so that work can continue in the same allocation."""
         self.signal, self.first_signal, self._deadline = None, None, math.inf

@@ -1,4 +1,28 @@
-"""Claim an element, run it, record the outcome, claim the next."""
+"""The supervisor's main loop: claim an element, run its ranks, record the outcome, and claim the next.
+
+One run, in order:
+
+1. The batch script runs `main`, which picks a `Backend` and calls `Supervisor.serve`.
+2. `backlog` yields a pending element, and `_run_attempt` adds a `Claim` for it to the ledger.
+3. `launch` prepares the working folder and builds the "start" command. `slots` sends it to one `slot` process
+   per rank, and each of those starts its rank (`rank_process`, `fork_server`).
+4. `monitor` follows the slots' events until every rank has exited. If one failed, `diagnosis` says which.
+5. `outcomes.close_claim` asks `policy.decide` what comes next, and adds that `Outcome` to the ledger.
+
+One preemption, in order:
+
+1. Slurm signals the job. Whichever process gets the signal, it is recorded in the supervisor's `StopRequest`
+   (`stop_request`): a slot reports its own signals and its rank's as "signal" events.
+2. `monitor` sends a "signal" command to every slot, and `rank_process` signals the rank.
+3. The ranks agree on a step, save a checkpoint and exit (`rank_runtime.training`). `monitor` kills those that
+   are still there at the request's deadline, and returns `Ending.INTERRUPTED`.
+4. `_find_cause` asks Slurm for the job's status, which `policy.cause_of` reads as `Cause.PREEMPTION`.
+5. `close_claim` records `Action.REQUEUE`. A preemption does not count against `max_restarts`.
+6. `_requeue` closes the slots, `backends.SlurmJob` requeues the job unless Slurm is already doing so, and the
+   supervisor exits.
+7. Slurm runs the batch script again. The new supervisor closes any claim that the old one left open and
+   claims the element again. Its ranks resume from the checkpoint.
+"""
 
 import signal
 import time
@@ -41,6 +65,8 @@ _SLURM_TIMEOUT_S = 60
 
 
 class Supervisor:
+    """Runs the elements of one allocation, one attempt at a time."""
+
     def __init__(self, ledger: PartialLedger, allocation: Allocation, backend: Backend) -> None:
         self._ledger = ledger
         self._allocation = allocation
@@ -54,12 +80,16 @@ class Supervisor:
         self._longest_element_s: float | None = None
 
     def _eligible_elements(self) -> Sequence[int]:
-        if self._allocation.for_reducer:  # Slurm's dependency is no evidence.
+        if self._allocation.for_reducer:
+            # A satisfied Slurm dependency does not prove that the array succeeded.
             return [REDUCER] if Ledger(self._ledger.run).array_has_succeeded else []
         return self._allocation.elements or self._ledger.run.elements
 
     def serve(self) -> bool:
-        """Returns whether the allocation ran out of work or time, rather than being interrupted."""
+        """Run elements until none is left or the allocation has to stop. Call it once, in the main thread.
+
+        Returns True if the allocation ran out of work or time, and False if it was stopped or requeued.
+        """
         number = self._allocation.number
         self._stop_request.listen()
         if self._ledger.get(Ended, number) or self._ledger.get(Retired, number):
@@ -79,12 +109,14 @@ class Supervisor:
         return self._ledger.was_cancelled_since(self._allocation.generation)
 
     def _was_declared_lost(self) -> bool:
+        """True if another process has recorded this allocation as ended, or has closed one of its claims."""
         return self._was_superseded or self._ledger.get(Ended, self._allocation.number) is not None
 
     def _is_out_of_space(self) -> bool:
         return bool(self._ledger.halt and self._ledger.halt.is_out_of_space)
 
     def _close_claims_of_earlier_starts(self) -> None:
+        """Close the claims that this job left open when Slurm killed and requeued it."""
         for element in self._backlog.running() if self._backend.restart else ():
             self._ledger.load_element(element)
         for claim in self._ledger.open_claims():
@@ -92,7 +124,7 @@ class Supervisor:
                 close_claim(self._ledger, claim, Ending.LOST, Cause.REQUEUE, None)
 
     def _run_backlog(self) -> bool:
-        """Returns whether the work ran out first."""
+        """Run pending elements. Returns True if no more can be started here, and False if it had to stop early."""
         for element in self._backlog.pending():
             if self._should_stop():
                 return False
@@ -123,7 +155,10 @@ class Supervisor:
         return self._backend.seconds_left() > self._shape.slurm.signal_lead_s + self._longest_element_s
 
     def _run_attempt(self, element: int) -> Action | None:
-        """None if another supervisor was quicker."""
+        """Claim the element's next attempt, run it, record its outcome and return what to do next.
+
+        Returns None if another supervisor claimed the attempt first.
+        """
         ledger = self._ledger
         claim = Claim(
             element=element,
@@ -145,7 +180,7 @@ class Supervisor:
             return Action.STOP
         ending, cause = self._find_cause(claim, ending)
         outcome = close_claim(ledger, claim, ending, cause, failure)
-        if self._shape.mpi:  # MPI starts only once in a step.
+        if self._shape.mpi:  # MPI can be initialised only once per job step, so each attempt needs new slots.
             self._close_slots()
         _log(claim, _summary(outcome))
         if outcome.action is Action.FINISH:
@@ -154,6 +189,7 @@ class Supervisor:
         return outcome.action
 
     def _find_cause(self, claim: Claim, ending: Ending) -> tuple[Ending, Cause]:
+        """Ask Slurm what it is doing to the job. Returns the ending, corrected if need be, and its cause."""
         is_script = claim.element != REDUCER and "script" in self._ledger.run.config
         cause = cause_of(
             self._backend.status() if is_script or ending is not Ending.SUCCEEDED else None, claim.restart
@@ -161,7 +197,7 @@ class Supervisor:
         if ending is Ending.SUCCEEDED and cause is Cause.REQUEUE:
             ending = Ending.INTERRUPTED  # The script has requeued its own job, and then exited with 0.
         if is_script and cause is Cause.REQUEUE and self._stop_request.first_signal == signal.SIGUSR2:
-            cause = Cause.TIME_LIMIT  # Such requeues must not go on for ever without progress.
+            cause = Cause.TIME_LIMIT  # Unlike a requeue, this counts towards the tries without progress.
         return ending, cause
 
     def _mark_finished_on_s3(self, element: int) -> None:
@@ -174,6 +210,7 @@ class Supervisor:
             add_note(run, "store", f"An upload failed. `reprise sync` repairs it. {error}")
 
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
+        """Start the attempt's ranks, and wait until they have ended."""
         address = self._backend.first_node_address()
         with reserved_port(address) as port:
             try:
@@ -203,6 +240,7 @@ class Supervisor:
         return Slots(self._backend.open_channels(shape, variables), shape.world_size)
 
     def _requeue(self) -> bool:
+        """Give up the allocation after a stop. Returns True to exit, and False if work can continue in place."""
         self._close_slots()
         is_terminated = self._stop_request.is_terminated
         if self._backend.requeue(timeout_s=0 if is_terminated else _SLURM_TIMEOUT_S) or is_terminated:

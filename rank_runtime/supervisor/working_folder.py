@@ -14,7 +14,7 @@ from rank_runtime.secrets import is_secret_file
 
 
 def prepare(run: RunFolder, element: int) -> Path:
-    """Returns the folder in which the element's ranks start."""
+    """Create the working folder if it is missing, and return the folder in which the element's ranks start."""
     work = run.work(element)
     if not work.exists():
         # A copy, not links: scripts overwrite files that came with the project, such as their last output.
@@ -32,10 +32,11 @@ def prepare(run: RunFolder, element: int) -> Path:
 
 
 def remove_snapshot_copy(run: RunFolder, element: int) -> None:
+    """Delete the unchanged copies of the snapshot's files once the element has finished. Its outputs stay."""
     work = run.work(element)
     for path in files_under(work):
         with suppress(OSError):
-            # Whoever copies the run folder and follows its links must not take the user's keys along.
+            # Links to secret files go too, or a copy of the run folder that follows links would hold the keys.
             if is_from_snapshot(run, element, path) or (path.is_symlink() and is_secret_file(path.name)):
                 path.unlink()
     for folder, _, _ in os.walk(work, topdown=False):

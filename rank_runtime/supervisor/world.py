@@ -1,4 +1,4 @@
-"""Ranks that torchrun, srun or mpirun has started: which one this process is."""
+"""Detecting that torchrun, srun or mpirun has started this process, and which rank it is."""
 
 import os
 import socket
@@ -14,19 +14,22 @@ from rank_runtime.record.files import digest_of
 
 @dataclass(frozen=True)
 class World:
+    """The group of processes that an external launcher has started, and this process's place in it."""
+
     rank: int = 0
     local_rank: int = 0
     size: int = 1
     local_size: int = 1
     key: str = ""
-    """The same in all its processes, and in those of no other world that runs at the same time."""
+    """Identifies the group: it is the same in all its processes, and differs between groups that run at once."""
 
     @property
     def num_nodes(self) -> int:
         return 1 if self.size % self.local_size else self.size // self.local_size
 
 
-# Innermost first, as in `srun torchrun`: the variables for rank, local rank, size and local size, then its identity.
+# Each row names a launcher's variables for rank, local rank, size and local size, and then those that identify
+# the launch. The innermost launcher comes first, as torchrun is in `srun torchrun`.
 _LAUNCHERS = (
     ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID"),
     (
@@ -39,6 +42,7 @@ _LAUNCHERS = (
 
 
 def find_world(env: Mapping[str, str] = os.environ) -> World | None:
+    """Return this process's world, or None if no launcher started it as a rank."""
     for *names, identity in _LAUNCHERS:
         if not all(name in env for name in names[:3]):
             continue
@@ -59,7 +63,7 @@ def _is_interactive_shell(env: Mapping[str, str], size: int) -> bool:
 
 
 def is_called_by_a_rank(variable: str) -> bool:
-    """Training code submits jobs, such as evaluations, and those commands inherit its variables."""
+    """True if this process inherited `variable` from training code, which may submit jobs such as evaluations."""
     with suppress(psutil.Error, OSError):
         for parent in psutil.Process().parents():
             if variable not in parent.environ():

@@ -1,4 +1,4 @@
-"""What in the history of two runs may explain their first difference."""
+"""Suggesting a cause for two runs' first difference, from their restarts and software changes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER, element_label
 
 _STEPS_OF_LOOKAHEAD = 2
-"""A batch that was drawn ahead shows a step or two after the resume."""
+"""A prefetched batch shows its effect a step or two after the resume."""
 _MAX_NAMED = 3
 
 
@@ -25,6 +25,7 @@ def likely_cause(first: Record, second: Record, found: Divergence, changes: list
 
 
 def summary_rows(record: Record) -> dict[int, dict[str, Any]]:
+    """Return the rows of the run's summary by element, the reducer included."""
     rows = filter(None, [*record.summary["elements"], record.summary["reducer"]])
     return {REDUCER if row["index"] is None else row["index"]: row for row in rows}
 
@@ -66,5 +67,6 @@ def _describe(attempt: int, step: int | None, found: Divergence) -> str | None:
 
 
 def _changed_in(record: Record, element: int, attempt: int) -> list[str]:
+    """Return what differed in the environment of `attempt`, as rank 0 recorded it."""
     path = record.folder.cluster_env(element, 0)
     return list(read_yaml(path).get("changed_in_attempt", {}).get(attempt, [])) if path.exists() else []

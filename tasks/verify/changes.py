@@ -1,4 +1,4 @@
-"""What differs between the circumstances of two runs, as far as their records know."""
+"""Listing what changed between two runs: their environment, config, code and inputs."""
 
 import filecmp
 import tarfile
@@ -26,6 +26,7 @@ _MAX_PER_KIND = 30
 
 
 def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
+    """Return one line per change, with a limited number of each kind."""
     kinds = (
         _environment(before, after),
         _config(before, after),
@@ -41,18 +42,19 @@ def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
 
 
 def _environment(before: RunFolder, after: RunFolder) -> list[str]:
-    """As the ranks saw them: setup lines and containers give them other packages than the login node has."""
+    """Compare the ranks' own reports, since setup lines and containers give them other packages than the login node."""
     found: list[str] = []
     for element in after.elements_and_reducer:
         for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
             if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():
                 found += changes_between(read_yaml(earlier), read_yaml(path))
-    return sorted(found, key=lambda change: change.startswith("package "))  # Those may be many.
+    # Packages may be many, so they come last.
+    return sorted(found, key=lambda change: change.startswith("package "))
 
 
 def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
     def values(config: dict[str, Any]) -> dict[str, Any]:
-        config = config | {"job": job_of(config).model_dump()}  # With the keys that an older release lacks.
+        config = config | {"job": job_of(config).model_dump()}  # This adds keys that older releases lack.
         leaves = ((key, value) for key, value in dotted(config) if not isinstance(value, dict | list))
         return {key: value for key, value in leaves if not key.startswith(_IRRELEVANT_KEYS)}
 

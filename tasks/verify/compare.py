@@ -1,4 +1,4 @@
-"""From two records to a verdict."""
+"""Comparing the records of two runs, and deciding the verdict."""
 
 import math
 import re
@@ -26,6 +26,11 @@ _MAX_LISTED = 10
 def compare(
     first: Record, second: Record, tolerance: float | None = None, ignore: Sequence[str] = ()
 ) -> Verdict:
+    """Compare the runs' steps and files, and return the verdict.
+
+    Any difference makes it "diverged". With none, it is "unverifiable" if evidence is missing, and otherwise
+    "identical", or "close" under a tolerance. `ignore` adds to the patterns of `job.verify.ignore`.
+    """
     before, after = first.folder, second.folder
     jobs = [job_of(run.config) for run in (before, after)]
     patterns = [*(pattern for job in jobs for pattern in job.verify.ignore), *ignore]
@@ -96,6 +101,7 @@ def _is_timing(found: Divergence) -> bool:
 
 
 def _trained_state(comparison: Comparison) -> str:
+    """Return the answer for the weights alone."""
     if any(each.is_trained_state for each in comparison.differences):
         return str(Answer.DIVERGED)
     if not comparison.elements_with_weights or comparison.lacks_trained_state:
@@ -104,7 +110,10 @@ def _trained_state(comparison: Comparison) -> str:
 
 
 def _differences_to_list(differences: list[Divergence]) -> list[Divergence]:
-    """The first, then those of the trained state, and then the rest. A model's many tensors leave room for those."""
+    """Pick the differences to show: the first, some of the trained state, and then the rest.
+
+    The trained state's share is limited, so that a model's many tensors do not crowd out everything else.
+    """
     state, rest = (
         [each for each in differences[1:] if each.is_trained_state is wanted] for wanted in (True, False)
     )
@@ -118,7 +127,7 @@ def _truncated(names: list[str]) -> list[str]:
 
 
 def _suggested_ignore(comparison: Comparison) -> list[str] | None:
-    """The value of `job.verify.ignore` that would leave out all that differs."""
+    """Return the value of `job.verify.ignore` that would hide every difference, if there is a short one."""
 
     def pattern(found: Divergence) -> str:
         name = re.sub(r"[*?[]", r"[\g<0>]", found.name)
@@ -126,7 +135,7 @@ def _suggested_ignore(comparison: Comparison) -> list[str] | None:
             return f"generators/{name}" if found.kind == "generator" else name
         if ".tfevents." in name:
             return "*.tfevents.*"
-        # An index in a list, a time or a process id may be another in the next run.
+        # An index in a list, a time or a process id may differ in the next run.
         return (
             name.rpartition("/")[2] if _is_timing(found) else re.sub(r"(?<=/)\d+(?=/)|\d{4,}", "[0-9]*", name)
         )
@@ -141,7 +150,7 @@ def _suggested_ignore(comparison: Comparison) -> list[str] | None:
 def _why_unverifiable(
     first: Record, second: Record, elements: list[int], step_range: StepRange, comparison: Comparison
 ) -> str | None:
-    """Why runs that differ in nothing are still not the same."""
+    """Return why runs with no difference still cannot be called the same, or None if they can."""
     before, after = first.folder.facts, second.folder.facts
     for run in (record.summary for record in (second, first) if record.summary["state"] != "succeeded"):
         return f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"

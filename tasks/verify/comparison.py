@@ -1,4 +1,4 @@
-"""The account of one comparison: what was compared, what differs, what was left out, and what could not be seen."""
+"""The running state of a comparison of two runs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,18 +11,24 @@ from rank_runtime.config.ignore_patterns import matching_pattern
 
 
 class Comparison:
+    """Collects what was compared, what differs, what was ignored and what could not be seen.
+
+    `compare` creates one, the modules that compare steps and files add to it, and `compare` turns it into a
+    verdict.
+    """
+
     def __init__(self, ignore: Sequence[str], comparer: ValueComparer, normalizer: Normalizer) -> None:
         self.comparer, self.normalizer = comparer, normalizer
         self.patterns = list(dict.fromkeys(ignore))
         self.differences: list[Divergence] = []
         self.compared: Counter[str] = Counter()
         self.elements_with_evidence: set[int] = set()
-        """The elements that have some of their own."""
+        """The elements of which at least one value or file was compared."""
         self.elements_with_weights: set[int | None] = set()
-        """Those whose weights were compared. None stands for a shared file."""
+        """The elements whose weights were compared. None stands for a shared file."""
         self.lacks_trained_state = False
         self.elements_with_unpaired_weights: set[int] = set()
-        """Those with a checkpoint of their own that only one run has."""
+        """The elements with a checkpoint, written by the user's code, that only one run has."""
         self.ignored: dict[str, set[str]] = defaultdict(set)
         """The names that each pattern has hidden."""
         self.unseen: dict[str, None] = {}
@@ -31,6 +37,7 @@ class Comparison:
         self._matches: dict[tuple[str, bool], str | None] = {}
 
     def ignores(self, name: str, *, is_weight: bool = False) -> bool:
+        """True if an ignore pattern matches `name`. The match is recorded for the verdict."""
         if (name, is_weight) not in self._matches:
             pattern = self._matches[name, is_weight] = matching_pattern(
                 self.patterns, name, is_weight=is_weight
@@ -42,6 +49,7 @@ class Comparison:
     def count(
         self, kind: str, element: int | None, number: int = 1, *, is_trained_state: bool = False
     ) -> None:
+        """Record that `number` things of `kind` were compared. The element is None for a shared file."""
         self.compared[kind] += number
         if number:
             self.elements_with_weights |= {element} if is_trained_state else set()
@@ -50,12 +58,14 @@ class Comparison:
     def add_unseen(
         self, what: str, *, blocks_identical: bool = False, is_trained_state: bool = False
     ) -> None:
+        """Record something that could not be compared."""
         self.lacks_trained_state |= is_trained_state
         self.unseen[what] = None
         if blocks_identical:
             self.blocker = self.blocker or what
 
     def mismatch(self, before: Any, after: Any) -> Mismatch | None:
+        """Return how two values differ, or None. The runs' own ids and paths in text do not count."""
         if isinstance(before, str | bytes) and before != after:
             before, after = (
                 self.normalizer.apply(before, is_first=True),

@@ -1,4 +1,4 @@
-"""What a file holds, apart from how it was packed: honest reruns differ in timestamps and archive order."""
+"""Reading what a file holds, whatever its packaging, since equal runs differ in timestamps and archive order."""
 
 import bz2
 import gzip
@@ -42,7 +42,7 @@ _WEIGHT_SUFFIXES = {
 
 
 def holds_weights(path: Path) -> bool:
-    """A file that is gone, or whose format says nothing, is judged by its suffixes."""
+    """True if the file holds arrays, judging by its first bytes or, failing that, by its suffixes."""
     with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
         start = file.read(32)
         if start.startswith(b"PK"):  # Hugging Face's `training_args.bin` is a torch file with no tensor.
@@ -53,7 +53,7 @@ def holds_weights(path: Path) -> bool:
 
 
 def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:
-    """Arrays, plain values and bytes, by name. What cannot be taken apart is one part."""
+    """Return the arrays, plain values and bytes in a file, by name. A file of unknown format is a single part."""
     if depth < _MAX_DEPTH:
         for read in (_decompressed, _torch, _zip, _tar, _numpy, _safetensors, _json, _pickle):
             with suppress(Exception):  # A reader that cannot make sense of it leaves it to the next.
@@ -63,7 +63,7 @@ def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:
 
 
 def _by_name(parts: Parts) -> dict[str, Any]:
-    """Two parts may have one name, as under the keys 1 and "1", and neither must be lost."""
+    """Collect the parts into a dict. Two may share a name, as the keys 1 and "1" do, so the second is numbered."""
     found: dict[str, Any] = {}
     for name, part in parts:
         found[f"{name}#{len(found)}" if name in found else name] = part
@@ -103,7 +103,7 @@ def _torch(name: str, data: bytes, _depth: int) -> Parts:
         if data.startswith(_LEGACY_TORCH_MAGIC):
             yield from _trailing_bytes(name, file)
         for path, leaf in _leaves(name, content):
-            if torch.is_storage(leaf):  # As a tensor in a plain pickle holds its values.
+            if torch.is_storage(leaf):  # A tensor in a plain pickle keeps its values in a storage.
                 leaf = torch.empty(0, dtype=getattr(leaf, "dtype", torch.uint8)).set_(leaf)
             if isinstance(leaf, torch.Tensor):
                 dense = leaf.detach().to_dense()
@@ -123,7 +123,7 @@ def _numpy(name: str, data: bytes, _depth: int) -> Parts:
 
 
 def _trailing_bytes(name: str, file: io.BytesIO) -> Parts:
-    """Several objects can be saved to one open file."""
+    """Yield what follows the first object, since several can be saved to one open file."""
     if rest := file.read():
         yield f"{name}/(the rest)", rest
 
@@ -151,7 +151,10 @@ def _json(name: str, data: bytes, _depth: int) -> Parts:
 
 
 def _pickle(name: str, data: bytes, depth: int) -> Parts:
-    """Also a torch file's, where that holds objects. A pickle gives the length of each path that it holds."""
+    """Read a pickle as values, which also serves for the pickle inside a torch file that holds objects.
+
+    Its bytes would not do: they include the length of each path, which differs between runs.
+    """
     if re.match(rb"\x80[\x02-\x05]", data):
         file = io.BytesIO(data)
         for path, leaf in _leaves(name, _InertUnpickler(file).load()):
@@ -169,7 +172,7 @@ def _leaves(name: str, tree: Any) -> Parts:
 
 
 class _Placeholder(dict[Any, Any]):
-    """Stands for any class or function, and for whatever that would have made. It keeps what it is given."""
+    """Replaces any class or function that a pickle names, and records the arguments and state that it is given."""
 
     name = ""
 
@@ -194,6 +197,8 @@ class _Placeholder(dict[Any, Any]):
 
 
 class _InertUnpickler(pickle.Unpickler):
+    """Reads a pickle as plain data. Nothing that the pickle names is imported or called."""
+
     def find_class(self, module: str, name: str) -> Any:
         return type(f"{module}.{name}", (_Placeholder,), {"name": f"{module}.{name}"})
 

@@ -23,6 +23,8 @@ Files = dict[str, Path]
 
 @dataclass(frozen=True)
 class FilePair:
+    """The same file in both runs. A side is None if that run does not have it."""
+
     name: str
     before: Path | None
     after: Path | None
@@ -37,7 +39,7 @@ def by_relative_name(base: Path, paths: Iterable[Path], prefix: str = "") -> Fil
 
 
 def compare_own_files(before: RunFolder, after: RunFolder, element: int, comparison: Comparison) -> None:
-    """What the element has written to its working folder and to `job.metadata.checkpoint_dir`."""
+    """Compare what the element has written to its working folder and to `job.metadata.checkpoint_dir`."""
     saved = (
         by_relative_name(
             run.checkpoints(element).runner, contents.runner_checkpoints(run, element), "checkpoint_dir/"
@@ -60,7 +62,11 @@ def compare_own_files(before: RunFolder, after: RunFolder, element: int, compari
 
 
 def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
-    """By name. Of those that are left, the ones whose names differ only in the time of the run, newest with newest."""
+    """Pair two runs' files by name, and return those that hold weights first.
+
+    Of the files left over, those whose names differ only in a timestamp or a run id are paired, newest with
+    newest.
+    """
     normalizer = comparison.normalizer
     pairs = [FilePair(name, old[name], new[name]) for name in old.keys() & new.keys()]
     left: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
@@ -88,7 +94,7 @@ def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
 
 
 def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) -> bool:
-    """Returns whether it was evidence of anything."""
+    """Compare two files, and record the differences. Returns True if there was content to compare."""
     name, may_be_weights = pair.name, pair.holds_weights
     if comparison.ignores(name, is_weight=may_be_weights):
         return False

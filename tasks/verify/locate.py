@@ -1,4 +1,4 @@
-"""Reading the traces of two replays."""
+"""Locating the first module whose output or gradient differs between two traced replays."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -13,10 +13,12 @@ from rank_runtime.record.rows import read_rows
 
 
 def no_module(text: str) -> dict[str, Any]:
+    """Return a result of `locate` that names no module, with `text` as the reason."""
     return {"module": None, "what": None, "step": None, "rank": None, "text": text}
 
 
 def locate(first: RunFolder, second: RunFolder) -> dict[str, Any]:
+    """Return the module, step and rank at which two replays first differ, as the verdict's `located`."""
     verdict = compare(Record(first), Record(second))
     if found := min(_first_difference_of_each_rank(first, second), default=None):
         step, _, rank, module, what = found

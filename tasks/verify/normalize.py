@@ -1,4 +1,4 @@
-"""What differs between two runs by design: their folders, their ids, and the times in the names of their files."""
+"""Removing what differs between two runs by design: their folders, their ids and the timestamps in names."""
 
 import re
 import time
@@ -17,9 +17,10 @@ _TIMESTAMP = re.compile(
 
 
 class Normalizer:
-    """Puts the words of one run into those of the other.
+    """Rewrites one run's ids and paths into the other's, so that their texts can be compared.
 
-    Only the run with the longer id is changed. A stand-in for each run's id would not do: the id `a` is in most words.
+    Only the run with the longer id is rewritten. A placeholder for both ids would not do: the id `a` occurs
+    in most words.
     """
 
     def __init__(self, before: RunFolder, after: RunFolder) -> None:
@@ -33,12 +34,14 @@ class Normalizer:
             self.add(before.facts.run_id, after.facts.run_id)
 
     def add(self, first: str | None, second: str | None) -> None:
+        """Declare that `first` in the first run corresponds to `second` in the second."""
         if first and second and first != second:
             self._replacements.update([(first, second) if self._rewrites_first else (second, first)])
             words = sorted(self._replacements, key=len, reverse=True)
             self._pattern = "|".join(map(_as_pattern, words))
 
     def apply(self, value: Any, *, is_first: bool) -> Any:
+        """Return a string or bytes of the first or second run in normalized form. Other values pass unchanged."""
         if is_first != self._rewrites_first or not self._replacements:
             return value
         if isinstance(value, str):
@@ -50,7 +53,7 @@ class Normalizer:
         return value
 
     def timestamps_in(self, text: str, *, is_first: bool) -> Iterator[re.Match[str]]:
-        """The times that are not before the run's launch. An earlier date is data."""
+        """Yield the timestamps in `text` from about the run's launch onwards. An earlier date is data."""
         launch = self._runs[not is_first].facts.created - _DAY_S
         for match in _TIMESTAMP.finditer(text):
             if match["year"]:
@@ -71,7 +74,7 @@ class Normalizer:
 
 
 def _as_pattern(word: str) -> str:
-    """A short id counts only as a word of its own, and a folder not as the start of a longer name."""
+    """Return a regex for `word`. A short id matches only as a whole word, and a folder not within a longer name."""
     start = "" if len(word) >= _MIN_UNMISTAKABLE_ID else "(?<![A-Za-z0-9])"
     end = "(?![A-Za-z0-9])" if start or word.startswith("/") else ""
     return start + re.escape(word) + end

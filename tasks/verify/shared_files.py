@@ -18,13 +18,17 @@ _MAX_APPENDED_FILE = 256 << 20
 
 
 class FileAttribution:
-    """Which element wrote a file: the only one that ran at its time, or else the one that its name speaks of."""
+    """Works out which element wrote a shared file, so that the file counts as evidence for that element.
+
+    It is the only element that was running when the file was written, or else the one that the file's name
+    identifies.
+    """
 
     def __init__(self, run: RunFolder, comparison: Comparison) -> None:
         self._run, self._comparison = run, comparison
         self._is_needed = bool(set(run.elements) - comparison.elements_with_evidence)
         self._spans: dict[int, tuple[float, float]] = {}
-        if self._is_needed and run.ledger.exists():  # A fetched record has none, nor the times of its files.
+        if self._is_needed and run.ledger.exists():  # A record fetched from S3 has no ledger.
             ledger = Ledger(run)
             for element in run.elements_and_reducer:
                 if (first := ledger.get(Claim, element, 0)) and (outcomes := ledger.outcomes(element)):
@@ -62,7 +66,7 @@ class FileAttribution:
 
 
 def pair_up_outputs(before: OutputScan, after: OutputScan) -> Iterator[tuple[OutputLocation, OutputLocation]]:
-    """By the place that the configs name. Runs that were given different ones have them in the same order."""
+    """Pair two runs' outside outputs by the path in their configs, and the remaining ones by their order."""
     old, new = ({each.place: each for each in outside.outputs} for outside in (before, after))
     yield from ((old[place], new[place]) for place in old if place in new)
     firsts, seconds = (
@@ -78,7 +82,7 @@ def pair_up_outputs(before: OutputScan, after: OutputScan) -> Iterator[tuple[Out
 def compare_shared_files(
     before: RunFolder, after: RunFolder, outsides: tuple[OutputScan, OutputScan], comparison: Comparison
 ) -> None:
-    # A fetched record has lost the times of its files.
+    # Attribution needs a ledger and the files' times, which a record fetched from S3 does not have.
     timed_run = before if before.ledger.exists() and not after.ledger.exists() else after
     attribution = FileAttribution(timed_run, comparison)
     for pair in pair_up(
@@ -100,7 +104,7 @@ def compare_shared_files(
 def _compare_outputs(
     old: OutputLocation, new: OutputLocation, done: set[Path], comparison: Comparison, *, of_first: bool
 ) -> Iterator[str]:
-    """Yields the names of those that were evidence."""
+    """Compare the files of one outside output, and yield the names of those that had content to compare."""
     label = old.place
     files = ({label + name: Path(each.path + name) for name in each.files} for each in (old, new))
     pairs = [
@@ -132,7 +136,7 @@ def _compare_outputs(
 
 
 def _was_appended_to(pair: FilePair, old: OutputLocation, new: OutputLocation) -> bool:
-    """A rerun starts without the file, where its original may have found the lines of earlier runs."""
+    """True if the original appended to a file of earlier runs what the rerun, which starts without it, wrote."""
     if not pair.before or not pair.after or old.is_private or not new.is_private:
         return False
     if not 0 < pair.after.stat().st_size < pair.before.stat().st_size < _MAX_APPENDED_FILE:
@@ -146,6 +150,7 @@ def _compare_output(
     second: tuple[OutputLocation, str],
     comparison: Comparison,
 ) -> bool:
+    """Compare one outside file, by its recorded digest if it has changed since. Returns True if it is evidence."""
     if pair.before != pair.after and OutputLocation.intact(*first) and OutputLocation.intact(*second):
         if _was_appended_to(pair, first[0], second[0]):
             comparison.ignored["what a file held before the run"].add(pair.name)

@@ -24,17 +24,19 @@ _OUTSIDE_THE_LOOP = math.inf
 _NORM_TOLERANCE = 1e-3
 Step = dict[str, dict[str, Any]]
 _Check = tuple[str, str, Mismatch | None]
-"""The kind and the name of something that was compared, and how it differs."""
+"""The kind and the name of something that was compared, and how it differs, if it does."""
 
 
 @dataclass(frozen=True)
 class StepRange:
+    """The steps to compare, from `first` up to but not including `end`."""
+
     first: int = 0
     end: float = math.inf
     is_whole: bool = True
-    """Both runs went from start to finish, so what lies outside their loops counts too."""
+    """True if both runs went from start to finish, so that what lies outside their loops counts too."""
     has_every_step: bool = True
-    """Neither was cut off, so a step that only one of them has is a difference."""
+    """True if neither run was cut off, so that a step which only one of them has is a difference."""
 
 
 def _empty_step() -> Step:
@@ -65,7 +67,7 @@ def compare_steps(
     step_range: StepRange,
     comparison: Comparison,
 ) -> set[float]:
-    """Enters each name's first difference, and returns the steps that both runs have."""
+    """Record the first difference of each metric, generator and tensor. Returns the steps that both runs have."""
     found: list[Divergence] = []
     shared: set[float] = set()
     for rank in range(num_ranks):
@@ -81,7 +83,7 @@ def compare_steps(
 
 @dataclass(frozen=True)
 class _RankComparison:
-    """Of one rank."""
+    """Compares the steps of one rank in both runs."""
 
     comparison: Comparison
     step_range: StepRange
@@ -122,7 +124,7 @@ class _RankComparison:
 
     def _checks(self, before: Step, after: Step) -> Iterator[_Check]:
         if bool(before["generators"]) != bool(after["generators"]):
-            if self.step_range.has_every_step:  # Else it is the step in which one of them was cut off.
+            if self.step_range.has_every_step:  # Otherwise one run was cut off during this step.
                 yield "step", "count", only_in(is_first=bool(before["generators"]))
             return
         yield from self._values(before["values"], after["values"])
@@ -209,6 +211,7 @@ def _is_from_gpu(fingerprint: dict[str, Any]) -> bool:
 
 
 def _root_cause_first(found: list[Divergence]) -> list[Divergence]:
+    """Sort the differences, so that the first is the likeliest origin of the others."""
     # A value that differs on every rank was probably averaged over them, and says less about where it began.
     spread = Counter((each.step, each.kind, each.name) for each in found)
     # A rank that drew other random numbers than before is where it began, whichever rank logged the effect.

@@ -1,4 +1,4 @@
-"""What counts as a difference."""
+"""Comparing two values or arrays, bit for bit or within a tolerance."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Mismatch:
+    """How two values differ: in words and, for numbers, as the largest absolute difference."""
+
     detail: str
     size: float | None = None
 
@@ -19,15 +21,18 @@ def only_in(*, is_first: bool) -> Mismatch:
 
 @dataclass(frozen=True)
 class ValueComparer:
+    """Compares values exactly, or within a relative tolerance if it has one."""
+
     tolerance: float | None = None
-    """Relative to the larger value, or to an array's largest."""
+    """It is relative to the larger of two numbers, or to the largest value of the first array."""
 
     def mismatch(self, before: Any, after: Any) -> Mismatch | None:
+        """Return how the values differ, or None if they count as equal."""
         if isinstance(before, np.ndarray) and isinstance(after, np.ndarray):
             return self._array_mismatch(before, after)
         if isinstance(before, bytes) or isinstance(after, bytes):
             return None if before == after else Mismatch("its content differs")
-        if repr(before) == repr(after):  # Unlike ==, this tells 0.0 from -0.0, and finds NaN like NaN.
+        if repr(before) == repr(after):  # Unlike ==, this tells 0.0 from -0.0, and equates two NaNs.
             return None
         if not all(type(value) in (int, float) and math.isfinite(value) for value in (before, after)):
             return Mismatch(f"{before!r:.80} became {after!r:.80}")

@@ -1,4 +1,4 @@
-"""The answer to "would it come out the same?"."""
+"""The verdict of a comparison, and its forms as JSON, as text and as an exit code."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,9 +12,11 @@ OTHER_VALUES = "other tracked values"
 
 
 class Answer(StrEnum):
+    """The one-word result of a comparison."""
+
     IDENTICAL = "identical"
     CLOSE = "close"
-    """Within a tolerance, which is never called identical."""
+    """The runs agree within a tolerance. That is never called identical."""
     DIVERGED = "diverged"
     UNVERIFIABLE = "unverifiable"
 
@@ -24,9 +26,11 @@ _EXIT_CODES = {Answer.IDENTICAL: 0, Answer.CLOSE: 0, Answer.DIVERGED: 3, Answer.
 
 @dataclass(frozen=True)
 class Divergence:
+    """One difference between two runs, and where it first appears."""
+
     name: str
     kind: str
-    """metric, generator, tensor, state, step or file."""
+    """One of metric, generator, tensor, state, step and file."""
     detail: str
     size: float | None = None
     element: int | None = None
@@ -47,6 +51,8 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The full result of a comparison. `as_json` gives the content of `verdict.json`."""
+
     answer: Answer
     reason: str | None = None
     first_divergence: Divergence | None = None
@@ -54,14 +60,14 @@ class Verdict:
     covered: str | None = None
     located: dict[str, Any] | None = None
     trained_state: str | None = None
-    """The answer for tracked tensors and for the arrays in files of weights, apart from all else."""
+    """The answer for the weights alone: the tracked tensors, and the arrays in files of weights."""
     differences: list[Divergence] = field(default_factory=list)
-    """The first few, each name once."""
+    """The first few differences, with each name only once."""
     num_differences: int = 0
     likely_cause: str | None = None
     compared: dict[str, int] = field(default_factory=dict)
     ignored: dict[str, list[str]] = field(default_factory=dict)
-    """By the pattern or the rule that left them out."""
+    """The names that were left out, by the pattern or the rule responsible."""
     unseen: list[str] = field(default_factory=list)
     suggested_ignore: list[str] | None = None
 
@@ -80,6 +86,7 @@ def exit_code_of(verdict: dict[str, Any]) -> int:
 
 
 def describe(verdict: dict[str, Any]) -> str:
+    """Return the text that the command line prints for a verdict in its JSON form."""
     verdict = Verdict(Answer(verdict["verdict"])).as_json() | verdict  # Format 1 has fewer keys.
     lines = [f"{verdict['verdict']}: {verdict['reason']}" if verdict["reason"] else verdict["verdict"]]
     if (state := verdict["trained_state"]) and (state != verdict["verdict"] or state == Answer.DIVERGED):

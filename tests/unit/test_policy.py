@@ -1,3 +1,5 @@
+"""The recovery policy: which cause a job's status means, and which action follows an attempt."""
+
 import pytest
 
 from rank_runtime.record.entries import Action, Cause, Ending, Failure, Outcome

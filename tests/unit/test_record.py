@@ -1,3 +1,5 @@
+"""The ledger, the sweep file and the redaction of secrets."""
+
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
