@@ -126,19 +126,31 @@ def test_twenty_launches_at_once_leave_twenty_entries_without_conditional_writes
     runs = [prepare(project, *overrides) for _ in range(20)]
     index = job_url(runs[0].folder.facts.record) + "/job_history.yaml"
     s3.write(index, yaml.safe_dump({0: {"timestamp": "from another tool"}}).encode())
-    real_init = Store.__init__
+    real_init, conditions = Store.__init__, []
+    is_held, may_go_on = threading.Event(), threading.Event()
 
-    def init_of_a_store_that_ignores_conditions(store, credentials):
-        def drop_conditions(request, **_):
-            del request.headers["If-Match"], request.headers["If-None-Match"]
+    def before_put(request, **_):
+        conditions.extend(name for name in request.headers if name.lower().startswith("if-"))
+        if request.url.endswith("/job_history.yaml") and not is_held.is_set():
+            is_held.set()
+            may_go_on.wait()
 
+    def init_with_hook(store, credentials):
         real_init(store, credentials)
-        store._client.meta.events.register("before-sign.s3", drop_conditions)
+        store._client.meta.events.register("before-sign.s3.PutObject", before_put)
 
-    monkeypatch.setattr(Store, "__init__", init_of_a_store_that_ignores_conditions)
+    monkeypatch.setattr(Store, "__init__", init_with_hook)
+    # Force the worst order: the first launch's index, which lists only itself, lands after all the others.
     with ThreadPoolExecutor(20) as pool:
-        list(pool.map(open_record, [run.folder for run in runs]))
+        slowest = pool.submit(open_record, runs[0].folder)
+        try:
+            wait_for(is_held.is_set, "the first write of the index")
+            list(pool.map(open_record, [run.folder for run in runs[1:]]))
+        finally:
+            may_go_on.set()
+        slowest.result()
 
+    assert conditions == []
     history = yaml.safe_load(s3.read(index))
     assert list(history) == list(range(21))
     assert [entry.get("run_id") for entry in history.values()] == [None, *(run.root.name for run in runs)]
