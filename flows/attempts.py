@@ -26,7 +26,7 @@ _MAX_LINE_LENGTH = 1000
 _MAX_BYTES_AT_ONCE = 1 << 16
 
 
-class Attempt:
+class AttemptWatcher:
     """One attempt, as `dispatch` hands it to its task. `dispatch` calls `end` when the ledger has the outcome."""
 
     def __init__(self, name: str, claim: Claim, launcher: Launcher, *, is_kept: bool) -> None:
@@ -91,7 +91,7 @@ def _log_output(lines: list[str]) -> None:
         get_run_logger().info("%s", "\n".join([*gap, *shown]))
 
 
-class Wait:
+class QueueWatcher:
     """An element's wait for nodes, as `dispatch` hands it to its task. `dispatch` keeps `reason` up to date."""
 
     def __init__(self, name: str, reason: str) -> None:
@@ -101,7 +101,7 @@ class Wait:
 
 
 @step("wait in queue", run_name=lambda parameters: parameters["wait"].name)
-def wait_in_queue(run: RunFolder, wait: Wait) -> Any:
+def wait_in_queue(run: RunFolder, wait: QueueWatcher) -> Any:
     """Lasts until a supervisor takes the element. Meanwhile its state is Queued, with the reason."""
     shown = None
     while not wait.is_over.wait(_MIN_PAUSE_S):

@@ -11,7 +11,7 @@ import prefect
 from prefect import Task, allow_failure, get_run_logger
 from prefect.futures import PrefectFuture
 
-from prefect_reprise.flows.attempts import Attempt, Wait, describe_interruption, wait_in_queue
+from prefect_reprise.flows.attempts import AttemptWatcher, QueueWatcher, describe_interruption, wait_in_queue
 from prefect_reprise.flows.flow_run import start_time
 from prefect_reprise.tasks.launch.factory import dispatcher_for
 from prefect_reprise.tasks.launch.launchers import Launcher
@@ -61,8 +61,8 @@ class ElementTasks:
         self._last_claim_at = time.monotonic()
         self._next_waits_at = 0.0
         self._past_claims: deque[Claim] = deque()
-        self._running: dict[Attempt, PrefectFuture[Any]] = {}
-        self._waiting: dict[int, tuple[Wait, PrefectFuture[Any]]] = {}
+        self._running: dict[AttemptWatcher, PrefectFuture[Any]] = {}
+        self._waiting: dict[int, tuple[QueueWatcher, PrefectFuture[Any]]] = {}
         self._results: deque[PrefectFuture[Any]] = deque(maxlen=_MAX_UPSTREAM_TASKS)
 
     def update(self, jobs: dict[int, JobStatus]) -> None:
@@ -87,7 +87,7 @@ class ElementTasks:
             self._show_waits(jobs)
 
     def finish(self) -> list[Any]:
-        """Wait for all tasks, and return those on which a later task can depend."""
+        """QueueWatcher for all tasks, and return those on which a later task can depend."""
         while self._past_claims:
             self.update({})
             for future in list(self._results)[-1:]:
@@ -124,7 +124,7 @@ class ElementTasks:
 
     def _submit_attempt(self, claim: Claim) -> None:
         name = _task_name(self._run, claim.element) + (f", attempt {claim.attempt}" if claim.attempt else "")
-        attempt = Attempt(name, claim, self._launcher, is_kept=self._was_over_at_start(claim))
+        attempt = AttemptWatcher(name, claim, self._launcher, is_kept=self._was_over_at_start(claim))
         upstream = list(self._wait_for)
         if claim.element in self._waiting:
             wait, future = self._waiting.pop(claim.element)
@@ -150,7 +150,7 @@ class ElementTasks:
             if element in self._waiting:
                 self._waiting[element][0].reason = reason
             elif is_quiet:
-                wait = Wait(f"queue for {_task_name(self._run, element)}", reason)
+                wait = QueueWatcher(f"queue for {_task_name(self._run, element)}", reason)
                 future = wait_in_queue.submit(self._run, wait, wait_for=self._wait_for, return_state=False)
                 self._waiting[element] = wait, future
 

@@ -21,7 +21,7 @@ from prefect_reprise.tasks.reruns.rerun import create_replay, create_rerun, orig
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.locate import locate as read_traces
-from prefect_reprise.tasks.verify.locate import no_module
+from prefect_reprise.tasks.verify.locate import not_located
 from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.files import with_version, write_json
@@ -119,7 +119,9 @@ def _locate(rerun: RunFolder, verdict: Verdict) -> dict[str, Any] | None:
     if not (rerun.facts.rerun and rerun.facts.rerun.locate and (divergence := verdict.first_divergence)):
         return None
     if divergence.step is None or divergence.element is None or divergence.element == REDUCER:
-        return no_module("the first difference is not in a step of an element, so there is nothing to replay")
+        return not_located(
+            "the first difference is not in a step of an element, so there is nothing to replay"
+        )
     text = f"Replaying element {divergence.element} twice, up to step {divergence.step}, with hooks."
     add_note(rerun, "locate", text, is_warning=False)
     replays, results = [], list[Any]()

@@ -12,7 +12,7 @@ from prefect import flow, get_run_logger
 from prefect.states import Cancelled, Completed, Failed
 
 from prefect_reprise.flows import artifacts
-from prefect_reprise.flows.attempts import Attempt
+from prefect_reprise.flows.attempts import AttemptWatcher
 from prefect_reprise.flows.decorators import entry_point, step
 from prefect_reprise.flows.dispatch import dispatch
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder
@@ -97,13 +97,13 @@ def upload_snapshot(run: RunFolder) -> None:
 
 
 @step("train element", run_name=lambda parameters: parameters["attempt"].name)
-def train_element(run: RunFolder, attempt: Attempt) -> Any:
+def train_element(run: RunFolder, attempt: AttemptWatcher) -> Any:
     """One attempt of one element. It lasts as long as the ranks do, and ends in the attempt's outcome."""
     return attempt.follow(run)
 
 
 @step("reduce", run_name=lambda parameters: parameters["attempt"].name)
-def reduce(run: RunFolder, attempt: Attempt) -> Any:
+def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
     """One attempt of the reducer, which has a job of its own."""
     return attempt.follow(run)
 

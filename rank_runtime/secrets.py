@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-MIN_SECRET = 8
+MIN_SECRET_LENGTH = 8
 """The length of the shortest secret. Replacing every "1" or "true" would wreck the text and hide nothing."""
 
 _SECRET_WORD = r"(^|_)(TOKEN|KEY|APIKEY|PAT|JWT|AUTH|PASS|CREDENTIALS?)"
@@ -65,7 +65,7 @@ def is_issued_token(value: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """True if a variable is a secret, judging by both its name and its value."""
     may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
-    is_one_word = len(value) >= MIN_SECRET and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
+    is_one_word = len(value) >= MIN_SECRET_LENGTH and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
     return (
         names_a_secret(name)
         or bool(may_be_one and is_one_word)
@@ -105,7 +105,7 @@ def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[tuple[str, st
     found = [
         (name, value)
         for name, value in variables
-        if len(value) >= MIN_SECRET and is_secret(name, value) and not os.path.exists(value)
+        if len(value) >= MIN_SECRET_LENGTH and is_secret(name, value) and not os.path.exists(value)
     ]
     return sorted(found, key=lambda item: -len(item[1]))
 

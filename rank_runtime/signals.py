@@ -2,10 +2,10 @@
 
 import signal
 
-ENDING = frozenset({signal.SIGTERM, signal.SIGINT})
+TERMINATING = frozenset({signal.SIGTERM, signal.SIGINT})
 """These signals mean that the process is about to be killed."""
 
-INTERRUPTING = ENDING | {signal.SIGUSR1, signal.SIGUSR2}
+STOP_SIGNALS = TERMINATING | {signal.SIGUSR1, signal.SIGUSR2}
 """The stop signals. On any of them, the ranks save at the next safe point and exit."""
 
 DUMP_STACKS = signal.SIGRTMIN + 4

@@ -11,8 +11,8 @@ from rank_runtime.record.binding import current_job
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.s3 import history
-from rank_runtime.s3.mirror import Mirror, Proof
-from rank_runtime.s3.open_files import QUIET_S
+from rank_runtime.s3.mirror import Mirror, UploadCheck
+from rank_runtime.s3.open_files import MIN_UNCHANGED_S
 from rank_runtime.s3.store import Store, StoreError
 
 
@@ -31,29 +31,29 @@ def begin_record(run: RunFolder) -> None:
             mirror = Mirror(run, store)
             mirror.reopen()
             mirror.send(contents.launch_files(run))
-            history.add_entry(store, history.entry_of(ledger))
+            history.add_entry(store, history.history_entry(ledger))
 
 
 def finish_record(run: RunFolder) -> None:
     """Record what the run wrote outside its folder, and complete the S3 copy. A failure leaves a warning."""
-    space.spend_reserve(run)
+    space.release_reserve(run)
     record_outputs(run)
     if run.facts.record:
         with _warn_on_store_error(run):
             publish(run)
 
 
-def publish(run: RunFolder, proof: Proof = Proof.STORED_DIGEST) -> list[str]:
+def publish(run: RunFolder, check: UploadCheck = UploadCheck.STORED_DIGEST) -> list[str]:
     """Send what the S3 copy lacks, and return the names of repaired objects. A run that is over gets its manifest."""
     ledger = Ledger(run)
     store = _store_of(ledger)
-    mirror = Mirror(run, store, proof)
+    mirror = Mirror(run, store, check)
     if ledger.run_state().is_final:
         mirror.complete(summarize(ledger))
     else:
         mirror.reopen()
-        mirror.send_settled(contents.all_files(run), QUIET_S if ledger.open_claims() else 0)
-    history.add_entry(store, history.entry_of(ledger))
+        mirror.send_stable_files(contents.all_files(run), MIN_UNCHANGED_S if ledger.open_claims() else 0)
+    history.add_entry(store, history.history_entry(ledger))
     return sorted(mirror.repaired)
 
 

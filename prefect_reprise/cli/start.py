@@ -111,5 +111,5 @@ def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output)
     except RepriseError as error:
         exit_code = output.refuse(error)  # Now, since launchers kill all ranks once one has failed.
     finally:
-        ranks.dismiss(exit_code)
+        ranks.send_exit_code(exit_code)
     return exit_code

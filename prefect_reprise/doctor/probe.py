@@ -20,7 +20,7 @@ from rank_runtime.record.logs import tail
 from rank_runtime.secrets import redact
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
-from rank_runtime.supervisor.slots import slot_command
+from rank_runtime.supervisor.channels import slot_argv
 
 _MINUTES = 5
 _DASK_IS_OPTIONAL = "Training works without it, and the flow reads its output from the run folder. "
@@ -31,7 +31,7 @@ def probe(job: Job, site: Site, host: str, timeout_s: float) -> Iterator[Finding
     folder = Path(job.run_dir, f".probe-{uuid.uuid4().hex[:8]}")
     try:
         with socket.create_server((host, 0)) as in_place_of_dask:
-            python = [*job.scheduler.rank_prefix, slot_command(job.scheduler)[0]]
+            python = [*job.scheduler.rank_prefix, slot_argv(job.scheduler)[0]]
             port = in_place_of_dask.getsockname()[1]
             asked = {
                 "python": python,

@@ -12,7 +12,7 @@ _SYSTEM_METRIC = re.compile(
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def is_about_the_machine(name: str) -> bool:
+def is_system_metric(name: str) -> bool:
     """Guess whether a metric measures the machine, as `step_time`, `tokens/s` and `peak_mem` do.
 
     No two runs agree on such a metric. Since this is a guess, a verdict still reports the difference.

@@ -30,7 +30,7 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(new for name in names if not os.path.lexists(new := path.with_name(name))))
 
 
-def point_at(run: RunFolder) -> None:
+def link_to_run(run: RunFolder) -> None:
     """Point the links in the dump folder at this run. It does nothing if the run has no dump folder."""
     if not run.facts.dump_dir:
         return

@@ -161,7 +161,7 @@ class RunFolder:
         self.results = root / "results"
         self.compile_cache = root / "compile_cache"
         self.receipts = root / "receipts"
-        self.presence = root / "presence"
+        self.pid_folder = root / "presence"
         self.private = root / "private"
         self.reserve = self.private / "reserve"
         self.absent_places_file = self.private / "absent_places.json"
@@ -172,7 +172,14 @@ class RunFolder:
 
     def make(self) -> None:
         self.root.mkdir(parents=True)
-        for folder in (self.code, self.ledger, self.logs, self.all_checkpoints, self.results, self.presence):
+        for folder in (
+            self.code,
+            self.ledger,
+            self.logs,
+            self.all_checkpoints,
+            self.results,
+            self.pid_folder,
+        ):
             folder.mkdir()
         self.private.mkdir(mode=0o700)
         (self.root / ".gitignore").write_text("*\n")
@@ -233,20 +240,20 @@ class RunFolder:
         return [*self.elements, *([REDUCER] if self.facts.has_reducer else [])]
 
     def supervisor_pid_file(self, allocation: int) -> Path:
-        return self.presence / f"allocation-{allocation:04}.json"
+        return self.pid_folder / f"allocation-{allocation:04}.json"
 
     def claims_file(self, allocation: int) -> Path:
         """The file with a line per claim of the allocation, so that a report on it need not read the whole ledger."""
-        return self.presence / f"allocation-{allocation:04}.taken"
+        return self.pid_folder / f"allocation-{allocation:04}.taken"
 
     def flow_pid_file(self, name: str) -> Path:
-        return self.presence / f"flow-{name}.json"
+        return self.pid_folder / f"flow-{name}.json"
 
     def starting_flow_pid_file(self, pid: int) -> Path:
         return self.flow_pid_file(f"{socket.gethostname()}-{pid}")
 
     def flow_pid_files(self) -> list[Path]:
-        return list(self.presence.glob("flow-*.json"))
+        return list(self.pid_folder.glob("flow-*.json"))
 
     def batch_script(self, allocation: int) -> Path:
         return self.logs / f"allocation-{allocation:04}.sbatch"

@@ -125,7 +125,7 @@ class Ledger:
         except OSError as error:
             if not space.is_out_of_space(error):
                 raise
-            reason = space.describe_lack(self.run, error.errno)
+            reason = space.describe_no_space(self.run, error.errno)
         if not has_reserve:
             raise RepriseError(reason)
         self.halt_for_space(reason)
@@ -133,7 +133,7 @@ class Ledger:
 
     def halt_for_space(self, reason: str) -> None:
         """Record a `Halt` for a full disk, in the space that the run has reserved for that."""
-        space.spend_reserve(self.run)
+        space.release_reserve(self.run)
         halt = Halt(generation=self.generation, reason=reason, is_out_of_space=True)
         self._write(self.run.ledger / _name(Halt, halt.key), halt, has_reserve=False)
         self.refresh()

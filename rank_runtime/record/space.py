@@ -16,7 +16,7 @@ def is_out_of_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def describe_lack(run: RunFolder, number: int | None = errno.ENOSPC) -> str:
+def describe_no_space(run: RunFolder, number: int | None = errno.ENOSPC) -> str:
     """Return the message that says that the run's disk is full, or its quota used up."""
     return f"{os.strerror(number or errno.ENOSPC)} at {run.root}"
 
@@ -29,7 +29,7 @@ def renew_reserve(run: RunFolder) -> str | None:
     try:
         write_atomically(run.reserve, os.urandom(_RESERVE_BYTES))  # Some file systems compress.
     except OSError as error:
-        return describe_lack(run, error.errno) if is_out_of_space(error) else None
+        return describe_no_space(run, error.errno) if is_out_of_space(error) else None
     return None
 
 
@@ -39,7 +39,7 @@ def require_space(run: RunFolder) -> None:
         raise RepriseError(f"{reason}. Make room there first.")
 
 
-def spend_reserve(run: RunFolder) -> None:
+def release_reserve(run: RunFolder) -> None:
     """Delete the reserve file, so that a few small writes can succeed."""
     with suppress(OSError):
         run.reserve.unlink()

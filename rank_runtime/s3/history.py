@@ -21,7 +21,7 @@ _ENTRIES = "history"
 _MAX_WARNINGS = 3
 
 
-def entry_of(ledger: Ledger) -> HistoryEntry:
+def history_entry(ledger: Ledger) -> HistoryEntry:
     run = ledger.run
     return {
         **read_yaml(run.launch_info_file),

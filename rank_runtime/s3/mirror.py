@@ -19,7 +19,7 @@ MAX_ELEMENTS_THAT_SEND_RESULTS = 500
 _NUM_THREADS = 8
 
 
-class Proof(Enum):
+class UploadCheck(Enum):
     """How to check that a file which has a receipt is still on S3."""
 
     RECEIPT = auto()
@@ -59,11 +59,11 @@ def unsynced(run: RunFolder) -> list[str]:
 class Mirror:
     """Keeps a run's copy on S3 up to date with its folder."""
 
-    def __init__(self, run: RunFolder, store: Store, proof: Proof = Proof.RECEIPT) -> None:
+    def __init__(self, run: RunFolder, store: Store, check: UploadCheck = UploadCheck.RECEIPT) -> None:
         assert run.facts.record is not None
         self.repaired: list[str] = []
         """Objects that had arrived once, and were found missing or damaged."""
-        self._proof = proof
+        self._check = check
         self._run = run
         self._store = store
         self._url = run.facts.record
@@ -86,7 +86,7 @@ class Mirror:
             pool.shutdown(cancel_futures=True)
         return digests
 
-    def send_settled(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
+    def send_stable_files(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
         """Like `send`, but skip files that the user's code is still writing. Half a file would replace a whole one."""
         changed = (path for path in paths if not synced_digest(self._run, path))
         skipped = being_written(self._run, changed, quiet_s)
@@ -95,7 +95,7 @@ class Mirror:
     def send_element(self, element: int, quiet_s: float) -> None:
         """Upload an element's files while it runs, and delete the checkpoints on S3 that the folder no longer has."""
         self.reopen()
-        self._delete_old_checkpoints(element, self.send_settled(self._files_of(element), quiet_s))
+        self._delete_old_checkpoints(element, self.send_stable_files(self._files_of(element), quiet_s))
 
     def _files_of(self, element: int) -> list[Path]:
         run = self._run
@@ -150,9 +150,9 @@ class Mirror:
         return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
 
     def _is_on_s3(self, url: str, digest: str) -> bool:
-        if self._proof is Proof.CONTENT:
+        if self._check is UploadCheck.CONTENT:
             return self._store.holds(url, digest)
-        return self._proof is Proof.RECEIPT or self._store.digest(url) == digest
+        return self._check is UploadCheck.RECEIPT or self._store.digest(url) == digest
 
     def _send_one(self, path: Path) -> str | None:
         url = f"{self._url}/{self._name(path)}"

@@ -11,7 +11,7 @@ import psutil
 from rank_runtime.record.files import only_grows
 from rank_runtime.record.folder import RunFolder
 
-QUIET_S = 10
+MIN_UNCHANGED_S = 10
 """How long a file must be unchanged. A writer on another node shows only in the modification time."""
 
 

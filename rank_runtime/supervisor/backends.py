@@ -12,8 +12,8 @@ from rank_runtime.config.schema import Scheduler
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 from rank_runtime.slurm.network import LOOPBACK, address_facing
+from rank_runtime.supervisor.channels import Channel, slot_argv
 from rank_runtime.supervisor.fork_server import may_fork_slots
-from rank_runtime.supervisor.slots import Channel, slot_command
 
 
 class Backend:
@@ -25,10 +25,8 @@ class Backend:
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         """Start the slots. `variables` come from `fork_server.warm_up_variables`, and are empty for cold slots."""
         if may_fork_slots(variables, shape):
-            return Channel.spawn_forked([*slot_command(shape), "0"], variables, shape.world_size)
-        return [
-            Channel.spawn([*slot_command(shape), str(rank)], variables) for rank in range(shape.world_size)
-        ]
+            return Channel.spawn_forked([*slot_argv(shape), "0"], variables, shape.world_size)
+        return [Channel.spawn([*slot_argv(shape), str(rank)], variables) for rank in range(shape.world_size)]
 
     def first_node_address(self) -> str:
         """Return the address at which the ranks reach rank 0."""
@@ -67,7 +65,7 @@ class _SlurmBackend(Backend):
         ]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Since 22.05 srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
-        return ["srun", *options, *extra_options, *shape.slurm.srun_args, *slot_command(shape)]
+        return ["srun", *options, *extra_options, *shape.slurm.srun_args, *slot_argv(shape)]
 
     def status(self) -> JobStatus | None:
         with suppress(SlurmError):

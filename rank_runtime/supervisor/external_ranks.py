@@ -23,7 +23,7 @@ from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.slurm.network import LOOPBACK, address_facing
 from rank_runtime.supervisor.backends import Backend, address_facing_job
-from rank_runtime.supervisor.slots import Channel, slot_command
+from rank_runtime.supervisor.channels import Channel, slot_argv
 from rank_runtime.supervisor.world import World
 
 _JOIN_TIMEOUT_S = 300
@@ -109,7 +109,7 @@ class ExternalRanks(Backend):
                 connection.shutdown(socket.SHUT_WR)
 
         with suppress(OSError):
-            _send(connection, command=slot_command(shape), variables=variables)
+            _send(connection, command=slot_argv(shape), variables=variables)
         return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
 
     def first_node_address(self) -> str:
@@ -118,7 +118,7 @@ class ExternalRanks(Backend):
     def requeue(self, *, timeout_s: float) -> bool:
         return True
 
-    def dismiss(self, exit_code: int) -> None:
+    def send_exit_code(self, exit_code: int) -> None:
         """Tell every process to exit with `exit_code`. Call it once, when the run is over."""
         self._wait_for_ranks(_SHORT_TIMEOUT_S, self._world.size)
         for connection in list(self._connections.values()):
@@ -147,7 +147,7 @@ def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
 def serve_as_slot(world: World, address_file: Path) -> int:
     """Run slots for rank 0 until it says to exit, and return its exit code. Every process calls this."""
     if threading.current_thread() is threading.main_thread():
-        for number in signals.INTERRUPTING:  # Launchers signal the whole group, so the slot gets it too.
+        for number in signals.STOP_SIGNALS:  # Launchers signal the whole group, so the slot gets it too.
             signal.signal(number, lambda *_: None)
     env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_RANKS)}
     timeout_s = _JOIN_TIMEOUT_S

@@ -7,6 +7,7 @@ from typing import Any
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.supervisor.channels import Slots
 from rank_runtime.supervisor.diagnosis import (
     ExitEvent,
     Inspection,
@@ -14,7 +15,6 @@ from rank_runtime.supervisor.diagnosis import (
     is_secondary_failure,
     stall_failure,
 )
-from rank_runtime.supervisor.slots import Slots
 from rank_runtime.supervisor.stop_request import StopRequest
 
 _POLL_EVERY_S = 0.2

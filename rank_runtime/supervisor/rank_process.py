@@ -21,7 +21,7 @@ from rank_runtime.supervisor.fork_server import BecomeRank, rank_variables
 RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
 _PR_SET_PDEATHSIG = 1
-_BLOCKED_DURING_START_UP = {*signals.INTERRUPTING, signals.DUMP_STACKS}
+_BLOCKED_DURING_START_UP = {*signals.STOP_SIGNALS, signals.DUMP_STACKS}
 
 
 class RankProcess:

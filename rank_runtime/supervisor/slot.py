@@ -48,9 +48,9 @@ class Slot:
         """Handle commands and signals until the supervisor is gone. In a warm rank, it raises `BecomeRank`."""
         wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer)
-        for number in (*signals.INTERRUPTING, signal.SIGCHLD):
+        for number in (*signals.STOP_SIGNALS, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         self._selector.register(
             wakeup, selectors.EVENT_READ, lambda: self._report_signals(os.read(wakeup, 64))
         )
@@ -113,7 +113,7 @@ class Slot:
             self._selector.unregister(self._child.output)
 
     def _report_signals(self, caught: bytes) -> None:
-        for number in signals.INTERRUPTING.intersection(caught):
+        for number in signals.STOP_SIGNALS.intersection(caught):
             self._caught_signals.add(number)
             if self._child:
                 self._child.note_signal()
@@ -165,7 +165,7 @@ def _host() -> str:
 
 def main() -> None:
     """Run a slot. The arguments are [RANK [LOCAL_RANK]]; under `srun` there are none, and Slurm's variables say."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     ranks = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
     rank, local_rank = map(int, ranks[:2])
     fork_server.reexec_with_rank_variables(rank, local_rank)

@@ -29,16 +29,16 @@ class StopRequest:
         """Install the supervisor's signal handlers."""
 
         def handle(number: int, _frame: object) -> None:
-            self.is_terminated |= number in signals.ENDING
+            self.is_terminated |= number in signals.TERMINATING
             self.receive(number)
 
-        for number in signals.INTERRUPTING:
+        for number in signals.STOP_SIGNALS:
             signal.signal(number, handle)
 
     def receive(self, number: int) -> None:
         """Record a signal, whichever process got it. The first one sets the deadline."""
         self.first_signal = self.first_signal or number
-        if self.signal not in signals.ENDING:
+        if self.signal not in signals.TERMINATING:
             self.signal = number
         self._deadline = min(self._deadline, time.monotonic() + self._time_to_save_s)
 

@@ -4,8 +4,8 @@ One run, in order:
 
 1. The batch script runs `main`, which picks a `Backend` and calls `Supervisor.serve`.
 2. `backlog` yields a pending element, and `_run_attempt` adds a `Claim` for it to the ledger.
-3. `launch` prepares the working folder and builds the "start" command. `slots` sends it to one `slot` process
-   per rank, and each of those starts its rank (`rank_process`, `fork_server`).
+3. `start_command` prepares the working folder and builds the "start" command. `channels` sends it to one `slot`
+   process per rank, and each of those starts its rank (`rank_process`, `fork_server`).
 4. `monitor` follows the slots' events until every rank has exited. If one failed, `diagnosis` says which.
 5. `outcomes.close_claim` asks `policy.decide` what comes next, and adds that `Outcome` to the ledger.
 
@@ -54,11 +54,11 @@ from rank_runtime.s3.store import Store
 from rank_runtime.supervisor import fork_server, working_folder
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
-from rank_runtime.supervisor.launch import reserved_port, start_order
+from rank_runtime.supervisor.channels import Slots
 from rank_runtime.supervisor.monitor import AttemptMonitor
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
-from rank_runtime.supervisor.slots import Slots
+from rank_runtime.supervisor.start_command import reserved_port, start_command
 from rank_runtime.supervisor.stop_request import StopRequest
 
 _SLURM_TIMEOUT_S = 60
@@ -214,7 +214,7 @@ class Supervisor:
         address = self._backend.first_node_address()
         with reserved_port(address) as port:
             try:
-                command = start_order(
+                command = start_command(
                     self._ledger, claim, address=address, port=port, lane=self._allocation.lane
                 )
             except (OSError, OmegaConfBaseException) as error:

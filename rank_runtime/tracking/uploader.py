@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.s3.mirror import Mirror
-from rank_runtime.s3.open_files import QUIET_S
+from rank_runtime.s3.open_files import MIN_UNCHANGED_S
 from rank_runtime.s3.store import JobStore, StoreError
 
 _POLL_EVERY_S = 1
@@ -53,12 +53,12 @@ def uploading(
             point = run.checkpoints(element).resume_point()
             if point != sent_point or time.monotonic() > due:
                 began = time.monotonic()
-                upload_or_warn(lambda: mirror.send_element(element, QUIET_S))
+                upload_or_warn(lambda: mirror.send_element(element, MIN_UNCHANGED_S))
                 # Logs and metrics are sent whole, so the longer they take, the more rarely they go.
                 pause_s = max(_UPLOAD_EVERY_S, 10 * (time.monotonic() - began))
                 sent_point, due = point, time.monotonic() + pause_s
         if rank == 0:
-            upload_or_warn(lambda: mirror.send_element(element, QUIET_S if num_nodes > 1 else 0))
+            upload_or_warn(lambda: mirror.send_element(element, MIN_UNCHANGED_S if num_nodes > 1 else 0))
 
     thread = threading.Thread(target=upload_periodically, name=UPLOAD_THREAD, daemon=True)
     thread.start()

@@ -37,16 +37,16 @@ class Interruption:
 
         If so, its clean return after that signal means saved, not finished.
         """
-        has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.INTERRUPTING)
+        has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.STOP_SIGNALS)
         return self.was_passed_to_user_code or has_own_handler or self.signal is None
 
     def listen(self) -> None:
         """Install the handler, and protect the processes that this one forks. Call it once, at start-up."""
-        for number in signals.INTERRUPTING:
+        for number in signals.STOP_SIGNALS:
             signal.signal(number, self._handle)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.INTERRUPTING, signals.DUMP_STACKS})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.STOP_SIGNALS, signals.DUMP_STACKS})
         os.register_at_fork(
-            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING),
+            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS),
             after_in_parent=_unblock_in(os.getpid()),
             after_in_child=ignore_signals_except_from_parent,
         )
@@ -76,7 +76,7 @@ class Interruption:
 def _unblock_in(rank_pid: int) -> Callable[[], None]:
     def unblock() -> None:
         if os.getpid() == rank_pid:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.INTERRUPTING)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
 
     return unblock
 
@@ -86,12 +86,12 @@ def ignore_signals_except_from_parent() -> None:
 
     Slurm signals DataLoader workers too, and their death would fail the rank before it has saved.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals.INTERRUPTING)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     parent = os.getppid()
 
     def wait_for_parent() -> None:
         while True:
-            caught = signal.sigwaitinfo(signals.INTERRUPTING)
+            caught = signal.sigwaitinfo(signals.STOP_SIGNALS)
             if caught.si_pid == parent:
                 os._exit(0 if caught.si_signo == signal.SIGTERM else 128 + caught.si_signo)
 

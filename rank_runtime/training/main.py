@@ -59,7 +59,7 @@ def main(attempt: Attempt) -> None:
         # This is a child that the user's code forked, and it must not report for the rank.
         os._exit(rank_exit.ending is not Ending.SUCCEEDED)
     # Python's shutdown would replace our handler with the default one, and a late signal would kill the rank.
-    for number in signals.INTERRUPTING:
+    for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     with suppress(OSError):
         rank_exit.write(folder.rank_exit(rank))

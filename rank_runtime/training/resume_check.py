@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rank_runtime.config.ignore_patterns import is_about_the_machine, matching_pattern
+from rank_runtime.config.ignore_patterns import is_system_metric, matching_pattern
 from rank_runtime.record.folder import RunFolder, element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
@@ -37,7 +37,7 @@ class ResumeCheck:
             return not matching_pattern(self._ignore, f"generators/{name}")
         is_weight = kind == "tensors"
         is_ignored = matching_pattern(self._ignore, name, is_weight=is_weight)
-        return not is_ignored and (is_weight or not is_about_the_machine(name))
+        return not is_ignored and (is_weight or not is_system_metric(name))
 
     def compare(self, rows: list[Row]) -> None:
         for key, value in _entries(rows) if self._earlier else ():

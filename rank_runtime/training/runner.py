@@ -94,7 +94,7 @@ def _raising_signals(rank: Rank, runner: Any) -> Collection[int]:
     if rank.is_in_loop:
         return ()  # The loop handles the signal at its next step boundary.
     # A runner that cannot save ignores the advance warning, and uses the time to try to finish.
-    return signals.INTERRUPTING if hasattr(runner, "save_state") else signals.ENDING
+    return signals.STOP_SIGNALS if hasattr(runner, "save_state") else signals.TERMINATING
 
 
 def _save_state(runner: Any, checkpoints: CheckpointFolder, attempt: int) -> None:

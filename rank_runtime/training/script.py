@@ -26,7 +26,7 @@ def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> 
     def raising_signals() -> frozenset[signal.Signals]:
         is_in_our_loop = Rank.current and Rank.current.is_in_loop
         # Our loop handles signals itself, and a script that has set `script.signal` needs time to handle that one.
-        return frozenset() if is_in_our_loop or script.signal else signals.ENDING
+        return frozenset() if is_in_our_loop or script.signal else signals.TERMINATING
 
     if os.environ["RANK"] == "0":
         interruption.raise_on(raising_signals)

@@ -18,7 +18,7 @@ from rank_runtime.config.trees import dotted
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import (
-    MIN_SECRET,
+    MIN_SECRET_LENGTH,
     is_issued_token,
     is_secret,
     looks_random,
@@ -93,7 +93,7 @@ def _as_variable_name(name: str) -> str:
 
 
 def _may_be_secret(value: Any) -> bool:
-    is_text = isinstance(value, str) and len(value) >= MIN_SECRET
+    is_text = isinstance(value, str) and len(value) >= MIN_SECRET_LENGTH
     return is_text and not (
         has_placeholder(value) or value.startswith(("/", "~/", "./")) or os.path.exists(value)
     )

@@ -10,7 +10,7 @@ from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.s3.history import HistoryEntry, entry_of, read_history
+from rank_runtime.s3.history import HistoryEntry, history_entry, read_history
 from rank_runtime.s3.store import Store
 
 
@@ -26,7 +26,7 @@ def local_history(job_path: str | None) -> list[HistoryEntry]:
 
 def _current_entry(run: RunFolder) -> HistoryEntry:
     """Return a run's entry with its true state. The ledger alone says `running` even if all its jobs are gone."""
-    entry = entry_of(Ledger(run))
+    entry = history_entry(Ledger(run))
     return entry if State(entry["state"]).is_final else entry | {"state": status(run)["state"]}
 
 
@@ -34,7 +34,9 @@ def history_of(job: Job) -> list[HistoryEntry]:
     """Return the runs of one job, oldest first."""
     if job.store.url and (store := Store(job.store.credentials)).has_credentials:
         return read_history(store, f"{job.store.url}/{job.path}")
-    return [entry_of(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path]
+    return [
+        history_entry(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path
+    ]
 
 
 def latest_success(job: Job) -> str:

@@ -157,7 +157,7 @@ def write_run_records(
     )
     save_inline_secrets(run, configs)
     record_absent_paths(run)
-    dump.point_at(run)
+    dump.link_to_run(run)
 
 
 def _single_machine_warnings(plan: Plan) -> list[str]:

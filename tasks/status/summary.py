@@ -167,7 +167,7 @@ def status(run: RunFolder) -> dict[str, Any]:
     needs_resume = not is_over and not has_flow and jobs == {}
     is_queued = not is_over and jobs and all(job.state == "PENDING" for job in jobs.values())
     if needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
-        reason = ledger.halt.reason if ledger.halt else space.describe_lack(run)
+        reason = ledger.halt.reason if ledger.halt else space.describe_no_space(run)
         summary |= {"state": str(State.FAILED), "reason": reason}
     elif needs_resume or is_queued:
         summary["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)

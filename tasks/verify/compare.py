@@ -15,7 +15,7 @@ from prefect_reprise.tasks.verify.shared_files import compare_shared_files, pair
 from prefect_reprise.tasks.verify.steps import StepRange, compare_steps
 from prefect_reprise.tasks.verify.values import ValueComparer
 from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
-from rank_runtime.config.ignore_patterns import is_about_the_machine
+from rank_runtime.config.ignore_patterns import is_system_metric
 from rank_runtime.config.paths import remap_paths
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.folder import REDUCER, RunFolder
@@ -95,7 +95,7 @@ def _path_seen_by_code(place: str, run: RunFolder) -> str:
 
 
 def _is_timing(found: Divergence) -> bool:
-    return not found.is_trained_state and is_about_the_machine(
+    return not found.is_trained_state and is_system_metric(
         found.name.rpartition("/")[2] if found.kind == "file" else found.name
     )
 

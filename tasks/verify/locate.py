@@ -12,7 +12,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import read_rows
 
 
-def no_module(text: str) -> dict[str, Any]:
+def not_located(text: str) -> dict[str, Any]:
     """Return a result of `locate` that names no module, with `text` as the reason."""
     return {"module": None, "what": None, "step": None, "rank": None, "text": text}
 
@@ -27,10 +27,10 @@ def locate(first: RunFolder, second: RunFolder) -> dict[str, Any]:
             text += ", so the cause lies before it: in the data, or in code outside any module"
         return {"module": module, "what": what, "step": step, "rank": rank, "text": text}
     if verdict.answer is Answer.IDENTICAL:
-        return no_module("today's machine agrees with itself, so the cause is among the changes")
+        return not_located("today's machine agrees with itself, so the cause is among the changes")
     if verdict.answer is Answer.DIVERGED:
-        return no_module(f"two replays differ, but in no module's output or gradient: {verdict.reason}")
-    return no_module(f"the replays could not be compared: {verdict.reason}")
+        return not_located(f"two replays differ, but in no module's output or gradient: {verdict.reason}")
+    return not_located(f"the replays could not be compared: {verdict.reason}")
 
 
 def _first_difference_of_each_rank(

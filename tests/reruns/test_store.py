@@ -25,8 +25,8 @@ from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
-from rank_runtime.s3.history import add_entry, entry_of
-from rank_runtime.s3.mirror import Mirror, Proof
+from rank_runtime.s3.history import add_entry, history_entry
+from rank_runtime.s3.mirror import Mirror, UploadCheck
 from rank_runtime.s3.store import JobStore, Store, StoreError, job_url
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
 from tests.support.user import Run
@@ -142,10 +142,10 @@ def test_twenty_launches_at_once_leave_twenty_entries_without_conditional_writes
     monkeypatch.setattr(Store, "__init__", init_with_hook)
     # Force the worst order: the first launch's index, which lists only itself, lands after all the others.
     with ThreadPoolExecutor(20) as pool:
-        slowest = pool.submit(open_record, runs[0].folder)
+        slowest = pool.submit(begin_record, runs[0].folder)
         try:
             wait_for(is_held.is_set, "the first write of the index")
-            list(pool.map(open_record, [run.folder for run in runs[1:]]))
+            list(pool.map(begin_record, [run.folder for run in runs[1:]]))
         finally:
             may_go_on.set()
         slowest.result()
@@ -251,7 +251,7 @@ def test_a_run_without_a_flow_makes_its_record_whole_over_a_stale_manifest(proje
     s3.delete(f"{record}/code.tar.gz")
     run.folder.code_archive.touch()  # As if its upload had failed at the launch.
     control.reattach(run.folder)
-    add_entry(Store(str(s3.credentials)), entry_of(run.ledger))
+    add_entry(Store(str(s3.credentials)), history_entry(run.ledger))
     carry_out(run)
 
     assert "manifest.json" not in s3.listing(record)
@@ -278,7 +278,7 @@ def test_damage_at_rest_is_passed_over_by_resume_and_repaired_by_sync(project, s
     resumed = carry_out(Run(create_continuation(Origin(record, [], str(s3.credentials), str(tmp_path))).root))
     assert (resumed.heartbeat().first_step, resumed.result("0-0.json")) == (3, {"total": 15})
     assert f"goes on from step 3. A checkpoint on S3 is damaged: {name} differs" in warnings_of(resumed)
-    assert (publish(run.folder), publish(run.folder, Proof.CONTENT)) == ([], [name])
+    assert (publish(run.folder), publish(run.folder, UploadCheck.CONTENT)) == ([], [name])
     assert s3.read(f"{record}/{name}") == whole
 
 

@@ -19,7 +19,7 @@ from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.pid_files import local_process
-from rank_runtime.s3.history import entry_of
+from rank_runtime.s3.history import history_entry
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.support.waiting import wait_for
 from tests.support.wandb_files import offline_run_of
@@ -70,7 +70,7 @@ def test_nan_is_a_warning_and_the_last_finite_checkpoint_stays(project):
         "element 0: the weights hold NaN before step 15.",
         "element 1: the weights hold NaN before step 15.",
     ]
-    assert entry_of(run.ledger)["warnings"] == status(run.folder)["warnings"]
+    assert history_entry(run.ledger)["warnings"] == status(run.folder)["warnings"]
     assert "Warning: element 0: loss is nan at step 12" in final_state(run.ledger).message
     assert "loss is nan at step 12" in offline_run_of(run).summary["warning"]
     for element in (0, 1):

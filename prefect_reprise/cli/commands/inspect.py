@@ -156,10 +156,10 @@ def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
     from prefect_reprise.tasks.publish import publish
     from prefect_reprise.tasks.runs import find_run
     from prefect_reprise.tasks.status import summary as report
-    from rank_runtime.s3.mirror import Proof
+    from rank_runtime.s3.mirror import UploadCheck
 
     output, folder = Output(as_json), find_run(run)
-    repaired = publish(folder, Proof.STORED_DIGEST if quick else Proof.CONTENT)
+    repaired = publish(folder, UploadCheck.STORED_DIGEST if quick else UploadCheck.CONTENT)
     summary = report.status(folder) | {"repaired": repaired}
     if repaired:
         output.say(f"Repaired {len(repaired)} missing or damaged object(s): {', '.join(repaired[:5])}")

@@ -38,7 +38,7 @@ def run(
     config
         The config file, if it is not the first argument.
     config_files
-        Further files, laid over the config in this order.
+        Further files, merged over the config in this order.
     array
         A sweep file, which sets the elements.
     subset
@@ -114,7 +114,7 @@ def launch(
     Parameters
     ----------
     config_files
-        Files that are laid over configs/default.yaml, in this order.
+        Files that are merged over configs/default.yaml, in this order.
     config
         KEY=VALUE, above all files.
     array

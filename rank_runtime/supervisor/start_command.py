@@ -33,7 +33,7 @@ def reserved_port(address: str) -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: int) -> dict[str, Any]:
+def start_command(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: int) -> dict[str, Any]:
     """Write the attempt's config, prepare its working folder, and return the fields of the "start" command."""
     run = ledger.run
     folder = run.attempt(claim.element, claim.attempt)
@@ -44,7 +44,7 @@ def start_order(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: 
     shape = job.shape(for_reducer=claim.element == REDUCER)
     is_local = run.facts.launcher == "local"
     ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
-    dump.point_at(run)
+    dump.link_to_run(run)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
     cwd = working_folder.prepare(run, claim.element)

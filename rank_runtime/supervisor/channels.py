@@ -14,7 +14,7 @@ from rank_runtime.config.schema import Scheduler
 from rank_runtime.supervisor.fork_server import FORKED_SLOTS
 
 
-def slot_command(shape: Scheduler) -> list[str]:
+def slot_argv(shape: Scheduler) -> list[str]:
     """Return the command line that starts a slot."""
     python = f"{shape.environment}/bin/python" if shape.environment else sys.executable
     return [python, "-P", "-u", "-m", "rank_runtime.supervisor.slot"]
