@@ -17,11 +17,11 @@ from rank_runtime.record.ledger import add_note
 def main() -> None:
     """Import Prefect, wait for the run, and call its flow."""
     gc.disable()  # Otherwise a quarter of the import time goes to the collector.
-    from prefect_reprise.flows.reproduce import reproduce
     from prefect_reprise.flows.train import train
     from prefect_reprise.services.connection import connected
 
     gc.freeze()
+    gc.set_threshold(100_000)
     gc.enable()
     if not (path := os.fsdecode(sys.stdin.buffer.read())):
         return
@@ -35,6 +35,8 @@ def main() -> None:
             if connection.notice:
                 add_note(run, "server", connection.notice, is_warning=False)
             if run.facts.rerun:
+                from prefect_reprise.flows.reproduce import reproduce
+
                 reproduce(run=run.facts.rerun.original, run_folder=path, return_state=True)
             else:
                 train(

@@ -1,17 +1,14 @@
-"""Starting a run's flow in the background, and printing the run's progress from its folder."""
+"""Printing a run's progress from its folder, and then how it has ended."""
 
-import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from rich.live import Live
 
+from prefect_reprise.cli.flow_process import FlowProcess
 from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
@@ -24,48 +21,9 @@ from rank_runtime.record.files import check_version, read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower, tail
-from rank_runtime.record.pid_files import write_pid_file
 
 _TICK_S = 0.1
 _REDRAW_EVERY_S = 0.5
-_FLOW_EXIT_TIMEOUT_S = 15
-
-
-class FlowProcess:
-    """The background process that runs a flow. Make it early: it imports Prefect while the run is being prepared."""
-
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "prefect_reprise.background"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._pid_file: Path | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._pid_file:  # The input was refused, so it never got a run.
-            self._process.kill()
-
-    def start(self, run: RunFolder) -> None:
-        """Tell the process which run is its own."""
-        assert self._process.stdin is not None
-        self._pid_file = run.starting_flow_pid_file(self._process.pid)
-        write_pid_file(self._pid_file, self._process.pid)  # The flow replaces this one once it runs.
-        with suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(os.fsencode(run.root))
-
-    @property
-    def is_starting(self) -> bool:
-        return bool(self._pid_file and self._pid_file.exists()) and self._process.poll() is None
-
-    def wait(self) -> None:
-        # With the server down, a flow that has done all its work takes minutes to give up.
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_FLOW_EXIT_TIMEOUT_S)
 
 
 class EventPrinter:

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from prefect_reprise.cli.follow import FlowProcess, follow
+from prefect_reprise.cli.flow_process import FlowProcess
+from prefect_reprise.cli.follow import follow
 from prefect_reprise.cli.output import Output
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.config.request import Request
@@ -32,6 +33,7 @@ def start(
     *,
     dry_run: bool,
     detach: bool,
+    flow: FlowProcess | None = None,
     before_creating: Callable[[], None] = lambda: None,
 ) -> int:
     """Prepare the run and follow it to its end. Returns the command's exit code."""
@@ -56,8 +58,8 @@ def start(
     if request.world:
         return _act_as_rank(request.world, create, output)
     _check_server_is_reachable()
-    with FlowProcess() as flow:
-        return follow(create(), output, since=began, detach=detach, flow=flow)
+    flow = flow or FlowProcess()
+    return follow(create(), output, since=began, detach=detach, flow=flow)
 
 
 def _check_server_is_reachable() -> None:

@@ -243,7 +243,7 @@ class RunFolder:
         return self.pid_folder / f"allocation-{allocation:04}.json"
 
     def claims_file(self, allocation: int) -> Path:
-        """The file with a line per claim of the allocation, so that a report on it need not read the whole ledger."""
+        """The file with a line per claim of the allocation, so that its Dask worker need not read the whole ledger."""
         return self.pid_folder / f"allocation-{allocation:04}.taken"
 
     def flow_pid_file(self, name: str) -> Path:

@@ -106,8 +106,10 @@ class DaskLauncher(SlurmLauncher):
         return super().read_progress(claim, log)
 
     def _warn_if_unreachable(self, claim: Claim) -> None:
+        if self._has_seen_a_worker or not self.run.attempt(*claim.key).heartbeat(0).exists():
+            return  # A worker connects only once its job's first rank is up.
         since = self._first_asked_at.setdefault((claim.allocation, claim.restart), time.monotonic())
-        if not self._has_seen_a_worker and time.monotonic() - since > _WORKER_START_TIMEOUT_S:
+        if time.monotonic() - since > _WORKER_START_TIMEOUT_S:
             self._has_seen_a_worker = True  # One warning is enough.
             text = (
                 f"Compute nodes cannot reach the Dask scheduler at {self._cluster.scheduler_address}. "

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.logs import tail
 from rank_runtime.slurm.network import LOOPBACK, address_facing
 
 DASK_SETTINGS = {
@@ -31,6 +32,16 @@ _NICENESS = 10
 def worker_name(allocation: int) -> str:
     """The name under which the allocation's worker joins the scheduler."""
     return f"allocation-{allocation}"
+
+
+def _wait_for_first_rank(run: RunFolder, allocation: int) -> None:
+    """Until a rank is up there is nothing to report, and importing Dask would slow its import of torch."""
+    while True:
+        with suppress(ValueError):  # There is no claim yet, or only half a line.
+            element, attempt = map(int, tail(run.claims_file(allocation), 1).split())
+            if run.attempt(element, attempt).heartbeat(0).exists():
+                return
+        time.sleep(0.5)
 
 
 def _wait_for_scheduler(run: RunFolder, last_address: str) -> Any:
@@ -80,6 +91,7 @@ def main(run: RunFolder, allocation: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     os.nice(_NICENESS)  # It shares its cores with the ranks.
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    _wait_for_first_rank(run, allocation)
     address = ""
     while True:
         connection = _wait_for_scheduler(run, address)

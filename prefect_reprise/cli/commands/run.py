@@ -46,10 +46,17 @@ def run(
     tags
         Added to job.tags.
     """
+    from prefect_reprise.cli.flow_process import FlowProcess
+    from rank_runtime.supervisor.world import find_world
+
+    world = find_world()
+    flow = (
+        None if world or dry_run else FlowProcess()
+    )  # The first job waits for it, so it starts before our imports.
+
     from prefect_reprise.cli.start import start
     from prefect_reprise.tasks.config.request import Request
     from prefect_reprise.tasks.config.sweeps import parse_subset
-    from rank_runtime.supervisor.world import find_world
 
     overrides = list(arguments)
     if config is None and not overrides:
@@ -64,9 +71,9 @@ def run(
         config_files or [],
         array,
         parse_subset(subset or []),
-        find_world(),
+        world,
     )
-    return start(request, Output(as_json), dry_run=dry_run, detach=detach)
+    return start(request, Output(as_json), dry_run=dry_run, detach=detach, flow=flow)
 
 
 def stool(
@@ -168,7 +175,8 @@ def resume(
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
     """
-    from prefect_reprise.cli.follow import FlowProcess, follow
+    from prefect_reprise.cli.flow_process import FlowProcess
+    from prefect_reprise.cli.follow import follow
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
     from prefect_reprise.tasks.runs import find_run, look_up_run

@@ -44,7 +44,8 @@ def rerun(
     detach
         Return once the rerun is queued.
     """
-    from prefect_reprise.cli.follow import FlowProcess, follow
+    from prefect_reprise.cli.flow_process import FlowProcess
+    from prefect_reprise.cli.follow import follow
     from prefect_reprise.tasks.reruns.origin import Origin
     from prefect_reprise.tasks.reruns.rerun import create_rerun
     from prefect_reprise.tasks.verify.verdict import Answer, Verdict
