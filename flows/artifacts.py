@@ -9,16 +9,17 @@ from typing import Any, Self, cast
 from urllib.parse import quote
 from uuid import UUID
 
-import httpx
 from prefect import get_client, get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
-from prefect.exceptions import PrefectException
+from prefect.logging import get_logger
 from prefect.runtime import flow_run
 
 from prefect_reprise.flows.plots import MAX_CURVES, line_plot
+from prefect_reprise.flows.server import SERVER_ERRORS, read_all
 from prefect_reprise.tasks.launch.progress import Progress
 from prefect_reprise.tasks.status.summary import summarize
 from prefect_reprise.tasks.status.timing import describe_time
@@ -28,11 +29,14 @@ from rank_runtime.record.files import read_yaml, to_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 
-SERVER_ERRORS = (httpx.HTTPError, PrefectException)
 _RESULTS_KEY = "reprise-elements"
 _MAX_ROWS = 500
 _MAX_WARNINGS = 20
 _MAX_CONFIG_LENGTH = 100_000
+
+
+def _logger() -> Any:
+    return get_run_logger() if FlowRunContext.get() else get_logger()
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        get_run_logger().warning("%s could not be stored in Prefect: %r", what, error)
+        _logger().warning("%s could not be stored in Prefect: %r", what, error)
 
 
 @warn_on_error("The config")
@@ -132,11 +136,13 @@ def has_results(flow_run_id: UUID) -> bool:
 
 
 @warn_on_error("The removal of the last try's artifacts")
-def delete_all(flow_run_id: UUID) -> None:
+def delete(flow_run_id: UUID, *, only_progress_bars: bool = False) -> None:
     """Remove what an earlier try has shown, so that it does not stand beside the new."""
     with get_client(sync_client=True) as client:
         for each in _artifacts_of(flow_run_id):
-            if each.type == "progress" or (each.key or "").startswith("reprise-"):
+            if each.type == "progress" or (
+                not only_progress_bars and (each.key or "").startswith("reprise-")
+            ):
                 client.delete_artifact(each.id)
 
 
@@ -187,7 +193,7 @@ def _add(key: str, description: str, markdown: str, flow_run_id: UUID | None = N
 def _artifacts_of(flow_run_id: UUID) -> list[Any]:
     with get_client(sync_client=True) as client:
         wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}})
-        return client.read_artifacts(artifact_filter=wanted)
+        return read_all(client.read_artifacts, artifact_filter=wanted)
 
 
 def _text(value: object) -> str:

@@ -11,9 +11,11 @@ from prefect import get_client, get_run_logger
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Crashed, Failed, Scheduled
 
-from prefect_reprise.flows.artifacts import SERVER_ERRORS, ProgressBar
-from prefect_reprise.flows.decorators import step
+from prefect_reprise.flows.artifacts import ProgressBar
+from prefect_reprise.flows.decorators import uncached_task
+from prefect_reprise.flows.server import SERVER_ERRORS
 from prefect_reprise.tasks.launch.launchers import Launcher
+from prefect_reprise.tasks.status.summary import describe_interruption
 from prefect_reprise.tasks.status.timing import describe_duration
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Action, Cause, Claim, Outcome
@@ -27,12 +29,11 @@ _MAX_BYTES_AT_ONCE = 1 << 16
 
 
 class AttemptWatcher:
-    """One attempt, as `dispatch` hands it to its task. `dispatch` calls `end` when the ledger has the outcome."""
+    """What an attempt's task waits on. `ElementTasks` calls `end` once the ledger has the outcome."""
 
-    def __init__(self, name: str, claim: Claim, launcher: Launcher, *, is_kept: bool) -> None:
-        """`is_kept` means that the attempt was over before this flow began."""
+    def __init__(self, name: str, claim: Claim, launcher: Launcher, *, ended_before_this_flow: bool) -> None:
         self.name, self.claim = name, claim
-        self._launcher, self._is_kept = launcher, is_kept
+        self._launcher, self._ended_before_this_flow = launcher, ended_before_this_flow
         self._outcome: Outcome | None = None
         self._is_over = threading.Event()
 
@@ -52,7 +53,7 @@ class AttemptWatcher:
                 _log_output(progress.lines)
                 bar.update(progress)
                 pause_s = _MIN_PAUSE_S if progress.lines else min(2 * pause_s, _MAX_PAUSE_S)
-        if not self._is_kept:
+        if not self._ended_before_this_flow:
             _log_output(log.new_lines(is_finished=True))
         return self._final_state()
 
@@ -62,25 +63,18 @@ class AttemptWatcher:
         took = f"after {describe_duration(outcome.time - self.claim.time)}"
         match outcome.action:
             case Action.FINISH:
-                return Completed(name="Kept" if self._is_kept else None, message=f"Succeeded {took}.")
+                return Completed(
+                    name="Kept" if self._ended_before_this_flow else None, message=f"Succeeded {took}."
+                )
             case Action.FAIL if failure := outcome.failure:
                 get_run_logger().error("%s\n%s", failure.headline, failure.detail)
                 return Failed(message=failure.headline, data=RepriseError(failure.headline))
             case Action.RESTART:
-                return Crashed(name="Restarted", message=f"{describe_interruption(outcome)}, {took}.")
+                return Crashed(name="Restarted", message=f"Ended {took}: {describe_interruption(outcome)}.")
             case Action.REQUEUE:
                 name = "Preempted" if outcome.cause is Cause.PREEMPTION else "Requeued"
-                return Cancelled(name=name, message=f"{describe_interruption(outcome)}, {took}.")
+                return Cancelled(name=name, message=f"Ended {took}: {describe_interruption(outcome)}.")
         return Cancelled(message=f"Stopped on request, {took}.")
-
-
-def describe_interruption(outcome: Outcome) -> str:
-    """Why an attempt ended that another will follow."""
-    if outcome.cause is Cause.PREEMPTION:
-        return "It was preempted"
-    if outcome.failure:
-        return outcome.failure.headline
-    return f"It was interrupted by {'a signal' if outcome.cause is Cause.NONE else f'a {outcome.cause}'}"
 
 
 def _log_output(lines: list[str]) -> None:
@@ -92,7 +86,7 @@ def _log_output(lines: list[str]) -> None:
 
 
 class QueueWatcher:
-    """An element's wait for nodes, as `dispatch` hands it to its task. `dispatch` keeps `reason` up to date."""
+    """What the task for an element's wait in the queue waits on. `ElementTasks` keeps `reason` up to date."""
 
     def __init__(self, name: str, reason: str) -> None:
         self.name, self.reason = name, reason
@@ -100,7 +94,7 @@ class QueueWatcher:
         self.is_over = threading.Event()
 
 
-@step("wait in queue", run_name=lambda parameters: parameters["wait"].name)
+@uncached_task("wait in queue", run_name=lambda parameters: parameters["wait"].name)
 def wait_in_queue(run: RunFolder, wait: QueueWatcher) -> Any:
     """Lasts until a supervisor takes the element. Meanwhile its state is Queued, with the reason."""
     shown = None

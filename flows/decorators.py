@@ -19,7 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def step(name: str, run_name: Any = None) -> Callable[[Callable[P, R]], Task[P, R]]:
+def uncached_task(name: str, run_name: Any = None) -> Callable[[Callable[P, R]], Task[P, R]]:
     """Prefect's `@task`. It is never cached, since only the run folder knows what is done."""
     return task(name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
 

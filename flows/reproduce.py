@@ -8,8 +8,9 @@ from prefect import flow
 from prefect.states import Completed, Failed
 
 from prefect_reprise.flows import artifacts
-from prefect_reprise.flows.decorators import entry_point, step
-from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder, stopping_on_request
+from prefect_reprise.flows.decorators import entry_point, uncached_task
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder
+from prefect_reprise.flows.stopping import stopping_on_request
 from prefect_reprise.flows.train import final_state, publish, train_and_reduce
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
@@ -83,7 +84,7 @@ def reproduce(
     return _state_of(result)
 
 
-@step("restore record")
+@uncached_task("restore record")
 def restore_record(
     run: str | None, request: Request, options: dict[str, Any], existing_run: str | None
 ) -> RunFolder:
@@ -104,7 +105,7 @@ def restore_record(
     return create_rerun(origin, **options)
 
 
-@step("compare")
+@uncached_task("compare")
 def compare_with_original(rerun: RunFolder) -> Verdict:
     """Compare metrics, fingerprints and files."""
     assert rerun.facts.rerun is not None
@@ -132,7 +133,7 @@ def _locate(rerun: RunFolder, verdict: Verdict) -> dict[str, Any] | None:
     return compare_traces(*replays, wait_for=results)
 
 
-@step("prepare replay")
+@uncached_task("prepare replay")
 def prepare_replay(rerun: RunFolder, verdict: Verdict, number: int) -> RunFolder:
     """Make a run that plays the diverging element up to the first difference."""
     divergence = verdict.first_divergence
@@ -140,13 +141,13 @@ def prepare_replay(rerun: RunFolder, verdict: Verdict, number: int) -> RunFolder
     return create_replay(rerun, number, divergence.element, divergence.step)
 
 
-@step("locate")
+@uncached_task("locate")
 def compare_traces(first: RunFolder, second: RunFolder) -> dict[str, Any]:
     """Find the first module whose input or output differs between the two replays."""
     return read_traces(first, second)
 
 
-@step("report")
+@uncached_task("report")
 def report(rerun: RunFolder, verdict: Verdict, located: dict[str, Any] | None) -> dict[str, Any]:
     """Store the verdict in the rerun's folder, and show it."""
     assert rerun.facts.rerun is not None

@@ -1,8 +1,13 @@
 """The `train` flow: resolve config → snapshot code → train element 0..N-1 → reduce → publish.
 
-The command line, deployments, subflows, `resume` and `rerun` all come through here. The flow queues jobs and
-watches them, but the training does not depend on it: each job's batch script starts a supervisor
-(`rank_runtime.supervisor`), which takes elements and records what becomes of them in the run folder.
+An element is one training of a sweep, and an attempt is one start of its ranks. The reducer runs once, after
+all elements have succeeded.
+
+The flow queues Slurm jobs and watches them. It does not train: each job's batch script starts a supervisor
+(`rank_runtime.supervisor`), which claims elements and records their outcomes in the run folder. So jobs that are
+queued go on without the flow, and only new ones, such as the reducer's, need it.
+
+The command line, `resume`, deployments and subflows call `train`. Reruns call `reproduce`, which shares its steps.
 """
 
 from collections.abc import Sequence
@@ -13,13 +18,13 @@ from prefect.states import Cancelled, Completed, Failed
 
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.attempts import AttemptWatcher
-from prefect_reprise.flows.decorators import entry_point, step
-from prefect_reprise.flows.dispatch import dispatch
+from prefect_reprise.flows.decorators import entry_point, uncached_task
+from prefect_reprise.flows.elements import completed, run_elements
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder
-from prefect_reprise.tasks import publish as records
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.launch.factory import open_launcher
 from prefect_reprise.tasks.plan import Plan, make_plan
+from prefect_reprise.tasks.publish import begin_record, finish_record
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.snapshot.create import create_run
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
@@ -57,8 +62,9 @@ def train(
     request = Request(
         config, overrides or [], project_dir, tags or [], config_files or [], array, subset or []
     )
-    plan = resolve_config(request, existing_run=attached_folder() or run_folder)
-    run = snapshot_code(plan)
+    # After `reprise run` and on a retry the run exists, and these two steps only find it.
+    plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)
+    run = snapshot_code(plan_or_run)
     with attached(run):
         results = train_and_reduce(run)
         publish(run, wait_for=results)
@@ -69,49 +75,49 @@ def train_and_reduce(run: RunFolder) -> Sequence[Any]:
     """Train the array, then reduce it. Returns the tasks that the next step should wait for."""
     uploads = [upload_snapshot.submit(run)] if run.facts.record else []
     with open_launcher(run) as launcher:  # On Slurm, by default, a dask-jobqueue SLURMCluster.
-        results = dispatch(train_element, launcher)
+        results = run_elements(train_element, launcher)
     if run.facts.has_reducer and Ledger(run).array_has_succeeded:
         with open_launcher(run, for_reducer=True) as launcher:
-            results = dispatch(reduce, launcher, wait_for=results)
-    return [*uploads, *results]
+            results = run_elements(reduce, launcher, wait_for=results)
+    return [*completed(uploads), *results]
 
 
-@step("resolve config")
+@uncached_task("resolve config")
 def resolve_config(request: Request, existing_run: str | None) -> Plan | RunFolder:
     """Compose and check the config. A run that exists keeps the one that it was launched with."""
     return find_run(existing_run) if existing_run else make_plan(request)
 
 
-@step("snapshot code")
-def snapshot_code(plan: Plan | RunFolder) -> RunFolder:
+@uncached_task("snapshot code")
+def snapshot_code(plan_or_run: Plan | RunFolder) -> RunFolder:
     """Make the run folder, with a copy of the code, unless the run exists."""
-    run = create_run(plan) if isinstance(plan, Plan) else plan
+    run = create_run(plan_or_run) if isinstance(plan_or_run, Plan) else plan_or_run
     get_run_logger().info("Run %s is in %s", run.facts.run_id, run.root)
     return run
 
 
-@step("upload snapshot")
+@uncached_task("upload snapshot")
 def upload_snapshot(run: RunFolder) -> None:
     """Send the config and the code to S3 while the jobs queue."""
-    records.begin_record(run)
+    begin_record(run)
 
 
-@step("train element", run_name=lambda parameters: parameters["attempt"].name)
+@uncached_task("train element", run_name=lambda parameters: parameters["attempt"].name)
 def train_element(run: RunFolder, attempt: AttemptWatcher) -> Any:
-    """One attempt of one element. It lasts as long as the ranks do, and ends in the attempt's outcome."""
+    """Watches one attempt of one element, from the flow's process, and ends in the attempt's outcome."""
     return attempt.follow(run)
 
 
-@step("reduce", run_name=lambda parameters: parameters["attempt"].name)
+@uncached_task("reduce", run_name=lambda parameters: parameters["attempt"].name)
 def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
-    """One attempt of the reducer, which has a job of its own."""
+    """Watches one attempt of the reducer, which has a job of its own."""
     return attempt.follow(run)
 
 
-@step("publish")
+@uncached_task("publish")
 def publish(run: RunFolder) -> None:
     """Complete the record, and show the results. Failed and cancelled runs are published too."""
-    records.finish_record(run)
+    finish_record(run)
     if problem := read_note(run, "store"):
         get_run_logger().warning("%s", problem)
     get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")

@@ -1,4 +1,4 @@
-"""`python -m prefect_reprise` is the `reprise` command. It also starts jobs that release 0.1 has queued."""
+"""`python -m prefect_reprise` is the `reprise` command. It also starts jobs whose modules have moved since."""
 
 import runpy
 import sys

@@ -19,7 +19,7 @@ from prefect_reprise.tasks.launch.reaper import reap
 from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Cancel, Resume
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
@@ -52,11 +52,11 @@ def cancel(run: RunFolder) -> None:
             stop_jobs(run, jobs)
         except SlurmError as error:
             problem = str(error)
-        time.sleep(1 if run.facts.has_jobs else 0.2)
+        time.sleep(1 if run.facts.submits_slurm_jobs else 0.2)
     raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
 
 
-def reattach(run: RunFolder, overrides: Sequence[str] = ()) -> None:
+def resume(run: RunFolder, overrides: Sequence[str] = ()) -> None:
     """Let failed and cancelled elements wait for an attempt again. Finished and running ones are left as they are."""
     ledger = Ledger(run)
     changes = _checked_changes(ledger, overrides)
@@ -96,7 +96,7 @@ def _checked_changes(ledger: Ledger, texts: Sequence[str]) -> dict[str, Any]:
     changes = apply_overrides({}, overrides)
     if overrides:
         _take_secrets_out(ledger.run, changes)
-        job = validate_job(merged(current_job(ledger).model_dump(), changes["job"]))
+        job = validate_job(merged(current_job_config(ledger).model_dump(), changes["job"]))
         check_options(job)
         if ledger.run.facts.launcher != "external":
             Site().check(job, has_reducer=ledger.run.facts.has_reducer)

@@ -21,7 +21,7 @@ def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[in
     if not allocations:
         return {}
     numbers = {each.number for each in allocations}
-    if not run.facts.has_jobs:
+    if not run.facts.submits_slurm_jobs:
         return {n: JobStatus("local", "RUNNING") for n in numbers if is_alive(run.supervisor_pid_file(n))}
     # By name, since the id of a job is lost when `sbatch` times out after queueing it.
     marker = f".{run.job_label}."
@@ -35,7 +35,7 @@ def job_statuses(run: RunFolder, allocations: Collection[Allocation]) -> dict[in
 
 def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
     """Ask the allocations to end. Their ranks get SIGTERM, and save."""
-    if run.facts.has_jobs:
+    if run.facts.submits_slurm_jobs:
         commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
         return
     for number in jobs:
@@ -46,7 +46,7 @@ def stop_jobs(run: RunFolder, jobs: dict[int, JobStatus]) -> None:
 
 def stop_all_jobs(run: RunFolder) -> None:
     """Cancel the jobs of a run whose folder is gone. A supervisor notices that by itself, but a queued job cannot."""
-    if run.facts.has_jobs:
+    if run.facts.submits_slurm_jobs:
         with suppress(commands.SlurmError):
             ours = (job for job in commands.jobs_of(run.facts.user) if f".{run.job_label}." in job.name)
             commands.cancel(job.job_id for job in ours if not job.is_final)

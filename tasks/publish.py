@@ -7,7 +7,7 @@ from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents, space
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.s3 import history
@@ -19,7 +19,7 @@ from rank_runtime.s3.store import Store, StoreError
 def _store_of(ledger: Ledger) -> Store:
     if not ledger.run.facts.record:
         raise BadInput(f"{ledger.run.facts.run_id} was launched without a store, so it has no S3 copy.")
-    return Store(current_job(ledger).store.credentials)
+    return Store(current_job_config(ledger).store.credentials)
 
 
 def begin_record(run: RunFolder) -> None:

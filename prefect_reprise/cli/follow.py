@@ -12,10 +12,17 @@ from prefect_reprise.cli.flow_process import FlowProcess
 from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.status.summary import describe_failure, exit_code, has_live_flow, status, summarize
+from prefect_reprise.tasks.status.summary import (
+    describe_failure,
+    describe_interruption,
+    exit_code,
+    has_live_flow,
+    status,
+    summarize,
+)
 from prefect_reprise.tasks.status.timing import describe_time
 from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
 from rank_runtime.record.files import check_version, read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
@@ -33,7 +40,10 @@ class EventPrinter:
         self._ledger, self._output, self._since = ledger, output, since
         self._num_printed = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
         self._echoes: dict[int, LogFollower] = {}
-        self._shows_output = current_job(ledger).echo and ledger.run.facts.launcher in ("local", "bash")
+        self._shows_output = current_job_config(ledger).echo and ledger.run.facts.launcher in (
+            "local",
+            "bash",
+        )
 
     def print_new(self) -> None:
         for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
@@ -55,15 +65,14 @@ class EventPrinter:
         match entry:
             case Note():
                 return f"warning: {entry.text}" if entry.is_warning else entry.text
-            case Submitted() if self._ledger.run.facts.has_jobs:
+            case Submitted() if self._ledger.run.facts.submits_slurm_jobs:
                 return f"queued Slurm job {entry.job_id}"
             case Claim() if not has_table:
                 return f"{element_label(entry.element)} running (attempt {entry.attempt})"
             case Outcome(action=Action.FINISH) if not has_table:
                 return f"{element_label(entry.element)} succeeded"
             case Outcome(action=Action.RESTART | Action.REQUEUE):
-                why = entry.failure.headline if entry.failure else entry.ending
-                return f"{element_label(entry.element)} will {entry.action}: {why}"
+                return f"{element_label(entry.element)} will {entry.action}: {describe_interruption(entry)}"
         return None
 
 
@@ -87,9 +96,11 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
         if flow:
             with _ctrl_c_deferred():  # Or the run could be left with a flow that nobody is told of.
                 flow.start(run)
-        _watch(ledger, printer, output, flow if detach else None, detach=detach)
+        _watch(ledger, printer, output, flow, detach=detach)
     except KeyboardInterrupt:
-        detach = run.facts.has_jobs
+        detach = (
+            run.facts.submits_slurm_jobs
+        )  # On Slurm, Ctrl-C only leaves the run. On this machine, it stops it.
         if not detach:
             output.say("Saving and stopping. Press Ctrl-C again to leave that to go on in the background.")
             control.cancel(run)
@@ -110,6 +121,7 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
 def _watch(
     ledger: Ledger, printer: EventPrinter, output: Output, flow: FlowProcess | None, *, detach: bool
 ) -> None:
+    """Print until no flow is left, which is after the record is published. With `detach`, until a job is queued."""
     with ExitStack() as stack:
         has_table = output.console.is_terminal and not detach
         live = stack.enter_context(Live(console=output.console, transient=True)) if has_table else None
@@ -156,7 +168,9 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     if summary["wandb"]:
         output.say(f"W&B: {summary['wandb']}")
     if state is not State.SUCCEEDED:
-        output.say(summary["hint"] or _describe_live_jobs(summary, has_jobs=run.facts.has_jobs))
+        output.say(
+            summary["hint"] or _describe_live_jobs(summary, submits_slurm_jobs=run.facts.submits_slurm_jobs)
+        )
     elif not run.facts.rerun and not run.facts.is_live:
         output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
@@ -165,9 +179,9 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     return exit_code(ledger)
 
 
-def _describe_live_jobs(summary: dict[str, Any], *, has_jobs: bool) -> str:
+def _describe_live_jobs(summary: dict[str, Any], *, submits_slurm_jobs: bool) -> str:
     run_id, ids = summary["run_id"], ", ".join(job["job_id"] for job in summary["jobs"][:8])
-    what = f"Slurm still has its job(s) {ids}" if has_jobs and ids else "It may still be training"
+    what = f"Slurm still has its job(s) {ids}" if submits_slurm_jobs and ids else "It may still be training"
     return f"{what}. `reprise cancel {run_id}` stops the run, and `reprise resume {run_id}` watches it again."
 
 

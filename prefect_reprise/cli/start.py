@@ -20,7 +20,7 @@ from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.runs import reprise_home
 from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.supervisor.external_ranks import ExternalRanks, serve_as_slot
@@ -81,7 +81,7 @@ def _check_server_is_reachable() -> None:
 
 def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:
     """Go on with a run whose ranks torchrun, srun or mpirun had started."""
-    size = current_job(Ledger(run)).scheduler.world_size
+    size = current_job_config(Ledger(run)).scheduler.world_size
     world = find_world() or World(key=run.facts.run_id)
     if world.size != size:
         raise BadInput(
@@ -89,11 +89,11 @@ def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> 
             "Start `reprise resume` in the same way."
         )
 
-    def reattach() -> RunFolder:
-        control.reattach(run, overrides)
+    def resume() -> RunFolder:
+        control.resume(run, overrides)
         return run
 
-    return _act_as_rank(world, reattach, output)
+    return _act_as_rank(world, resume, output)
 
 
 def _act_as_rank(world: World, prepare: Callable[[], RunFolder], output: Output) -> int:

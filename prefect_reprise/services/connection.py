@@ -30,7 +30,7 @@ class Connection:
     notice: str | None = None
 
 
-def uses_own_server() -> bool:
+def has_user_configured_server() -> bool:
     """Whether the user has configured a server other than the private one."""
     return get_current_settings().api.url not in (None, "", profile.url_in_profile())
 
@@ -39,7 +39,7 @@ def uses_own_server() -> bool:
 def connected() -> Iterator[Connection]:
     """Point Prefect's client at a server that answers. The private one is started if it is needed."""
     configured = get_current_settings().api.url
-    if configured and uses_own_server():
+    if configured and has_user_configured_server():
         _check(configured)
         yield Connection(configured)
         return

@@ -13,9 +13,9 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import DeploymentUpdate
-from prefect.client.schemas.filters import WorkPoolFilter, WorkPoolFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 
+from prefect_reprise.flows.server import read_all
 from prefect_reprise.tasks.runs import reprise_home
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_json, write_json
@@ -28,20 +28,33 @@ _FIELDS = {"paused", "description", "tags", "job_variables"}
 _PARAMETER = "parameters."
 
 
-def deploy(project: Path, pool: str, env: dict[str, str]) -> list[str]:
+def deploy(project: Path, env: dict[str, str]) -> list[str]:
     """Deploy prefect.yaml. Returns a sentence for each change from the UI that was kept or replaced."""
-    before = {each.id: _settings_of(each) for each in deployments_on(pool).values()}
-    output, notices = _run_prefect_deploy(project, env), list[str]()
-    for name, deployment in deployments_on(pool).items():
-        if str(deployment.id) in output:  # Other projects may use the same pool.
-            from_file = _settings_of(deployment)
-            path = reprise_home() / "services" / "deployed" / f"{deployment.id}.json"
-            last = read_json(path) if path.exists() else None
-            merged, said = merge_settings(last, from_file, before.get(deployment.id, from_file))
-            if merged != from_file:
-                _store(deployment.id, merged)
-            write_json(path, from_file, mode=0o600)
-            notices += (redact(f"{name}: {sentence}") for sentence in said)
+    before = {each.id: _settings_of(each) for each in _all_deployments()}
+    done = subprocess.run(
+        [*PREFECT, "--no-prompt", "deploy", "--all"],
+        cwd=project,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    notices: list[str] = []
+    # Also after a failure, since the entries before the bad one have been deployed.
+    for deployment in (each for each in _all_deployments() if str(each.id) in done.stdout):
+        from_file = _settings_of(deployment)
+        path = reprise_home() / "services" / "deployed" / f"{deployment.id}.json"
+        last = read_json(path) if path.exists() else None
+        merged, said = merge_settings(last, from_file, before.get(deployment.id, from_file))
+        if merged != from_file:
+            _store(deployment.id, merged)
+        write_json(path, from_file, mode=0o600)
+        notices += (redact(f"{_name_of(deployment)}: {sentence}") for sentence in said)
+    if done.returncode != 0 or "Deployment '" not in done.stdout:
+        ending = (done.stdout + done.stderr).strip().splitlines()[-8:]
+        raise BadInput(
+            "\n".join([f"Prefect could not deploy {project / 'prefect.yaml'}:", *ending, *notices])
+        )
     return notices
 
 
@@ -63,26 +76,19 @@ def merge_settings(
     return {key: value for key, value in merged.items() if value is not None}, notices
 
 
-def deployments_on(pool: str) -> dict[str, DeploymentResponse]:
-    """The pool's deployments, by names such as `train/nightly`."""
+def deployments_on(pool: str) -> list[str]:
+    """The names of the pool's deployments, such as `train/nightly`."""
+    return sorted(_name_of(each) for each in _all_deployments() if each.work_pool_name == pool)
+
+
+def _all_deployments() -> list[DeploymentResponse]:
     with get_client(sync_client=True) as client:
-        found = client.read_deployments(work_pool_filter=WorkPoolFilter(name=WorkPoolFilterName(any_=[pool])))
-        return {f"{client.read_flow(each.flow_id).name}/{each.name}": each for each in found}
+        return read_all(client.read_deployments)
 
 
-def _run_prefect_deploy(project: Path, env: dict[str, str]) -> str:
-    done = subprocess.run(
-        [*PREFECT, "--no-prompt", "deploy", "--all"],
-        cwd=project,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode != 0 or "Deployment '" not in done.stdout:
-        ending = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
-        raise BadInput(f"Prefect could not deploy {project / 'prefect.yaml'}:\n{ending}")
-    return done.stdout
+def _name_of(deployment: DeploymentResponse) -> str:
+    with get_client(sync_client=True) as client:
+        return f"{client.read_flow(deployment.flow_id).name}/{deployment.name}"
 
 
 def _settings_of(deployment: DeploymentResponse) -> Settings:

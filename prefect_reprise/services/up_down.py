@@ -1,20 +1,20 @@
 """`reprise up` and `reprise down`."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
 from prefect import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
+from prefect_reprise.flows.server import SERVER_ERRORS
 from prefect_reprise.services import profile
-from prefect_reprise.services.connection import connected, uses_own_server
+from prefect_reprise.services.connection import connected, has_user_configured_server
 from prefect_reprise.services.daemons import Daemon, services_folder
 from prefect_reprise.services.deployments import PREFECT, deploy, deployments_on
-from prefect_reprise.services.reconnect import mark_for_reconnect, reconnect
+from prefect_reprise.services.reconnect import reconnect, reconnecting_later
 from prefect_reprise.services.server import PrivateServer
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import write_atomically
@@ -28,27 +28,31 @@ def up(project: Path, pool: str) -> dict[str, Any]:
             profile.activate(connection.private)
         env = {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
         _ensure_worker(connection.api_url, pool, env)
-        notices = deploy(project, pool, env) if (project / "prefect.yaml").exists() else []
+        notices = deploy(project, env) if (project / "prefect.yaml").exists() else []
+        reconnected, hints = reconnect(env)
         return {
             "api_url": redact(connection.api_url),
             "ui_url": connection.private and connection.private.ui_url,
             "password_file": connection.private and str(connection.private.password_file),
             "work_pool": pool,
-            "deployments": sorted(deployments_on(pool)),
-            "notices": notices,
-            "reconnected": reconnect(env),
+            "deployments": deployments_on(pool),
+            "notices": [*notices, *hints],
+            "reconnected": reconnected,
         }
 
 
 def down() -> tuple[list[str], list[str]]:
     """Stop the worker and the private server. Returns what was stopped, and the ids of the runs that train on."""
-    daemons = [each for each in (Daemon("worker"), PrivateServer().daemon) if each.is_running]
-    running = []
-    # `connected` would start the private server if it were down.
-    if daemons and (PrivateServer().daemon.is_running or uses_own_server()):
-        with suppress(RepriseError, httpx.HTTPError), connected():
-            running = mark_for_reconnect()
-    stopped = [daemon.name for daemon in daemons if daemon.stop()]
+    worker, server = Daemon("worker"), PrivateServer().daemon
+    running: list[str] = []
+    with ExitStack() as stack:
+        # Without this test, `connected` would start a private server that is down.
+        if server.is_running or (worker.is_running and has_user_configured_server()):
+            with suppress(RepriseError, *SERVER_ERRORS):
+                stack.enter_context(connected())
+                running = stack.enter_context(reconnecting_later())
+        stopped = ["worker"] if worker.stop() else []
+    stopped += ["server"] if server.stop() else []
     profile.deactivate()
     return stopped, running
 

@@ -41,8 +41,8 @@ def current_config(ledger: Ledger, element: int = REDUCER) -> dict[str, Any]:
     return config
 
 
-def current_job(ledger: Ledger, element: int = REDUCER) -> Job:
-    """Return the `job` section of `current_config`."""
+def current_job_config(ledger: Ledger, element: int = REDUCER) -> Job:
+    """Return the `job` section of `current_config`. Leave out `element` for the keys that all elements share."""
     return job_of(current_config(ledger, element))
 
 

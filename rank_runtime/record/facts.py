@@ -77,7 +77,7 @@ class RunFacts:
     """Replaces the run id in Slurm job names if the user chose the id, which then may not be unique."""
 
     @property
-    def has_jobs(self) -> bool:
+    def submits_slurm_jobs(self) -> bool:
         """Whether its supervisors run in Slurm jobs of their own, rather than beside the command."""
         return self.launcher in ("dask", "sbatch")
 

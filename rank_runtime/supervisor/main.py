@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger
@@ -20,12 +20,12 @@ from rank_runtime.supervisor.supervisor import Supervisor
 
 
 def _backend_of(ledger: Ledger, allocation: Allocation) -> Backend:
-    if ledger.run.facts.has_jobs:
+    if ledger.run.facts.submits_slurm_jobs:
         return SlurmJob()
     keep_pid_file(ledger.run.supervisor_pid_file(allocation.number))
     if ledger.run.facts.launcher == "bash":
         return InteractiveJob(
-            allocation.lane, current_job(ledger).shape(for_reducer=allocation.for_reducer).num_nodes
+            allocation.lane, current_job_config(ledger).shape(for_reducer=allocation.for_reducer).num_nodes
         )
     return Backend()
 
@@ -33,7 +33,9 @@ def _backend_of(ledger: Ledger, allocation: Allocation) -> Backend:
 def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[PartialLedger, Allocation]:
     """Serve one allocation until its work or its time runs out. Returns the allocation and its view of the ledger."""
     run = RunFolder(Path(run_folder))
-    number = int(submission) + (int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.has_jobs else 0)
+    number = int(submission) + (
+        int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.submits_slurm_jobs else 0
+    )
     ledger = PartialLedger(run, int(submission), number)
     allocation = ledger.allocation(number)
     supervisor = Supervisor(ledger, allocation, _backend_of(ledger, allocation))

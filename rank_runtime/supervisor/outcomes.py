@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rank_runtime.record import space
-from rank_runtime.record.binding import current_job, element_script
+from rank_runtime.record.binding import current_job_config, element_script
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure, Outcome
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.supervisor import scripts
@@ -22,7 +22,7 @@ def close_claim(
         ledger.refresh()
     if ledger.was_cancelled_since(ledger.allocation(claim.allocation).generation):
         cause = Cause.CANCEL
-    max_restarts = current_job(ledger, claim.element).recovery.max_restarts
+    max_restarts = current_job_config(ledger, claim.element).recovery.max_restarts
     max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)
     # On a full disk a rank cannot record why it failed, and a restart would fail in the same way.
     if failure and not ledger.run.is_gone and (no_space := space.renew_reserve(ledger.run)):

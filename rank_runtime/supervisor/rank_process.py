@@ -35,7 +35,8 @@ class RankProcess:
         self._code: int | None = None
         self._echoes: bool = command["echo"]
         self._script_signal: int | None = command["signal"]
-        """The signal that the script asks for: None if it names none, and 0 once it has been sent."""
+        """The signal that the script asks for: None if it names none."""
+        self._has_sent_script_signal = False
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
@@ -120,11 +121,15 @@ class RankProcess:
         and requeue.
         """
         self.note_signal()
-        wanted, self._script_signal = self._script_signal, self._script_signal and 0
-        if wanted is None:
+        if self._script_signal is None:
             self.send(number)
-        elif wanted and not (wanted == number and has_reached_the_slot and "SLURM_STEP_ID" in os.environ):
-            self.send(wanted)  # Unless Slurm has just sent it to the whole step.
+        elif not self._has_sent_script_signal:
+            self._has_sent_script_signal = True
+            slurm_has_sent_it = (
+                self._script_signal == number and has_reached_the_slot and "SLURM_STEP_ID" in os.environ
+            )
+            if not slurm_has_sent_it:
+                self.send(self._script_signal)
 
     def send(self, number: int) -> None:
         with suppress(ProcessLookupError):

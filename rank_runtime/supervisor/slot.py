@@ -166,8 +166,8 @@ def _host() -> str:
 def main() -> None:
     """Run a slot. The arguments are [RANK [LOCAL_RANK]]; under `srun` there are none, and Slurm's variables say."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
-    ranks = sys.argv[1:] * 2 or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
-    rank, local_rank = map(int, ranks[:2])
+    ranks = sys.argv[1:] or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
+    rank, local_rank = int(ranks[0]), int(ranks[-1])  # The local rank defaults to the rank.
     fork_server.reexec_with_rank_variables(rank, local_rank)
     server = fork_server.warm_up()
     number, forked = fork_server.fork_slots()

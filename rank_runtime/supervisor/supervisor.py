@@ -18,10 +18,10 @@ One preemption, in order:
    are still there at the request's deadline, and returns `Ending.INTERRUPTED`.
 4. `_find_cause` asks Slurm for the job's status, which `policy.cause_of` reads as `Cause.PREEMPTION`.
 5. `close_claim` records `Action.REQUEUE`. A preemption does not count against `max_restarts`.
-6. `_requeue` closes the slots, `backends.SlurmJob` requeues the job unless Slurm is already doing so, and the
-   supervisor exits.
-7. Slurm runs the batch script again. The new supervisor closes any claim that the old one left open and
-   claims the element again. Its ranks resume from the checkpoint.
+6. `_give_up_allocation` closes the slots, `backends.SlurmJob` requeues the job unless Slurm is already doing
+   so, and the supervisor exits.
+7. Slurm runs the batch script again. The new supervisor closes any claim that the old one left open.
+8. The first free supervisor, this one or another job's, claims the element. Its ranks load the checkpoint.
 """
 
 import signal
@@ -34,7 +34,7 @@ from typing import Any
 from omegaconf.errors import OmegaConfBaseException
 
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import (
     Action,
     Allocation,
@@ -71,7 +71,7 @@ class Supervisor:
         self._ledger = ledger
         self._allocation = allocation
         self._backend = backend
-        self._shape = current_job(ledger).shape(for_reducer=allocation.for_reducer)
+        self._shape = current_job_config(ledger).shape(for_reducer=allocation.for_reducer)
         self._stop_request = StopRequest(self._is_cancelled, self._shape.slurm.signal_lead_s)
         self._backlog = Backlog(ledger, allocation, self._eligible_elements())
         self._slots: Slots | None = None
@@ -85,25 +85,21 @@ class Supervisor:
             return [REDUCER] if Ledger(self._ledger.run).array_has_succeeded else []
         return self._allocation.elements or self._ledger.run.elements
 
-    def serve(self) -> bool:
-        """Run elements until none is left or the allocation has to stop. Call it once, in the main thread.
-
-        Returns True if the allocation ran out of work or time, and False if it was stopped or requeued.
-        """
+    def serve(self) -> None:
+        """Run elements until none is left or the allocation has to stop. Call it once, in the main thread."""
         number = self._allocation.number
         self._stop_request.listen()
         if self._ledger.get(Ended, number) or self._ledger.get(Retired, number):
-            return False
+            return
         self._ledger.add(Started(allocation=number, restart=self._backend.restart, nodes=self._backend.nodes))
         self._close_claims_of_earlier_starts()
         try:
-            while not self._run_backlog():
-                if self._is_cancelled() or self._was_declared_lost() or self._requeue():
-                    return False
+            while not self._run_backlog():  # It was stopped with work left.
+                if self._is_cancelled() or self._was_declared_lost() or self._give_up_allocation():
+                    return
         finally:
             self._close_slots()
         self._ledger.add(Retired(allocation=number))
-        return True
 
     def _is_cancelled(self) -> bool:
         return self._ledger.was_cancelled_since(self._allocation.generation)
@@ -169,6 +165,7 @@ class Supervisor:
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None
         _log(claim, "starting")
+        # This tells the Dask worker which attempt is running.
         with suppress(OSError), ledger.run.claims_file(claim.allocation).open("a") as claims:
             print(element, claim.attempt, file=claims)
         ending, failure = self._run_ranks(claim)
@@ -204,7 +201,9 @@ class Supervisor:
         run = self._ledger.run
         try:
             if run.facts.record:
-                self._mirror = self._mirror or Mirror(run, Store(current_job(self._ledger).store.credentials))
+                self._mirror = self._mirror or Mirror(
+                    run, Store(current_job_config(self._ledger).store.credentials)
+                )
                 self._mirror.mark_finished(element)
         except (RepriseError, OSError) as error:
             add_note(run, "store", f"An upload failed. `reprise sync` repairs it. {error}")
@@ -222,7 +221,7 @@ class Supervisor:
             self._slots = self._slots or self._open_slots(command)
             self._slots.send("start", **command)
             folder = self._ledger.run.attempt(claim.element, claim.attempt)
-            hang_timeout_s = current_job(self._ledger, claim.element).recovery.hang_timeout_s
+            hang_timeout_s = current_job_config(self._ledger, claim.element).recovery.hang_timeout_s
             is_attempt_superseded = partial(is_superseded, self._ledger.run, *claim.key)
             return AttemptMonitor(
                 self._slots, folder, self._stop_request, hang_timeout_s, is_attempt_superseded
@@ -232,15 +231,15 @@ class Supervisor:
         shape = self._shape
         needed = {
             "boto3": self._ledger.run.facts.record,
-            "wandb": current_job(self._ledger).wandb is not None,
+            "wandb": current_job_config(self._ledger).wandb is not None,
         }
         is_warm = shape.warm and not shape.rank_prefix
         modules = [*(module for module, is_needed in needed.items() if is_needed), *shape.preload]
         variables = fork_server.warm_up_variables(first_command, modules) if is_warm else {}
         return Slots(self._backend.open_channels(shape, variables), shape.world_size)
 
-    def _requeue(self) -> bool:
-        """Give up the allocation after a stop. Returns True to exit, and False if work can continue in place."""
+    def _give_up_allocation(self) -> bool:
+        """Requeue the job after a stop, and return True. With no queue it returns False, and work goes on here."""
         self._close_slots()
         is_terminated = self._stop_request.is_terminated
         if self._backend.requeue(timeout_s=0 if is_terminated else _SLURM_TIMEOUT_S) or is_terminated:

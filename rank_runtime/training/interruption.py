@@ -38,6 +38,7 @@ class Interruption:
         If so, its clean return after that signal means saved, not finished.
         """
         has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.STOP_SIGNALS)
+        # If our handler has seen no signal, the user's may have taken one and then put ours back.
         return self.was_passed_to_user_code or has_own_handler or self.signal is None
 
     def listen(self) -> None:

@@ -181,15 +181,23 @@ class Loop:
         return is_time or self._interruption.signal is not None
 
     def _cross_boundary(self, *, is_last: bool) -> bool:
-        """Do all that is due before `self.step`, and return whether that step should run."""
+        """Do all that is due before `self.step`, and return whether that step should run.
+
+        On a preemption, the signal makes `is_due` true on all ranks at one step. The vote shares the signal, and
+        then every rank saves and raises `Interrupted`.
+        """
         assert self._agreement is not None
         step, rerun, recorder = self.step, self._rerun, self._recorder
         self._heartbeat_writer.beat_at_step(step)
         is_last = is_last or bool(rerun and step == rerun.end_step)
         is_periodic = bool(self._every_steps and step % self._every_steps == 0)
-        must_crash = bool(rerun and rerun.interrupt_at == step - 1 and step > self._first_step)
+        simulates_crash = bool(rerun and rerun.interrupt_at == step - 1 and step > self._first_step)
         is_planned = (
-            is_periodic or must_crash or is_last or step == self._stop_at or step >= self._allocate_at_step
+            is_periodic
+            or simulates_crash
+            or is_last
+            or step == self._stop_at
+            or step >= self._allocate_at_step
         )
         votes = self._agreement.is_due(step, is_last=is_last) or is_planned
         wants_save, wants_buffers, is_signalled = self._vote(is_last=is_last) if votes else (False,) * 3
@@ -199,11 +207,11 @@ class Loop:
                 recorder.after_step(step - 1, is_last=has_ended)
             recorder.before_step(step)
             recorder.stop_if_not_finite()
-        if has_ended or is_periodic or wants_save or must_crash:
-            self._save(waits=has_ended or is_signalled or must_crash, is_last=has_ended)
+        if has_ended or is_periodic or wants_save or simulates_crash:
+            self._save(waits=has_ended or is_signalled or simulates_crash, is_last=has_ended)
         elif wants_buffers:
             self._allocate_buffers()
-        if must_crash and not has_ended:
+        if simulates_crash and not has_ended:
             assert self._attempt is not None and recorder is not None
             self._attempt.kill_rank_0_once(self._rank, recorder.flush)
         if is_signalled and not has_ended:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from prefect_reprise.tasks.launch.dispatcher import QUEUE_IS_FULL, Dispatcher
+from prefect_reprise.tasks.launch.scaler import QUEUE_IS_FULL, JobScaler
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Allocation, Ended, Retired, Submitted
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import State
@@ -46,7 +46,7 @@ def reducer_dependency(intact: Sequence[str], with_failures: Sequence[str] = ())
     return ",".join(":".join([kind, *job_ids]) for kind, job_ids in kinds.items() if job_ids)
 
 
-class ArrayDispatcher(Dispatcher):
+class ArrayScaler(JobScaler):
     """Submits job arrays with a member for each element, and the reducer's job with a dependency on them."""
 
     @cached_property
@@ -83,7 +83,7 @@ class ArrayDispatcher(Dispatcher):
     def _submit_array(self, elements: list[int]) -> bool:
         if (live := self._live_arrays()) is None:
             return False
-        job = current_job(self.ledger)
+        job = current_job_config(self.ledger)
         dependency = array_dependency(job, list(live.values()))
         return self._submit(job, for_reducer=False, elements=elements, dependency=dependency)
 
@@ -99,7 +99,7 @@ class ArrayDispatcher(Dispatcher):
             [job_id for number, job_id in live.items() if number not in with_failures],
             [job_id for number, job_id in live.items() if number in with_failures],
         )
-        self._submit(current_job(ledger), for_reducer=True, dependency=dependency)
+        self._submit(current_job_config(ledger), for_reducer=True, dependency=dependency)
 
     def _surplus(self, queued: list[Allocation]) -> list[Allocation]:
         """Adds the reducer's job once an element has failed, or has been queued after it."""

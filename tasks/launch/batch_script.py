@@ -126,6 +126,7 @@ def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partitio
     options = {
         "job-name": job_name(run, job.run_name, allocation.number),
         "array": allocation.elements and f"0-{len(allocation.elements) - 1}{throttle}",
+        # The warning before the time limit. With no `B:`, it goes to the slots and ranks. A preemption sends TERM.
         "signal": f"USR2@{shape.slurm.signal_lead_s}",
         "requeue": True,
         "chdir": run.root,

@@ -34,6 +34,7 @@ from rank_runtime.slurm.network import LOOPBACK
 
 _WORKER_START_TIMEOUT_S = 45
 _ANSWER_TIMEOUT_S = 5
+_SUBMIT_TIMEOUT_S = 300  # `sbatch` itself is given up on much sooner.
 
 
 class AllocationJob(SLURMJob):  # type: ignore[misc]
@@ -43,7 +44,7 @@ class AllocationJob(SLURMJob):  # type: ignore[misc]
         self,
         *args: Any,
         script: str = "",
-        submit: Callable[[str], str] = str,
+        submit: Callable[[str], str] | None = None,
         submitted: Future[str] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -55,6 +56,7 @@ class AllocationJob(SLURMJob):  # type: ignore[misc]
         return self._script
 
     async def start(self) -> None:
+        assert self._submit is not None
         try:
             self.job_id = await asyncio.to_thread(self._submit, self.job_script())
             self._submitted.set_result(self.job_id)
@@ -82,9 +84,10 @@ class DaskLauncher(SlurmLauncher):
             "submit": partial(self.submit, allocation),
             "submitted": submitted,
         }
+        # `scale` builds an AllocationJob from `new_spec`, and starts it in the cluster's own thread.
         cluster.new_spec = cluster.new_spec | {"options": cluster.new_spec["options"] | options}
         cluster.scale(jobs=len(cluster.worker_spec) + 1)
-        return submitted.result()
+        return submitted.result(_SUBMIT_TIMEOUT_S)
 
     def read_progress(self, claim: Claim, log: LogFollower) -> Progress:
         """Falls back on the shared file system while the job's worker is not connected."""

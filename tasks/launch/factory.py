@@ -1,10 +1,10 @@
-"""Choosing the launcher and the dispatcher for a run."""
+"""Choosing the launcher and the scaler for a run."""
 
 from contextlib import AbstractContextManager, nullcontext
 
-from prefect_reprise.tasks.launch.arrays import ArrayDispatcher
-from prefect_reprise.tasks.launch.dispatcher import Dispatcher
+from prefect_reprise.tasks.launch.arrays import ArrayScaler
 from prefect_reprise.tasks.launch.launchers import BashLauncher, Launcher, LocalLauncher, SlurmLauncher
+from prefect_reprise.tasks.launch.scaler import JobScaler
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
@@ -17,7 +17,7 @@ def open_launcher(run: RunFolder, *, for_reducer: bool = False) -> AbstractConte
         return dask_launcher(run)
     kind = (
         SlurmLauncher
-        if run.facts.has_jobs
+        if run.facts.submits_slurm_jobs
         else BashLauncher
         if run.facts.launcher == "bash"
         else LocalLauncher
@@ -25,7 +25,7 @@ def open_launcher(run: RunFolder, *, for_reducer: bool = False) -> AbstractConte
     return nullcontext(kind(run, for_reducer=for_reducer))
 
 
-def dispatcher_for(launcher: Launcher) -> Dispatcher:
-    """The dispatcher that decides how many jobs the launcher starts, and when."""
+def scaler_for(launcher: Launcher) -> JobScaler:
+    """The scaler that decides how many jobs the launcher starts, and when."""
     is_job_array = launcher.run.facts.launcher == "sbatch" and not launcher.for_reducer
-    return (ArrayDispatcher if is_job_array else Dispatcher)(launcher)
+    return (ArrayScaler if is_job_array else JobScaler)(launcher)

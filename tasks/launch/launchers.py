@@ -22,7 +22,7 @@ _NUM_NODES_TO_TRY = 8
 
 
 class Launcher(ABC):
-    """Starts allocations for a run's array, or for its reducer. A `Dispatcher` decides how many, and when."""
+    """Starts allocations for a run's array, or for its reducer. A `JobScaler` decides how many, and when."""
 
     def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
         self.run, self.for_reducer = run, for_reducer

@@ -59,7 +59,7 @@ def _should_be_listed(ledger: Ledger, allocation: Allocation) -> bool:
 
 
 def _name(ledger: Ledger, job: JobStatus) -> str:
-    return f"Slurm job {job.job_id}" if ledger.run.facts.has_jobs else "the supervisor"
+    return f"Slurm job {job.job_id}" if ledger.run.facts.submits_slurm_jobs else "the supervisor"
 
 
 def _close_claims(ledger: Ledger, allocation: int, job: JobStatus, before_restart: float) -> None:

@@ -65,6 +65,15 @@ def _wandb_address(run: RunFolder) -> str | None:
     return None
 
 
+def describe_interruption(outcome: Outcome) -> str:
+    """Why an attempt has ended that another will follow."""
+    if outcome.failure:
+        return outcome.failure.headline
+    cause = "a signal" if outcome.cause is Cause.NONE else f"a {outcome.cause}"
+    why = "it was preempted" if outcome.cause is Cause.PREEMPTION else f"it was interrupted by {cause}"
+    return why if outcome.made_progress else f"{why}, and had saved nothing new"
+
+
 def _fault_of(outcome: Outcome) -> str | None:
     if outcome.action is Action.REQUEUE and not outcome.failure:
         cause = "a signal" if outcome.cause is Cause.NONE else outcome.cause
@@ -104,7 +113,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
         "step": heartbeat.step,
         "num_steps": heartbeat.num_steps,
         "metrics": latest_metrics(ledger.run, element) if claim else {},
-        "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.has_jobs else None,
+        "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.submits_slurm_jobs else None,
     }
 
 

@@ -64,8 +64,10 @@ def test_a_schedule_from_the_ui_survives_up_and_fires_and_its_rerun_diverges(
 
     with logged_in(api) as page:
         edit_cron(page, deployment, "* * * * *")
-        (notice,) = member.json("up", "--pool", "mine")["notices"]
-        assert notice.startswith("reproduce/nightly: kept the change to schedules")
+        broken = DEPLOYMENT | {"name": "broken", "entrypoint": "nothing.here"}
+        (project / "prefect.yaml").write_text(to_yaml({"deployments": [DEPLOYMENT, broken]}))
+        refusal = member.json("up", "--pool", "mine", code=2)["error"]
+        assert "reproduce/nightly: kept the change to schedules" in refusal
         (schedule,) = api.request("GET", f"/deployments/{deployment}/schedules")
         assert (schedule["schedule"]["cron"], schedule["parameters"]["config"]) == ("* * * * *", None)
 

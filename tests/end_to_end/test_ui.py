@@ -33,7 +33,7 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     commit = commit_all(trial.project)
     overrides = [*trial.overrides, *SMALL, planned(("error", 0, 12, 1)), "job.recovery.max_restarts=0"]
     parameters = {"config": "config.yaml", "overrides": overrides, "array": "sweep.yaml", "tags": ["first"]}
-    flow_run = deployed.trigger(name="my-try", project_dir=str(trial.project), **parameters)
+    flow_run = deployed.trigger(name="finetune-llama", project_dir=str(trial.project), **parameters)
     run = Run.appearing_in(trial.project / "runs")
     plain, odd = "element 0 (NOTE=plain)", f"element 1 (NOTE={MARKUP})"
     assert deployed.final_state(flow_run)["type"] == "FAILED"
@@ -41,7 +41,9 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     assert ("odd" in tasks[odd]["tags"], "odd" in tasks[plain]["tags"]) == (True, False)
 
     page.goto(f"/v2/runs/flow-run/{flow_run}?tab=Details")
-    expect(page.get_by_role("navigation", name="breadcrumb")).to_contain_text(re.compile("my-try.*first"))
+    expect(page.get_by_role("navigation", name="breadcrumb")).to_contain_text(
+        re.compile("finetune-llama.*first")
+    )
     expect(page.get_by_role("main")).to_contain_text(
         "element 1 failed: rank 0 on n1 at step 12: ValueError: a planted error"
     )
@@ -89,7 +91,7 @@ def test_watch_a_run_wait_train_and_be_preempted_then_pause_resume_and_cancel_it
 
     blocker = slurm.occupy("urgent")
     preempted = deployed.wait_for_tasks(flow_run, {"element 0": "Preempted"})["element 0"]
-    wait_for(lambda: "It was preempted. Slurm job" in reason(queues[0]), "the queue to name the cause")
+    wait_for(lambda: "it was preempted. Slurm job" in reason(queues[0]), "the queue to name the cause")
     assert "preempted" not in reason(queues[1])
     start, end = (datetime.fromisoformat(preempted[key]).timestamp() for key in ("start_time", "end_time"))
     assert run.ledger.get(Claim, 0, 0).time <= start < run.outcomes()[0].time <= end

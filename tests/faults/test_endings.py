@@ -170,11 +170,16 @@ def test_a_flow_that_cannot_start_queues_nothing_and_says_how_to_go_on(trial, sl
     assert not slurm.queue()
 
 
-def test_a_flow_that_is_killed_says_what_runs_and_how_to_stop_it(trial, slurm):
+def test_a_killed_flow_says_what_runs_and_up_carries_out_the_cancel_that_it_missed(trial, slurm, deployed):
     slurm.occupy("urgent")
     run = trial.start(*SMALL)
     (job_id,) = wait_for(run.job_ids, "the job to be queued")
     end_flow(run)
-
     said = trial.finish(code=1).stdout
     assert f"Slurm still has its job(s) {job_id}. `reprise cancel {run.root.name}` stops the run" in said
+    deployed.cancel(flow_run := deployed.flow_run_of(run))
+    trial.shell.reprise("up")
+
+    assert (run.ledger.run_state(), slurm.job(job_id)["JobState"]) == ("cancelled", "CANCELLED")
+    assert deployed.flow_run(flow_run)["state_type"] == "CANCELLED"
+    deployed.assert_tidy(flow_run)

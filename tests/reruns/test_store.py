@@ -250,7 +250,7 @@ def test_a_run_without_a_flow_makes_its_record_whole_over_a_stale_manifest(proje
     record = run.folder.facts.record
     s3.delete(f"{record}/code.tar.gz")
     run.folder.code_archive.touch()  # As if its upload had failed at the launch.
-    control.reattach(run.folder)
+    control.resume(run.folder)
     add_entry(Store(str(s3.credentials)), history_entry(run.ledger))
     carry_out(run)
 

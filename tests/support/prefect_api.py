@@ -68,6 +68,11 @@ class PrefectApi:
     def retry(self, flow_run_id):
         self._set_state(flow_run_id, type="SCHEDULED", name="AwaitingRetry")
 
+    def pause(self, flow_run_id):
+        self._set_state(
+            flow_run_id, type="PAUSED", name="Suspended", state_details={"pause_reschedule": True}
+        )
+
     def cancel(self, flow_run_id):
         self._set_state(flow_run_id, type="CANCELLING")
 

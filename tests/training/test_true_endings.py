@@ -12,8 +12,8 @@ import torch
 
 from prefect_reprise.flows.train import final_state
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.launch.dispatcher import Dispatcher
 from prefect_reprise.tasks.launch.launchers import LocalLauncher
+from prefect_reprise.tasks.launch.scaler import JobScaler
 from prefect_reprise.tasks.status.summary import describe_failure, exit_code, status
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
@@ -108,7 +108,7 @@ def test_a_last_checkpoint_that_does_not_fit_fails_the_run_until_there_is_room(p
     assert summary["hint"].startswith("Make room on that disk. Then `reprise resume")
     assert "training goes on" not in warnings_of(run)
     (small_disk / "other").unlink()
-    control.reattach(run.folder)
+    control.resume(run.folder)
     assert carry_out(run).folder.checkpoints(0).steps() == [3]
 
 
@@ -128,7 +128,7 @@ def test_a_disk_that_fills_and_stays_full_is_named(project, small_disk):
     assert f"No space left on device at {run.root}" in summary["reason"]
     assert [row["state"] for row in summary["elements"]] == ["failed", "cancelled", "cancelled"]
     with pytest.raises(RepriseError, match="Make room there first"):
-        control.reattach(run.folder)
+        control.resume(run.folder)
 
 
 def test_a_run_whose_folder_is_moved_stops(project):
@@ -150,7 +150,7 @@ def test_a_run_whose_folder_is_moved_stops(project):
 def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
     write_project(project, "class Runner:\n def run(self): rt.log(step=1); time.sleep(1000)")
     run = prepare(project)
-    next(Dispatcher(LocalLauncher(run.folder)).ticks())
+    next(JobScaler(LocalLauncher(run.folder)).submit_and_poll())
     run.wait_for_step(1)
     supervisor = local_process(run.folder.supervisor_pid_file(0))
     supervisor.suspend()
@@ -164,7 +164,7 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
 def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
     write_project(project, ENDLESS)
     run = prepare(project)
-    next(Dispatcher(LocalLauncher(run.folder)).ticks())
+    next(JobScaler(LocalLauncher(run.folder)).submit_and_poll())
     wait_for(run.metrics, "some rows")
     supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), run.heartbeat().pid
     supervisor.suspend()

@@ -94,7 +94,7 @@ def test_a_typed_secret_reaches_the_code_and_not_the_record(project):
 def test_a_secret_in_a_setup_line_is_moved_at_launch_and_on_resume(project):
     write_project(project, "")
     run = prepare(project, f"job.scheduler.slurm.setup=['export MY_API_KEY={SECRET}']")
-    control.reattach(run.folder, [f"job.scheduler.slurm.setup=['export MY_API_KEY={SECRET[::-1]}']"])
+    control.resume(run.folder, [f"job.scheduler.slurm.setup=['export MY_API_KEY={SECRET[::-1]}']"])
 
     assert files_with(SECRET, run) == files_with(SECRET[::-1], run) == []
     assert run.folder.config["job"]["scheduler"]["slurm"]["setup"] == [
@@ -108,7 +108,7 @@ def test_resume_refuses_a_variables_secret_in_an_override(project, monkeypatch):
     write_project(project, "")
     run = prepare(project, "+runner.token=${oc.env:HF_TOKEN_READ}")
     with pytest.raises(BadInput, match="<HF_TOKEN_READ> holds a secret"):
-        control.reattach(run.folder, [f"job.scheduler.slurm.account={SECRET}"])
+        control.resume(run.folder, [f"job.scheduler.slurm.account={SECRET}"])
 
     assert files_with(SECRET, run) == []
 

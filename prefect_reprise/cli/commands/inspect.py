@@ -87,7 +87,7 @@ def logs(
     """
     from prefect_reprise.cli.output import print_error
     from prefect_reprise.tasks.runs import find_run
-    from rank_runtime.record.binding import current_job
+    from rank_runtime.record.binding import current_job_config
     from rank_runtime.record.entries import Outcome
     from rank_runtime.record.folder import REDUCER
     from rank_runtime.record.ledger import Ledger
@@ -100,7 +100,9 @@ def logs(
         raise BadInput(
             f"--element {element}: this run has {folder.facts.subset or f'0 to {folder.elements[-1]}'}{reducer}."
         )
-    if rank not in range(world_size := current_job(ledger).shape(for_reducer=index == REDUCER).world_size):
+    if rank not in range(
+        world_size := current_job_config(ledger).shape(for_reducer=index == REDUCER).world_size
+    ):
         raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
     attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))
     while True:

@@ -202,5 +202,5 @@ def resume(
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_pid_files()))
     is_watched = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
-    control.reattach(folder, overrides)
+    control.resume(folder, overrides)
     return follow(folder, output, since=began, detach=detach, flow=None if is_watched else FlowProcess())

@@ -13,7 +13,7 @@ from prefect_reprise.tasks.launch.launchers import Launcher
 from prefect_reprise.tasks.launch.reaper import reap
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.binding import current_job
+from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import (
     Allocation,
     Cancel,
@@ -35,10 +35,10 @@ _JOB_EXIT_TIMEOUT_S = 60
 QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit", re.IGNORECASE)
 
 
-class Dispatcher:
+class JobScaler:
     """Decides when a launcher starts allocations, and when queued ones are cancelled.
 
-    It does not hand out elements: each supervisor claims its own from the ledger. Several dispatchers may serve one
+    It does not hand out elements: each supervisor claims its own from the ledger. Several scalers may serve one
     run at once, since the ledger lets only one of them start each allocation.
     """
 
@@ -52,7 +52,7 @@ class Dispatcher:
         self._last_change = time.monotonic()
         self._num_changes = 0
 
-    def ticks(self) -> Iterator[None]:
+    def submit_and_poll(self) -> Iterator[None]:
         """The main loop.
 
         It yields a few times a second, until the elements are over and their jobs have left the queue.
@@ -88,7 +88,7 @@ class Dispatcher:
         return self._own(self.ledger.unended_allocations())
 
     def _own(self, allocations: list[Allocation]) -> list[Allocation]:
-        """Keep the reducer's allocations, or the array's, whichever this dispatcher serves."""
+        """Keep the reducer's allocations, or the array's, whichever this scaler serves."""
         return [each for each in allocations if each.for_reducer == self._for_reducer]
 
     def _is_time_to_poll(self) -> bool:
@@ -136,7 +136,7 @@ class Dispatcher:
         ledger = self.ledger
         if not states[State.PENDING] or not self._may_submit():
             return
-        job = current_job(ledger)
+        job = current_job_config(ledger)
         wanted = min(self._launcher.capacity(job), states[State.PENDING] + states[State.RUNNING])
         working = self._own(ledger.working_allocations())
         room = MAX_QUEUED - sum(not ledger.get(Started, each.number, 0) for each in working)
@@ -171,5 +171,7 @@ class Dispatcher:
             add_note(ledger.run, "queue", f"Slurm takes no more of your jobs for now, so some wait: {error}")
         else:
             script = ledger.run.batch_script(allocation.number)
-            reason = f"Slurm rejected {script}:\n{error}" if ledger.run.facts.has_jobs else str(error)
+            reason = (
+                f"Slurm rejected {script}:\n{error}" if ledger.run.facts.submits_slurm_jobs else str(error)
+            )
             ledger.add(Halt(generation=ledger.generation, reason=reason, exit_code=BadInput.exit_code))

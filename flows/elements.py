@@ -1,8 +1,8 @@
-"""The flow's main loop: keep enough jobs in the queue, and submit a task for each attempt that they start."""
+"""The flow's main loop: keep enough jobs in the queue, and submit a Prefect task for each attempt that they start."""
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -11,10 +11,11 @@ import prefect
 from prefect import Task, allow_failure, get_run_logger
 from prefect.futures import PrefectFuture
 
-from prefect_reprise.flows.attempts import AttemptWatcher, QueueWatcher, describe_interruption, wait_in_queue
+from prefect_reprise.flows.attempts import AttemptWatcher, QueueWatcher, wait_in_queue
 from prefect_reprise.flows.flow_run import start_time
-from prefect_reprise.tasks.launch.factory import dispatcher_for
+from prefect_reprise.tasks.launch.factory import scaler_for
 from prefect_reprise.tasks.launch.launchers import Launcher
+from prefect_reprise.tasks.status.summary import describe_interruption
 from prefect_reprise.tasks.status.values import label_of
 from rank_runtime.record.entries import Action, Claim, Note, Outcome
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
@@ -23,24 +24,28 @@ from rank_runtime.slurm.commands import JobStatus
 
 _MAX_WAITS_SHOWN = 20
 _SHOW_WAITS_AFTER_S = 5
-_MAX_PAST_ATTEMPTS_AT_ONCE = 20
+# Each task takes a thread, and login nodes limit those. Further attempts are shown once they have ended.
+_MAX_LIVE_TASKS = 256
+_MAX_NEW_TASKS_AT_ONCE = 20
+# A retry may find thousands of elements finished, and a burst of that many events would overflow the server's queue.
+_MAX_KEPT_SHOWN = 500
 # The event that announces a task lists all its upstream tasks, and the server refuses events past 1.5 MB.
 _MAX_UPSTREAM_TASKS = 1000
 
 
-def dispatch(task: Task[..., Any], launcher: Launcher, wait_for: Sequence[Any] = ()) -> Sequence[Any]:
+def run_elements(task: Task[..., Any], launcher: Launcher, wait_for: Sequence[Any] = ()) -> Sequence[Any]:
     """Run the launcher's elements to their ends, with a `task` run for each attempt.
 
     Returns the tasks that ended an element, for the next step's `wait_for`.
     """
-    dispatcher = dispatcher_for(launcher)
-    tasks = ElementTasks(task, launcher, dispatcher.ledger, wait_for)
+    scaler = scaler_for(launcher)
+    tasks = ElementTasks(task, launcher, scaler.ledger, wait_for)
     # The reducer's loop does not repeat what the array's has logged.
-    num_notes = dispatcher.ledger.count(Note) if launcher.for_reducer else 0
+    num_notes = scaler.ledger.count(Note) if launcher.for_reducer else 0
     try:
-        for _ in dispatcher.ticks():
-            tasks.update(dispatcher.jobs)
-            for note in dispatcher.ledger.all(Note)[num_notes:]:
+        for _ in scaler.submit_and_poll():
+            tasks.update(scaler.jobs)
+            for note in scaler.ledger.all(Note)[num_notes:]:
                 (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)
                 num_notes += 1
         return tasks.finish()
@@ -60,22 +65,24 @@ class ElementTasks:
         self._num_claims_seen = 0
         self._last_claim_at = time.monotonic()
         self._next_waits_at = 0.0
-        self._past_claims: deque[Claim] = deque()
+        self._unshown: list[Claim] = []
+        self._num_kept = 0
         self._running: dict[AttemptWatcher, PrefectFuture[Any]] = {}
         self._waiting: dict[int, tuple[QueueWatcher, PrefectFuture[Any]]] = {}
         self._results: deque[PrefectFuture[Any]] = deque(maxlen=_MAX_UPSTREAM_TASKS)
 
     def update(self, jobs: dict[int, JobStatus]) -> None:
         """Call after each refresh of the ledger. `jobs` is what Slurm last said, by allocation."""
-        for claim in self._new_claims():
+        if claims := self._new_claims():
             self._last_claim_at = time.monotonic()
-            if self._ledger.get(Outcome, *claim.key):
-                self._past_claims.append(claim)
-            else:
+            self._unshown += claims
+        unshown, self._unshown, room = self._unshown, [], _MAX_NEW_TASKS_AT_ONCE
+        for claim in unshown:
+            if room and (len(self._running) < _MAX_LIVE_TASKS or self._ledger.get(Outcome, *claim.key)):
                 self._submit_attempt(claim)
-        # A retry may find thousands that are over, and each task takes a thread.
-        for _ in range(min(len(self._past_claims), _MAX_PAST_ATTEMPTS_AT_ONCE)):
-            self._submit_attempt(self._past_claims.popleft())
+                room -= 1
+            else:
+                self._unshown.append(claim)
         for attempt in list(self._running):
             if outcome := self._ledger.get(Outcome, *attempt.claim.key):
                 attempt.end(outcome)
@@ -87,12 +94,11 @@ class ElementTasks:
             self._show_waits(jobs)
 
     def finish(self) -> list[Any]:
-        """QueueWatcher for all tasks, and return those on which a later task can depend."""
-        while self._past_claims:
+        """Wait for the tasks that have ended an element, and return them for a later task's `wait_for`."""
+        while any(self._ledger.get(Outcome, *claim.key) for claim in self._unshown):
             self.update({})
-            for future in list(self._results)[-1:]:
-                _has_result(future)
-        return [allow_failure(future) for future in self._results if _has_result(future)]
+            completed(list(self._results)[-1:])  # So that the threads do not pile up.
+        return completed(self._results)
 
     def release(self) -> None:
         """End the tasks that are left, or their threads would keep the flow from exiting."""
@@ -107,7 +113,7 @@ class ElementTasks:
             ledger.all(Claim)[self._num_claims_seen :] if ledger.count(Claim) > self._num_claims_seen else []
         )
         self._num_claims_seen += len(claims)
-        return [each for each in claims if self._is_ours(each.element) and not self._is_history(each)]
+        return [each for each in claims if self._is_ours(each.element) and self._should_show(each)]
 
     def _is_ours(self, element: int) -> bool:
         return (element == REDUCER) == self._launcher.for_reducer
@@ -116,15 +122,23 @@ class ElementTasks:
         outcome = self._ledger.get(Outcome, *claim.key)
         return outcome is not None and outcome.time < start_time()
 
-    def _is_history(self, claim: Claim) -> bool:
-        """True of an attempt from before this flow, unless it is the one that decided its element."""
-        is_last = self._ledger.last_claim(claim.element) == claim
-        has_decided = is_last and self._ledger.state(claim.element) in (State.SUCCEEDED, State.FAILED)
-        return self._was_over_at_start(claim) and not has_decided
+    def _should_show(self, claim: Claim) -> bool:
+        """Of the attempts that ended before this flow began, only those that decided an element are shown."""
+        if not self._was_over_at_start(claim):
+            return True
+        state = self._ledger.state(claim.element) if self._ledger.last_claim(claim.element) == claim else None
+        if state is State.SUCCEEDED:
+            self._num_kept += 1
+            if self._num_kept == _MAX_KEPT_SHOWN + 1:
+                get_run_logger().info("Only %d of the elements that had finished are shown.", _MAX_KEPT_SHOWN)
+            return self._num_kept <= _MAX_KEPT_SHOWN
+        return state is State.FAILED
 
     def _submit_attempt(self, claim: Claim) -> None:
         name = _task_name(self._run, claim.element) + (f", attempt {claim.attempt}" if claim.attempt else "")
-        attempt = AttemptWatcher(name, claim, self._launcher, is_kept=self._was_over_at_start(claim))
+        attempt = AttemptWatcher(
+            name, claim, self._launcher, ended_before_this_flow=self._was_over_at_start(claim)
+        )
         upstream = list(self._wait_for)
         if claim.element in self._waiting:
             wait, future = self._waiting.pop(claim.element)
@@ -133,7 +147,11 @@ class ElementTasks:
             upstream.append(future)
         own_tags = set(self._run.configs.of(claim.element)["job"]["tags"]) - self._shared_tags
         with prefect.tags(*(own_tags if claim.element != REDUCER else ())):
-            self._running[attempt] = self._task.submit(self._run, attempt, wait_for=upstream)
+            try:
+                self._running[attempt] = self._task.submit(self._run, attempt, wait_for=upstream)
+            except BaseException:
+                attempt.end(None)  # The task may have started all the same.
+                raise
 
     def _show_waits(self, jobs: dict[int, JobStatus]) -> None:
         ledger = self._ledger
@@ -172,7 +190,11 @@ def _reasons(ledger: Ledger, elements: list[int], jobs: dict[int, JobStatus]) ->
 
     def reason(element: int) -> str:
         last = ledger.outcomes(element)[-1:]
-        before = f"{describe_interruption(last[0])}. " if last and last[0].action is Action.REQUEUE else ""
+        before = (
+            f"Its last attempt ended: {describe_interruption(last[0])}. "
+            if last and last[0].action is Action.REQUEUE
+            else ""
+        )
         if element not in own:
             return f"{before}It waits for one of the run's jobs to be free."
         return f"{before}Slurm job {queued[own[element]].job_id} is queued: {queued[own[element]].reason}"
@@ -190,9 +212,15 @@ def _task_name(run: RunFolder, element: int) -> str:
     )
 
 
-def _has_result(future: PrefectFuture[Any]) -> bool:
-    """Waits for the task. One that could not run, as when the server is down, must not hold up the next step."""
-    with suppress(Exception):
-        future.wait()
-        return future.state.is_completed() or future.state.is_failed()
-    return False
+def completed(futures: Iterable[PrefectFuture[Any]]) -> list[Any]:
+    """Wait for the tasks, and return those that ran to an end, failed or not, as a `wait_for` that always passes.
+
+    The run folder decides whether the next step runs. A task that could not run must not hold it up.
+    """
+    ended = []
+    for future in futures:
+        with suppress(Exception):
+            future.wait()
+            if future.state.is_completed() or future.state.is_failed():
+                ended.append(allow_failure(future))
+    return ended

@@ -1,0 +1,121 @@
+"""Cancel and Pause in Prefect. Both make the ranks save and the jobs leave the queue; a lost flow does neither."""
+
+import contextvars
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.objects import State
+from prefect.exceptions import Pause
+from prefect.runtime import flow_run
+from prefect.states import Suspended
+
+from prefect_reprise.flows import artifacts
+from prefect_reprise.flows.server import SERVER_ERRORS
+from prefect_reprise.tasks import control
+from prefect_reprise.tasks.publish import finish_record
+from rank_runtime.record.entries import Resume
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+
+_POLL_EVERY_S = 3
+_STATE_TIMEOUT_S = 5
+
+
+@contextmanager
+def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> Iterator[None]:
+    """While the block runs, Cancel and Pause in Prefect cancel `run`, and so does a cancel of `parent`.
+
+    After Cancel the flow goes on to its usual end. After Pause it exits, and Resume starts a new try.
+    """
+    own_id, is_over = UUID(flow_run.id), threading.Event()
+    # In the UI, a subflow is paused or cancelled through the flow run at the top.
+    watched = {own_id, *([UUID(flow_run.root_flow_run_id)] if flow_run.parent_flow_run_id else [])}
+    requests: dict[UUID, State[Any]] = {}
+
+    def check() -> None:
+        for each in watched:
+            if not requests and (state := stop_request(each)):
+                control.mark_cancelled(run)
+                requests[each] = state
+                get_run_logger().info("%s: the ranks save, and the run's jobs leave the queue.", state.name)
+                if state.is_paused():
+                    _remove_pause_timeout(each, run)
+
+    # Prefect's workers never deliver Pause, and they stop delivering Cancel after an outage of the server.
+    def poll() -> None:
+        while not is_over.wait(_POLL_EVERY_S):
+            check()
+            if parent and Ledger(parent).is_cancelled:
+                control.mark_cancelled(run)
+
+    def check_now() -> dict[UUID, State[Any]]:
+        in_thread(check).join(_STATE_TIMEOUT_S)  # With the server down, the call would take a minute.
+        return requests
+
+    in_thread(poll)
+    try:
+        with _ignoring_sigterm_if(lambda: own_id in check_now()):  # A worker delivers Cancel as a SIGTERM.
+            yield
+    except BaseException:  # Prefect raises Pause from the next task that the flow starts.
+        for state in list(check_now().values()):
+            finish_stop(parent or run, state, own_id)
+        raise
+    finally:
+        is_over.set()
+    for state in (state for state in list(requests.values()) if state.is_paused()):
+        raise Pause(state=state)
+
+
+def stop_request(flow_run_id: UUID) -> State[Any] | None:
+    """The flow run's state on the server, if that asks the training to stop."""
+    with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
+        state = client.read_flow_run(flow_run_id).state
+        if state and (state.is_cancelling() or state.is_cancelled() or state.state_details.pause_reschedule):
+            return state
+    return None
+
+
+def finish_stop(run: RunFolder, request: State[Any], flow_run_id: UUID) -> None:
+    """Stop the run and publish it, in place of a flow that cannot. A run that was resumed since is left alone."""
+
+    def was_resumed() -> bool:
+        return any(each.time > request.timestamp.timestamp() for each in Ledger(run).all(Resume))
+
+    if not was_resumed():
+        control.cancel(run)
+    if not was_resumed() and not artifacts.has_results(flow_run_id):
+        finish_record(run)
+        artifacts.delete(flow_run_id, only_progress_bars=True)
+        artifacts.show_results(run, flow_run_id)
+
+
+def in_thread(function: Callable[[], None]) -> threading.Thread:
+    """Start `function` in a daemon thread that sees this flow run."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), daemon=True)
+    thread.start()
+    return thread
+
+
+def _remove_pause_timeout(flow_run_id: UUID, run: RunFolder) -> None:
+    """The UI insists on a timeout, five minutes by default, after which the server would fail the flow run."""
+    message = f"Run {run.facts.run_id} saves and frees its nodes. It stays so until Resume."
+    with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run_id, Suspended(message=message), force=True)
+
+
+@contextmanager
+def _ignoring_sigterm_if(condition: Callable[[], bool]) -> Iterator[None]:
+    usual = signal.getsignal(signal.SIGTERM)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *arguments: condition() or usual(*arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
