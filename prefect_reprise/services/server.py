@@ -60,6 +60,9 @@ class PrivateServer:
         return {
             **without_job_variables(),
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+            # By default each of a task's three events is a transaction, and a sweep then keeps a core busy.
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
             **tuning,
             "PREFECT_HOME": str(home),
             "PREFECT_API_URL": self.api_url,

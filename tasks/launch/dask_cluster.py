@@ -74,7 +74,7 @@ class DaskLauncher(SlurmLauncher):
     def __init__(self, run: RunFolder, cluster: SLURMCluster, client: Client) -> None:
         super().__init__(run)
         self._cluster, self._client = cluster, client
-        self._first_asked_at: dict[tuple[int, int], float] = {}
+        self._first_asked_at: dict[tuple[int, ...], float] = {}
         self._has_seen_a_worker = False
 
     def start(self, allocation: Allocation, job: Job) -> str:
@@ -110,8 +110,8 @@ class DaskLauncher(SlurmLauncher):
 
     def _warn_if_unreachable(self, claim: Claim) -> None:
         if self._has_seen_a_worker or not self.run.attempt(*claim.key).heartbeat(0).exists():
-            return  # A worker connects only once its job's first rank is up.
-        since = self._first_asked_at.setdefault((claim.allocation, claim.restart), time.monotonic())
+            return  # A worker connects only after an attempt's ranks are up.
+        since = self._first_asked_at.setdefault(claim.key, time.monotonic())
         if time.monotonic() - since > _WORKER_START_TIMEOUT_S:
             self._has_seen_a_worker = True  # One warning is enough.
             text = (

@@ -26,6 +26,7 @@ DASK_SETTINGS = {
     "distributed.diagnostics.nvml": False,
 }
 _CONNECT_TIMEOUT_S = 30
+_POLL_EVERY_S = 1
 _NICENESS = 10
 
 
@@ -34,14 +35,21 @@ def worker_name(allocation: int) -> str:
     return f"allocation-{allocation}"
 
 
-def _wait_for_first_rank(run: RunFolder, allocation: int) -> None:
-    """Until a rank is up there is nothing to report, and importing Dask would slow its import of torch."""
+def _wait_for_a_lasting_attempt(run: RunFolder, allocation: int) -> None:
+    """Returns once an attempt's ranks have been up for a whole poll.
+
+    Importing Dask takes a second from the ranks' cores. It would slow their import of torch, and in a job of very
+    short attempts nobody would ever ask the worker anything.
+    """
+    last_seen = None
     while True:
         with suppress(ValueError):  # There is no claim yet, or only half a line.
-            element, attempt = map(int, tail(run.claims_file(allocation), 1).split())
-            if run.attempt(element, attempt).heartbeat(0).exists():
+            element, number = map(int, tail(run.claims_file(allocation), 1).split())
+            attempt = run.attempt(element, number)
+            if attempt == last_seen:
                 return
-        time.sleep(0.5)
+            last_seen = attempt if attempt.heartbeat(0).exists() else None
+        time.sleep(_POLL_EVERY_S)
 
 
 def _wait_for_scheduler(run: RunFolder, last_address: str) -> Any:
@@ -91,7 +99,7 @@ def main(run: RunFolder, allocation: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     os.nice(_NICENESS)  # It shares its cores with the ranks.
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    _wait_for_first_rank(run, allocation)
+    _wait_for_a_lasting_attempt(run, allocation)
     address = ""
     while True:
         connection = _wait_for_scheduler(run, address)
