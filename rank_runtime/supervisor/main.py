@@ -48,8 +48,13 @@ def supervise(run_folder: str, submission: str, *companion_command: str) -> tupl
     return ledger, allocation
 
 
-if __name__ == "__main__":
+def run(arguments: list[str]) -> None:
+    """`supervise`, with our own errors as a message and exit code 1."""
     try:
-        supervise(*sys.argv[1:])
+        supervise(*arguments)
     except RepriseError as error:
         sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:])

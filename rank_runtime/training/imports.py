@@ -3,13 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-
-# Reprise installs packages with these names, and a package beats a user's folder that has no __init__.py.
-_OUR_PACKAGES = ("flows", "tasks")
 
 
 def import_roots(tree: Path, start_folder: str) -> list[Path]:
@@ -48,10 +45,6 @@ class SnapshotFinder:
     ) -> ModuleSpec | None:
         if path is not None:
             return None
-        if name in _OUR_PACKAGES:
-            in_snapshot = [entry for entry in sys.path if Path(entry).resolve().is_relative_to(self._copy)]
-            if theirs := PathFinder.find_spec(name, in_snapshot):
-                return theirs if theirs.loader else _fixed_namespace(name, theirs.submodule_search_locations)
         others = (finder.find_spec(name, None, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None)
         return spec and self._redirected(spec)

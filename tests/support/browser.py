@@ -23,6 +23,7 @@ def logged_in(api):
         page.locator("input[type=password]").fill(api.password)
         page.keyboard.press("Enter")
         page.wait_for_url("**/dashboard**")
+        page.goto("about:blank")
         yield page
         browser.close()
 

@@ -3,7 +3,6 @@
 import textwrap
 
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.launch.launchers import LocalLauncher
 from prefect_reprise.tasks.launch.scaler import JobScaler
 from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.plan import make_plan
@@ -16,6 +15,7 @@ from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.config.trees import merged
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
+from tests.support.shared_torch import SharedTorchLauncher
 from tests.support.user import Run
 
 _PREAMBLE = """\
@@ -62,7 +62,7 @@ def prepare(project, *overrides, **options):
 def carry_out(run, expect="succeeded"):
     for for_reducer in (False, True):
         if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
-            for _ in JobScaler(LocalLauncher(run.folder, for_reducer=for_reducer)).submit_and_poll():
+            for _ in JobScaler(SharedTorchLauncher(run.folder, for_reducer=for_reducer)).submit_and_poll():
                 pass
     record_outputs(run.folder)
     assert run.ledger.run_state() == expect, describe_failure(run.ledger)
