@@ -16,7 +16,7 @@ long: .venv/ready services
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m long
 
 quick: .venv/ready
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

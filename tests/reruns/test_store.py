@@ -319,7 +319,8 @@ def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(proje
         if not os.path.exists("saved"):
             signal.signal(signal.SIGUSR1, lambda *_: (open("saved", "w").close(), sys.exit(0)))
             os.kill(os.getppid(), signal.SIGUSR2)
-            time.sleep(1000)
+            while True:  # Python runs no handler for a signal that comes just before a sleep, until that ends.
+                time.sleep(0.05)
         while not os.path.exists(sys.argv[1]):
             time.sleep(0.05)
     """
