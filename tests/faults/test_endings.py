@@ -120,8 +120,8 @@ def test_ctrl_c_on_a_local_run_saves_and_says_how_to_resume(shell):
     assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
     assert "keeps its config" in shell.reprise("resume", run.root, "job.seed=1", code=2).stderr
     assert shell.json("resume", run.root, "job.recovery.keep=1")["state"] == "succeeded"
-    assert run.folder.checkpoints(0).steps() == [90]
-    assert [row["step"] for row in run.metrics()] == list(range(90))
+    assert run.folder.checkpoints(0).steps() == [60]
+    assert [row["step"] for row in run.metrics()] == list(range(60))
 
 
 def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):

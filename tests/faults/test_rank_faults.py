@@ -76,8 +76,8 @@ def test_a_rank_killed_in_the_middle_of_a_checkpoint(row, trial):
     assert trial.run.outcomes(element)[0].resume_point == "step-000000020"
     assert sorted(path.name for path in trial.run.folder.checkpoints(element).root.iterdir()) == [
         "runner",
-        "step-000000080",
-        "step-000000090",
+        "step-000000050",
+        "step-000000060",
     ]
 
 

@@ -75,8 +75,8 @@ def test_an_outage_changes_nothing_in_the_training_and_sync_repairs_it(s3, shell
     assert shell.json("sync", run.root)["unsynced"] == []
     listing = s3.listing(record)
     assert {name.split("/")[2] for name in listing if name.startswith("checkpoints/")} == {
-        "step-000000080",
-        "step-000000090",
+        "step-000000050",
+        "step-000000060",
     }
     assert listing["manifest.json"]["LastModified"] == max(each["LastModified"] for each in listing.values())
     for name, digest in json.loads(s3.read(f"{record}/manifest.json"))["digests"].items():
@@ -112,11 +112,11 @@ def test_resume_on_a_machine_that_never_had_the_folder(s3, shell, tmp_path):
     run = Run(summary["run_dir"])
     assert (summary["parent"], run.root.parent) == (record, tmp_path / "runs")
     assert not run.folder.element_logs(0).exists()
-    assert run.heartbeat(element=1).num_beats < 90
+    assert run.heartbeat(element=1).num_beats < 60
     assert_same_training(run, run, element=1, world_size=1)
     assert (run.folder.results / "reduced.txt").read_text() == "model-0-0.pt model-1-0.pt\n"
     assert compare(Record(run.folder), Record(run.folder)).covered.startswith(
-        "the whole run: steps 0 to 89 of 2"
+        "the whole run: steps 0 to 59 of 2"
     )
 
 

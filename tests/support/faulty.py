@@ -10,7 +10,7 @@ from rank_runtime.record.files import write_atomically
 from tests.support.user import PROJECTS, Run, finish
 from tests.support.waiting import wait_for
 
-NUM_STEPS = 90
+NUM_STEPS = 60
 WORLD_SIZE = 4
 CRAWLING = 12
 

@@ -25,7 +25,7 @@ class Noisy(Dataset):
 
 
 class Trainer:
-    def __init__(self, faults, num_epochs=3):
+    def __init__(self, faults, num_epochs=2):
         self.faults, self.num_epochs = faults, num_epochs
 
     def run(self):
