@@ -126,13 +126,13 @@ def test_a_terminal_gets_a_live_table_and_no_chatter(shell):
     with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
         while piece := terminal.read(4096):
             shown += piece.decode(errors="replace")
-            if re.search(r"running.*#\.+ 1\d/90", shown):
+            if re.search(r"running.*#\.+ 1\d/60", shown):
                 trial.hurry()
 
     run_id = Run.appearing_in(trial.project / "runs").root.name
     assert command.wait() == 0
-    assert re.search(r"running.*#\.+ 1\d/90", shown)
-    assert re.search(r"90/90 +loss \d", shown)
+    assert re.search(r"running.*#\.+ 1\d/60", shown)
+    assert re.search(r"60/60 +loss \d", shown)
     assert "Goodput" in shown
     assert shown.endswith(f"Repeat it with: reprise rerun {run_id}\r\n")
     assert not re.search(r"INFO|Task run|distributed\.", shown)
