@@ -13,6 +13,7 @@ test: .venv/ready services
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m "not long"
 
 long: .venv/ready services
+	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt' --include model.safetensors
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m long
 
 quick: .venv/ready

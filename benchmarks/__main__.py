@@ -16,7 +16,8 @@ from tests.support.user import REPOSITORY
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.restart, launches.first_step),
+        *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
+        *(launches.restart, launches.first_step),
         *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
         *(parts.snapshot, parts.upload, parts.commands),
         *(launches.scaling, gpu.gpu, gpu.gpu_long),

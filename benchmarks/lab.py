@@ -52,9 +52,8 @@ def open_lab() -> Iterator[Lab]:
             server.start()
         shell = lab.project()
         stack.callback(shell.reprise, "down")
-        shell.reprise(
-            "run", "config.yaml"
-        )  # Starts the Prefect server, and warms the disk cache for both sides.
+        # Starts the Prefect server, and warms the disk cache for both sides.
+        shell.reprise("run", "config.yaml")
         yield lab
 
 

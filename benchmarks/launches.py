@@ -48,6 +48,18 @@ def two_nodes(lab: Lab) -> Iterator[Row]:
     yield _sweep(lab, 32, 2, times=1)
 
 
+def hydra_sweep(lab: Lab) -> Iterator[Row]:
+    def timed(launcher: str) -> float:
+        shell = lab.project()
+        keys = [f"hydra/launcher={launcher}", "hydra.launcher.array_parallelism=2", "+number=range(64)"]
+        elapsed = seconds(lambda: shell.call("python", "app.py", "-m", *keys))
+        assert len(_timeline(shell)) == 64
+        return elapsed
+
+    ours, peer = in_turn(lambda: timed("reprise"), lambda: timed("submitit_slurm"), 3)
+    yield Row("64 short Hydra jobs", "s", ours, "hydra-submitit-launcher", peer)
+
+
 def first_step(lab: Lab) -> Iterator[Row]:
     def timed(*command: object) -> float:
         shell = lab.project()

@@ -45,11 +45,12 @@ def train(
     subset: list[int] | None = None,
     tags: list[str] | None = None,
     run_folder: str | None = None,
+    script_args: list[str] | None = None,
 ) -> Any:
     """Train every element of a config, then reduce. A retry goes on with the same run.
 
     Args:
-        config: The YAML file, relative to the project.
+        config: The YAML file or a Python script, relative to the project.
         overrides: Changes to it, such as job.seed=1.
         project_dir: The user's project. By default, the folder in which the flow starts.
         config_files: Further files, merged over the config in this order.
@@ -57,10 +58,18 @@ def train(
         subset: Only these elements, counted from 0.
         tags: Added to job.tags.
         run_folder: A run that `reprise run` or `reprise resume` has prepared. Leave it empty to start a new one.
+        script_args: Further arguments for the script, which it gets as they are.
     """
     add_tags(tags or [])
     request = Request(
-        config, overrides or [], project_dir, tags or [], config_files or [], array, subset or []
+        config,
+        overrides or [],
+        project_dir,
+        tags or [],
+        config_files or [],
+        array,
+        subset or [],
+        script_args=script_args or [],
     )
     # After `reprise run` and on a retry the run exists, and these two steps only find it.
     plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)

@@ -10,7 +10,7 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.secrets import is_secret, redact
+from rank_runtime.secrets import is_secret, redact, secret_values
 
 _NUMERICS = re.compile(
     r"(OMP|MKL|OPENBLAS|NUMEXPR)_NUM_THREADS|MKL_(CBWR|DYNAMIC|ENABLE_INSTRUCTIONS)|OPENBLAS_CORETYPE"
@@ -27,7 +27,8 @@ def numerics_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
 def job_variables() -> dict[str, str]:
     """Return the scheduler's variables, without secrets."""
     named = (item for item in sorted(os.environ.items()) if item[0].startswith(("SLURM_", "SLURMD_", "NGC_")))
-    return {name: redact(value) for name, value in named if not is_secret(name, value)}
+    secrets = secret_values()
+    return {name: redact(value, secrets) for name, value in named if not is_secret(name, value)}
 
 
 def packages() -> dict[str, str]:

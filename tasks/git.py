@@ -9,6 +9,9 @@ from pathlib import Path
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import redact
 
+SNAPSHOT_MARKER = "made-by-reprise"
+"""The name of a file in the git directory that a run's working folders link to."""
+
 
 def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
     # A git hook that launches a run sets these, and they would override -C.
@@ -34,7 +37,8 @@ def _git_output(folder: Path, *arguments: str) -> str | None:
 def work_tree(folder: Path) -> Path | None:
     """Return the top of the git work tree that holds `folder`, or None.
 
-    A repository that ignores the folder does not count. It may be one of dotfiles, in the home folder.
+    A repository that ignores the folder does not count. It may be one of dotfiles, in the home folder. Nor does
+    a run's working folder, from which a script may launch another run.
     """
     top = _git_output(folder, "rev-parse", "--show-toplevel")
     if not top:
@@ -44,7 +48,7 @@ def work_tree(folder: Path) -> Path | None:
         root != folder.resolve()
         and _git_output(root, "check-ignore", "-q", str(folder.resolve())) is not None
     )
-    return None if is_ignored else root
+    return None if is_ignored or (root / ".git" / SNAPSHOT_MARKER).exists() else root
 
 
 def list_files(folder: Path, *options: str) -> list[str]:
@@ -54,6 +58,22 @@ def list_files(folder: Path, *options: str) -> list[str]:
         for name in (_git_output(folder, "ls-files", "-z", *options) or "").split("\0")
         if name
     ]
+
+
+def objects_folder(folder: Path) -> str | None:
+    """Return the absolute path of the objects of the repository that holds `folder`."""
+    path = _git_output(folder, "rev-parse", "--git-path", "objects")
+    return path and str(folder / path.removesuffix("\n"))
+
+
+def tag_lines(folder: Path) -> list[str]:
+    """Return the repository's tags, in the form of a `packed-refs` file."""
+    return (_git_output(folder, "show-ref", "--tags") or "").splitlines()
+
+
+def fill_index(git_directory: Path) -> None:
+    """Make the index that of HEAD, so that `git status` shows the snapshot's uncommitted changes."""
+    _git(git_directory, "--git-dir=.", "read-tree", "HEAD")
 
 
 def is_edited(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Planning a run: all that is decided and checked before its folder exists."""
 
 import re
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,7 +76,34 @@ def draft_plan(request: Request, site: Site) -> Plan:
     )
     if root and not root.is_dir():
         raise BadInput(f"job.code.root={job.code.root}: there is no folder {root}.")
-    return Plan(configs, warnings, request, root or request.project, resolver.git_source)
+    return Plan(
+        configs,
+        [*warnings, *_activation_warnings(job)],
+        request,
+        root or request.project,
+        resolver.git_source,
+    )
+
+
+def _activation_warnings(job: Job) -> list[str]:
+    """Warn of a setup line that seems to choose the ranks' Python, which it does not."""
+    shape = job.scheduler
+    return [
+        f"The setup line `{line}` does not change the ranks' Python, which is {sys.executable}. "
+        "To use another environment, name its folder in job.scheduler.environment."
+        for line in shape.slurm.setup
+        if re.search(r"\bactivate\b|\bworkon\b", line)
+        and not shape.environment
+        and not _names_our_environment(line)
+    ][:1]
+
+
+def _names_our_environment(line: str) -> bool:
+    return bool(
+        re.search(
+            rf"{re.escape(sys.prefix)}(/bin/activate|\s|$)|activate {re.escape(Path(sys.prefix).name)}$", line
+        )
+    )
 
 
 def make_plan(request: Request) -> Plan:

@@ -1,49 +1,42 @@
 """An ordinary PyTorch Lightning script. It knows nothing of Reprise."""
 
 import argparse
-import os
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 
 class Regression(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.linear = torch.nn.Linear(4, 1)
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, 32), torch.nn.Dropout(0.1), torch.nn.Linear(32, 1)
+        )
+
+    def error(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        points, sums = batch
+        return (self.layers(points).squeeze(1) - sums).square().mean()
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        points, sums = batch
-        return (self.linear(points).squeeze(1) - sums).square().mean()
+        return self.error(batch)
 
-    def on_train_epoch_start(self) -> None:
-        self.print(f"epoch {self.current_epoch}")
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.error(batch), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5)
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+def loader(size: int, *, shuffle: bool) -> DataLoader:
+    points = torch.randn(size, 4, generator=torch.Generator().manual_seed(size))
+    return DataLoader(TensorDataset(points, points.sum(1)), batch_size=32, shuffle=shuffle)
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--epochs", type=int)
-parser.add_argument("--resume")
+parser.add_argument("--epochs", type=int, default=8)
+parser.add_argument("--devices", type=int, default=1)
 arguments = parser.parse_args()
 
-points = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
-model = Regression()
-trainer = lightning.Trainer(
-    accelerator="cpu",
-    strategy="ddp",
-    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
-    num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-    max_epochs=arguments.epochs,
-    callbacks=[ModelCheckpoint("checkpoints", filename="last", enable_version_counter=False)],
-    logger=False,
-    enable_progress_bar=False,
-)
-trainer.fit(
-    model, DataLoader(TensorDataset(points, points.sum(1)), batch_size=32), ckpt_path=arguments.resume
-)
-if trainer.is_global_zero:
-    torch.save(model.state_dict(), "final.pt")
+trainer = lightning.Trainer(max_epochs=arguments.epochs, devices=arguments.devices, enable_progress_bar=False)
+trainer.fit(Regression(), loader(256, shuffle=True), loader(64, shuffle=False))

@@ -1,5 +1,6 @@
 """The `reprise` command. Each verb imports what it needs when it runs, so that the quick ones stay quick."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -29,8 +30,17 @@ for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
+def _with_script_args_as_option(arguments: list[str]) -> list[str]:
+    """Pack what follows `run CONFIG ... --` into one option. The parser would take those words for overrides."""
+    end = arguments.index("--") if "--" in arguments else 0
+    if arguments[:1] != ["run"] or all(word.startswith("-") for word in arguments[1:end]):
+        return arguments
+    return [*arguments[:end], f"--script-args={json.dumps(arguments[end + 1 :])}"]
+
+
 def main(arguments: list[str]) -> int:
     """Run the command, and return its exit code."""
+    arguments = _with_script_args_as_option(arguments)
     try:
         return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:

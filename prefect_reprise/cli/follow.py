@@ -98,9 +98,8 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
                 flow.start(run)
         _watch(ledger, printer, output, flow, detach=detach)
     except KeyboardInterrupt:
-        detach = (
-            run.facts.submits_slurm_jobs
-        )  # On Slurm, Ctrl-C only leaves the run. On this machine, it stops it.
+        # On Slurm, Ctrl-C only leaves the run. On this machine, it stops it.
+        detach = run.facts.submits_slurm_jobs
         if not detach:
             output.say("Saving and stopping. Press Ctrl-C again to leave that to go on in the background.")
             control.cancel(run)

@@ -1,4 +1,4 @@
-"""How `run`, `stool` and `launch` start a run.
+"""How `run`, `stool`, `launch` and the Hydra plugin start a run.
 
 They resolve the config and take the snapshot here, with the functions that the flow's first two tasks call, so that
 bad input is refused at once and needs no server. The flow then finds those steps done, as a retry does.
@@ -35,6 +35,7 @@ def start(
     detach: bool,
     flow: FlowProcess | None = None,
     before_creating: Callable[[], None] = lambda: None,
+    on_created: Callable[[RunFolder], None] = lambda _run: None,
 ) -> int:
     """Prepare the run and follow it to its end. Returns the command's exit code."""
     began = time.time()
@@ -45,7 +46,7 @@ def start(
             raise BadInput("--detach: these ranks were started for the run, so they cannot leave it.")
         request.check_configs(plan.configs)
         before_creating()
-        run = create_run(plan)
+        on_created(run := create_run(plan))
         output.say(f"Run {run.facts.run_id} is in {run.root}")
         return run
 

@@ -49,6 +49,7 @@ def elements_table(summary: dict[str, Any]) -> Table:
             "attempts": row["attempts"],
             "job": row["job_id"],
             "progress": _progress(row),
+            "steps/s": row.get("steps_per_s") if row["state"] == "running" or not row["num_steps"] else None,
             "metrics": describe_metrics(row["metrics"]),
         }
         for row in [*rows, *filter(None, [summary["reducer"]])]

@@ -9,6 +9,18 @@ _SYSTEM_METRIC = re.compile(
     r"|ms|minutes?|per_min|hours?|throughput|speed|[fitsw]ps|mfu|t?flops|mem|memory|v?ram|rss|[gm]i?b|allocated"
     r"|reserved|gpu|cpu|util|utilization|host|hostname|pid|attempt)($|[\W_\d])|[_/]s$",
 )
+FRAMEWORK_PATTERNS = {
+    "Lightning": ("time_elapsed", "*.tfevents.*", "metrics.csv", "hparams.yaml"),
+    "transformers": (
+        "*_runtime",
+        "*_per_second",
+        "*_preparation_time",
+        "*_mem_*",
+        "*.tfevents.*",
+        "training_args.bin",
+    ),
+}
+"""What each framework writes that two honest runs differ in: timings, and the logs and settings that hold them."""
 _WILDCARD = re.compile(r"[*?[]")
 
 

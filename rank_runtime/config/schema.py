@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from rank_runtime.config.trees import map_strings, merged
 from rank_runtime.slurm.units import parse_gigabytes, parse_minutes
@@ -26,6 +27,8 @@ EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
 """The `_target_` of the built-in runner, which builds the class `runner.entry` from the dict `runner.config`."""
 ELEMENT_NUMBER_PATH = ("runner", "config", "task_id")
 """The key in which that runner's config numbers its element. It differs between elements without being swept."""
+ESCAPED_MISSING = "<???>"
+"""Stands for `???` in a script's arguments and a Hydra job's config. OmegaConf has no way to escape that."""
 
 
 def _as_string(value: Any) -> Any:
@@ -234,6 +237,23 @@ def _signal_name(value: Any) -> Any:
 Arguments = Annotated[list[Variable], BeforeValidator(_as_arguments)]
 
 
+class HydraJob(Section):
+    """`script.hydra`: one job of a Hydra sweep, as the launcher plugin has composed it. Users do not write it."""
+
+    config: dict[Any, Any]
+    settings: dict[str, Any]
+    """The config's `hydra` node."""
+    classes: dict[str, str] = {}
+    """The class of each structured node, by its path."""
+    cache: list[tuple[str, list[Any], Any]] = []
+    """The resolver, the arguments and the value of each interpolation that is resolved only once, such as `now`."""
+    config_dir: str | None = None
+
+
+def _off_as_string(value: Any) -> Any:
+    return "off" if value is False else _lower(value)  # To YAML, `off` is a boolean.
+
+
 class Script(Section):
     """`script`: a Python program that each rank runs in place of a runner class."""
 
@@ -243,6 +263,9 @@ class Script(Section):
     resume_if: Line | None = None
     resume_args: Arguments = []
     signal: Annotated[Literal["USR1", "USR2", "TERM", "INT"], BeforeValidator(_signal_name)] | None = None
+    adapt: Annotated[Literal["auto", "observe", "off"], BeforeValidator(_off_as_string)] = "auto"
+    plain: bool = False
+    hydra: SkipJsonSchema[HydraJob | None] = None
 
     @model_validator(mode="after")
     def _names_one_program(self) -> Self:
@@ -270,6 +293,9 @@ class Job(Section):
     inputs: StringList = []
     verify: Verify = Verify()
     graph_parallel_group_size: PositiveInt | None = None
+    graph_parallel_mode: Annotated[Literal["allgather", "all_to_all"], AnyCase] = "allgather"
+    graph_parallel_partition: Annotated[Literal["index_split", "spatial"], AnyCase] = "index_split"
+    recursive_instantiate_runner: bool = True
     on_process_group: dict[str, Any] | None = None
     timestamp_id: PathPart | None = None
     runner_state_path: Line | None = None
@@ -288,6 +314,16 @@ class Job(Section):
         """The name that all runs of this job share. It is also their prefix on S3."""
         return f"{self.project}/{self.group}/{self.run_name}"
 
+    @property
+    def graph_parallel(self) -> dict[str, Any]:
+        """The three `graph_parallel_*` keys, as the section that fairchem's code reads from `job_config`."""
+        size = self.graph_parallel_group_size or 1
+        return {
+            "group_size": size,
+            "mode": self.graph_parallel_mode,
+            "partition": self.graph_parallel_partition,
+        }
+
     def device_for(self, *, for_reducer: bool) -> str:
         """Return the device type of the elements or the reducer. A reducer without GPUs runs on the CPU."""
         has_no_gpus = for_reducer and self.scheduler.for_reducer().slurm.gpus_per_node == 0
@@ -301,7 +337,7 @@ class Job(Section):
 def job_of(config: dict[str, Any]) -> Job:
     """Parse the `job` section of a stored config. `env` keeps its references, which a rank resolves."""
     fields = {key: value for key, value in config["job"].items() if key != "metadata"}
-    return Job.model_validate(map_strings(_unescape_interpolations, fields) | {"env": fields["env"]})
+    return Job.model_validate(map_strings(unescape_interpolations, fields) | {"env": fields["env"]})
 
 
 def script_of(section: Any) -> Script:
@@ -309,5 +345,6 @@ def script_of(section: Any) -> Script:
     return Script.model_validate(section)
 
 
-def _unescape_interpolations(text: str) -> str:
+def unescape_interpolations(text: str) -> str:
+    """Turn each escaped `${` into a plain one, as OmegaConf does, only much faster."""
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)

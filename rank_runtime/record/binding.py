@@ -49,12 +49,12 @@ def current_job_config(ledger: Ledger, element: int = REDUCER) -> Job:
 def element_script(ledger: Ledger, element: int) -> Script | None:
     """Return an element's `script` section for the supervisor, or None if it runs no script.
 
-    The arguments are left out, since they may hold secrets and differ between ranks.
+    The arguments and a Hydra job's config are left out, since they may hold secrets and differ between ranks.
     """
     if element == REDUCER or "script" not in ledger.run.config:
         return None
     config = attempt_config(ledger, element, max(0, ledger.num_attempts(element) - 1))
-    section = for_rank(config["script"], 0) | {"args": [], "resume_args": []}
+    section = for_rank(config["script"], 0) | {"args": [], "resume_args": [], "hydra": None}
     return script_of(
         OmegaConf.to_container(
             OmegaConf.create({"job": config["job"], "script": section}).script, resolve=True

@@ -19,6 +19,9 @@ from rank_runtime.errors import BadInput
 
 FORMAT_VERSION = 2
 DRAFT_PREFIX = ".draft-"
+WEIGHT_SUFFIXES = frozenset(
+    {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".npz", ".npy", ".pkl", ".msgpack", ".onnx"}
+)
 
 
 @contextmanager

@@ -55,6 +55,16 @@ class AttemptFolder:
         """Exists once a stop signal has arrived. Ranks need it if the user's code has replaced their handlers."""
         return self.scratch / "signalled"
 
+    @property
+    def has_resumed(self) -> Path:
+        """Exists once a script has read a file that an earlier attempt wrote."""
+        return self.scratch / "has-resumed"
+
+    @property
+    def return_value(self) -> Path:
+        """What the function of a Hydra job has returned."""
+        return self.scratch / "return-value.json"
+
     def log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank:06}.log"
 
@@ -144,6 +154,7 @@ class RunFolder:
         self.base_config_file = root / "base_config.yaml"
         self.dump = root / "dump"
         self.code = root / "code"
+        self.git = root / "git"
         self.code_archive = root / "code.tar.gz"
         self.ready_made = {
             "codebase.zip": root / "codebase.zip",

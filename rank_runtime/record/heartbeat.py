@@ -33,6 +33,15 @@ class Heartbeat:
     num_looks_behind: int = 0
     """In how many of those comparisons another rank had entered a collective that this one had not."""
 
+    @property
+    def steps_per_s(self) -> float | None:
+        """The attempt's mean speed so far, or None before its first step has ended."""
+        if not (self.step and self.step_began_at and self.loop_began_at) or self.step <= self.first_step:
+            return None
+        return float(
+            f"{(self.step - self.first_step) / max(1e-6, self.step_began_at - self.loop_began_at):.3g}"
+        )
+
     def encode(self) -> bytes:
         rest = dict(vars(self))
         head = json.dumps({name: rest.pop(name) for name in _HEAD_FIELDS})

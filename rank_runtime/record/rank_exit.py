@@ -1,6 +1,6 @@
 """The file in which a rank records how it ended. Without that file, even exit code 0 is not a success."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rank_runtime.record.entries import Ending
@@ -22,6 +22,8 @@ class RankExit:
 
     Its clean exit after such a signal then means saved, not finished.
     """
+    ignored_signals: list[int] = field(default_factory=list)
+    """The stop signals that the user's code has certainly not handled, whatever it does with others."""
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self))

@@ -15,6 +15,8 @@ from pydantic_core import PydanticSerializationError, to_json
 from rank_runtime.errors import BadInput
 
 Row = dict[str, Any]
+OBSERVED = "observed"
+"""The key that marks fingerprints which were taken after an optimizer's step, in a script that has no loop of ours."""
 DEVICE_DIGEST_PREFIX = "gpu:"
 """Marks a tensor's digest that was computed on a GPU. It cannot be compared with one from the host."""
 

@@ -31,7 +31,7 @@ def close_claim(
     earlier = ledger.outcomes(claim.element)
     resume_point = ledger.run.checkpoints(claim.element).resume_point()
     if script := element_script(ledger, claim.element):
-        resume_point += scripts.resume_point(ledger.run, claim.element, script)
+        resume_point += scripts.resume_point(ledger.run, claim, script)
     made_progress = resume_point != (earlier[-1].resume_point if earlier else "")
     decision = decide(
         ending,

@@ -32,6 +32,7 @@ class RankProcess:
         self.folder = AttemptFolder(Path(command["logs"]), Path(command["scratch"]))
         self.was_killed = False
         self.signalled_at = math.inf
+        self.stop_signals: set[int] = set()
         self._code: int | None = None
         self._echoes: bool = command["echo"]
         self._script_signal: int | None = command["signal"]
@@ -107,8 +108,9 @@ class RankProcess:
                 return pid
         return self._pid
 
-    def note_signal(self) -> None:
+    def note_signal(self, number: int) -> None:
         """Record that a stop signal has arrived, in case the user's code has replaced the rank's handlers."""
+        self.stop_signals.add(number)
         self.signalled_at = min(self.signalled_at, time.time())
         if self.rank == 0:
             with suppress(OSError):
@@ -120,7 +122,7 @@ class RankProcess:
         A script with `script.signal` gets that signal instead, and only once, since each one may make it save
         and requeue.
         """
-        self.note_signal()
+        self.note_signal(number)
         if self._script_signal is None:
             self.send(number)
         elif not self._has_sent_script_signal:

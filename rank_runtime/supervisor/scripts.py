@@ -7,9 +7,26 @@ from pathlib import Path
 from rank_runtime.config.schema import Script
 from rank_runtime.record import contents, dump
 from rank_runtime.record.entries import Claim
-from rank_runtime.record.files import files_under, only_grows
+from rank_runtime.record.files import WEIGHT_SUFFIXES, files_under, only_grows
 from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.ledger import add_note, read_note
+
+OWN_CHECKPOINT_TOPIC = "own-checkpoint"
+"""The topic of a rank's note that the script gives its Trainer a checkpoint to resume from."""
+
+
+def several_fits_topic(element: int, attempt: int) -> str:
+    """The topic of a rank's note that the script has begun another training, after the one that was checkpointed."""
+    return f"several-fits-{element}-{attempt}"
+
+
+def _saves_by_itself(run: RunFolder, script: Script) -> bool:
+    return bool(script.signal or read_note(run, OWN_CHECKPOINT_TOPIC))
+
+
+def written_files(run: RunFolder, element: int) -> list[Path]:
+    """Return the files that the script has written and could resume from, which are all but its logs."""
+    return [path for path in (*contents.outputs(run, element), *dump.files(run)) if not only_grows(path)]
 
 
 def _saved_files(run: RunFolder, element: int, script: Script) -> list[Path]:
@@ -40,24 +57,36 @@ def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
         return False
     if _saved_files(run, element, script):
         return True
-    if not (script.signal or run.checkpoints(element).steps() or run.facts.is_live):
+    if read_note(run, several_fits_topic(element, claim.attempt - 1)):
+        checkpoints = run.checkpoints(element)
+        for step in checkpoints.steps():
+            checkpoints.at(step).rename(work / checkpoints.at(step).name)
+    if not (_saves_by_itself(run, script) or run.checkpoints(element).steps() or run.facts.is_live):
         kept = work.rename(work.with_name(f"before-attempt-{claim.attempt:03}"))
         why = (
             f"there is no {script.resume_if}"
             if script.resume_if
-            else "it has no resume_if, signal or rt checkpoint"
+            else "it has no resume_if, signal or checkpoint to go on from"
         )
         text = f"{element_label(element)} starts over, since {why}. What it had written is kept in {kept}."
         add_note(run, f"starts-over-{element}-{claim.attempt}", text)
     return False
 
 
-def resume_point(run: RunFolder, element: int, script: Script) -> str:
+def resume_point(run: RunFolder, claim: Claim, script: Script) -> str:
     """Return a string that changes whenever the script saves something, and is empty until it has."""
-    saved = _saved_files(run, element, script)
-    if script.signal and not saved:
-        written = [*contents.outputs(run, element), *dump.files(run)]
-        saved = [path for path in written if not only_grows(path)]
+    saved = _saved_files(run, claim.element, script)
+    if _saves_by_itself(run, script) and not saved:
+        written = written_files(run, claim.element)
+        # Any file could be its state. But unless it reads one back, only those that are named like weights count.
+        has_resumed = run.attempt(*claim.key).has_resumed.exists()
+        saved = [path for path in written if has_resumed or not WEIGHT_SUFFIXES.isdisjoint(path.suffixes)]
+        if written and not saved and claim.attempt and script.signal:
+            text = (
+                f"{element_label(claim.element)} names script.signal, but it has written no checkpoint, and has read "
+                "none of its earlier files. If it does save, name those files in script.resume_if."
+            )
+            add_note(run, f"never-saves-{claim.element}", text)
     with suppress(FileNotFoundError, ValueError):
         return f"script-{max(path.stat().st_mtime_ns for path in saved)}"
     return ""

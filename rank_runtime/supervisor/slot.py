@@ -116,7 +116,7 @@ class Slot:
         for number in signals.STOP_SIGNALS.intersection(caught):
             self._caught_signals.add(number)
             if self._child:
-                self._child.note_signal()
+                self._child.note_signal(number)
             self._send_event("signal", number=number)
 
     def _poll_rank(self, child: RankProcess) -> None:
@@ -154,6 +154,7 @@ class Slot:
             has_only_saved=bool(
                 rank_exit
                 and rank_exit.handles_signals
+                and child.stop_signals.difference(rank_exit.ignored_signals)
                 and child.signalled_at < rank_exit.time + _SIGNAL_LAG_S
             ),
         )

@@ -21,6 +21,9 @@ def prepare(run: RunFolder, element: int) -> Path:
         draft = work.with_name(f"draft-{uuid.uuid4().hex}")
         shutil.copytree(run.code, draft, symlinks=True)
         draft.rename(work)
+    if run.git.is_dir():
+        with suppress(FileExistsError):
+            (work / ".git").symlink_to(os.path.relpath(run.git, work))
     for place, target in run.facts.input_links.items():
         link = Path(os.path.normpath(work / place))
         link.parent.mkdir(parents=True, exist_ok=True)
@@ -34,6 +37,8 @@ def prepare(run: RunFolder, element: int) -> Path:
 def remove_snapshot_copy(run: RunFolder, element: int) -> None:
     """Delete the unchanged copies of the snapshot's files once the element has finished. Its outputs stay."""
     work = run.work(element)
+    if (work / ".git").is_symlink():
+        (work / ".git").unlink()
     for path in files_under(work):
         with suppress(OSError):
             # Links to secret files go too, or a copy of the run folder that follows links would hold the keys.

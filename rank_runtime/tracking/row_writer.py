@@ -49,6 +49,12 @@ class RowWriter:
         self._rewrite(lambda rows: filter(stays, rows))
         return dropped
 
+    def drop(self, is_unwanted: Callable[[Row], bool]) -> None:
+        """Remove rows from the file, whichever attempt has added them."""
+        self.flush()
+        self._has_earlier_rows = self._path.exists()
+        self._rewrite(lambda rows: (row for row in rows if not is_unwanted(row)))
+
     def add(self, row: Row | Callable[[], Row]) -> None:
         """Queue a row, or a function that returns one. The function is called at the flush, and may wait for a GPU."""
         self._waiting.append(row)

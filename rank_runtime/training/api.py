@@ -1,6 +1,6 @@
 """The functions behind `rt`. They also work under plain `python` and `torchrun`, where nothing is saved."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ from rank_runtime.tracking import telemetry
 from rank_runtime.training.batches import Epochs
 from rank_runtime.training.context import Context
 from rank_runtime.training.data_parallel import wrap
+from rank_runtime.training.frameworks.accelerate import track_accelerator
+from rank_runtime.training.loop import Loop
 from rank_runtime.training.rank import current_rank
 
 T = TypeVar("T")
@@ -47,7 +49,8 @@ def state(**initial: Any) -> SimpleNamespace:
 
 def steps(num_steps: int) -> Iterator[int]:
     """Restore the newest checkpoint, then yield the rest of `range(num_steps)`. Every rank must run it."""
-    return current_rank().new_loop().over_steps(num_steps)
+    items = _new_loop().over_steps(num_steps)
+    return _SizedIterator(items, max(0, num_steps)) if isinstance(num_steps, int) else items
 
 
 def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]]:
@@ -58,7 +61,32 @@ def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]
     """
     rank = current_rank()
     with telemetry.span("data_loader_initialization"):
-        return rank.new_loop().over_batches(Epochs(loader, epochs, rank.context.rank))
+        source = Epochs(loader, epochs, rank.context.rank, is_format_1=rank.runtime_version == 1)
+        if source.caveat:
+            rank.warn("loader", f"A resume may not be exact: {source.caveat}.")
+        items = _new_loop().over_batches(source)
+        return items if source.num_steps is None else _SizedIterator(items, source.num_steps)
+
+
+def _new_loop() -> Loop:
+    rank = current_rank()
+    if rank.runtime_version > 1:
+        track_accelerator(rank.tracked)
+    return rank.new_loop()
+
+
+class _SizedIterator(Iterator[T]):
+    """A loop that tells a progress bar its total number of steps."""
+
+    def __init__(self, items: Generator[T], length: int) -> None:
+        self._items, self._length = items, length
+        self.close = items.close
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+    def __len__(self) -> int:
+        return self._length
 
 
 def log(values: dict[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
@@ -76,7 +104,7 @@ def stop() -> None:
     since the others may have begun that already.
     """
     loop = current_rank().loop
-    if loop is None:
+    if loop is None or current_rank().has_frameworks_loop:
         raise RuntimeError("rt.stop() ends an rt.steps or rt.batches loop, and none has begun")
     loop.stop()
 

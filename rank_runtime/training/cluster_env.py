@@ -51,6 +51,11 @@ def add_loaders(path: Path) -> None:
         write_yaml(path, read_yaml(path) | {"loaders": described})
 
 
+def add_framework(path: Path, name: str) -> None:
+    """Add the framework whose Trainer the script has called, by which a verdict knows the names of its timings."""
+    write_yaml(path, read_yaml(path) | {"framework": name})
+
+
 def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[str, Any]:
     is_cuda = device.type == "cuda"
     facts = {

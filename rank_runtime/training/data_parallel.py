@@ -32,6 +32,31 @@ def wrap(
     return (_StaticGraph if options.get("static_graph") else _FixedBuckets)(model, **options)
 
 
+def fix_buckets(model: object, *, is_backward_in_forward: bool = False) -> None:
+    """Make a stock DDP that a framework has built sum as those of `wrap` do. Anything else is left alone.
+
+    Lightning's manual optimization runs the backward pass inside DDP's forward, where `_FixedBuckets` cannot work.
+    """
+    ddp: Any = getattr(model, "_orig_mod", model)  # That is where `torch.compile` keeps the module.
+    if (
+        type(ddp) is not DistributedDataParallel
+        or ddp.process_group != dist.group.WORLD
+        or dist.get_world_size() < 3
+    ):
+        return
+    if ddp.static_graph or (is_backward_in_forward and not ddp.find_unused_parameters):
+        with suppress(RuntimeError):  # DDP allows one hook, and the user's has priority.
+            ddp.register_comm_hook(ddp.process_group, _average_one_by_one)
+    elif not ddp.find_unused_parameters:
+        # Unpickling is DDP's way to build its reducer again. That drops the communication hook.
+        hooks = ddp._comm_hooks
+        ddp.__setstate__(ddp.__getstate__() | {"find_unused_parameters": True, "_comm_hooks": []})
+        for hook, state in hooks:
+            ddp.register_comm_hook(state, hook)
+        ddp.__class__ = _FixedBuckets
+        vars(ddp).update(_allows_unused=False, _is_first_sync=True)
+
+
 class _FixedBuckets(DistributedDataParallel):
     """A DDP that never regroups its buckets, and allows unused parameters unless it is told not to.
 

@@ -19,24 +19,28 @@ _NO_TIMEOUT = timedelta(days=365)
 class Exchange:
     """Broadcasts and gathers JSON values over one process group.
 
-    Every rank must make the same calls in the same order, from one thread at a time.
+    Every rank must make the same calls in the same order, from one thread at a time. A framework that trains in one
+    process makes no group, and would behave otherwise if it found one, so an exchange also works without.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
         self.group = group
         self._device = device
-        self.rank = dist.get_rank(group)
-        self.world_size = dist.get_world_size(group)
+        self._is_alone = not dist.is_initialized()
+        self.rank = 0 if self._is_alone else dist.get_rank(group)
+        self.world_size = 1 if self._is_alone else dist.get_world_size(group)
         self._recent_handles: deque[dist.Work] = deque(maxlen=2)  # A method runs at most two collectives.
 
     @classmethod
     def on_new_group(cls) -> Self:
         """Return an exchange on a new gloo group, which cannot mix with the user's collectives. All ranks call it."""
-        return cls(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+        return cls(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) if dist.is_initialized() else None)
 
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's `value` on every rank."""
         payload = self._encode(value if self.rank == 0 else None)
+        if self._is_alone:
+            return _decode(payload)
         size = torch.tensor([len(payload)], device=self._device)
         self._wait(dist.broadcast(size, 0, self.group, async_op=True))
         if self.rank != 0:
@@ -47,6 +51,8 @@ class Exchange:
     def gather(self, value: Any) -> list[Any]:
         """Return the list of all ranks' values on every rank."""
         payload = self._encode(value)
+        if self._is_alone:
+            return [_decode(payload)]
         (longest,) = self.all_reduce_max(len(payload))
         padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
         payloads = [torch.empty_like(padded) for _ in range(self.world_size)]
@@ -56,7 +62,8 @@ class Exchange:
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """Return the maximum of each number over all ranks."""
         tensor = torch.tensor(numbers, dtype=torch.int64, device=self._device)
-        self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
+        if not self._is_alone:
+            self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group, async_op=True))
         return tensor.tolist()
 
     def _wait(self, handle: dist.Work) -> None:

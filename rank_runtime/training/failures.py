@@ -29,12 +29,25 @@ class NotFinite(BaseException):
 def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
     """Return the record that tells the supervisor about `error`."""
     now = time.time()
+    # Hydra and many scripts print an exception and then exit with 1, which alone would say nothing.
+    if (
+        isinstance(error, SystemExit)
+        and isinstance(error.code, int)
+        and isinstance(error.__context__, Exception)
+    ):
+        error = error.__context__
     if isinstance(error, BadInput):
         return RankExit(Ending.REFUSED, now, str(error))
     if isinstance(error, NotFinite):
         return RankExit(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")
     first_line = next(iter(str(error).strip().splitlines()), "")[:2000]
     message = f"{type(error).__name__}: {first_line}".removesuffix(": ") + _missing_input_hint(error, run)
+    if (
+        "script" in run.config
+        and os.environ.get("WORLD_SIZE") == "1"
+        and re.search("NCCL|with CUDA", first_line)
+    ):
+        message += ". If the script takes RANK for a sign of GPUs, run it with script.plain=true"
     lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER_MESSAGES.search(str(error)))
     return RankExit(Ending.CRASHED, now, redact(message), redact(_users_traceback(error)), lost_a_peer)
 

@@ -3,13 +3,12 @@
 The handler never saves. It records the signal for the loop to act on, or raises in the main thread.
 """
 
-import os
 import signal
-import threading
 from collections.abc import Callable, Collection
 
 from rank_runtime import signals
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
+from rank_runtime.training.child_processes import shield_forked_children
 
 
 class Interrupted(BaseException):
@@ -25,6 +24,7 @@ class Interruption:
     def __init__(self, heartbeat_writer: HeartbeatWriter) -> None:
         self.was_passed_to_user_code = False
         self._heartbeat_writer = heartbeat_writer
+        self._received: set[int] = set()
         self._raising_signals: Callable[[], Collection[int]] = tuple
 
     @property
@@ -41,16 +41,17 @@ class Interruption:
         # If our handler has seen no signal, the user's may have taken one and then put ours back.
         return self.was_passed_to_user_code or has_own_handler or self.signal is None
 
+    def ignored_signals(self) -> list[int]:
+        """Return the signals that have arrived, and that the user's code cannot have seen."""
+        ours = [number for number in self._received if signal.getsignal(number) == self._handle]
+        return [] if self.was_passed_to_user_code else ours
+
     def listen(self) -> None:
         """Install the handler, and protect the processes that this one forks. Call it once, at start-up."""
         for number in signals.STOP_SIGNALS:
             signal.signal(number, self._handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.STOP_SIGNALS, signals.DUMP_STACKS})
-        os.register_at_fork(
-            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS),
-            after_in_parent=_unblock_in(os.getpid()),
-            after_in_child=ignore_signals_except_from_parent,
-        )
+        shield_forked_children()
 
     def raise_on(self, choose: Callable[[], Collection[int]]) -> None:
         """Have the handler raise `Interrupted` for the signals that `choose` returns when one arrives.
@@ -65,6 +66,7 @@ class Interruption:
         self._raising_signals = tuple
 
     def _handle(self, number: int, _frame: object) -> None:
+        self._received.add(number)
         self._heartbeat_writer.heartbeat.signal = number
         self._heartbeat_writer.write()
         if number in self._raising_signals():
@@ -72,28 +74,3 @@ class Interruption:
             # A bare `except` in the user's code may swallow the exception.
             self.was_passed_to_user_code = True
             raise Interrupted
-
-
-def _unblock_in(rank_pid: int) -> Callable[[], None]:
-    def unblock() -> None:
-        if os.getpid() == rank_pid:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-
-    return unblock
-
-
-def ignore_signals_except_from_parent() -> None:
-    """Make this child process ignore stop signals, unless its parent sends them.
-
-    Slurm signals DataLoader workers too, and their death would fail the rank before it has saved.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
-    parent = os.getppid()
-
-    def wait_for_parent() -> None:
-        while True:
-            caught = signal.sigwaitinfo(signals.STOP_SIGNALS)
-            if caught.si_pid == parent:
-                os._exit(0 if caught.si_signo == signal.SIGTERM else 128 + caught.si_signo)
-
-    threading.Thread(target=wait_for_parent, name="reprise-signal-filter", daemon=True).start()

@@ -7,7 +7,7 @@ which is the only point where the state is consistent. Boundary n comes before s
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -74,14 +74,18 @@ class Loop:
     def is_running(self) -> bool:
         return self._agreement is not None
 
-    def over_steps(self, num_steps: int) -> Iterator[int]:
+    def over_steps(self, num_steps: int) -> Generator[int]:
+        return self.until(lambda: self.step >= num_steps, num_steps)
+
+    def until(self, is_over: Callable[[], bool], num_steps: int | None) -> Generator[int]:
+        """Yield steps until `is_over()` holds at a boundary. `num_steps` is how many are expected, if that is known."""
         with self._running(num_steps):
-            while self._cross_boundary(is_last=self.step >= num_steps):
+            while self._cross_boundary(is_last=is_over()):
                 with telemetry.span("iteration", step=self.step):
                     yield self.step
                 self.step += 1
 
-    def over_batches(self, epochs: Epochs[T]) -> Iterator[tuple[int, int, T]]:
+    def over_batches(self, epochs: Epochs[T]) -> Generator[tuple[int, int, T]]:
         with self._running(epochs.num_steps), epochs.resumed(self._data_position):
             while self._cross_boundary(is_last=not _load_next_batch(epochs)):
                 epoch, batch = epochs.take()
@@ -94,6 +98,11 @@ class Loop:
         if self._agreement and self._stop_called_at is None:
             self._stop_called_at = self.step
             self._agreement.request()
+
+    def read_ahead(self, name: str) -> Any:
+        """Return the state of one object in the newest checkpoint, if there is one, before anything is tracked."""
+        saved = self._open_checkpoints().read_newest()
+        return saved and saved["tracked"].get(name)
 
     def confirm_final_checkpoint(self) -> None:
         """Wait for the checkpoint that is being written, and raise OSError if the loop's last one failed."""
@@ -131,7 +140,16 @@ class Loop:
         # With nothing tracked, skipping to a saved step would silently go on from fresh weights.
         if not (self._attempt and self._recorder and self._tracked):
             return
-        self._checkpoints = Checkpoints(
+        if saved := self._open_checkpoints().restore():
+            self.step, self._data_position, self._stop_at = (
+                saved["step"],
+                saved["position"],
+                saved["leave_at"],
+            )
+
+    def _open_checkpoints(self) -> Checkpoints:
+        assert self._attempt is not None and self._recorder is not None
+        self._checkpoints = self._checkpoints or Checkpoints(
             self._attempt,
             tracked=self._tracked,
             exchange=Exchange.on_new_group(),
@@ -139,12 +157,7 @@ class Loop:
             flush_rows=self._recorder.flush,
             nan_detector=self._recorder.nan_detector,
         )
-        if saved := self._checkpoints.restore():
-            self.step, self._data_position, self._stop_at = (
-                saved["step"],
-                saved["position"],
-                saved["leave_at"],
-            )
+        return self._checkpoints
 
     def _on_longer_peer(self, last_boundary: int, is_peer_waiting: bool) -> None:
         """Fail the rank because another has more steps. `StepAgreement` calls this from its thread."""

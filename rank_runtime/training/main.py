@@ -49,6 +49,7 @@ def main(attempt: Attempt) -> None:
             Ending.SUCCEEDED,
             time.time(),
             handles_signals=rank == 0 and interruption.may_be_handled_by_user_code(),
+            ignored_signals=interruption.ignored_signals(),
         )
     except Interrupted:
         rank_exit = RankExit(Ending.INTERRUPTED, time.time())

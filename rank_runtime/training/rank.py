@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 
 from rank_runtime.config.schema import Job
 from rank_runtime.record.files import FORMAT_VERSION
+from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.metrics import checked_metric
-from rank_runtime.tracking.wandb_run import WandbRun
 from rank_runtime.training import process_group
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints.tracked import TrackedState
@@ -42,36 +42,36 @@ class Rank:
         job: Job,
         heartbeat_writer: HeartbeatWriter,
         interruption: Interruption,
-        wandb_run: WandbRun | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.context = context
         self.heartbeat_writer = heartbeat_writer
         self.interruption = interruption
-        self.tracked = TrackedState(context.device)
+        self.tracked = recorder.tracked if recorder else TrackedState(context.device)
         self.loop: Loop | None = None
+        self.has_frameworks_loop = False
+        self.counts_own_steps = False
+        """True once the code has logged a step of its own outside a loop."""
         self.runtime_version = attempt.run.facts.runtime_version if attempt else FORMAT_VERSION
         self._attempt = attempt
         self._recovery = job.recovery
         self._interrupt_at = attempt.rerun.interrupt_at if attempt and attempt.rerun else None
         self._exchange = Exchange.on_new_group()  # Only the main thread may use this one.
         self._default_group = dist.group.WORLD
-        self._recorder: Recorder | None = None
-        if attempt:
-            self._recorder = Recorder(
-                attempt,
-                context.rank,
-                job,
-                tracked=self.tracked,
-                device=context.device,
-                on_metrics=wandb_run.add if wandb_run else None,
-            )
+        self._recorder = recorder
         Rank.current = self
 
     @property
     def is_in_loop(self) -> bool:
         return self.loop is not None and self.loop.is_running
 
-    def new_loop(self) -> Loop:
+    def new_loop(self, *, is_frameworks: bool = False) -> Loop:
+        if self.has_frameworks_loop:
+            raise RuntimeError(
+                "Reprise has checkpointed this script's Trainer, and a rank can have one loop. "
+                "Set script.adapt=observe to have rt.steps or rt.batches checkpointed instead."
+            )
+        self.has_frameworks_loop = is_frameworks
         if self.loop:
             raise RuntimeError(
                 "A rank can have one rt.steps or rt.batches loop, since a checkpoint stands for one place "
@@ -97,6 +97,7 @@ class Rank:
                 {"step": self.loop.step} if step is None else step_keys | {"loop_step": self.loop.step}
             )
         elif step is not None:
+            self.counts_own_steps = True
             step_keys["attempt"] = self.context.attempt
             self.heartbeat_writer.heartbeat.step = step_keys["step"]
             self.heartbeat_writer.write()
@@ -114,6 +115,11 @@ class Rank:
             assert self._attempt is not None
             self._attempt.kill_rank_0_once(self.context.rank, self.flush_rows)
 
+    def warn(self, topic: str, text: str) -> None:
+        """Add a warning to the run, once for each topic."""
+        if self._attempt and self.context.rank == 0:
+            add_note(self._attempt.run, topic, text)
+
     def flush_rows(self) -> None:
         if self._recorder:
             self._recorder.flush()
@@ -125,7 +131,7 @@ class Rank:
             # A failed save is raised this late so that the code after the loop can save the model elsewhere.
             self.loop.confirm_final_checkpoint()
         self.heartbeat_writer.beat(is_watched=False)
-        has_its_group = dist.is_initialized() and dist.group.WORLD is self._default_group
+        has_its_group = dist.group.WORLD is self._default_group
         if has_its_group:  # FSDP's state_dict() needs the group, which the user's code may have destroyed.
             self._recorder.add_final_tensors()
         self._recorder.close()

@@ -1,12 +1,12 @@
 """The recording of a rank's metrics and fingerprints, by which reruns are compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from rank_runtime.config.schema import Job
-from rank_runtime.record.rows import Row, storable_number
+from rank_runtime.record.rows import OBSERVED, Row, read_rows, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
 from rank_runtime.training import cluster_env, cuda
 from rank_runtime.training.attempt import Attempt
@@ -51,7 +51,7 @@ class Recorder:
         )
         self._attempt = attempt
         self._rank = rank
-        self._tracked = tracked
+        self.tracked = tracked
         self._device = device
         self._every_steps = job.verify.every_steps
         self._stops_on_nan = job.recovery.on_nan == "stop"
@@ -59,9 +59,12 @@ class Recorder:
         self._is_format_1 = run.facts.runtime_version == 1
         self._trace_from = attempt.rerun.trace_from if attempt.rerun else None
         self._tracer: Tracer | None = None
+        self._has_observed = False
 
     def loop_begins_at(self, step: int, exchange: Exchange) -> None:
         """Drop the rows of the steps that will run again, and expect the same values. All ranks call it."""
+        if self._has_observed:  # Those were steps of a warm-up or a search.
+            self.drop_observed(from_step=0)
         attempt = self._attempt
         path = attempt.run.cluster_env(attempt.element, self._rank)
         if self._rank == 0:
@@ -96,18 +99,36 @@ class Recorder:
     def before_step(self, step: int) -> None:
         """Start tracing the modules, if this is a replay for `rerun --locate` that has reached its first step."""
         if self._trace_from is not None and step >= self._trace_from and not self._tracer:
-            self._tracer = Tracer(self._tracked.root_modules())
+            self._tracer = Tracer(self.tracked.root_modules())
 
     def after_step(self, step: int, *, is_last: bool) -> None:
         """Queue the step's fingerprints: the generators' every time, and the tensors' at some steps."""
         row: dict[str, Any] = {"step": step, "generators": generator_digests(self._device)}
         if self._tracer:
             row["trace"] = self._tracer.take()
-        if is_last or _wants_tensors(step + 1, self._every_steps):
+        if is_last or self.wants_tensors(step):
             fingerprints = self._start_fingerprints(with_gradients=False)
             self._fingerprints.add(lambda: row | fingerprints())
         else:
             self._fingerprints.add(row)
+
+    def wants_tensors(self, step: int) -> bool:
+        """Return True every `every_steps` steps, and before that at powers of two, since most runs diverge early."""
+        num_done = step + 1
+        is_power_of_two = num_done & (num_done - 1) == 0
+        return num_done % self._every_steps == 0 or (is_power_of_two and num_done < self._every_steps)
+
+    def add_observed(self, row: Row | Callable[[], Row]) -> None:
+        """Queue a row of fingerprints that the observer has taken, outside any loop."""
+        self._has_observed = True
+        self._fingerprints.add(lambda: (row() if callable(row) else row) | {OBSERVED: True})
+
+    def earlier_observed(self) -> Iterator[Row]:
+        rows = read_rows(self._attempt.run.fingerprints(self._attempt.element, self._rank))
+        return (row for row in rows if OBSERVED in row)
+
+    def drop_observed(self, *, from_step: int) -> None:
+        self._fingerprints.drop(lambda row: OBSERVED in row and row["step"] >= from_step)
 
     def add_final_tensors(self) -> None:
         """Fingerprint the tracked state once more, since the code after the loop may have changed it."""
@@ -119,14 +140,14 @@ class Recorder:
 
         In it, `tensors` has the tracked objects' tensors, and `state` has all else that a checkpoint would hold.
         """
-        objects = self._tracked.object_states()
+        objects = self.tracked.compared_states()
         tensors = start_fingerprints(tensors_in(objects), on_host=self._is_format_1)
         if self._is_format_1:
             return lambda: {"tensors": tensors()}
-        rest: dict[str, Any] = {"rt.state": self._tracked.values()}
+        rest: dict[str, Any] = {"rt.state": self.tracked.values()}
         values = other_values(objects | rest, self._attempt.run)
         if with_gradients:  # Only the last ones are needed, since earlier ones show in the weights.
-            rest["gradients"] = [parameter.grad for parameter in self._tracked.parameters()]
+            rest["gradients"] = [parameter.grad for parameter in self.tracked.parameters()]
         other_tensors = start_fingerprints(tensors_in(rest))
         return lambda: {"tensors": tensors(), "state": values | other_tensors()}
 
@@ -143,9 +164,3 @@ class Recorder:
     def close(self) -> None:
         self._metrics.close()
         self._fingerprints.close()
-
-
-def _wants_tensors(num_steps_done: int, every_steps: int) -> bool:
-    """Return True every `every_steps` steps, and before that at powers of two, since most runs diverge early."""
-    is_power_of_two = num_steps_done & (num_steps_done - 1) == 0
-    return num_steps_done % every_steps == 0 or (is_power_of_two and num_steps_done < every_steps)

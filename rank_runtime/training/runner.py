@@ -1,5 +1,6 @@
 """The code that builds and calls the user's runner or reducer."""
 
+import logging
 import re
 import shutil
 from collections.abc import Collection
@@ -26,8 +27,12 @@ def call_runner(rank: Rank, attempt: Attempt) -> None:
     """Build the runner or reducer, let it load its state, and call it. After a signal, rank 0 lets it save."""
     config = rank.context.config
     key, method = ("reducer", "reduce") if attempt.element == REDUCER else ("runner", config.job.call)
+    is_experiment = config[key]._target_ == EXPERIMENT_RUNNER
+    is_recursive = key == "reducer" or config.job.get("recursive_instantiate_runner", True)
+    if not is_experiment:  # That one has a log level of its own.
+        _show_info_messages()
     # Hydra must not instantiate the `_target_` keys inside an experiment's own config.
-    runner = ExperimentRunner() if config[key]._target_ == EXPERIMENT_RUNNER else _build(config[key], key)
+    runner = ExperimentRunner() if is_experiment else _build(config[key], key, is_recursive=is_recursive)
     if not callable(getattr(runner, method, None)):
         raise BadInput(f"{config[key]._target_} has no method {method}(), which Reprise calls on the {key}.")
     _set_if_mutable(runner, "job_config", config.job)
@@ -62,10 +67,17 @@ def call_runner(rank: Rank, attempt: Attempt) -> None:
         raise
 
 
-def _build(node: DictConfig, key: str) -> Any:
+def _show_info_messages() -> None:
+    """Print `logging.info`, as fairchem and Hydra do. No handler is added, so `basicConfig` still works."""
+    logging.root.setLevel(logging.INFO)
+    if logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
+
+
+def _build(node: DictConfig, key: str, *, is_recursive: bool) -> Any:
     """Instantiate `node`. A failure is raised as the user's own exception, without Hydra's wrappers."""
     try:
-        return hydra.utils.instantiate(node)
+        return hydra.utils.instantiate(node, **({} if is_recursive else {"_recursive_": False}))
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ and _is_hydra_wrapper(cause):

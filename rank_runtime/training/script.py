@@ -1,26 +1,36 @@
 """The code that runs a plain script or module in the rank, as `python` would."""
 
+import builtins
 import os
+import re
 import runpy
 import signal
 import sys
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rank_runtime import signals
-from rank_runtime.config.schema import Script
+from rank_runtime.config.schema import ESCAPED_MISSING, Script
 from rank_runtime.errors import BadInput
+from rank_runtime.supervisor.scripts import written_files
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.interruption import Interruption
 from rank_runtime.training.rank import Rank
 
+_TORCHRUN_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
+)
 # A script's globals live as long as they would under `python`. Dropping a DDP right after
 # destroy_process_group() can deadlock: its destructor holds the GIL and joins a gloo thread that needs it.
 _kept_alive_until_exit: list[object] = []
 
 
-def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> None:
+def run_script(script: Script, attempt: Attempt, interruption: Interruption, *, resumes: bool) -> None:
     """Run the script as `__main__`. With `resumes`, its `resume_args` are added to its arguments."""
     arguments = [*script.args, *(script.resume_args if resumes else [])]
+    arguments = ["???" if each == ESCAPED_MISSING else each for each in arguments]
     interruption.was_passed_to_user_code = bool(script.signal)
 
     def raising_signals() -> frozenset[signal.Signals]:
@@ -30,6 +40,10 @@ def run_script(script: Script, interruption: Interruption, *, resumes: bool) -> 
 
     if os.environ["RANK"] == "0":
         interruption.raise_on(raising_signals)
+        if script.signal and not script.resume_if and attempt.number:
+            _mark_if_it_resumes(attempt)
+    for name in filter(_TORCHRUN_VARIABLE.fullmatch, list(os.environ)) if script.plain else ():
+        del os.environ[name]
     try:
         _kept_alive_until_exit.append(_run_as_main(script, arguments))
     except SystemExit as request:
@@ -50,4 +64,34 @@ def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:
         )
     sys.argv = [script.file, *arguments]
     sys.path.insert(0, str(Path(script.file).resolve().parent))
-    return runpy.run_path(script.file, run_name="__main__")
+    # `runpy.run_path` gives `__file__` and `sys.argv[0]` one value. Under `python` the first is absolute, which a
+    # spawned child needs to find the script, and the second is as it was typed.
+    path = os.path.abspath(script.file)
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(
+        __file__=path, __loader__=loader, __cached__=None, __annotations__={}, __builtins__=builtins
+    )
+    code = (
+        loader.source_to_code(loader.get_data(path), path)
+        if isinstance(loader, SourceFileLoader)
+        else loader.get_code("__main__")
+    )
+    assert code is not None
+    exec(code, vars(main))
+    return vars(main)
+
+
+def _mark_if_it_resumes(attempt: Attempt) -> None:
+    """Leave a marker once the script reads a file that an earlier attempt wrote, which is a sign of progress."""
+    unread = set(map(os.path.realpath, written_files(attempt.run, attempt.element)))
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and unread and isinstance(arguments[0], str | os.PathLike):
+            is_read = arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC
+            if is_read and os.path.realpath(arguments[0]) in unread:
+                unread.clear()
+                attempt.folder.has_resumed.touch()
+
+    if unread:
+        sys.addaudithook(on_event)

@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import hydra.utils
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
 from rank_runtime.config.per_rank import for_rank
-from rank_runtime.config.schema import job_of, script_of
+from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
+from rank_runtime.config.trees import map_strings, merged
 from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
@@ -23,23 +25,22 @@ from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training import process_group
 from rank_runtime.training.attempt import Attempt
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.cluster_env import record_rank
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, check_same_run
+from rank_runtime.training.frameworks.hydra_job import replace_hydra_main
+from rank_runtime.training.frameworks.observer import Observer
+from rank_runtime.training.frameworks.trainers import TrainerHooks
 from rank_runtime.training.interruption import Interrupted, Interruption
 from rank_runtime.training.loop import PartialRerunDone
 from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.training.rank import Rank
+from rank_runtime.training.recorder import Recorder
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
 
 _MIN_COLLECTIVE_TIMEOUT_S = 1800
-
-
-def _flush_rows() -> None:
-    with suppress(OSError):
-        if Rank.current:
-            Rank.current.flush_rows()
 
 
 class RankLifecycle:
@@ -53,8 +54,13 @@ class RankLifecycle:
         self._place = process_group.Placement.from_environment()
         self._stored_config = attempt.folder.config.read_bytes()
         self._config_for_all_ranks = from_yaml(self._stored_config)
-        self._config = DictConfig(for_rank(self._config_for_all_ranks, self._place.rank))
+        own = for_rank(self._config_for_all_ranks, self._place.rank)
+        # A Hydra job's config is resolved by its app, secrets included, and is slow to parse twice.
+        self._hydra_job = map_strings(unescape_interpolations, own.get("script", {}).get("hydra"))
+        self._config = DictConfig(merged(own, {"script": {"hydra": None}}) if self._hydra_job else own)
         self._job = job_of(self._config_for_all_ranks)
+        self._config.job.graph_parallel = self._job.graph_parallel
+        self._observer: Observer | None = None
         device_type = self._job.device_for(for_reducer=self._is_reducer)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(attempt.run, self._job.store.credentials)
@@ -65,6 +71,23 @@ class RankLifecycle:
             if logs_to_wandb
             else None
         )
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        """It is made on first use, since a script may have nothing to record."""
+        return Recorder(
+            self._attempt,
+            self._place.rank,
+            self._job,
+            tracked=TrackedState(self._device),
+            device=self._device,
+            on_metrics=self._wandb_run.add if self._wandb_run else None,
+        )
+
+    def _flush_rows(self) -> None:
+        with suppress(OSError):
+            if "_recorder" in vars(self):
+                self._recorder.flush()
 
     def run(self) -> None:
         """Return once the user's code has succeeded and its outputs are written. `main` calls it once."""
@@ -120,13 +143,13 @@ class RankLifecycle:
                 init_disabled_run(for_rank(self._config_for_all_ranks, self._place.rank))
             yield
             return
-        self._wandb_run.start(self._config_for_all_ranks, self._place.world_size, _flush_rows)
+        self._wandb_run.start(self._config_for_all_ranks, self._place.world_size, self._flush_rows)
         has_returned = False
         try:
             yield
             has_returned = True
         finally:
-            _flush_rows()
+            self._flush_rows()
             interruption = self._interruption
             was_signalled = interruption.signal or self._attempt.folder.signalled.exists()
             is_preempted = bool(was_signalled) and (
@@ -151,26 +174,37 @@ class RankLifecycle:
     def _prepare_script(self) -> Callable[[], None]:
         # A script usually initializes the process group itself, so we join only if it calls `rt`.
         Rank.on_first_use = self._join
-        script = script_of(OmegaConf.to_container(self._config.script, resolve=True))
-        return partial(
-            run_script, script, self._interruption, resumes=os.environ.pop(RESUMES_VARIABLE) == "1"
-        )
+        section: Any = OmegaConf.to_container(self._config.script, resolve=True)
+        script = script_of(section | {"hydra": self._hydra_job})
+        self._adapt(script)
+        resumes = os.environ.pop(RESUMES_VARIABLE) == "1"
+        return partial(run_script, script, self._attempt, self._interruption, resumes=resumes)
 
-    def _join(self) -> Rank:
+    def _adapt(self, script: Script) -> None:
+        """Install the hooks through which a script is observed, or resumed, without an edit."""
+        attempt, rank = self._attempt, self._place.rank
+        if script.hydra:
+            replace_hydra_main(script.hydra, attempt, rank, lambda: self._recorder)
+        if script.adapt != "off" and attempt.run.facts.runtime_version > 1:
+            self._observer = Observer(attempt, rank, self._heartbeat_writer, lambda: self._recorder)
+            self._observer.install()
+            TrainerHooks(attempt, script, partial(self._join, needs_group=False), self._observer).install()
+
+    def _join(self, *, needs_group: bool = True) -> Rank:
         """Join the process group unless the user's code has, and create this process's `Rank`."""
         attempt, job, place = self._attempt, self._job, self._place
-        if not dist.is_initialized():
+        if needs_group and not dist.is_initialized():
             with telemetry.span("distributed_code_initialization"):
                 process_group.join(place, self._device, self._rendezvous(), self._timeout())
         exchange = (
             Exchange.on_new_group()
-            if dist.get_backend() != process_group.backend_for(self._device)
+            if not dist.is_initialized() or dist.get_backend() != process_group.backend_for(self._device)
             else Exchange(device=self._device)
         )
         check_same_run(exchange, attempt.run.facts.run_id, digest_of(self._stored_config))
         self._heartbeat_writer.count_collectives(dist.group.WORLD)
         graph_group, data_group = process_group.make_graph_parallel_groups(
-            None if self._is_reducer else job.graph_parallel_group_size
+            None if self._is_reducer or not needs_group else job.graph_parallel_group_size
         )
         context = Context(
             run_id=attempt.run.facts.run_id,
@@ -187,7 +221,7 @@ class RankLifecycle:
             graph_group=graph_group,
             data_group=data_group,
         )
-        rank = Rank(context, attempt, job, self._heartbeat_writer, self._interruption, self._wandb_run)
+        rank = Rank(context, attempt, job, self._heartbeat_writer, self._interruption, self._recorder)
         if job.on_process_group:
             hydra.utils.instantiate(self._config.job.on_process_group)
         return rank
@@ -202,8 +236,15 @@ class RankLifecycle:
                 raise
             if self._interruption.signal and "script" not in self._config:
                 raise Interrupted from None
+        finally:
+            if self._observer and not Rank.current:  # The script's next attempt finds its step by these rows.
+                self._flush_rows()
+        if self._observer:
+            self._observer.finish()
         if Rank.current:
             Rank.current.finish()
+        elif "_recorder" in vars(self):
+            self._recorder.close()
 
     def _timeout(self) -> timedelta:
         # The supervisor must time out first: it names the rank that stalled, and torch only those that waited.
@@ -211,6 +252,8 @@ class RankLifecycle:
         return timedelta(seconds=max(_MIN_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 
     def _rendezvous(self) -> dist.Store:
+        if "MASTER_ADDR" not in os.environ:  # That is a script with `plain`, which has one rank.
+            return dist.HashStore()
         if self._job.shape(for_reducer=self._is_reducer).distributed_init_method == "file":
             return process_group.file_store(self._place, self._attempt.folder.rendezvous)
         return process_group.tcp_store(self._place, self._timeout())

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import ListConfig
 
 MARK = "__reprise__"
 """The key that marks a dict as a placeholder: for a NumPy array, a sharded tensor or another rank's value."""
+LEFT_OUT = "<left out by Reprise>"
+"""Stands for a value of a framework's state that a checkpoint cannot hold."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -22,6 +25,8 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
         if isinstance(copy, OrderedDict) and hasattr(tree, "_metadata"):
             copy._metadata = tree._metadata  # type: ignore[attr-defined]
         return copy
+    if type(tree) is ListConfig:  # Hydra passes these to optimizers, which keep them in their state.
+        tree = list(tree)
     if type(tree) in (list, tuple):
         return type(tree)(map_leaves(change, value, f"{path}/{index}") for index, value in enumerate(tree))
     return change(path, tree)
@@ -67,6 +72,31 @@ def storable(path: str, leaf: Any, *, shares_memory: bool = False) -> Any:
         f"{path} is a {type(leaf).__name__}, which a checkpoint cannot hold: it is loaded without pickle. "
         "Use tensors, NumPy arrays, numbers and text, in dicts, lists and tuples."
     )
+
+
+def without_unstorable(tree: Any) -> Any:
+    """Return `tree` with `LEFT_OUT` in place of each leaf that `storable` refuses."""
+
+    def check(path: str, leaf: Any) -> Any:
+        try:
+            storable(path, leaf, shares_memory=True)
+        except TypeError:
+            return LEFT_OUT
+        return leaf
+
+    return map_leaves(check, tree)
+
+
+def left_out_paths(tree: Any) -> list[str]:
+    return [path for path, leaf in leaves(tree).items() if isinstance(leaf, str) and leaf == LEFT_OUT]
+
+
+def with_left_out(saved: Any, get_live: Callable[[], Any]) -> Any:
+    """Return `saved` with each `LEFT_OUT` replaced by the leaf at that path in the live state, or by None."""
+    if not (paths := set(left_out_paths(saved))):
+        return saved
+    live = leaves(get_live())
+    return map_leaves(lambda path, leaf: live.get(path) if path in paths else leaf, saved)
 
 
 def is_marked(leaf: Any, kind: str) -> bool:

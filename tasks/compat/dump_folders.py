@@ -21,14 +21,14 @@ def prepare_dump_folder(request: StoolRequest, confirm: Callable[[str], bool]) -
         raise BadInput(f"{folder} is a file. Choose another name or dump_dir.")
     if not any(files_under(folder)):
         return None
-    if not (options.override or options.dirs_exists_ok):
+    if not (options.override or options.force_override or options.dirs_exists_ok):
         raise BadInput(
             f"{folder} exists. Add dirs_exists_ok=true to go on in it, or override=true to move it aside."
         )
     refuse_if_in_use(folder)
-    if not options.override:
+    if not (options.override or options.force_override):
         return None
-    if not confirm(f"Move {folder} aside?"):
+    if not options.force_override and not confirm(f"Move {folder} aside?"):
         raise BadInput(f"override=true was not confirmed, so {folder} stays and nothing was started.")
     refuse_if_in_use(folder)  # A job may have started while the question was open.
     real, runs = folder.resolve(), _runs_below(folder)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.errors import BadInput
 
 # Reprise arranges the rendezvous by itself.
 _IGNORED_SCHEDULER_KEYS = ("rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster")
+_GRAPH_PARALLEL_KEYS = ("group_size", "mode", "partition")
 
 
 def translate_job(job: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +21,12 @@ def translate_job(job: dict[str, Any]) -> dict[str, Any]:
         job["scheduler"] = {
             key: value for key, value in scheduler.items() if key not in _IGNORED_SCHEDULER_KEYS
         }
-    if isinstance(section := job.get("graph_parallel"), dict) and section.keys() <= {"group_size"}:
+    if isinstance(section := job.get("graph_parallel"), dict):
+        for key in section.keys() - _GRAPH_PARALLEL_KEYS:
+            raise BadInput(
+                f"job.graph_parallel.{key} is not a known key.{did_you_mean(str(key), _GRAPH_PARALLEL_KEYS)}"
+            )
+        job |= {f"graph_parallel_{key}": section[key] for key in section.keys() & {"mode", "partition"}}
         sizes = {job.pop("graph_parallel").get("group_size"), job.get("graph_parallel_group_size")} - {None}
         if len(sizes) > 1:
             raise BadInput(
@@ -31,4 +38,4 @@ def translate_job(job: dict[str, Any]) -> dict[str, Any]:
 
 def job_aliases(job: dict[str, Any]) -> dict[str, Any]:
     """Return the keys under which a fairchem config reads our values, as in `${job.graph_parallel.group_size}`."""
-    return {"graph_parallel": {"group_size": job["graph_parallel_group_size"]}}
+    return {"graph_parallel": {key: job[f"graph_parallel_{key}"] for key in _GRAPH_PARALLEL_KEYS}}

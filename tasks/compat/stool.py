@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,6 +47,10 @@ class StoolOptions(Section):
     copy_code: bool = True
     dirs_exists_ok: bool = False
     override: bool = False
+    force_override: bool = False
+    dry_run: bool = False
+    use_conda: bool = True
+    python_command: str = "python"
     ngpu: PositiveInt = 8
     ncpu: PositiveInt = 16
     # Slurm reads a bare number as megabytes.
@@ -67,14 +72,35 @@ def _read_value(key: str, text: str) -> str:
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
 
 
-def _parse_options(arguments: Sequence[str]) -> StoolOptions:
+def _read_config(name: str, project: Path) -> dict[str, Any]:
+    path = absolute(name, project)
+    content = parse_yaml(read_text(path), path)
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} holds no keys. A config has lines such as `name: debug`.")
+    return content
+
+
+def _with_model_conf(fields: dict[str, str], project: Path) -> dict[str, str]:
+    """Accept BLT's form, in which `model_conf` names the script's config, and `config` a file of stool's own keys."""
+    in_file = _read_config(fields["config"], project) if fields.get("config") else {}
+    if "model_conf" not in fields and "model_conf" not in in_file:
+        return fields
+    fields = {str(key): "" if value is None else str(value) for key, value in in_file.items()} | fields
+    fields["config"] = fields.pop("model_conf")
+    return fields
+
+
+def _parse_options(arguments: Sequence[str], project: Path) -> StoolOptions:
     fields = {}
     for argument in arguments:
         usage = f"{argument!r} is no KEY=VALUE. Write, for example, config=debug.yaml nodes=2."
         key, value = parse_key_value(argument, _read_value, error=usage, key_pattern=".*")
-        if key not in StoolOptions.model_fields:
-            raise BadInput(f"{key} is not a known key.{did_you_mean(key, StoolOptions.model_fields)}")
         fields[key] = value
+    fields = _with_model_conf(fields, project)
+    for key in fields.keys() - StoolOptions.model_fields.keys():
+        raise BadInput(
+            f"{key} is not a known key.{did_you_mean(key, [*StoolOptions.model_fields, 'model_conf'])}"
+        )
     try:
         return StoolOptions.model_validate(
             {key: value for key, value in fields.items() if value not in ("", "null")}
@@ -104,12 +130,17 @@ class StoolRequest(Request):
     @classmethod
     def from_arguments(cls, arguments: Sequence[str], **fields: Any) -> Self:
         """Parse the command line and read the script's config. `fields` are further fields of Request."""
-        options = _parse_options([argument for argument in arguments if not _is_job_override(argument)])
-        path = absolute(options.config, Path(fields.get("project_dir") or ".").resolve())
-        content = parse_yaml(read_text(path), path)
-        if not isinstance(content, dict):
-            raise BadInput(f"{path} holds no keys. A config has lines such as `name: debug`.")
+        project = Path(fields.get("project_dir") or ".").resolve()
+        options = _parse_options(
+            [argument for argument in arguments if not _is_job_override(argument)], project
+        )
+        content = _read_config(options.config, project)
         return cls(options.config, arguments, options=options, script_config=content, **fields)
+
+    @property
+    def _is_lingua(self) -> bool:
+        """BLT is built on Lingua, but its stool has other habits."""
+        return (self.project / "lingua").is_dir() and not (self.project / "bytelatent").is_dir()
 
     def _required(self, key: str) -> str:
         """Return an option from the command line, or else from the script's config."""
@@ -124,25 +155,41 @@ class StoolRequest(Request):
 
     @cached_property
     def folder(self) -> Path:
-        """The dump folder, `<dump_dir>/<name>`, to which the script writes."""
+        """The dump folder, to which the script writes: `<dump_dir>/<name>`, or with Lingua `dump_dir` itself."""
         base, name = self._dump_dir, self._required("name")
-        folder = absolute(name, base)
-        if base not in folder.parents or self.project.is_relative_to(folder.resolve()):
+        folder = base if self._is_lingua else absolute(name, base)
+        if self._is_lingua and self.project.is_relative_to(folder.resolve()):
+            raise BadInput(f"dump_dir={folder} must not hold the project.")
+        if base not in absolute(name, base).parents or self.project.is_relative_to(folder.resolve()):
             raise BadInput(f"name={name}: {folder} must lie below dump_dir, and must not hold the project.")
         return folder
 
     @property
     def default_name(self) -> str:
-        return "-".join(self.folder.relative_to(self._dump_dir).parts)
+        return "-".join(self.folder.relative_to(self._dump_dir).parts or Path(self._required("name")).parts)
+
+    def _environment(self) -> str | None:
+        options = self.options
+        if re.fullmatch(r"\S+/bin/python[\d.]*", options.python_command):
+            return str(Path(options.python_command).parents[1])
+        return options.anaconda if options.use_conda and options.anaconda != "default" else None
+
+    def warnings(self) -> list[str]:
+        command = self.options.python_command
+        text = (
+            f"python_command={command} is not run. The ranks use {sys.executable}, the Python of this command, "
+            "so start `reprise` in the environment that you want."
+        )
+        return [] if self._environment() or re.fullmatch(r"python[\d.]*", command) else [text]
 
     def command_line(self) -> list[str]:
         return ["stool", *self.overrides]
 
     def _script_arguments(self) -> list[str]:
-        # Lingua's scripts take only `config`. BLT is built on Lingua, but its scripts take all three.
-        is_lingua = (self.project / "lingua").is_dir() and not (self.project / "bytelatent").is_dir()
         values = _SCRIPT_ARGUMENTS | {"name": escape_interpolations(self._required("name"))}
-        names: Sequence[str] = self.options.script_args or (["config"] if is_lingua else list(values))
+        names: Sequence[str] = self.options.script_args or (
+            ["config", "dump_dir"] if self._is_lingua else list(values)
+        )
         return [f"{name}={values[name]}" for name in names]
 
     def _time_limit_minutes(self) -> int | None:
@@ -175,7 +222,7 @@ class StoolRequest(Request):
                 "launcher": options.launcher,
                 "num_nodes": options.nodes,
                 "ranks_per_node": options.ngpu,
-                "environment": None if options.anaconda == "default" else options.anaconda,
+                "environment": self._environment(),
                 "slurm": slurm,
             },
         }

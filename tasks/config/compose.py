@@ -1,5 +1,6 @@
 """Hydra's composition of a config file with its `defaults:` groups."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from prefect_reprise.tasks.config.hydra_values import LAUNCHER_ADVICE
 from prefect_reprise.tasks.config.overrides import Override, parse_override
 from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
@@ -73,6 +75,8 @@ def compose(path: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
         with warnings.catch_warnings(action="ignore"):
             config = loader.load_configuration(path.name, [each.text for each in group_choices], RunMode.RUN)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
+        if re.search(r"hydra[./]launcher|LauncherConf", f"{error} {error.__cause__}"):
+            raise BadInput(f"{path}: {LAUNCHER_ADVICE}") from None
         raise BadInput(f"{path}: {str(error).partition('Config search path')[0].strip()}") from None
     content: Any = OmegaConf.to_container(config)
     del content["hydra"]

@@ -11,6 +11,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from prefect_reprise.tasks.config.hydra_values import LAUNCHER_ADVICE
 from prefect_reprise.tasks.config.layers import merge_layer
 from prefect_reprise.tasks.config.suggestions import nearest_key
 from rank_runtime.config.per_rank import OPTIONS, REPEAT
@@ -102,8 +103,11 @@ def _find_target(config: dict[str, Any], override: Override) -> tuple[Any, Any]:
     A missing key is added as None if the override may add it, and is an error otherwise.
     """
     names = override.key.split(".")
-    # The schema checks the keys of `job`, so they can be set without `+` even if no file has them.
-    may_add = override.prefix in ("+", "++") or (override.prefix == "" and override.key.startswith("job."))
+    if names[:2] == ["hydra", "launcher"] or names == ["hydra/launcher"]:
+        raise BadInput(f"{override.text}: {LAUNCHER_ADVICE}")
+    # The schema checks the keys of `job` and `script`, so they can be set without `+` even if no file has them.
+    is_checked = names[1:] and (names[0] == "job" or (names[0] == "script" and "script" in config))
+    may_add = override.prefix in ("+", "++") or (override.prefix == "" and is_checked)
     node: Any = config
     for depth, name in enumerate(names):
         if not isinstance(node, dict | list):

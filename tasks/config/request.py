@@ -1,20 +1,25 @@
 """What the user asks to launch, and reading the config of each element from it."""
 
+import os
+import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.compose import compose
+from prefect_reprise.tasks.config.hydra_values import with_hydra_values
 from prefect_reprise.tasks.config.layers import added_keys, merge_layer, read_layer
-from prefect_reprise.tasks.config.overrides import Override, apply_overrides
-from prefect_reprise.tasks.config.references import redact_argument
+from prefect_reprise.tasks.config.overrides import Override, apply_overrides, parse_override
+from prefect_reprise.tasks.config.references import escape_interpolations, redact_argument
 from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.suggestions import nearest_key
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
 from rank_runtime.config.elements import Config, Configs
+from rank_runtime.config.paths import absolute
+from rank_runtime.config.schema import ESCAPED_MISSING
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
@@ -55,6 +60,8 @@ class Request:
     subset: Sequence[int] = ()
     world: World | None = None
     """The ranks that torchrun, srun or mpirun has already started, if any. Their number wins over the config's."""
+    script_args: Sequence[str] = ()
+    """The arguments after `--`, which join `script.args` as they are."""
 
     @property
     def project(self) -> Path:
@@ -66,9 +73,15 @@ class Request:
         """The default of `job.run_name`."""
         return Path(self.config).stem
 
+    @property
+    def elements_differ(self) -> bool:
+        """Whether each element needs a config of its own."""
+        return bool(self.array)
+
     def command_line(self) -> list[str]:
         """Return the arguments of the `reprise` command that makes this request."""
-        return ["run", self.config, *self.overrides, *self._option_arguments("--config-files")]
+        script_args = ["--", *self.script_args] if self.script_args else []
+        return ["run", self.config, *self.overrides, *self._option_arguments("--config-files"), *script_args]
 
     def _option_arguments(self, files_flag: str) -> list[str]:
         options = {
@@ -89,11 +102,24 @@ class Request:
 
     def read_layers(self, locate: Callable[[str], Path]) -> ConfigLayers:
         """Read the main config. `locate` turns the name of a file into its path."""
-        return ConfigLayers(*compose(locate(self.config), self.overrides))
+        if self.config.endswith(".py"):
+            return ConfigLayers(
+                _config_of_script(absolute(self.config, self.project), self.project),
+                list(map(parse_override, self.overrides)),
+            )
+        base, overrides = compose(locate(self.config), self.overrides)
+        if self.script_args and base.get("runner"):
+            # A runner takes no arguments, so `--` only ends the options, as it does for any command.
+            base, overrides = compose(locate(self.config), [*self.overrides, *self.script_args])
+        return ConfigLayers(base, overrides)
 
     def translate(self, config: Config, element: int) -> Config:
         """Turn an element's merged layers into a config with Reprise's sections."""
-        return config
+        return _with_script_args(with_hydra_values(config, self.project), self.script_args)
+
+    def warnings(self) -> list[str]:
+        """Return what the user should know about how this command's options were understood."""
+        return []
 
     def check_configs(self, configs: Configs) -> None:
         """Raise BadInput if this command cannot start these elements. A dry run does not call it."""
@@ -104,6 +130,40 @@ class Request:
     def output_folders(self) -> list[Path]:
         """Return the folders, other than `job.run_dir`, that hold outputs and must stay out of the snapshot."""
         return []
+
+
+def _config_of_script(path: Path, project: Path) -> Config:
+    """Return the config of `reprise run train.py`, which has no file."""
+    file = os.path.relpath(path.parent.resolve() / path.name, project)
+    return {
+        "job": {"scheduler": {"mode": "auto"}},
+        "script": {"file": escape_interpolations(file), "args": []},
+    }
+
+
+def _with_script_args(config: Config, arguments: Sequence[str]) -> Config:
+    if not arguments or not isinstance(script := config.get("script"), dict):
+        return config
+    earlier = script.get("args") or []
+    if not isinstance(earlier, list):
+        earlier = shlex.split(earlier) if isinstance(earlier, str) else [earlier]
+    literal = (ESCAPED_MISSING if each == "???" else escape_interpolations(each) for each in arguments)
+    return config | {"script": script | {"args": [*earlier, *literal]}}
+
+
+def _sweep_warnings(config: Config, overrides: Sequence[Override]) -> Iterator[tuple[str, str]]:
+    """Yield a key and a warning for each override that looks like a sweep, and so turns a number into text."""
+    for override in overrides:
+        looks_swept = (
+            isinstance(override.value, str)
+            and re.search(r",|^\w+\(.*\)$", override.value)
+            and "${" not in override.value
+        )
+        if looks_swept and type(dict(dotted(config)).get(override.key)) in (int, float):
+            yield (
+                override.key,
+                f"{override.text} sets the number {override.key} to text. For a sweep, use --array.",
+            )
 
 
 def _fit_to_world(world: World, config: Config) -> Config:
@@ -139,6 +199,7 @@ def read_configs(
                 hint = nearest_key(key, (name for name, _ in dotted(config)))
                 warnings[key] = f"{key} is set by a layer, but no layer below has it.{hint}"
             config = merge_layer(config, layer)
+        warnings.update(_sweep_warnings(config, layers.overrides))
         config = request.translate(apply_overrides(config, layers.overrides), element)
         if request.world:
             config = _fit_to_world(request.world, config)
@@ -147,8 +208,8 @@ def read_configs(
         return resolver.resolve(config, [*(tag for entry in entries for tag in entry.tags), *request.tags])
 
     # Without a sweep file all elements have the same config, which is resolved only once.
-    common = None if request.array else config_of(0)
-    size = common["job"]["scheduler"]["num_array_jobs"] if common else len(sweep)
+    common = None if request.elements_differ else config_of(0)
+    size = len(sweep) if request.array else (common or layers.base)["job"]["scheduler"]["num_array_jobs"]
     for index in (index for index in request.subset if index not in range(size)):
         raise BadInput(f"--subset {index}: the elements are 0 to {size - 1}.")
     if common and not request.subset:
@@ -157,7 +218,7 @@ def read_configs(
         indices = sorted(set(request.subset)) or range(size)
         configs = Configs.from_elements((index, common or config_of(index)) for index in indices)
         _check_shared_keys(configs)
-    return configs, [*warnings.values(), *resolver.inline_secrets.warnings.values()]
+    return configs, [*request.warnings(), *warnings.values(), *resolver.inline_secrets.warnings.values()]
 
 
 def _check_shared_keys(configs: Configs) -> None:

@@ -1,6 +1,7 @@
 """Resolving a composed config into the canonical one, which is stored in the run folder."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,10 +21,12 @@ from prefect_reprise.tasks.config.validation import (
     validate_job,
 )
 from rank_runtime.config.elements import Config
-from rank_runtime.config.schema import GitSource, Job
-from rank_runtime.config.trees import map_strings, merged
+from rank_runtime.config.schema import GitSource, Job, unescape_interpolations
+from rank_runtime.config.trees import dotted, map_strings, merged
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import secret_values, without_url_login
+
+_INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
 class Resolver:
@@ -77,6 +80,12 @@ class Resolver:
                 f"{error.full_key} is ???, so it needs a value. Add {error.full_key}=..."
             ) from None
         except OmegaConfBaseException as error:
+            if name := re.search(r"Unsupported interpolation type (\S+)", str(error)):
+                raise BadInput(
+                    f"{error.full_key} uses the resolver {name[1]}, which only your code registers, and the config is "
+                    "resolved before any of that runs. Write the value out, or run your Hydra app with "
+                    "`python app.py -m hydra/launcher=reprise`, which keeps its resolvers."
+                ) from None
             raise BadInput(f"{error.full_key}: {first_line(error)}.") from None
         self._move_typed_secrets(others)
         canonical = {"job": job, **self._hide_secrets(others)}
@@ -102,8 +111,11 @@ class Resolver:
     def _interpolate(self, content: dict[str, Any], sections: list[str]) -> dict[str, Any]:
         """Return the named sections of `content`, with their interpolations resolved."""
         plain = {name: content[name] for name in sections}
-        if "${" not in repr(plain):  # OmegaConf takes milliseconds, and a sweep has thousands of elements.
+        # OmegaConf takes milliseconds, and a sweep has thousands of elements.
+        if "${" not in repr(plain):
             return plain
+        if not any(isinstance(value, str) and _INTERPOLATION.search(value) for _, value in dotted(plain)):
+            return dict(map_strings(unescape_interpolations, plain))
         with references.secrets_as_placeholders():
             config = OmegaConf.create(content)
             OmegaConf.set_cache(config, self._omegaconf_cache or OmegaConf.get_cache(config))

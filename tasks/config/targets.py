@@ -15,7 +15,11 @@ from rank_runtime.errors import BadInput
 
 def hydra_targets(config: dict[str, Any]) -> dict[str, Any]:
     """Return the value of each `_target_` in the config, by its dotted key."""
-    return {key: value for key, value in dotted(config) if key.endswith("._target_")}
+    return {
+        key: value
+        for key, value in dotted(config)
+        if key.endswith("._target_") and not key.startswith("script.")
+    }
 
 
 def check_target_modules(config: dict[str, Any], targets: dict[str, Any], roots: Sequence[Path]) -> None:

@@ -98,9 +98,14 @@ def check_resolved(config: dict[str, Any]) -> None:
             raise BadInput(f"{name} has no _target_. Name its class, as in `_target_: my_module.Trainer`.")
     if "script" in config:
         try:
-            Script.model_validate(for_rank(config["script"], 0))
+            script = Script.model_validate(for_rank(config["script"], 0))
         except ValidationError as error:
             raise BadInput("\n".join(_describe(each, "script") for each in error.errors())) from None
+        shape = config["job"]["scheduler"]
+        if script.plain and (world_size := shape["num_nodes"] * shape["ranks_per_node"]) > 1:
+            raise BadInput(
+                f"script.plain=true hides torchrun's variables, so it is for one rank, not {world_size}."
+            )
 
 
 def _refuse_literal_secrets(config: dict[str, Any]) -> None:

@@ -99,7 +99,7 @@ def _sources(run: RunFolder) -> Iterator[tuple[str, str]]:
             )
             if (
                 is_source
-                and member.name != os.path.normpath(launch_config)
+                and (member.name.endswith(".py") or member.name != os.path.normpath(launch_config))
                 and (file := archive.extractfile(member))
             ):
                 yield member.name, file.read().decode(errors="replace")

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
 from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inputs
@@ -24,6 +26,7 @@ from prefect_reprise.tasks.snapshot.files import (
     select_files,
     write_archive,
 )
+from prefect_reprise.tasks.snapshot.repository import write_git_directory
 from rank_runtime import environment
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.paths import remap_paths
@@ -54,7 +57,9 @@ def create_run(plan: Plan) -> RunFolder:
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
     with new_run_folder(Path(job.run_dir), job.timestamp_id) as run:
-        for number, warning in enumerate([*plan.warnings, *_single_machine_warnings(plan)]):
+        for number, warning in enumerate(
+            [*plan.warnings, *_single_machine_warnings(plan), *_torchrun_warnings(plan)]
+        ):
             add_note(run, f"config-{number}", warning)
         left_out = _paths_left_out(plan, links)
         plan.request.add_files(run)
@@ -131,6 +136,8 @@ def write_run_records(
         },
     }
     space.require_space(run)
+    if not facts.get("is_live"):
+        write_git_directory(run, git_facts, Path(facts["live_root"]))
     write_yaml(run.config_file, configs.first)
     if configs.changes is not None:
         write_sweep(run.sweep_file, configs.changes)
@@ -166,6 +173,18 @@ def _single_machine_warnings(plan: Plan) -> list[str]:
         f"This is a local run, so the {shape.world_size} ranks of {shape.num_nodes} nodes share this machine."
     )
     return [text] if shape.mode == "local" and shape.num_nodes > 1 and not plan.request.world else []
+
+
+def _torchrun_warnings(plan: Plan) -> list[str]:
+    text = (
+        "torchrun kills its ranks 30 s after a signal, whether or not they have saved, and USR1 or USR2 kills torchrun "
+        "itself. Give it --shutdown-timeout=600 --signals-to-handle=SIGTERM,SIGINT,SIGUSR1,SIGUSR2."
+    )
+    if not plan.request.world or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return []
+    options = " ".join(psutil.Process(os.getppid()).cmdline()).replace("_", "-")
+    has_time = "--shutdown-timeout" in options or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ
+    return [] if has_time and "SIGUSR2" in options else [text]
 
 
 def _paths_left_out(plan: Plan, links: dict[str, str]) -> set[Path]:

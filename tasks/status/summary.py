@@ -112,6 +112,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
         "restarts": _restarts(ledger, element),
         "step": heartbeat.step,
         "num_steps": heartbeat.num_steps,
+        "steps_per_s": heartbeat.steps_per_s,
         "metrics": latest_metrics(ledger.run, element) if claim else {},
         "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.submits_slurm_jobs else None,
     }

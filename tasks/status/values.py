@@ -22,12 +22,24 @@ def varying_paths(run: RunFolder) -> list[tuple[Any, ...]]:
     return run.configs.varying_paths()
 
 
+@lru_cache(maxsize=4)
+def _shared_arguments(run: RunFolder) -> set[str]:
+    changes = (change for each in (run.configs.changes or {}).values() for change in each)
+    others = (change["value"] for change in changes if change["path"] == ["script", "args"])
+    return set(run.config["script"]["args"]).intersection(*others)
+
+
 def label_of(run: RunFolder, element: int) -> str:
     """The values that set the element apart, as in `lr=0.1, width=64`. Empty if the elements are alike."""
     paths = [path for path in varying_paths(run) if path != ELEMENT_NUMBER_PATH]
     paths = [path for path in paths if path != ("job", "tags")] or paths
     if element == REDUCER or not paths:
         return ""
+    if "hydra" in run.config.get("script", {}):  # A choice in one group may change dozens of values.
+        own = (
+            word for word in run.configs.of(element)["script"]["args"] if word not in _shared_arguments(run)
+        )
+        return shortened(", ".join(own), _MAX_LABEL)
     config, uses = run.configs.of(element), Counter(path[-1] for path in paths)
     names = (str(path[-1]) if uses[path[-1]] == 1 else ".".join(map(str, path)) for path in paths)
     label = ", ".join(f"{name}={value_at(config, path)}" for name, path in zip(names, paths, strict=True))

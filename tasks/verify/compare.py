@@ -15,9 +15,10 @@ from prefect_reprise.tasks.verify.shared_files import compare_shared_files, pair
 from prefect_reprise.tasks.verify.steps import StepRange, compare_steps
 from prefect_reprise.tasks.verify.values import ValueComparer
 from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
-from rank_runtime.config.ignore_patterns import is_system_metric
+from rank_runtime.config.ignore_patterns import FRAMEWORK_PATTERNS, is_system_metric
 from rank_runtime.config.paths import remap_paths
 from rank_runtime.config.schema import job_of
+from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder
 
 _MAX_LISTED = 10
@@ -34,7 +35,9 @@ def compare(
     before, after = first.folder, second.folder
     jobs = [job_of(run.config) for run in (before, after)]
     patterns = [*(pattern for job in jobs for pattern in job.verify.ignore), *ignore]
-    comparison = Comparison(patterns, ValueComparer(tolerance), Normalizer(before, after))
+    comparison = Comparison(
+        [*patterns, *_framework_patterns(before, after)], ValueComparer(tolerance), Normalizer(before, after)
+    )
     step_range = _step_range(first, second)
     shared_paths = list(dict.fromkeys(place for job in jobs for place in job.verify.shared_paths))
     outsides = _outside_outputs(first, shared_paths), _outside_outputs(second, shared_paths)
@@ -79,8 +82,16 @@ def compare(
         compared=dict(+comparison.compared),
         ignored={why: _truncated(sorted(names)) for why, names in comparison.ignored.items()},
         unseen=_truncated(list(comparison.unseen)),
-        suggested_ignore=_suggested_ignore(comparison) if trained_state != Answer.DIVERGED else None,
+        suggested_ignore=_suggested_ignore(comparison, patterns)
+        if trained_state != Answer.DIVERGED
+        else None,
     )
+
+
+def _framework_patterns(*runs: RunFolder) -> list[str]:
+    paths = (run.cluster_env(run.elements[0], 0) for run in runs)
+    names = {read_yaml(path).get("framework") for path in paths if path.exists()}
+    return [pattern for name in FRAMEWORK_PATTERNS if name in names for pattern in FRAMEWORK_PATTERNS[name]]
 
 
 def _outside_outputs(record: Record, shared_paths: list[str]) -> OutputScan:
@@ -126,7 +137,7 @@ def _truncated(names: list[str]) -> list[str]:
     return [*names[:_MAX_LISTED], *([f"and {rest} more"] if rest > 0 else [])]
 
 
-def _suggested_ignore(comparison: Comparison) -> list[str] | None:
+def _suggested_ignore(comparison: Comparison, patterns: list[str]) -> list[str] | None:
     """Return the value of `job.verify.ignore` that would hide every difference, if there is a short one."""
 
     def pattern(found: Divergence) -> str:
@@ -144,7 +155,7 @@ def _suggested_ignore(comparison: Comparison) -> list[str] | None:
     is_possible = 0 < len(new) <= 3 * _MAX_LISTED and all(
         each.kind != "step" for each in comparison.differences
     )
-    return [*comparison.patterns, *new] if is_possible else None
+    return [*dict.fromkeys(patterns), *new] if is_possible else None
 
 
 def _why_unverifiable(

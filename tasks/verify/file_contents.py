@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from rank_runtime.record.files import WEIGHT_SUFFIXES
+
 Parts = Iterator[tuple[str, Any]]
 _MAX_DEPTH = 5
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
@@ -26,19 +28,6 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
 _LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 _ARRAY_MAGICS = (_LEGACY_TORCH_MAGIC, b"\x93NUMPY", b"\x89HDF")
-_WEIGHT_SUFFIXES = {
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".bin",
-    ".safetensors",
-    ".distcp",
-    ".npz",
-    ".npy",
-    ".pkl",
-    ".msgpack",
-    ".onnx",
-}
 
 
 def holds_weights(path: Path) -> bool:
@@ -49,7 +38,7 @@ def holds_weights(path: Path) -> bool:
             return any("/data/" in name or name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
         if start.startswith(_ARRAY_MAGICS):
             return True
-    return not _WEIGHT_SUFFIXES.isdisjoint(path.suffixes)
+    return not WEIGHT_SUFFIXES.isdisjoint(path.suffixes)
 
 
 def parts_of(name: str, data: bytes, depth: int = 0) -> dict[str, Any]:

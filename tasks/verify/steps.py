@@ -134,8 +134,12 @@ class _RankComparison:
             ):
                 is_equal = after["generators"].get(name, digest) == digest
                 yield "generator", name, None if is_equal else Mismatch("its state differs")
-        if before["tensors"] and after["tensors"]:
-            yield from self._tracked(before["tensors"], after["tensors"], "tensor digests")
+        old, new = before["tensors"], after["tensors"]
+        if not before["generators"] and 1 in (len(old), len(new)) and (shared := old.keys() & new.keys()):
+            # At this step an observed script fingerprints one parameter or all, as `job.verify.every_steps` has it.
+            old, new = ({name: each[name] for name in shared} for each in (old, new))
+        if old and new:
+            yield from self._tracked(old, new, "tensor digests")
         if "state" in before and "state" in after:
             yield from self._tracked(before["state"], after["state"], OTHER_VALUES)
         elif before["tensors"] and after["tensors"]:

@@ -111,7 +111,10 @@ def test_bash_inside_salloc(slurm, shell, same_as_local):
 
 @same_process
 def test_started_by_torchrun(shell, same_as_local):
-    same_as_local(shell.json(*EXAMPLE, *ONE_RANK, under=torchrun(2)), "external")
+    summary = shell.json(*EXAMPLE, *ONE_RANK, under=torchrun(2))
+
+    same_as_local(summary, "external")
+    assert any("--shutdown-timeout=600" in text for text in summary["warnings"])
 
 
 @same_process

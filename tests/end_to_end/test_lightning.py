@@ -1,35 +1,30 @@
-import re
 import shutil
-
-import torch
 
 from tests.support.faulty import history
 from tests.support.user import REPOSITORY, Run, finish
 from tests.support.waiting import wait_for
 
 # Until the test lets go, each step from the fourth epoch on is slow.
-CRAWL = """        points, sums = batch
-        __import__("time").sleep(self.current_epoch >= 3 and os.path.exists({flag!r}))
-"""
+STEP = "        return self.error(batch)\n"
+CRAWL = """        __import__("time").sleep(self.current_epoch >= 3 and __import__("os").path.exists({flag!r}))\n"""
 
 
-def test_the_example_is_preempted_and_resumes(slurm, shell, project, tmp_path):
-    shutil.copytree(REPOSITORY / "examples", project / "examples")
-    script, flag = project / "examples/lightning_script/train.py", tmp_path / "crawl"
-    script.write_text(
-        script.read_text().replace("        points, sums = batch\n", CRAWL.format(flag=str(flag)))
-    )
+def test_the_example_is_preempted_on_slurm_and_goes_on_from_that_step(slurm, shell, project, tmp_path):
+    script, flag = project / "train.py", tmp_path / "crawl"
+    shutil.copy(REPOSITORY / "examples/lightning_script/train.py", script)
+    script.write_text(script.read_text().replace(STEP, CRAWL.format(flag=str(flag)) + STEP))
     flag.touch()
-    command = shell.start("reprise", "run", "examples/lightning_script/config.yaml")
+    command = shell.start("reprise", "run", "train.py", "job.scheduler.ranks_per_node=2", "--", "--devices=2")
     run = Run.appearing_in(project / "runs")
-    wait_for(lambda: run.folder.attempt(0, 0).log(0).exists() and "epoch 3" in run.log(), "the fourth epoch")
+    run.wait_for_step(13)
     urgent = slurm.occupy("urgent")
     wait_for(lambda: slurm.queue()[urgent] == "RUNNING", "the urgent job")
     flag.unlink()
     slurm.call("scancel", urgent)
-    finish(command)
+    said = finish(command).stdout
 
     assert history(run) == [("interrupted", "preemption", "requeue"), ("succeeded", "none", "finish")]
-    epochs = [int(number) for number in re.findall(r"^epoch (\d+)", run.log(attempt=1), re.MULTILINE)]
-    assert epochs == list(range(max(3, epochs[0]), 12))
-    torch.testing.assert_close(torch.load(run.folder.work(0) / "final.pt")["linear.weight"], torch.ones(1, 4))
+    assert run.heartbeat(attempt=1).first_step == run.heartbeat(attempt=0).step
+    assert [row["step"] for row in run.metrics()] == list(range(32))
+    assert "32/32" in said
+    assert "val_loss" in said

@@ -3,13 +3,17 @@ import shutil
 
 import pytest
 
+from prefect_reprise.cli.app import main
+from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
 from prefect_reprise.tasks.compat.stool import StoolRequest
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.plan import draft_plan
+from prefect_reprise.tasks.plan import draft_plan, make_plan
+from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.errors import BadInput
 from tests.support.faulty import history
 from tests.support.user import PROJECTS, Run, finish
 from tests.support.waiting import wait_for
+from tests.support.without_prefect import carry_out, prepare_rerun, verdict_on, write_files
 
 SMALL = ["stool", "config=debug.yaml", "nodes=1", "ngpu=1", "ncpu=1", "mem=1G"]
 
@@ -93,12 +97,38 @@ def plan(project, *words):
     return draft_plan(StoolRequest.from_arguments(words, project_dir=str(project)), Site())
 
 
-def test_linguas_scripts_get_the_config_alone(project):
+@pytest.mark.slow
+def test_linguas_scripts_write_to_dump_dir_itself_and_can_be_rerun(project):
     (project / "lingua").mkdir()
+    words = [*SMALL[1:], "dump_dir=out/mine", "job.scheduler.mode=local", "job.env.SLURM_PROCID=0"]
+    run = carry_out(
+        Run(create_run(make_plan(StoolRequest.from_arguments(words, project_dir=str(project)))).root)
+    )
+    dump = project / "out/mine"
 
-    assert plan(project, "config=debug.yaml", "nodes=1").configs.first["script"]["args"] == [
-        "config=${job.metadata.dump_dir}/base_config.yaml"
-    ]
+    assert seen(dump)["arguments"] == {"config": f"{dump}/base_config.yaml", "dump_dir": str(dump)}
+    assert verdict_on(carry_out(prepare_rerun(run))).answer == "identical"
+
+
+def test_blts_own_keys(project, monkeypatch, capsys):
+    (project / "stool.yaml").write_text(
+        "model_conf: debug.yaml\nnodes: 3\nuse_conda: false\nanaconda: /nowhere"
+    )
+    from_file = plan(project, "config=stool.yaml", "ngpu=2", "python_command=uv run python")
+    assert (from_file.request.config, from_file.job.scheduler.world_size) == ("debug.yaml", 6)
+    assert from_file.job.scheduler.environment is None
+    assert "python_command=uv run python is not run" in from_file.warnings[0]
+    named = plan(project, "model_conf=debug.yaml", "nodes=1", "python_command=/opt/ml/bin/python")
+    assert (named.job.scheduler.environment, named.warnings) == ("/opt/ml", [])
+
+    monkeypatch.chdir(project)
+    assert main(["stool", "model_conf=debug.yaml", "nodes=1", "dry_run=true"]) == 0
+    assert "#SBATCH" in capsys.readouterr().out
+    assert not (project / "dumps").exists()
+
+    write_files(project, {"dumps/debug/old": "kept"})
+    request = StoolRequest.from_arguments(["model_conf=debug.yaml", "nodes=1", "force_override=true"])
+    assert (prepare_dump_folder(request, confirm=pytest.fail) / "old").read_text() == "kept"
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from rank_runtime.record.files import to_yaml
 from tests.support.shared_torch import SharedTorchLauncher
 from tests.support.user import Run
 
+PRELOAD_FRAMEWORKS = "job.scheduler.preload=[lightning.pytorch,transformers.trainer]"
 _PREAMBLE = """\
 import json, os, random, signal, sys, threading, time
 from pathlib import Path
@@ -57,6 +58,14 @@ def write_project(project, source, ranks=1, reducer=False, **job):
 
 def prepare(project, *overrides, **options):
     return Run(create_run(make_plan(Request("config.yaml", overrides, str(project), **options))).root)
+
+
+def prepare_script(project, *overrides, arguments=()):
+    """As `reprise run train.py OVERRIDE... -- ARGUMENT...` does on a workstation."""
+    request = Request(
+        "train.py", ["job.scheduler.mode=local", *overrides], str(project), script_args=arguments
+    )
+    return Run(create_run(make_plan(request)).root)
 
 
 def carry_out(run, expect="succeeded"):

@@ -36,10 +36,12 @@ def test_the_example_resumes_from_its_own_checkpoint_to_the_same_bits(project):
 
     failure = hurt.outcomes()[0].failure
     assert (failure.rank, failure.message) == (1, "AssertionError")
-    assert failure.detail.splitlines()[1].startswith('  File "examples/plain_script/train.py"')
+    assert failure.detail.splitlines()[1].startswith(
+        f'  File "{hurt.folder.work(0)}/examples/plain_script/train.py"'
+    )
     assert hurt.log(attempt=1).startswith(("epoch 10:", "epoch 11:"))
     verdict = compare(Record(clean.folder), Record(hurt.folder))
-    assert (verdict.answer, verdict.covered) == ("identical", "the whole run: 1 element(s); 1 files")
+    assert (verdict.answer, verdict.trained_state, verdict.compared["files"]) == ("identical", "identical", 1)
 
 
 @pytest.mark.slow

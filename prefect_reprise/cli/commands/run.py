@@ -1,5 +1,6 @@
 """The commands that start or continue a run."""
 
+import json
 import os
 import re
 import time
@@ -28,13 +29,14 @@ def run(
     dry_run: DryRunFlag = False,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
+    script_args: Annotated[str, Parameter(show=False)] = "[]",
 ) -> int:
-    """Train a config: snapshot the code, run every element, then the reducer.
+    """Train a config or a script: snapshot the code, run every element, then the reducer.
 
     Parameters
     ----------
     arguments
-        The config file, then overrides such as job.seed=1.
+        The config file or a Python script, then overrides such as job.seed=1. What follows -- goes to the script.
     config
         The config file, if it is not the first argument.
     config_files
@@ -50,9 +52,8 @@ def run(
     from rank_runtime.supervisor.world import find_world
 
     world = find_world()
-    flow = (
-        None if world or dry_run else FlowProcess()
-    )  # The first job waits for it, so it starts before our imports.
+    # The first job waits for it, so it starts before our imports.
+    flow = None if world or dry_run else FlowProcess()
 
     from prefect_reprise.cli.start import start
     from prefect_reprise.tasks.config.request import Request
@@ -60,7 +61,7 @@ def run(
 
     overrides = list(arguments)
     if config is None and not overrides:
-        raise BadInput("Name a config file, as in `reprise run train.yaml`.")
+        raise BadInput("Name a config file or a script, as in `reprise run train.yaml`.")
     for tag in (tag for tag in tags or () if re.match(r"[+~]*\w+(\.\w+)+=", tag)):
         raise BadInput(f"--tags has taken {tag} for a tag. Put overrides before --tags.")
     request = Request(
@@ -72,6 +73,7 @@ def run(
         array,
         parse_subset(subset or []),
         world,
+        json.loads(script_args),
     )
     return start(request, Output(as_json), dry_run=dry_run, detach=detach, flow=flow)
 
@@ -100,7 +102,13 @@ def stool(
         if moved := prepare_dump_folder(request, confirm):
             output.say(f"What was in {request.folder} is now in {moved}")
 
-    return start(request, output, dry_run=dry_run, detach=detach, before_creating=before_creating)
+    return start(
+        request,
+        output,
+        dry_run=dry_run or request.options.dry_run,
+        detach=detach,
+        before_creating=before_creating,
+    )
 
 
 def launch(

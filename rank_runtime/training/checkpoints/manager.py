@@ -3,6 +3,7 @@
 import shutil
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from rank_runtime.record.folder import element_label
@@ -51,8 +52,28 @@ class Checkpoints:
         self._newest_step = 0
         self._has_warned_of_shortfall = False
 
+    def read_newest(self) -> Any:
+        """Return the state in the newest undamaged checkpoint, or None. Its tensors stay mapped from their files."""
+        step = self._step_to_restore
+        return None if step is None else files.read(self._folder.at(step), [], self._exchange)
+
     def restore(self) -> dict[str, Any] | None:
         """Load the newest undamaged checkpoint and return the loop's state in it, or None if there is none."""
+        if (step := self._step_to_restore) is None:
+            return None
+        live = [*self._tracked.parameters(), *leaves(self._tracked.compared_states()).values()]
+        rerun = self._attempt.rerun
+        changed = rerun.changed if rerun and rerun.first_step == step else {}
+        with telemetry.span("checkpoint_load", step=step), checking_overrides_survive(changed, self._tracked):
+            saved = files.read(self._folder.at(step), live, self._exchange)
+            self._tracked.restore(saved)
+        self._newest_step = step
+        loop: dict[str, Any] = saved["loop"]
+        return loop
+
+    @cached_property
+    def _step_to_restore(self) -> int | None:
+        """The step of the newest undamaged checkpoint. Finding it sets the damaged ones aside."""
         is_first = self._exchange.rank == 0
         for leftover in self._folder.all_unfinished() if is_first else ():
             shutil.rmtree(leftover, ignore_errors=True)
@@ -65,18 +86,7 @@ class Checkpoints:
                     path.rename(self._folder.damaged(step, self._attempt.number))
                     self._warn(f"damaged-{step}", f"the checkpoint of step {step} was set aside: {damage}")
                 continue
-            live = [*self._tracked.parameters(), *leaves(self._tracked.object_states()).values()]
-            rerun = self._attempt.rerun
-            changed = rerun.changed if rerun and rerun.first_step == step else {}
-            with (
-                telemetry.span("checkpoint_load", step=step),
-                checking_overrides_survive(changed, self._tracked),
-            ):
-                saved = files.read(path, live, self._exchange)
-                self._tracked.restore(saved)
-            self._newest_step = step
-            loop: dict[str, Any] = saved["loop"]
-            return loop
+            return int(step)
         return None
 
     def allocate_buffers(self) -> None:

@@ -29,7 +29,7 @@ def checking_overrides_survive(changed: dict[str, list[Any]], tracked: TrackedSt
 
 
 def _plain_values(tracked: TrackedState) -> dict[str, Any]:
-    found = leaves(tracked.object_states() | {"rt.state": tracked.values()})
+    found = leaves(tracked.compared_states() | {"rt.state": tracked.values()})
     return {path: leaf for path, leaf in found.items() if isinstance(leaf, int | float | str)}
 
 

@@ -1,6 +1,7 @@
 """The state that a rank needs to resume exactly."""
 
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from rank_runtime.training.randomness import generator_states, set_generator_states
 from rank_runtime.training.tensor_access import is_sharded
-from rank_runtime.training.trees import map_leaves, storable, tensors_in
+from rank_runtime.training.trees import map_leaves, storable, tensors_in, with_left_out, without_unstorable
 
 
 class TrackedState:
@@ -20,6 +21,10 @@ class TrackedState:
         self._device = device
         self._objects: dict[str, Any] = {}
         self._values = SimpleNamespace()
+        self.has_gradients = True
+        """False if no step uses the gradients that an earlier one has left, so that they need not be saved."""
+        self._uncompared: str | None = None
+        self._is_frameworks = False
 
     def __bool__(self) -> bool:
         return bool(self._objects or vars(self._values))
@@ -36,6 +41,19 @@ class TrackedState:
             map_leaves(storable, _state_of(each), name)  # Fail now, not at the first save.
         self._objects |= objects
 
+    def add_for_framework(self, objects: dict[str, Any], *, uncompared: str, has_gradients: bool) -> None:
+        """Track a framework's objects. The one named `uncompared` is saved, but is left out of the fingerprints.
+
+        The user has not asked for this, so what a checkpoint cannot hold is left out of it, and not refused.
+        """
+        self._objects |= objects
+        self._uncompared, self.has_gradients, self._is_frameworks = uncompared, has_gradients, True
+
+    def clear(self) -> None:
+        """Let go of a framework's objects once its training has ended."""
+        self._objects, self._uncompared = {}, None
+        self.has_gradients, self._is_frameworks, self.has_loop_started = True, False, False
+
     def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
         self._refuse_after_loop_start("rt.state")
         map_leaves(storable, values)
@@ -49,8 +67,15 @@ class TrackedState:
     def objects(self) -> list[Any]:
         return list(self._objects.values())
 
-    def object_states(self) -> dict[str, Any]:
-        return {name: _state_of(each) for name, each in self._objects.items()}
+    def compared_states(self) -> dict[str, Any]:
+        """Return the state of each object that is fingerprinted, by its name."""
+        states = {name: _state_of(each) for name, each in self._objects.items() if name != self._uncompared}
+        return without_unstorable(states) if self._is_frameworks else states
+
+    def _all_states(self) -> dict[str, Any]:
+        # The uncompared object comes first, since it calls hooks that may change the others.
+        first = {self._uncompared: _state_of(self._objects[self._uncompared])} if self._uncompared else {}
+        return first | self.compared_states()
 
     def values(self) -> dict[str, Any]:
         return vars(self._values)
@@ -73,10 +98,10 @@ class TrackedState:
     def capture(self) -> dict[str, Any]:
         """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
         state = {
-            "tracked": self.object_states(),
+            "tracked": self._all_states(),
             "values": vars(self._values),
             # With gradient accumulation, a boundary can fall between two updates.
-            "gradients": [parameter.grad for parameter in self.parameters()],
+            "gradients": [each.grad if self.has_gradients else None for each in self.parameters()],
             "is_training": [module.training for module in self._modules()],
             "generators": generator_states(self._device),
         }
@@ -94,7 +119,9 @@ class TrackedState:
         saved = self._moved_to_devices(saved)
         for name, each in self._objects.items():
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
-            load(saved["tracked"][name])
+            state = saved["tracked"][name]
+            has_gaps = self._is_frameworks and name != self._uncompared
+            load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
         vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
         for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)

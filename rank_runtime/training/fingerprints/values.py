@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import ListConfig
 from xxhash import xxh3_64_hexdigest
 
 from rank_runtime.record.folder import RunFolder
@@ -30,6 +31,8 @@ def other_values(tree: dict[str, Any], run: RunFolder) -> dict[str, Any]:
 def _values(tree: Any, path: str, run: RunFolder) -> Values:
     if isinstance(tree, np.generic):
         tree = tree.item()
+    elif type(tree) is ListConfig:  # It comes back from a checkpoint as a list.
+        tree = list(tree)
     if isinstance(tree, _SCALARS) or (isinstance(tree, str) and len(tree) <= _MAX_TEXT):
         yield path, storable_number(tree)
     elif isinstance(tree, np.ndarray) and not tree.dtype.hasobject:

@@ -25,12 +25,12 @@ START_UP_VARIABLES = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "PYTORCH_NV
 
 
 @cache
-def _server():
+def _server(*preload):
     """It ends when this process does, and with that its standard input. Returns it and its socket's path."""
     env = os.environ | START_UP_VARIABLES
-    argv = [sys.executable, "-P", "-u", HERE / "server.py"]
+    argv = [sys.executable, "-P", "-u", HERE / "server.py", *preload]
     server = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, text=True)
-    return server, server.stdout.readline().strip()
+    return server, next(line for line in server.stdout if line.endswith("/socket\n")).strip()
 
 
 class SharedTorchLauncher(LocalLauncher):
@@ -41,7 +41,7 @@ class SharedTorchLauncher(LocalLauncher):
             sys.executable,
             "-P",
             HERE / "supervisor.py",
-            _server()[1],
+            _server(*job.scheduler.preload)[1],
             self.run.root,
             str(allocation.number),
         ]

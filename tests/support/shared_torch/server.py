@@ -74,7 +74,7 @@ def become_slot(connection):
 
 if __name__ == "__main__":
     gc.disable()
-    for module in fork_server.PRELOADED:
+    for module in [*fork_server.PRELOADED, *sys.argv[1:]]:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()

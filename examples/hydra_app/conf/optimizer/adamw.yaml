@@ -1,0 +1,3 @@
+_target_: torch.optim.AdamW
+lr: ${lr}
+betas: [0.9, 0.95]

@@ -1,0 +1,3 @@
+_target_: torch.optim.SGD
+lr: ${lr}
+momentum: 0.5

@@ -1,0 +1,49 @@
+"""What a loop with accelerate's prepared objects needs, beyond its `rt` lines, to resume exactly."""
+
+import gc
+import sys
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from rank_runtime.training.checkpoints.tracked import TrackedState
+from rank_runtime.training.data_parallel import fix_buckets
+
+
+def track_accelerator(tracked: TrackedState) -> None:
+    """If the program has an Accelerator, track it and fix the buckets of its models. Call it before the loop."""
+    if not tracked or tracked.has_loop_started or not (module := sys.modules.get("accelerate.accelerator")):
+        return
+    found = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), module.Accelerator | DistributedDataParallel)
+    ]
+    models = [each for each in found if isinstance(each, DistributedDataParallel)]
+    if accelerators := [each for each in found if not isinstance(each, DistributedDataParallel)]:
+        for model in models:
+            fix_buckets(model)
+        tracked.add({"accelerator": _AcceleratorState(accelerators[0], models)})
+
+
+class _AcceleratorState:
+    """Its place in the window of gradient accumulation, and its gradient scaler."""
+
+    def __init__(self, accelerator: Any, models: list[DistributedDataParallel]) -> None:
+        self._accelerator, self._models = accelerator, models
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self._accelerator.scaler
+        return {
+            "step": self._accelerator.step,
+            "scaler": scaler and scaler.state_dict(),
+            # DDP skips the broadcast of buffers after a step that only accumulates.
+            "syncs_buffers": all(each.require_forward_param_sync for each in self._models),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._accelerator.step = saved["step"]
+        if saved["scaler"]:
+            self._accelerator.scaler.load_state_dict(saved["scaler"])
+        for model in self._models:
+            model.require_forward_param_sync = saved["syncs_buffers"]

@@ -1,0 +1,204 @@
+"""Verdicts on the Lightning and Trainer examples, and the trainings that are only observed."""
+
+import json
+import shutil
+
+import pytest
+
+from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.record.entries import Note
+from rank_runtime.record.files import read_json, write_json
+from rank_runtime.record.rows import read_rows
+from tests.support.user import REPOSITORY, Run
+from tests.support.without_prefect import (
+    PRELOAD_FRAMEWORKS,
+    carry_out,
+    prepare_rerun,
+    prepare_script,
+    verdict_on,
+    warnings_of,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
+OFTEN = "job.recovery.checkpoint_every_steps=10"
+FIT = "trainer.fit(Regression(), loader(256, shuffle=True), loader(64, shuffle=False))"
+CRASH = """
+class Crash(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and trainer.global_step == 35:
+            raise ValueError("planted")
+        if "first" not in vars(self):
+            self.first = print("first step", trainer.global_step)
+"""
+
+
+def example(project, name, *changes):
+    text = (REPOSITORY / "examples" / name / "train.py").read_text()
+    for old, new in zip(changes[::2], changes[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new)
+    (project / "train.py").write_text(text.replace("import argparse", "import argparse, os"))
+
+
+def train(project, *overrides, arguments=()):
+    return carry_out(prepare_script(project, PRELOAD_FRAMEWORKS, *overrides, arguments=arguments))
+
+
+def notes_of(run):
+    return "\n".join(note.text for note in run.ledger.all(Note))
+
+
+def is_observed(run):
+    return all("observed" in row for row in read_rows(run.folder.fingerprints(0, 0))) and run.heartbeat().step
+
+
+@pytest.mark.parametrize(
+    ("name", "ignored"), [("lightning_script", "metrics.csv"), ("huggingface_script", "*_runtime")]
+)
+def test_an_example_that_is_killed_in_its_rerun_is_identical(project, name, ignored):
+    example(project, name)
+    run = train(project)
+    rerun = carry_out(prepare_rerun(run, interrupt_at=12))
+    verdict = verdict_on(rerun)
+
+    assert "resumes exactly" in notes_of(run)
+    assert warnings_of(run) == ""
+    assert rerun.heartbeat().first_step == 13
+    assert (verdict.answer, verdict.trained_state) == ("identical", "identical"), verdict.reason
+    assert ignored in verdict.ignored
+
+
+def test_a_window_from_a_checkpoint_leaves_the_originals_files_alone(project):
+    example(project, "lightning_script")
+    run = train(project, OFTEN, "job.recovery.keep=9")
+    files = {path: path.stat().st_mtime_ns for path in run.folder.work(0).rglob("*.ckpt")}
+    rerun = carry_out(prepare_rerun(run, from_step=20, steps=15))
+
+    assert verdict_on(rerun).covered.startswith("only a part of the run, and no files: steps 20 to 34")
+    assert verdict_on(rerun).answer == "identical"
+    assert files == {path: path.stat().st_mtime_ns for path in run.folder.work(0).rglob("*.ckpt")} != {}
+    assert list(rerun.folder.work(0).rglob("*.ckpt"))
+
+
+def test_a_released_record_is_rerun_without_any_of_this(project):
+    example(project, "lightning_script")
+    plain = train(project, "script.adapt=off")
+    write_json(plain.folder.facts_file, read_json(plain.folder.facts_file) | {"runtime_version": 1})
+    rerun = carry_out(prepare_rerun(plain, "~script.adapt"))
+
+    assert rerun.heartbeat().step is None
+    assert not rerun.folder.fingerprints(0, 0).exists()
+    assert verdict_on(rerun).trained_state == "identical"
+
+
+def test_observing_changes_no_bit(project):
+    example(project, "lightning_script")
+    plain, observed = train(project, "script.adapt=off"), train(project, "script.adapt=observe")
+
+    assert is_observed(observed) == 64
+    assert compare(Record(plain.folder), Record(observed.folder)).answer == "identical"
+
+
+def test_a_script_with_a_checkpoint_path_of_its_own_resumes_by_itself(project):
+    saver = "lightning.pytorch.callbacks.ModelCheckpoint('saved', save_last=True)"
+    example(
+        project,
+        "lightning_script",
+        *("\nparser = argparse", CRASH + "\nparser = argparse"),
+        *("enable_progress_bar=False", f"enable_progress_bar=False, callbacks=[Crash(), {saver}]"),
+        *("shuffle=False))", "shuffle=False), ckpt_path='last')"),
+    )
+    run = train(project, OFTEN)
+
+    assert "passes ckpt_path, so it resumes by itself" in notes_of(run)
+    assert "first step 32" in run.log(attempt=1)
+    assert (run.folder.checkpoints(0).steps(), run.heartbeat().first_step, is_observed(run)) == ([], 32, 64)
+
+
+def test_our_checkpoint_beats_one_that_the_script_finds_only_after_a_restart(project):
+    example(
+        project,
+        "lightning_script",
+        *("\nparser = argparse", CRASH + "\nparser = argparse"),
+        *("enable_progress_bar=False", "enable_progress_bar=False, callbacks=[Crash()]"),
+        *(
+            FIT,
+            f"found = 'torn' if os.path.exists('torn') else None\nopen('torn', 'w')\n{FIT[:-1]}, ckpt_path=found)",
+        ),
+    )
+    run = train(project, OFTEN)
+
+    assert run.heartbeat().first_step in (20, 30)  # The newest may still have been in writing.
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "import torch\n",
+            "import torch\nlightning.__version__ = '3.0.0'\n",
+            "Lightning 3.0.0 is outside the versions",
+        ),
+        (
+            "enable_progress_bar=False",
+            "enable_progress_bar=False, callbacks=[lightning.pytorch.callbacks.StochasticWeightAveraging(0.01)]",
+            "StochasticWeightAveraging changes the training",
+        ),
+    ],
+)
+def test_what_cannot_be_exact_is_said_and_still_runs(project, old, new, words):
+    example(project, "lightning_script", old, new)
+    run = train(project, arguments=["--epochs", "2"])
+
+    assert words in warnings_of(run)
+    assert (is_observed(run), run.folder.checkpoints(0).steps()) == (16, [])
+
+
+def test_a_fault_in_a_second_fit_starts_the_script_over(project):
+    """The script skips a fit whose output exists, so a resumed attempt would give the second the first's weights."""
+    folds = f"""
+for fold in range(2):
+    if not os.path.exists(f"fold-{{fold}}.pt"):
+        trainer = lightning.Trainer(max_epochs=1, enable_progress_bar=False)
+        {FIT}
+        assert fold == 0 or os.environ["TORCHELASTIC_RESTART_COUNT"] == os.environ["SUCCEEDS_IN"]
+        torch.save(trainer.model.state_dict(), f"fold-{{fold}}.pt")
+"""
+    example(project, "lightning_script", FIT, folds)
+    clean, hurt = (train(project, f"job.env.SUCCEEDS_IN={attempt}") for attempt in (0, 1))
+
+    assert "has begun a second training" in warnings_of(clean)
+    assert (len(hurt.outcomes()), hurt.heartbeat().step) == (2, 16)
+    assert compare(Record(clean.folder), Record(hurt.folder)).answer == "identical"
+
+
+def test_the_fit_after_a_search_for_the_learning_rate_is_the_one_that_resumes(project):
+    search = "model = Regression()\nmodel.lr = 0.1\n"
+    search += (
+        "lightning.pytorch.tuner.Tuner(trainer).lr_find(model, loader(256, shuffle=True), num_training=20)\n"
+    )
+    example(project, "lightning_script", FIT, search + FIT.replace("Regression()", "model"))
+    rerun = carry_out(prepare_rerun(train(project, arguments=["--epochs", "4"]), interrupt_at=22))
+
+    assert (rerun.heartbeat().first_step, verdict_on(rerun).answer) == (23, "identical")
+
+
+@pytest.mark.long
+def test_fine_tuning_distilgpt2_on_three_ranks(shell, project):
+    """It needs the model in Hugging Face's cache, which `make long` sees to."""
+    shutil.copy(REPOSITORY / "examples/huggingface_script/train.py", project)
+    job = ["job.scheduler.mode=local", "job.scheduler.ranks_per_node=3", "job.env.HF_HUB_OFFLINE=1"]
+    said = shell.reprise(
+        "run", "train.py", *job, "--json", "--", "--model", "distilbert/distilgpt2", "--steps", 8
+    )
+    run = Run(json.loads(said.stdout)["run_dir"])
+    verdict = shell.json("rerun", run.root, "--interrupt-at", 2)
+
+    assert (verdict["verdict"], verdict["elements"][0]["restarts"]) == (
+        "identical",
+        [{"attempt": 1, "step": 3}],
+    )
+    first, last = (row["values"]["eval_loss"] for row in run.metrics() if "eval_loss" in row["values"])
+    assert last < first
+    shutil.rmtree(project / "runs")  # They take gigabytes.
