@@ -5,6 +5,7 @@ It has a session of its own, so that closing the terminal costs the run nothing.
 
 import gc
 import os
+import select
 import sys
 from pathlib import Path
 
@@ -19,6 +20,9 @@ def main() -> None:
     gc.disable()  # Otherwise a quarter of the import time goes to the collector.
     from prefect_reprise.flows.train import train
     from prefect_reprise.services.connection import connected
+
+    if not select.select([sys.stdin], [], [], 0)[0]:  # The run is not ready, as when Hydra composes a sweep.
+        import prefect_reprise.tasks.launch.dask_cluster  # noqa: F401
 
     gc.freeze()
     gc.set_threshold(100_000)

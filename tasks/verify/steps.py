@@ -98,7 +98,7 @@ class _RankComparison:
         ):
             step = None if number == _OUTSIDE_THE_LOOP else int(number)
             for kind, name, mismatch in self._checks(
-                old.get(number, _empty_step()), new.get(number, _empty_step())
+                old.get(number, _empty_step()), new.get(number, _empty_step()), step
             ):
                 if not mismatch:
                     equal_at[kind, name] = step
@@ -122,7 +122,7 @@ class _RankComparison:
                     )
         return list(found.values())
 
-    def _checks(self, before: Step, after: Step) -> Iterator[_Check]:
+    def _checks(self, before: Step, after: Step, step: int | None) -> Iterator[_Check]:
         if bool(before["generators"]) != bool(after["generators"]):
             if self.step_range.has_every_step:  # Otherwise one run was cut off during this step.
                 yield "step", "count", only_in(is_first=bool(before["generators"]))
@@ -135,7 +135,8 @@ class _RankComparison:
                 is_equal = after["generators"].get(name, digest) == digest
                 yield "generator", name, None if is_equal else Mismatch("its state differs")
         old, new = before["tensors"], after["tensors"]
-        if not before["generators"] and 1 in (len(old), len(new)) and (shared := old.keys() & new.keys()):
+        is_observed = step is not None and not before["generators"]
+        if is_observed and 1 in (len(old), len(new)) and (shared := old.keys() & new.keys()):
             # At this step an observed script fingerprints one parameter or all, as `job.verify.every_steps` has it.
             old, new = ({name: each[name] for name in shared} for each in (old, new))
         if old and new:

@@ -316,8 +316,8 @@ def test_a_file_that_is_being_written_is_not_uploaded(stored, s3):
 def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(project, s3):
     script = """
         import os, signal, sys, time
-        if not os.path.exists("saved"):
-            signal.signal(signal.SIGUSR1, lambda *_: (open("saved", "w").close(), sys.exit(0)))
+        if not os.path.exists("saved.ckpt"):
+            signal.signal(signal.SIGUSR1, lambda *_: (open("saved.ckpt", "w").close(), sys.exit(0)))
             os.kill(os.getppid(), signal.SIGUSR2)
             while True:  # Python runs no handler for a signal that comes just before a sleep, until that ends.
                 time.sleep(0.05)
@@ -335,7 +335,7 @@ def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(proje
         training = pool.submit(carry_out, run)
         try:
             run.wait_for_outcome()
-            assert "work/element-000000/project/saved" in s3.listing(run.folder.facts.record)
+            assert "work/element-000000/project/saved.ckpt" in s3.listing(run.folder.facts.record)
             assert state_on_s3() == "running"
         finally:
             (project / "go").touch()

@@ -35,6 +35,9 @@ from rank_runtime.training.recorder import Recorder
 _MAX_LOGGED_VALUES = 20
 _SETTINGS: DictConfig = OmegaConf.structured(HydraConf)
 """The `hydra` node. It is built on import, so that a warm rank finds it ready."""
+_DEFAULT_SETTINGS: Any = OmegaConf.to_container(_SETTINGS)
+# OmegaConf's parser learns its grammar as it goes, which a warm rank then need not repeat.
+OmegaConf.to_container(OmegaConf.create({"a": {"b": 1}, "c": "${a.b}/x.log", "d": "${a.b}"}), resolve=True)
 
 
 def replace_hydra_main(job: HydraJob, attempt: Attempt, rank: int, recorder: Callable[[], Recorder]) -> None:
@@ -82,7 +85,7 @@ def _run(task: Callable[..., Any], job: HydraJob, attempt: Attempt, launch_folde
     settings["runtime"]["cwd"] = launch_folder
     settings["job"]["id"] = f"{attempt.run.facts.run_id}_{attempt.element}"
     with flag_override(_SETTINGS, "struct", False):
-        _SETTINGS.merge_with(settings)
+        _SETTINGS.merge_with(_changes(settings, _DEFAULT_SETTINGS))
     config = OmegaConf.create(_with_classes(_with_missing_values(job.config), job.classes, ""))
     with flag_override(config, ["struct", "readonly", "no_deepcopy_set_nodes"], [False, False, True]):
         config.hydra = _SETTINGS
@@ -94,6 +97,17 @@ def _run(task: Callable[..., Any], job: HydraJob, attempt: Attempt, launch_folde
     JobRuntime().set("name", config.hydra.job.name)
     context = HydraContext(config_loader=None, callbacks=Callbacks(config))  # type: ignore[arg-type]
     return run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value
+
+
+def _changes(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what equals its default, since OmegaConf is slow to merge."""
+    return {
+        key: _changes(value, defaults[key])
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict)
+        else value
+        for key, value in tree.items()
+        if key not in defaults or value != defaults[key]
+    }
 
 
 def _with_missing_values(tree: dict[Any, Any]) -> Any:
