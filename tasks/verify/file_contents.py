@@ -152,10 +152,14 @@ def _pickle(name: str, data: bytes, depth: int) -> Parts:
         yield from _trailing_bytes(name, file)
 
 
-def _leaves(name: str, tree: Any) -> Parts:
-    if isinstance(tree, dict | list | tuple) and tree:
+def _leaves(name: str, tree: Any, first_paths: dict[int, str] | None = None, path: str = "") -> Parts:
+    """An object that comes again stands as a reference to its first place, as a config's node does to its parent."""
+    first_paths = {} if first_paths is None else first_paths
+    if isinstance(tree, _Placeholder) and first_paths.setdefault(id(tree), path) != path:
+        yield name, f"(the object at {first_paths[id(tree)]})"
+    elif isinstance(tree, dict | list | tuple) and tree:
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _leaves(f"{name}/{key}", value)
+            yield from _leaves(f"{name}/{key}", value, first_paths, f"{path}/{key}")
     else:
         yield name, repr(sorted(map(repr, tree))) if isinstance(tree, set | frozenset) else tree
 

@@ -97,6 +97,9 @@ def test_the_hurt_element_continues_and_ends_as_the_unbroken_one(runs, num_ranks
             == run.folder.fingerprints(clean, rank).read_text()
         )
     assert files_of(run, hurt) == files_of(run, clean)
+    for file in (file for file in files_of(run, clean) if file.endswith("last.ckpt")):
+        saved = [torch.load(run.folder.work(each) / file, weights_only=False) for each in (hurt, clean)]
+        assert saved[0]["global_step"] == saved[1]["global_step"]
 
 
 def test_steps_and_metrics_are_the_frameworks_own(runs):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
@@ -22,6 +23,7 @@ from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.reruns.rerun import create_rerun
 from prefect_reprise.tasks.verify.compare import compare
+from prefect_reprise.tasks.verify.file_contents import parts_of
 from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
@@ -415,3 +417,13 @@ def test_weights_are_known_by_their_content(record, pack):
 
     assert compare(first, same).answer == "identical"
     assert compare(first, other).trained_state == "diverged"
+
+
+def test_a_pickled_config_is_compared_by_its_values_although_its_nodes_know_their_parents():
+    def parts(value):
+        return parts_of("a.pkl", pickle.dumps(OmegaConf.create({"data": {"size": value, "other": 0}})))
+
+    first, second = parts(1), parts(2)
+    assert [name for name in first if repr(first[name]) != repr(second[name])] == [
+        "a.pkl/_content/data/_content/size/_val"
+    ]

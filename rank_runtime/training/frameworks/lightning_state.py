@@ -9,6 +9,9 @@ from typing import Any
 from rank_runtime.training.frameworks.module_state import extra_state, load_extra_state
 from rank_runtime.training.trees import with_left_out
 
+# A ModelCheckpoint does not load these itself, and they decide when it writes `last.ckpt`, and with what.
+_SAVER_STATE = ("current_score", "_last_checkpoint_saved", "_last_global_step_saved")
+
 
 class TrainerState:
     """Gets and sets that state. It calls the same hooks as Lightning's own checkpoints do."""
@@ -43,6 +46,7 @@ class TrainerState:
             "metrics": dict(trainer.callback_metrics),
             "sums": self._pending_sums | self._sums(),
             "saved_files": [_files_in(each.dirpath) for each in self._savers()],
+            "savers": [{name: getattr(each, name, None) for name in _SAVER_STATE} for each in self._savers()],
         }
 
     def prepare_to_resume(self, saved: dict[str, Any]) -> None:
@@ -57,6 +61,8 @@ class TrainerState:
         trainer = self._trainer
         self._set_progress_and_hooks(saved)
         trainer.should_stop = saved["should_stop"]
+        for saver, state in zip(self._savers(), saved["savers"], strict=True):
+            vars(saver).update(state)
         for config, state in zip(trainer.lr_scheduler_configs, saved["schedulers"], strict=True):
             config.scheduler.load_state_dict(with_left_out(state, config.scheduler.state_dict))
         for optimizer, rates in zip(trainer.optimizers, saved["learning_rates"], strict=True):
