@@ -4,7 +4,7 @@ JOBS ?= 3
 # Packages are installed uncompiled, and only what is used gets compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test long quick lint format lock schema services
+.PHONY: bench demo test long new-slurm nfs versions quick lint format lock schema services
 
 demo: .venv/ready
 	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
@@ -12,9 +12,23 @@ demo: .venv/ready
 test: .venv/ready services
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m "not long"
 
+# The tests' user cannot read a cache in your home folder.
+long: export HF_HUB_CACHE = $(CURDIR)/build/huggingface
 long: .venv/ready services
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt' --include model.safetensors
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m long
+
+SITE_TESTS := --numprocesses $(JOBS) --dist loadgroup -m "not long" tests/faults tests/site tests/end_to_end/test_launchers.py
+
+new-slurm: .venv/ready services
+	tests/with-new-slurm $(BIN)/pytest $(SITE_TESTS)
+
+nfs: .venv/ready services
+	TEST_CACHING_CLIENTS=1 $(BIN)/pytest $(SITE_TESTS)
+
+versions: services
+	tests/with-versions 3.11 2.9 'lightning==2.4.*' 'transformers==4.57.*'
+	tests/with-versions 3.13 2.10 lightning transformers
 
 quick: .venv/ready
 	$(BIN)/pytest --numprocesses 2 -m "not slow"

@@ -1,6 +1,6 @@
 """One training run of 4 ranks on 2 nodes suffers many random faults, and must equal a run that suffered none.
 
-After each fault, what `reprise status` says is checked too.
+It is an ordinary user's, on the tests' strict cluster. After each fault, what `reprise status` says is checked too.
 
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
@@ -29,6 +29,7 @@ from rank_runtime.record.pid_files import local_process
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.conftest import LOOPBACK_ONLY
 from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training
+from tests.support.hosts import Host
 from tests.support.proxy import flaky_proxy
 from tests.support.s3 import S3
 from tests.support.slurm import Slurm
@@ -39,7 +40,7 @@ HANG_TIMEOUT_S = 5
 STEPS_A_FAULT = 48
 STEPS_AN_EPOCH = 30
 WRAPPER = """#!/bin/bash
-[[ {real} == */sbatch ]] && rm {ctrl_c} 2> /dev/null && kill -INT $PPID
+[[ {real} == */sbatch ]] && [[ -e {ctrl_c} ]] && kill -INT "$(cat {ctrl_c})" && rm -f {ctrl_c}
 [[ -e {flag} ]] || exec {real} "$@"
 {before}
 echo "Socket timed out on send/recv operation" >&2
@@ -209,7 +210,9 @@ class Chaos:
     def freeze_supervisor(self) -> float:
         """It is taken for dead, as it would be on a node that does not answer, and then wakes."""
         processes = self.slurm.processes(self.job)
-        (supervisor,) = (each for each in processes if "rank_runtime.supervisor.main" in each.cmdline()[:4])
+        (supervisor,) = (
+            each for each in processes if "prefect_reprise.tasks.batch_job" in each.cmdline()[:4]
+        )
         struck, ledger = self.at_once(supervisor.suspend), self.run.ledger
         close_claim(ledger, ledger.open_claims()[0], Ending.LOST, Cause.NONE, Failure("does not answer"))
         supervisor.resume()
@@ -228,8 +231,9 @@ class Chaos:
     def press_ctrl_c(self) -> float:
         struck = self.cancel()
         assert self.status()["state"] == "cancelled"
-        (self.control / "ctrl-c").touch()
-        assert "goes on" in self.trial.shell.reprise("resume", self.run.root).stdout
+        command = self.trial.shell.start("reprise", "resume", self.run.root)
+        write_atomically(self.control / "ctrl-c", str(command.pid))
+        assert "goes on" in finish(command).stdout
         return struck
 
     def check_what_is_reported(self) -> None:
@@ -296,9 +300,11 @@ def measure(chaos: Chaos, name: str) -> tuple[float | None, float | None, int]:
     return recorded - struck, first[0] - struck, last[2] + 1 - first[2]
 
 
-def start(folder: Path, slurm: Slurm, num_steps: int, *overrides: str, crawls: bool) -> Trial:
+def start(folder: Path, slurm: Slurm, login: Host, num_steps: int, *overrides: str, crawls: bool) -> Trial:
     trial = Trial(
-        Shell(folder / "project", slurm.env | {"PATH": f"{folder}/control/bin:{os.environ['PATH']}"})
+        Shell(
+            folder / "project", slurm.env | {"PATH": f"{folder}/control/bin:{os.environ['PATH']}"}, host=login
+        )
     )
     shutil.copy(Path(__file__).with_name("chaos_faults.py"), trial.project)
     for command, before in (("sbatch", f'{shutil.which("sbatch")} "$@"'), ("squeue", "")):
@@ -318,13 +324,13 @@ def start(folder: Path, slurm: Slurm, num_steps: int, *overrides: str, crawls: b
     return trial
 
 
-def suffer(folder: Path, slurm: Slurm, s3: S3, num_faults: int, seed: int) -> None:
+def suffer(folder: Path, slurm: Slurm, login: Host, s3: S3, num_faults: int, seed: int) -> None:
     choices = random.Random(seed)
     weights = [weight for _, _, weight in FAULTS.values()]
     names = [*FAULTS, *choices.choices(list(FAULTS), weights, k=max(0, num_faults - len(FAULTS)))]
     choices.shuffle(names)
     num_steps = len(names) * STEPS_A_FAULT // STEPS_AN_EPOCH * STEPS_AN_EPOCH
-    hurt = start(folder / "hurt", slurm, num_steps, *s3.overrides(), crawls=True)
+    hurt = start(folder / "hurt", slurm, login, num_steps, *s3.overrides(), crawls=True)
     chaos = Chaos(hurt, slurm, s3, choices)
     measured = defaultdict(list)
     furthest = 30
@@ -337,7 +343,7 @@ def suffer(folder: Path, slurm: Slurm, s3: S3, num_faults: int, seed: int) -> No
         furthest = max(step for _, _, step in chaos.timeline()) + 1
         print(number, name, measured[name][-1], flush=True)
     chaos.trial.hurry()
-    clean = start(folder / "clean", slurm, num_steps, crawls=False).run
+    clean = start(folder / "clean", slurm, login, num_steps, crawls=False).run
     wait_for(lambda: not chaos.run.flows() and not clean.flows(), "both runs to end", 900)
     assert_same_training(chaos.run, clean, num_steps=num_steps)
     assert (chaos.status()["state"], chaos.status()["unsynced"]) == ("succeeded", [])
@@ -363,18 +369,21 @@ def main() -> None:
     print(f"Working in {folder}, which is kept if anything goes wrong.", flush=True)
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]
-    os.environ.update(LOOPBACK_ONLY, REPRISE_HOME=f"{folder}/home", PREFECT_HOME=f"{folder}/prefect")
+    os.environ.update(
+        LOOPBACK_ONLY, REPRISE_HOME=f"{folder}/home/reprise", PREFECT_HOME=f"{folder}/home/prefect"
+    )
     disk = folder / "hurt/project/runs"
-    for each in (folder / "slurm", folder / "s3", disk):
+    for each in (folder / "slurm", folder / "s3", folder / "home", disk):
         each.mkdir(parents=True)
-    slurm, s3 = Slurm(folder / "slurm"), S3(folder / "s3")
+    slurm, s3 = Slurm(folder / "slurm", shared=folder), S3(folder / "s3")
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", disk], check=True)
     with ExitStack() as stack:
-        stack.callback(Shell(folder, {}).reprise, "down")
+        login = stack.enter_context(Host(folder))
+        stack.callback(Shell(folder / "home", {}, host=login).reprise, "down")
         for server in (slurm, s3):
             stack.callback(server.stop)
             server.start()
-        suffer(folder, slurm, s3, arguments.faults, arguments.seed)
+        suffer(folder, slurm, login, s3, arguments.faults, arguments.seed)
     subprocess.run(["umount", disk], check=True)
     shutil.rmtree(folder)
 

@@ -17,12 +17,13 @@ from prefect_reprise.flows.server import SERVER_ERRORS
 from prefect_reprise.tasks.launch.launchers import Launcher
 from prefect_reprise.tasks.status.summary import describe_interruption
 from prefect_reprise.tasks.status.timing import describe_duration
+from rank_runtime.backoff import Backoff
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Action, Cause, Claim, Outcome
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.logs import LogFollower
 
-_MIN_PAUSE_S, _MAX_PAUSE_S = 1.0, 5.0
+_MIN_PAUSE_S, _MAX_PAUSE_S = 1, 30
 _MAX_LINES_AT_ONCE = 40
 _MAX_LINE_LENGTH = 1000
 _MAX_BYTES_AT_ONCE = 1 << 16
@@ -45,14 +46,14 @@ class AttemptWatcher:
     def follow(self, run: RunFolder) -> Any:
         """Pass on rank 0's output and step until the attempt is over, and return the task's final state."""
         folder = run.attempt(*self.claim.key)
-        log, pause_s = LogFollower(folder.log(0), max_bytes=_MAX_BYTES_AT_ONCE), _MIN_PAUSE_S
+        log = LogFollower(folder.log(0), max_bytes=_MAX_BYTES_AT_ONCE)
+        backoff = Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S, share=0.1)
         with ProgressBar(self.name, num_elements=len(run.elements)) as bar:
-            while not self._is_over.wait(pause_s):
+            while not self._is_over.wait(backoff.pause_s):
                 progress = self._launcher.read_progress(self.claim, log)
                 log = progress.log
                 _log_output(progress.lines)
                 bar.update(progress)
-                pause_s = _MIN_PAUSE_S if progress.lines else min(2 * pause_s, _MAX_PAUSE_S)
         if not self._ended_before_this_flow:
             _log_output(log.new_lines(is_finished=True))
         return self._final_state()
@@ -71,6 +72,8 @@ class AttemptWatcher:
                 return Failed(message=failure.headline, data=RepriseError(failure.headline))
             case Action.RESTART:
                 return Crashed(name="Restarted", message=f"Ended {took}: {describe_interruption(outcome)}.")
+            case Action.MOVE:
+                return Crashed(name="Moved", message=f"Ended {took}: {describe_interruption(outcome)}.")
             case Action.REQUEUE:
                 name = "Preempted" if outcome.cause is Cause.PREEMPTION else "Requeued"
                 return Cancelled(name=name, message=f"Ended {took}: {describe_interruption(outcome)}.")
@@ -99,9 +102,9 @@ def wait_in_queue(run: RunFolder, wait: QueueWatcher) -> Any:
     """Lasts until a supervisor takes the element. Meanwhile its state is Queued, with the reason."""
     shown = None
     while not wait.is_over.wait(_MIN_PAUSE_S):
-        # The server hears of a new task run with some delay, so the first call may well find none.
-        with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
-            if (reason := wait.reason) != shown:
+        if (reason := wait.reason) != shown:
+            # The server hears of a new task run with some delay, so the first call may well find none.
+            with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
                 client.set_task_run_state(task_run.id, Scheduled(name="Queued", message=reason), force=True)
                 shown = reason
     return (

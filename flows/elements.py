@@ -21,6 +21,7 @@ from rank_runtime.record.entries import Action, Claim, Note, Outcome
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.slurm.commands import JobStatus
+from rank_runtime.slurm.reasons import explain_pending
 
 _MAX_WAITS_SHOWN = 20
 _SHOW_WAITS_AFTER_S = 5
@@ -192,12 +193,13 @@ def _reasons(ledger: Ledger, elements: list[int], jobs: dict[int, JobStatus]) ->
         last = ledger.outcomes(element)[-1:]
         before = (
             f"Its last attempt ended: {describe_interruption(last[0])}. "
-            if last and last[0].action is Action.REQUEUE
+            if last and last[0].action in (Action.REQUEUE, Action.MOVE)
             else ""
         )
         if element not in own:
             return f"{before}It waits for one of the run's jobs to be free."
-        return f"{before}Slurm job {queued[own[element]].job_id} is queued: {queued[own[element]].reason}"
+        job = queued[own[element]]
+        return f"{before}Slurm job {job.job_id} is queued: {explain_pending(job.reason)}"
 
     return {element: reason(element) for element in elements}
 

@@ -13,19 +13,14 @@ from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_fold
 from prefect_reprise.flows.stopping import stopping_on_request
 from prefect_reprise.flows.train import final_state, publish, train_and_reduce
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.plan import draft_plan
-from prefect_reprise.tasks.reruns.history import latest_success
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.history import origin_of
 from prefect_reprise.tasks.reruns.rerun import create_replay, create_rerun, original_of
 from prefect_reprise.tasks.runs import find_run
-from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.locate import locate as read_traces
 from prefect_reprise.tasks.verify.locate import not_located
+from prefect_reprise.tasks.verify.report import compare_rerun, store_verdict
 from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
 from rank_runtime.errors import BadInput, Unverifiable
-from rank_runtime.record.files import with_version, write_json
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 
@@ -89,30 +84,13 @@ def restore_record(
     run: str | None, request: Request, options: dict[str, Any], existing_run: str | None
 ) -> RunFolder:
     """Make the rerun's folder from the original's record, unless the rerun exists."""
-    if existing_run:
-        return find_run(existing_run)
-    if bool(run) == bool(request.config):
-        raise BadInput(
-            "Give either `run`, the run to check, or `config`, whose latest successful run is checked."
-        )
-    origin = Origin(run or "", request.overrides, None, request.project_dir)
-    if not run:
-        job = draft_plan(request, Site()).job
-        here = f"job.run_dir={job.run_dir}"
-        origin = Origin(
-            latest_success(job), [here, *request.overrides], job.store.credentials, request.project_dir
-        )
-    return create_rerun(origin, **options)
+    return find_run(existing_run) if existing_run else create_rerun(origin_of(run, request), **options)
 
 
 @uncached_task("compare")
 def compare_with_original(rerun: RunFolder) -> Verdict:
     """Compare metrics, fingerprints and files."""
-    assert rerun.facts.rerun is not None
-    try:
-        return compare(original_of(rerun), Record(rerun), rerun.facts.rerun.tolerance)
-    except BadInput as error:  # The original has gone or changed while the rerun trained.
-        return Verdict(Answer.UNVERIFIABLE, str(error))
+    return compare_rerun(rerun)
 
 
 def _locate(rerun: RunFolder, verdict: Verdict) -> dict[str, Any] | None:
@@ -150,13 +128,7 @@ def compare_traces(first: RunFolder, second: RunFolder) -> dict[str, Any]:
 @uncached_task("report")
 def report(rerun: RunFolder, verdict: Verdict, located: dict[str, Any] | None) -> dict[str, Any]:
     """Store the verdict in the rerun's folder, and show it."""
-    assert rerun.facts.rerun is not None
-    result = replace(verdict, located=located).as_json() | {
-        "original": rerun.facts.rerun.original,
-        "run_id": rerun.facts.run_id,
-        "run_dir": str(rerun.root),
-    }
-    write_json(rerun.verdict_file, with_version(result))
+    result = store_verdict(rerun, replace(verdict, located=located))
     artifacts.show_verdict(result, rerun.facts.job_path)
     with suppress(BadInput):  # The verdict has said that the original is gone.
         artifacts.show_verdict_plot(result, original_of(rerun).folder, rerun)

@@ -18,11 +18,12 @@ from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.server import SERVER_ERRORS
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.publish import finish_record
+from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
-_POLL_EVERY_S = 3
+_MIN_POLL_S, _MAX_POLL_S = 3, 15  # Prefect Cloud limits the rate of calls.
 _STATE_TIMEOUT_S = 5
 
 
@@ -48,7 +49,8 @@ def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> I
 
     # Prefect's workers never deliver Pause, and they stop delivering Cancel after an outage of the server.
     def poll() -> None:
-        while not is_over.wait(_POLL_EVERY_S):
+        backoff = Backoff(_MIN_POLL_S, _MAX_POLL_S)
+        while not is_over.wait(backoff.pause_s):
             check()
             if parent and Ledger(parent).is_cancelled:
                 control.mark_cancelled(run)

@@ -5,7 +5,7 @@ all elements have succeeded.
 
 The flow queues Slurm jobs and watches them. It does not train: each job's batch script starts a supervisor
 (`rank_runtime.supervisor`), which claims elements and records their outcomes in the run folder. So jobs that are
-queued go on without the flow, and only new ones, such as the reducer's, need it.
+queued go on without the flow, and if it is gone they queue the next ones themselves (`tasks.batch_job`).
 
 The command line, `resume`, deployments and subflows call `train`. Reruns call `reproduce`, which shares its steps.
 """

@@ -7,7 +7,7 @@ from prefect_reprise import main
 
 # A batch script names its module, and may wait in the queue or be requeued long after an upgrade.
 _MOVED_MODULES = {
-    "tasks.launchers.array_job": "prefect_reprise.tasks.array_job",
+    "tasks.launchers.array_job": "prefect_reprise.tasks.batch_job",
     "tasks.launchers.dask_worker": "prefect_reprise.tasks.launch.dask_worker",
 }
 

@@ -16,6 +16,7 @@ from prefect_reprise.tasks.config.validation import validate_job
 from prefect_reprise.tasks.jobs import stop_jobs
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.launch.reaper import reap
+from rank_runtime.backoff import Backoff
 from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
@@ -44,6 +45,7 @@ def cancel(run: RunFolder) -> None:
     """Mark the run as cancelled and stop its jobs. Returns once none is left, or somebody has resumed the run."""
     ledger = mark_cancelled(run)
     deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
+    backoff = Backoff(1 if run.facts.submits_slurm_jobs else 0.2, 15, share=0.1)
     while time.monotonic() < deadline:
         try:
             jobs = reap(ledger)
@@ -52,7 +54,7 @@ def cancel(run: RunFolder) -> None:
             stop_jobs(run, jobs)
         except SlurmError as error:
             problem = str(error)
-        time.sleep(1 if run.facts.submits_slurm_jobs else 0.2)
+        backoff.sleep()
     raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
 
 

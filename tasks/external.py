@@ -2,12 +2,12 @@
 
 import os
 import sys
-import time
 from contextlib import redirect_stdout
 
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.launch.reaper import reap
 from prefect_reprise.tasks.publish import begin_record, finish_record
+from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Allocation, Ended, Submitted
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger, State
@@ -21,8 +21,9 @@ def run_without_flow(run: RunFolder, backend: Backend) -> None:
     load_inline_secrets(run)
     ledger = Ledger(run)
     # A supervisor that died on another host takes a while to show it.
+    backoff = Backoff(1, 15)
     while ledger.open_claims() and reap(ledger):
-        time.sleep(1)
+        backoff.sleep()
     begin_record(run)
     _supervise(ledger, backend, for_reducer=False)
     if ledger.array_has_succeeded:

@@ -78,7 +78,7 @@ def draft_plan(request: Request, site: Site) -> Plan:
         raise BadInput(f"job.code.root={job.code.root}: there is no folder {root}.")
     return Plan(
         configs,
-        [*warnings, *_activation_warnings(job)],
+        [*warnings, *sorted(site.warnings), *_activation_warnings(job)],
         request,
         root or request.project,
         resolver.git_source,
@@ -168,7 +168,7 @@ def _from_fresh_checkout(plan: Plan, source: GitSource, request: Request, site: 
     )
     configs.first["job"]["code"]["git"] = plan.configs.first["job"]["code"]["git"]
     check_options(job_of(configs.first))
-    return replace(plan, configs=configs, warnings=warnings)
+    return replace(plan, configs=configs, warnings=[*warnings, *sorted(site.warnings)])
 
 
 def _check_run_dir(run_dir: Path) -> None:

@@ -83,7 +83,8 @@ def find_run(name: str) -> RunFolder:
 def runs_in(*folders: Path) -> list[RunFolder]:
     """Return the runs that lie directly in these folders, oldest first."""
     runs = (RunFolder(root) for root in {path.resolve() for folder in folders for path in folder.glob("*")})
-    return sorted((run for run in runs if run.facts_file.is_file()), key=lambda run: run.facts.created)
+    # Unlike `Path.is_file`, this passes over a folder that the user may no longer enter.
+    return sorted((run for run in runs if os.path.isfile(run.facts_file)), key=lambda run: run.facts.created)
 
 
 def known_runs(run_dir: Path) -> list[RunFolder]:

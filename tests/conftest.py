@@ -3,13 +3,14 @@
 import os
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.support import s3 as s3_server
 from tests.support import slurm as slurm_cluster
+from tests.support.hosts import Host
 from tests.support.network import Network
 
 _FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "WANDB_", "OMP_", "PYTHONDONTWRITE")
@@ -66,6 +67,10 @@ def isolation(tmp_path_factory):
             "REPRISE_HOME": home / "reprise",
             "PREFECT_HOME": home / "prefect",
             "SLURM_CONF": home / "slurm.conf",
+            # A project belongs to the ordinary user, and the test that looks at its repository is root.
+            "GIT_CONFIG_COUNT": 1,
+            "GIT_CONFIG_KEY_0": "safe.directory",
+            "GIT_CONFIG_VALUE_0": "*",
         }
         for name, value in (LOOPBACK_ONLY | _QUIET_PREFECT | own).items():
             patch.setenv(name, str(value))
@@ -73,9 +78,9 @@ def isolation(tmp_path_factory):
 
 
 @contextmanager
-def _running_slurm(**options):
+def _running_slurm(shared, **options):
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # Short, since it holds Unix sockets.
-        cluster = slurm_cluster.Slurm(Path(folder), **options)
+        cluster = slurm_cluster.Slurm(Path(folder), shared, **options)
         try:
             cluster.start()
             yield cluster
@@ -84,9 +89,17 @@ def _running_slurm(**options):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def shared(tmp_path_factory):
+    """The folder of all test processes, which is the site's shared file system."""
+    base = tmp_path_factory.getbasetemp()
+    base.chmod(0o755)
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def cluster(shared):
     _require(slurm_cluster.why_unavailable())
-    with _running_slurm() as cluster:
+    with _running_slurm(shared) as cluster:
         yield cluster
 
 
@@ -94,14 +107,21 @@ def cluster():
 def slurm(cluster):
     yield cluster
     cluster.cancel_all()
+    home = Path(os.environ["REPRISE_HOME"])
+    shutil.rmtree(home / "bad_nodes", ignore_errors=True)
+    (home / "site.yaml").unlink(missing_ok=True)
 
 
 @pytest.fixture
-def distant_cluster():
+def distant_cluster(shared):
     """Loopback on a node does not lead to the login host."""
     _require(slurm_cluster.why_unavailable() or (None if shutil.which("ip") else "iproute2 is not installed"))
-    with Network(["login", *slurm_cluster.NODES]) as network, _running_slurm(network=network) as cluster:
-        yield cluster, network.enter("login")
+    with (
+        Network(["login", *slurm_cluster.NODES]) as network,
+        _running_slurm(shared, network=network) as cluster,
+        Host(shared, network=network.enter("login")) as login,
+    ):
+        yield cluster, login
 
 
 @pytest.fixture
@@ -142,13 +162,14 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def services(tmp_path_factory):
-    """A shell. The first command that needs the private Prefect server starts it."""
+def services(tmp_path_factory, shared):
+    """An ordinary user's shell, if root runs the tests. The first command that needs the Prefect server starts it."""
     from tests.support.user import Shell
 
-    shell = Shell(tmp_path_factory.mktemp("services"), {})
-    yield shell
-    shell.reprise("down")
+    with Host(shared) if os.geteuid() == 0 else nullcontext() as login:
+        shell = Shell(tmp_path_factory.mktemp("services"), {}, host=login)
+        yield shell
+        shell.reprise("down")
 
 
 @pytest.fixture
@@ -165,6 +186,8 @@ def shell(services, project, request):
 
     env = request.getfixturevalue("slurm").env if "slurm" in request.fixturenames else {}
     shell = services.with_(cwd=project, **env)
+    if shell.host:  # A deployment may use the project before any command of the shell has.
+        shell.host.hand_over(project.parent)
     yield shell
     for facts in project.parent.glob("**/runs/*/run.json"):
         if facts.parent.joinpath("ledger").is_dir() and Run(facts.parent).ledger.unended_allocations():

@@ -23,7 +23,15 @@ app = App(
 _COMMANDS: tuple[Callable[..., int], ...] = (
     *(run.run, run.stool, run.launch),
     *(inspect.status, inspect.logs, inspect.cancel, run.resume),
-    *(verify.rerun, verify.compare, verify.history, inspect.sync, services.up, services.down),
+    *(
+        verify.rerun,
+        verify.compare,
+        verify.history,
+        inspect.sync,
+        services.up,
+        services.down,
+        services.schedule,
+    ),
     *(setup.init, setup.doctor),
 )
 for _order, _command in enumerate(_COMMANDS):

@@ -8,7 +8,7 @@ from prefect_reprise.cli.tables import table
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.launch import batch_script
-from prefect_reprise.tasks.launch.arrays import array_dependency, in_arrays, largest_array, reducer_dependency
+from prefect_reprise.tasks.launch.arrays import array_dependency, in_arrays, reducer_dependency
 from prefect_reprise.tasks.plan import Plan, draft_plan
 from prefect_reprise.tasks.status.values import value_at
 from rank_runtime.config.elements import Configs
@@ -49,7 +49,7 @@ def _batch_scripts(plan: Plan, site: Site) -> list[str]:
     allocations, job_ids = [Allocation(number=0, generation=0, for_reducer=False)], list[str]()
     if job.scheduler.launcher == "sbatch":
         allocations, number = [], 0
-        for elements in in_arrays(list(plan.configs.indices), largest_array()):
+        for elements in in_arrays(list(plan.configs.indices), site.slurm.array_size(job.scheduler.slurm)):
             dependency = array_dependency(job, job_ids)
             allocations.append(
                 Allocation(
@@ -63,7 +63,9 @@ def _batch_scripts(plan: Plan, site: Site) -> list[str]:
         dependency = reducer_dependency(job_ids) or None
         allocations.append(Allocation(number=number, generation=0, for_reducer=True, dependency=dependency))
     return [
-        batch_script.render(run, job, each, site.partition(job.shape(for_reducer=each.for_reducer).slurm))
+        batch_script.render(
+            run, job, each, site.slurm.usable_partition(job.shape(for_reducer=each.for_reducer).slurm)
+        )
         for each in allocations
     ]
 

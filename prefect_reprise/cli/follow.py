@@ -22,6 +22,7 @@ from prefect_reprise.tasks.status.summary import (
 )
 from prefect_reprise.tasks.status.timing import describe_time
 from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
+from rank_runtime.backoff import Backoff
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
 from rank_runtime.record.files import check_version, read_json
@@ -29,7 +30,7 @@ from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower, tail
 
-_TICK_S = 0.1
+_MAX_PAUSE_S = 5
 _REDRAW_EVERY_S = 0.5
 
 
@@ -71,7 +72,7 @@ class EventPrinter:
                 return f"{element_label(entry.element)} running (attempt {entry.attempt})"
             case Outcome(action=Action.FINISH) if not has_table:
                 return f"{element_label(entry.element)} succeeded"
-            case Outcome(action=Action.RESTART | Action.REQUEUE):
+            case Outcome(action=Action.RESTART | Action.REQUEUE | Action.MOVE):
                 return f"{element_label(entry.element)} will {entry.action}: {describe_interruption(entry)}"
         return None
 
@@ -124,16 +125,18 @@ def _watch(
     with ExitStack() as stack:
         has_table = output.console.is_terminal and not detach
         live = stack.enter_context(Live(console=output.console, transient=True)) if has_table else None
-        redraw_at = 0.0
-        while has_live_flow(ledger.run):
-            ledger.refresh()
+        redraw_at, backoff = 0.0, Backoff(0.1, _MAX_PAUSE_S)
+        # A flow on another login node may be long dead, and would still seem alive for minutes.
+        while has_live_flow(ledger.run, only_on_this_host=True):
+            if ledger.refresh():
+                backoff.reset()
             printer.print_new()
             if detach and not (flow and flow.is_starting) and _has_submitted_a_job(ledger):
                 return
             if live and time.monotonic() >= redraw_at:
                 live.update(elements_table(summarize(ledger)))
                 redraw_at = time.monotonic() + _REDRAW_EVERY_S * (1 + ledger.run.facts.num_elements / 200)
-            time.sleep(_TICK_S)
+            backoff.sleep()
 
 
 def _has_submitted_a_job(ledger: Ledger) -> bool:

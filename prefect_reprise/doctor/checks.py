@@ -22,33 +22,36 @@ def examine(config: str | None, overrides: list[str], timeout_s: float) -> Itera
     """Run all checks that apply to the config. `timeout_s` limits the probe job's wait in the queue."""
     site = Site()
     try:
-        job, has_reducer = _job(config, overrides, site)
+        job, has_reducer, warnings = _job(config, overrides, site)
     except BadInput as error:
         yield Finding("config", "failed", str(error))
         return
     launcher = job.scheduler.launcher_in_effect
     yield Finding("config", "ok", f"{config or 'the defaults'}: launcher {launcher}, on {job.device_type}")
+    for warning in warnings:
+        problem, _, fix = warning.partition(". ")
+        yield Finding("config", "warning", problem, fix or None)
     try:
         with connected() as connection:
             yield Finding("Prefect", "ok", connection.notice or redact(connection.api_url))
     except RepriseError as error:
         yield Finding("Prefect", "failed", str(error))
     if launcher in ("dask", "sbatch"):
-        yield from check_slurm(job, site, has_reducer=has_reducer)
-        yield from probe(job, site, address_facing_nodes(), timeout_s)
+        yield from check_slurm(job, site.slurm, has_reducer=has_reducer)
+        yield from probe(job, site.slurm, address_facing_nodes(), timeout_s)
     else:
-        why = f"the {launcher} launcher queues no jobs" if site.partitions else "it does not answer here"
+        why = f"the {launcher} launcher queues no jobs" if not site.slurm.error else "it does not answer here"
         yield Finding("Slurm", "skipped", why)
     yield check_bucket(job)
     yield check_wandb(job)
 
 
-def _job(config: str | None, overrides: list[str], site: Site) -> tuple[Job, bool]:
+def _job(config: str | None, overrides: list[str], site: Site) -> tuple[Job, bool, list[str]]:
     if config:
         plan = make_plan(Request(config, overrides))
-        return plan.job, "reducer" in plan.configs.first
+        return plan.job, "reducer" in plan.configs.first, plan.warnings
     anything = {"job": {"scheduler": {"mode": "auto"}}, "script": {"module": "this"}}
     resolver = make_resolver("doctor", site, Path.cwd())
     job = job_of(resolver.resolve(apply_overrides(anything, map(parse_override, overrides))))
     site.check(job, has_reducer=False)
-    return job, False
+    return job, False, sorted(site.warnings)

@@ -9,10 +9,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from prefect_reprise.doctor.finding import Finding
-from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.slurm_site import SlurmSite, asked
 from prefect_reprise.tasks.launch import batch_script
+from rank_runtime.backoff import Backoff
 from rank_runtime.config.schema import Job
 from rank_runtime.config.trees import merged
 from rank_runtime.record.files import read_json, write_json
@@ -20,27 +22,28 @@ from rank_runtime.record.logs import tail
 from rank_runtime.secrets import redact
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
+from rank_runtime.slurm.reasons import explain_pending, fix_for_pending
 from rank_runtime.supervisor.channels import slot_argv
 
 _MINUTES = 5
 _DASK_IS_OPTIONAL = "Training works without it, and the flow reads its output from the run folder. "
 
 
-def probe(job: Job, site: Site, host: str, timeout_s: float) -> Iterator[Finding]:
+def probe(job: Job, site: SlurmSite, host: str, timeout_s: float) -> Iterator[Finding]:
     """Submit the probe job, and yield what it finds. `host` is this machine as the nodes see it."""
     folder = Path(job.run_dir, f".probe-{uuid.uuid4().hex[:8]}")
     try:
         with socket.create_server((host, 0)) as in_place_of_dask:
             python = [*job.scheduler.rank_prefix, slot_argv(job.scheduler)[0]]
             port = in_place_of_dask.getsockname()[1]
-            asked = {
+            question = {
                 "python": python,
                 "device": job.device_type,
                 "needs_dask": job.scheduler.launcher == "dask",
                 "host": host,
                 "port": port,
             }
-            write_json(folder / "asked.json", asked)
+            write_json(folder / "asked.json", question)
             unfinished = _run(job, site, folder, timeout_s)
         yield from [unfinished] if unfinished else _read_answers(folder, host)
     except OSError as error:
@@ -53,10 +56,12 @@ def probe(job: Job, site: Site, host: str, timeout_s: float) -> Iterator[Finding
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(job: Job, site: Site, folder: Path, timeout_s: float) -> Finding | None:
-    extra = repr(list(job.scheduler.slurm.additional_parameters)).replace("_", "-")
+def _run(job: Job, site: SlurmSite, folder: Path, timeout_s: float) -> Finding | None:
+    slurm = job.scheduler.slurm
+    extra = repr(list(slurm.options))
     tiny = {
-        "time": _MINUTES,
+        # Only a real job finds out whether a hidden partition allows the config's time.
+        "time": _MINUTES if site.partitions or slurm.minutes is None else slurm.minutes,
         "cpus_per_task": None if "cpus-per-" in extra else 1,
         "mem_gb": None if "mem-per-" in extra else 4,
         "gpus_per_node": None,
@@ -71,11 +76,12 @@ def _run(job: Job, site: Site, folder: Path, timeout_s: float) -> Finding | None
         *job.scheduler.slurm.setup,
     ]
     command = [sys.executable, "-P", "-m", "prefect_reprise.doctor.on_node", str(folder)]
-    options = batch_script.request(job, site.partition(job.scheduler.slurm), for_reducer=False) | own
+    options = batch_script.request(job, site.usable_partition(slurm), for_reducer=False) | own
     script = batch_script.assemble(options, lines, command)
     (folder / "probe.sbatch").write_text(script)
     job_id = commands.submit(folder / "probe.sbatch", batch_script.submit_environment(script))
     deadline, reason, has_started = time.monotonic() + timeout_s, "Slurm does not answer", False
+    backoff = Backoff(1, 30, share=0.2)
     try:
         while True:
             with suppress(SlurmNoAnswer):
@@ -84,11 +90,19 @@ def _run(job: Job, site: Site, folder: Path, timeout_s: float) -> Finding | None
                     return None
                 if status.state == "RUNNING" and not has_started:
                     has_started, deadline = True, time.monotonic() + 60 * (_MINUTES + 1)
-                reason = status.reason
+                if status.state == "PENDING" and (
+                    fix := fix_for_pending(status.reason, asked(slurm, "partition"))
+                ):
+                    # The probe is smaller than the run's jobs, which a QOS for large ones may well take.
+                    state: Literal["skipped", "failed"] = (
+                        "skipped" if status.reason.startswith("QOSMin") else "failed"
+                    )
+                    return Finding("probe job", state, f"it would wait for ever ({status.reason})", fix)
+                reason = explain_pending(status.reason)
             if time.monotonic() > deadline:
                 detail = f"it did not start within {timeout_s:g} s ({reason})"
                 return Finding("probe job", "skipped", detail, "Try again with a longer --wait.")
-            time.sleep(1)
+            backoff.sleep()
     finally:
         with suppress(SlurmError):
             commands.cancel([job_id])

@@ -15,6 +15,7 @@ from prefect.settings import (
 )
 
 from prefect_reprise.services import profile
+from prefect_reprise.services.proxies import bypass_proxy
 from prefect_reprise.services.server import PrivateServer
 from rank_runtime.errors import RepriseError
 
@@ -45,9 +46,12 @@ def connected() -> Iterator[Connection]:
         return
     server = PrivateServer()
     verb = "Started a" if server.ensure_running() else "Using the"
+    bypass_proxy(server.api_url)
+    bypass_proxy(server.loopback_url)
     if configured and configured != server.api_url:
         profile.activate(server)
-    notice = f"{verb} private Prefect server at {server.ui_url} (its password is in {server.password_file})."
+    where = f" on {server.other_host}" if server.other_host else ""
+    notice = f"{verb} private Prefect server{where} at {server.ui_url} (its password is in {server.password_file})."
     with temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password}):
         yield Connection(server.api_url, server, notice)
 

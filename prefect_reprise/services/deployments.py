@@ -7,12 +7,14 @@ three-way merge of that, the file as it is now, and the server's values.
 import json
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.responses import DeploymentResponse
 
 from prefect_reprise.flows.server import read_all
@@ -28,8 +30,11 @@ _FIELDS = {"paused", "description", "tags", "job_variables"}
 _PARAMETER = "parameters."
 
 
-def deploy(project: Path, env: dict[str, str]) -> list[str]:
-    """Deploy prefect.yaml. Returns a sentence for each change from the UI that was kept or replaced."""
+def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
+    """Deploy prefect.yaml. Returns a sentence for each change from the UI that was kept or replaced.
+
+    `paused` counts as if the file had paused every deployment.
+    """
     before = {each.id: _settings_of(each) for each in _all_deployments()}
     done = subprocess.run(
         [*PREFECT, "--no-prompt", "deploy", "--all"],
@@ -42,11 +47,12 @@ def deploy(project: Path, env: dict[str, str]) -> list[str]:
     notices: list[str] = []
     # Also after a failure, since the entries before the bad one have been deployed.
     for deployment in (each for each in _all_deployments() if str(each.id) in done.stdout):
-        from_file = _settings_of(deployment)
+        deployed = _settings_of(deployment)
+        from_file = deployed | ({"paused": True} if paused else {})
         path = reprise_home() / "services" / "deployed" / f"{deployment.id}.json"
         last = read_json(path) if path.exists() else None
         merged, said = merge_settings(last, from_file, before.get(deployment.id, from_file))
-        if merged != from_file:
+        if merged != deployed:
             _store(deployment.id, merged)
         write_json(path, from_file, mode=0o600)
         notices += (redact(f"{_name_of(deployment)}: {sentence}") for sentence in said)
@@ -74,6 +80,24 @@ def merge_settings(
         else:
             notices.append(f"prefect.yaml has replaced {key}, which was {json.dumps(old)}.")
     return {key: value for key, value in merged.items() if value is not None}, notices
+
+
+def pause_schedules_of(projects: Collection[Path]) -> None:
+    """Pause the deployments that were made from these folders, and delete the runs that they have planned."""
+    for deployment in _all_deployments() if projects else ():
+        folders = {
+            options.get("directory") for step in deployment.pull_steps or () for options in step.values()
+        }
+        if folders.isdisjoint(map(str, projects)):
+            continue
+        planned = FlowRunFilter.model_validate(
+            {"deployment_id": {"any_": [deployment.id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+        )
+        with get_client(sync_client=True) as client:
+            client.pause_deployment(deployment.id)
+            for flow_run in read_all(client.read_flow_runs, flow_run_filter=planned):
+                if flow_run.auto_scheduled:
+                    client.delete_flow_run(flow_run.id)
 
 
 def deployments_on(pool: str) -> list[str]:

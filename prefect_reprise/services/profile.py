@@ -11,6 +11,7 @@ from prefect.settings import (
     save_profiles,
 )
 
+from prefect_reprise.services.proxies import export_to_bypass_proxy
 from prefect_reprise.services.server import PrivateServer
 from prefect_reprise.tasks.runs import reprise_home
 from rank_runtime.record.files import write_atomically
@@ -30,7 +31,13 @@ def url_in_profile() -> str | None:
 
 
 def activate(server: PrivateServer) -> None:
-    """Write the profile, make it the active one, and remember which one was."""
+    """Write the profile, make it the active one, and remember which one was.
+
+    There is no profile while the shell would send `prefect`'s calls, and with them the password, to a proxy.
+    """
+    if export_to_bypass_proxy(server.api_url):
+        deactivate()
+        return
     profiles = load_profiles()
     if profiles.active_name != NAME or not _earlier_file().exists():
         write_atomically(_earlier_file(), "" if profiles.active_name == NAME else profiles.active_name or "")

@@ -1,15 +1,17 @@
-"""The private Prefect server: on loopback, behind a generated password."""
+"""The private Prefect server: on loopback, behind a generated password. A user has one, on any login node."""
 
 import os
 import secrets
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 
+from prefect_reprise.services import database
 from prefect_reprise.services.daemons import Daemon, services_folder
-from rank_runtime.record.files import write_atomically, write_once
+from rank_runtime.record.files import is_listed, write_atomically, write_once
 from rank_runtime.slurm.environment import without_job_variables
 from rank_runtime.slurm.network import LOOPBACK
 
@@ -19,40 +21,92 @@ class PrivateServer:
 
     def __init__(self) -> None:
         self.daemon = Daemon("server")
-        self.password_file = services_folder() / "password"
-        self._port_file = services_folder() / "port"
+        self.other_host: str | None = None
+        """The login node on which it runs, if that is not this one. `ensure_running` finds out."""
+
+    def _file(self, name: str) -> Path:
+        return services_folder(self.other_host) / name
+
+    @property
+    def password_file(self) -> Path:
+        return self._file("password")
 
     @property
     def password(self) -> str:
         """The login in Prefect's form, user:password. It is generated on first use."""
-        if not self.password_file.exists():
+        if not is_listed(self.password_file):
             write_once(self.password_file, f"reprise:{secrets.token_urlsafe(24)}\n", mode=0o600)
         return self.password_file.read_text().strip()
 
     @property
     def port(self) -> int:
-        return int(self._port_file.read_text()) if self._port_file.exists() else 0
+        return int(self._file("port").read_text()) if is_listed(self._file("port")) else 0
+
+    @property
+    def loopback_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.port}"
 
     @property
     def ui_url(self) -> str:
-        return f"http://{LOOPBACK}:{self.port}"
+        """Once there is a route for other hosts, all use it, since they also share Prefect's profile."""
+        return self._file("route").read_text() if is_listed(self._file("route")) else self.loopback_url
 
     @property
     def api_url(self) -> str:
         return f"{self.ui_url}/api"
 
     def ensure_running(self) -> bool:
-        """Start the server unless it runs, and wait until it answers. Returns whether it had to be started."""
+        """Start the server unless it runs, here or on a login node within reach. Returns whether it was started."""
         with self.daemon.locked():
-            was_down = not self.daemon.is_running
+            if self._is_reachable_elsewhere():
+                return False
+            was_down = not self.daemon.is_running or self.daemon.other_host is not None
             if was_down:
-                write_atomically(self._port_file, str(_free_port(preferred=self.port)))
-                address = ["--host", LOOPBACK, "--port", str(self.port)]
-                self.daemon.start(
-                    [sys.executable, "-P", "-m", "prefect", "server", "start", *address], self._env()
-                )
+                self.daemon.stop()
+                self._start()
+            self.daemon.ensure_sidecar()
             self.daemon.wait_until(self._is_healthy)
         return was_down
+
+    def stop(self) -> bool:
+        """End the server, on whichever host it runs. Returns whether it was running."""
+        was_running = self.daemon.stop()
+        if (
+            self.daemon.owner()["host"] == socket.gethostname()
+        ):  # There is a file left only if the sidecar was killed.
+            database.save()
+            database.discard()
+        return was_running
+
+    def _is_reachable_elsewhere(self) -> bool:
+        host = self.other_host = self.daemon.other_host
+        if host and (self._has_a_route() or (self.daemon.answers(host) and self._has_a_route())):
+            return True
+        self.other_host = None
+        return False
+
+    def _has_a_route(self) -> bool:
+        return is_listed(self._file("route")) and self._is_healthy()
+
+    def _start(self) -> None:
+        self._file("route").unlink(missing_ok=True)
+        write_atomically(self._file("port"), str(_free_port(preferred=self.port)))
+        file = database.check_out(last_host=self.daemon.owner()["host"])
+        self.daemon.start(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "prefect",
+                "server",
+                "start",
+                "--host",
+                LOOPBACK,
+                "--port",
+                str(self.port),
+            ],
+            {"PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{file}", **self._env()},
+        )
 
     def _env(self) -> dict[str, str]:
         tuning = {name: value for name, value in os.environ.items() if name.startswith("PREFECT_SERVER_")}

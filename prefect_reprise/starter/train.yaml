@@ -3,7 +3,7 @@ job:
   project: my-project
   deterministic: true
   scheduler:
-    mode: auto # Slurm where it answers, else this machine.
+    mode: auto # Slurm where there is one, else this machine.
     ranks_per_node: 1
 
 runner:

@@ -124,6 +124,20 @@ class Slurm(Section):
             return parse_minutes(self.timeout_hr * 60)
         return self.time
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """`additional_parameters`, under the names that `sbatch` knows."""
+        return {
+            key.removeprefix("--").replace("_", "-"): value
+            for key, value in self.additional_parameters.items()
+        }
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        options = {name: value for name, value in self.options.items() if value}
+        in_options = any(name.startswith("gpus") for name in options) or "gpu" in str(options.get("gres", ""))
+        return bool(self.gpus_per_node) or in_options
+
 
 class Scheduler(Section):
     """`job.scheduler`: where the elements run, and on how many nodes and ranks."""
@@ -211,7 +225,7 @@ class Wandb(Section):
     name: Line | None = None
     notes: String | None = None
     base_url: Line | None = None
-    timeout_s: PositiveFloat = 20
+    timeout_s: PositiveFloat = 180
 
 
 def _switch_as_section(value: Any) -> Any:

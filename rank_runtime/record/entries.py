@@ -45,6 +45,8 @@ class Action(StrEnum):
     """Run the element again in the same allocation."""
     REQUEUE = "requeue"
     """Give up the allocation, and run the element again when one starts."""
+    MOVE = "move"
+    """Give up the allocation for good, and run the element again in one without the bad node."""
     STOP = "stop"
     """The run was cancelled. The element runs again only after a resume."""
     FAIL = "fail"
@@ -67,6 +69,16 @@ class Failure:
             return self.message
         step = "" if self.step is None else f" at step {self.step}"
         return f"rank {self.rank} on {self.host}{step}: {self.message}"
+
+
+@dataclass(frozen=True)
+class BadNode:
+    """A node that an attempt's end is blamed on."""
+
+    name: str
+    reason: str
+    is_certain: bool = True
+    """False if there is no sign of broken hardware, only failures that have stayed with this node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +124,15 @@ class Outcome(Entry):
     """Identifies what the next attempt would resume from. A change in it counts as progress."""
     made_progress: bool
     failure: Failure | None
+    bad_node: BadNode | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("ending", Ending), ("cause", Cause), ("action", Action)):
             object.__setattr__(self, name, kind(getattr(self, name)))
         if isinstance(self.failure, dict):
             object.__setattr__(self, "failure", Failure(**self.failure))
+        if isinstance(self.bad_node, dict):
+            object.__setattr__(self, "bad_node", BadNode(**self.bad_node))
 
     def redacted(self) -> Self:
         if not (failure := self.failure):

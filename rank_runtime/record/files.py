@@ -1,16 +1,19 @@
 """Reading, writing and hashing the files of a run folder.
 
 Writes are atomic by means that hold on NFS and Lustre: `rename` to replace a file, and `link` to create it
-once.
+once. NFS clients also remember for up to a minute that a name did not exist, so a file that another host may
+create is looked for with `names_in`, and opened only once it is listed.
 """
 
+import errno
 import json
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 import yaml
@@ -22,6 +25,33 @@ DRAFT_PREFIX = ".draft-"
 WEIGHT_SUFFIXES = frozenset(
     {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".npz", ".npy", ".pkl", ".msgpack", ".onnx"}
 )
+_STALE_DELAYS_S = (0.1, 1, 5)
+T = TypeVar("T")
+
+
+def _retrying_if_stale(read: Callable[[], T]) -> T:
+    """NFS answers ESTALE when another host has just replaced a file, or its server has restarted. That passes."""
+    for delay_s in _STALE_DELAYS_S:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(delay_s)
+    return read()
+
+
+def names_in(folder: Path) -> list[str]:
+    """List a folder, which makes NFS ask its server whether it has changed. A missing folder is empty."""
+    try:
+        return _retrying_if_stale(lambda: os.listdir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def is_listed(path: Path) -> bool:
+    """`path.exists()`, for a file that another host may have just created."""
+    return path.name in names_in(path.parent)
 
 
 @contextmanager
@@ -59,7 +89,7 @@ def write_json(path: Path, data: Any, mode: int = 0o666) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    return json.loads(_retrying_if_stale(path.read_bytes))
 
 
 _SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -98,7 +128,7 @@ def from_yaml(text: bytes) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
-    return from_yaml(path.read_bytes())
+    return from_yaml(_retrying_if_stale(path.read_bytes))
 
 
 def with_version(data: dict[str, Any]) -> dict[str, Any]:

@@ -71,6 +71,10 @@ class AttemptFolder:
     def stack(self, rank: int) -> Path:
         return self.logs / f"rank-{rank:06}.stack"
 
+    def collectives(self, rank: int) -> Path:
+        """Where the rank stood in its collectives when the attempt stalled."""
+        return self.logs / f"rank-{rank:06}.collectives.json"
+
     def heartbeat(self, rank: int) -> Path:
         return self.scratch / f"rank-{rank:06}.pulse"
 

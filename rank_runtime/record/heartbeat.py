@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 _SIZE = 512
 _HEAD_SIZE = 112
@@ -42,6 +43,13 @@ class Heartbeat:
             f"{(self.step - self.first_step) / max(1e-6, self.step_began_at - self.loop_began_at):.3g}"
         )
 
+    @classmethod
+    def decode(cls, content: bytes) -> Self | None:
+        try:
+            return cls(**json.loads(content))
+        except (ValueError, TypeError):  # Not written yet, or caught in the middle of a write.
+            return None
+
     def encode(self) -> bytes:
         rest = dict(vars(self))
         head = json.dumps({name: rest.pop(name) for name in _HEAD_FIELDS})
@@ -55,6 +63,6 @@ class Heartbeat:
 
 def read_heartbeat(path: Path) -> Heartbeat | None:
     try:
-        return Heartbeat(**json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):  # Not written yet, or caught in the middle of a write.
+        return Heartbeat.decode(path.read_bytes())
+    except OSError:
         return None

@@ -30,7 +30,7 @@ from rank_runtime.record.entries import (
     Started,
     Submitted,
 )
-from rank_runtime.record.files import read_json, write_once
+from rank_runtime.record.files import names_in, read_json, write_once
 from rank_runtime.record.folder import REDUCER, RunFolder, RunFolderGone
 
 E = TypeVar("E", bound=Entry)
@@ -84,29 +84,36 @@ class Ledger:
         """Read the new entries, and return whether there were any."""
         # A listing can miss files that are created during it, so a finished shard is listed one last time.
         full = {shard for shard, finished in self._finished_by_shard.items() if len(finished) == _SHARD_SIZE}
-        try:
-            loaded = self._read_new_entries()
-        except FileNotFoundError:
-            raise RunFolderGone(self.run.root) from None
-        for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
-            self._index(name, entry)
-        self._closed_shards = full
-        return bool(loaded)
-
-    def _read_new_entries(self) -> list[tuple[str, Entry]]:
-        names = os.listdir(self.run.ledger)
-        for shard in [name for name in names if "." not in name and name not in self._closed_shards]:
-            names += (f"{shard}/{name}" for name in os.listdir(self.run.ledger / shard))
-        kinds = {
+        if not (names := self._list()) and self.run.is_gone:
+            raise RunFolderGone(self.run.root)
+        new = {
             name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
         }
-        return [(name, kind(**read_json(self.run.ledger / name))) for name, kind in kinds.items() if kind]
+        found = {name: self._read(kind, name) for name, kind in new.items() if kind}
+        loaded = [(name, entry) for name, entry in found.items() if entry]
+        for name, entry in sorted(loaded, key=lambda pair: pair[1].time):
+            self._index(name, entry)
+        if len(loaded) == len(found):
+            self._closed_shards = full
+        return bool(loaded)
+
+    def _list(self) -> list[str]:
+        names = names_in(self.run.ledger)
+        for shard in [name for name in names if "." not in name and name not in self._closed_shards]:
+            names += (f"{shard}/{name}" for name in names_in(self.run.ledger / shard))
+        return names
+
+    def _read(self, kind: type[Entry], name: str) -> Entry | None:
+        """Return None for an entry that is listed, while this host still remembers that it did not exist."""
+        with suppress(FileNotFoundError):
+            return kind(**read_json(self.run.ledger / name))
+        return None
 
     def add(self, entry: Entry) -> bool:
         """Write `entry`, and return True unless one with its key already exists. `get` then returns the stored one."""
         name, entry = _name(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
-        was_created = not path.exists() and self._write(path, entry)
+        was_created = name not in self._seen and self._write(path, entry)
         if name not in self._seen:
             self._index(name, entry if was_created else type(entry)(**read_json(path)))
         if was_created and isinstance(entry, Outcome) and entry.action in _MARKER_PREFIXES:
@@ -183,10 +190,11 @@ class Ledger:
         return self.get(Halt, self.generation)
 
     def was_cancelled_since(self, generation: int) -> bool:
-        """True if `generation` or a later one was cancelled. It checks the files, so it needs no `refresh`."""
-        while not (self.run.ledger / _name(Cancel, (generation,))).exists():
+        """True if `generation` or a later one was cancelled. It lists the files, so it needs no `refresh`."""
+        names = names_in(self.run.ledger)
+        while _name(Cancel, (generation,)) not in names:
             generation += 1
-            if not (self.run.ledger / _name(Resume, (generation,))).exists():
+            if _name(Resume, (generation,)) not in names:
                 return False
         return True
 
@@ -268,12 +276,13 @@ class Ledger:
 class PartialLedger(Ledger):
     """A supervisor's view: the entries about the whole run, its own allocation and the elements that it loads.
 
-    It opens entries by name and lists no folder, so its cost does not grow with the run.
+    It reads no other entries and lists at most three folders, so its cost hardly grows with the run.
     """
 
     def __init__(self, run: RunFolder, submission: int, number: int) -> None:
         self._submission, self._number = submission, number
         self._element: int | None = None
+        self._listings: dict[str, set[str]] = {}
         super().__init__(run)
 
     def load_element(self, element: int) -> State:
@@ -283,7 +292,7 @@ class PartialLedger(Ledger):
         return self.state(element)
 
     def refresh(self) -> bool:
-        num_seen = len(self._seen)
+        num_seen, self._listings = len(self._seen), {}
         while self._load(Resume, self.generation + 1):
             pass
         for kinds, number in (
@@ -293,6 +302,9 @@ class PartialLedger(Ledger):
         ):
             for kind in kinds:
                 self._load(kind, number)
+        restart = self.count(Started)
+        while self._load(Started, self._number, restart):
+            restart += 1
         if (element := self._element) is not None:
             attempt = max(0, self.num_attempts(element) - 1)
             while self._load(Claim, element, attempt) and self._load(Outcome, element, attempt):
@@ -301,9 +313,17 @@ class PartialLedger(Ledger):
 
     def _load(self, kind: type[Entry], *key: int) -> bool:
         if (name := _name(kind, key)) not in self._seen:
-            with suppress(FileNotFoundError):
-                self._index(name, kind(**read_json(self.run.ledger / name)))
+            shard, _, file = name.rpartition("/")
+            if self._is_listed(shard, file) and (entry := self._read(kind, name)):
+                self._index(name, entry)
         return name in self._seen
+
+    def _is_listed(self, shard: str, name: str) -> bool:
+        if shard and not self._is_listed("", shard):
+            return False
+        if shard not in self._listings:
+            self._listings[shard] = set(names_in(self.run.ledger / shard))
+        return name in self._listings[shard]
 
 
 def shard_of(kind: type[Entry], number: int) -> str:
@@ -319,7 +339,8 @@ def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
 def is_superseded(run: RunFolder, element: int, attempt: int) -> bool:
     """True if the attempt must stop writing, because its claim is closed or the run folder is gone.
 
-    The claim of a live attempt is closed if it was declared lost, as when its node was frozen.
+    The claim of a live attempt is closed if it was declared lost, as when its node was frozen. Every rank asks
+    this often, so a cached answer must do. It has expired by the time that a frozen node wakes.
     """
     return run.is_gone or os.path.exists(run.ledger / _name(Outcome, (element, attempt)))
 

@@ -11,7 +11,7 @@ import psutil
 
 from rank_runtime.record.files import read_json, write_json
 
-_TOUCH_EVERY_S = 15
+TOUCH_EVERY_S = 15
 _STALE_AFTER_S = 300
 
 
@@ -33,7 +33,7 @@ def keep_pid_file(path: Path) -> None:
 
     def touch_forever() -> None:
         while True:
-            time.sleep(_TOUCH_EVERY_S)
+            time.sleep(TOUCH_EVERY_S)
             with suppress(OSError):
                 os.utime(path)
 
@@ -57,3 +57,19 @@ def is_alive(path: Path) -> bool:
         if read_json(path)["host"] != socket.gethostname():
             return time.time() - path.stat().st_mtime < _STALE_AFTER_S
     return local_process(path) is not None
+
+
+def is_alive_now(path: Path) -> bool:
+    """`is_alive`, for a caller that must be sure. Of a process on another host, it waits for the next touch."""
+    with suppress(FileNotFoundError):
+        if read_json(path)["host"] != socket.gethostname() and is_alive(path):
+            last_touch, deadline = _touched_at(path), time.monotonic() + 1.5 * TOUCH_EVERY_S
+            while _touched_at(path) == last_touch and time.monotonic() < deadline:
+                time.sleep(1)
+            return _touched_at(path) != last_touch
+    return local_process(path) is not None
+
+
+def _touched_at(path: Path) -> int:
+    with path.open("rb") as file:  # Opening makes NFS fetch the time, which `stat` may take from its cache.
+        return os.fstat(file.fileno()).st_mtime_ns

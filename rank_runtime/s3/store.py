@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,8 @@ _CREDENTIAL_KEYS = {
 _DIGEST_KEY = "xxh3-128"
 _READ_WHOLE_BELOW = 64 << 20
 _RETRY_DELAYS_S = (0.2, 1.0, 2.0)
-_CHECKSUM_ERRORS = ("BadDigest", "XAmzContentSHA256Mismatch")
+# These come with status 400, although the request was sound: it was too slow, or was damaged on its way.
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 RUNS_FOLDER = "job_runs"
 
 
@@ -69,7 +70,7 @@ def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float 
     is_transient = (
         response is None
         or response[0].status_code in (408, 429, 500, 502, 503, 504)
-        or response[1].get("Error", {}).get("Code") in _CHECKSUM_ERRORS
+        or response[1].get("Error", {}).get("Code") in _TRANSIENT_CODES
     )
     return _RETRY_DELAYS_S[attempts - 1] if is_transient and attempts <= len(_RETRY_DELAYS_S) else None
 
@@ -175,7 +176,8 @@ class Store:
         return {each["Key"].removeprefix(location["Key"]): each["ETag"] for each in objects}
 
     def delete(self, url: str) -> None:
-        with _as_store_error(url):
+        # Amazon's store lets a missing object be deleted, and Google's answers 404.
+        with suppress(NoSuchObject), _as_store_error(url):
             self._client.delete_object(**_split(url))
 
 

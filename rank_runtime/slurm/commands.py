@@ -1,8 +1,9 @@
-"""Slurm's commands. Output is asked for by field, since the JSON schemas differ between versions."""
+"""Slurm's commands for jobs. Output is asked for by field, since the JSON schemas differ between versions."""
 
 import re
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -10,9 +11,8 @@ from pathlib import Path
 
 from rank_runtime.errors import RepriseError
 from rank_runtime.slurm.environment import without_job_variables
-from rank_runtime.slurm.units import parse_minutes, parse_seconds
+from rank_runtime.slurm.units import parse_seconds
 
-DEFAULT_LARGEST_ARRAY = 1001
 # Every state outside this set, unknown ones included, is a job that may still run.
 _FINAL_STATES = {
     "BOOT_FAIL",
@@ -26,8 +26,11 @@ _FINAL_STATES = {
     "TIMEOUT",
     "GONE",
 }
+# These are Slurm's own words. A site's submit plugin may well end a final refusal with "try again".
 _NO_ANSWER = re.compile(
-    r"timed out|unable to contact|temporarily|try again|connection|zero bytes|in standby|unexpected message",
+    r"Socket timed out|Connection (timed out|refused|reset|failure)|Unable to contact|Zero Bytes were|in standby mode"
+    r"|Unexpected (message|missing socket)|Message (send|receive) failure|endpoint is not connected|Rate limit exceeded"
+    r"|is shutting down",
     re.IGNORECASE,
 )
 
@@ -57,19 +60,6 @@ class JobStatus:
     @property
     def is_final(self) -> bool:
         return self.state in _FINAL_STATES
-
-
-@dataclass(frozen=True)
-class Partition:
-    """A Slurm partition. The CPU and memory figures are those of its largest nodes."""
-
-    name: str
-    is_default: bool
-    max_minutes: int
-    """0 stands for no limit."""
-    cpus_per_node: int
-    mem_mb: int
-    has_gpus: bool
 
 
 def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float = 60) -> str:
@@ -104,9 +94,12 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     return match[1]
 
 
-def submit_test_only(script: Path, env: Mapping[str, str]) -> None:
-    """Raise what `submit` would raise, without queueing anything."""
-    run_slurm("sbatch", "--test-only", str(script), env=env)
+def submit_test_only(script: str, env: Mapping[str, str]) -> None:
+    """Raise what `submit` would raise for a script with this text, without queueing anything."""
+    with tempfile.NamedTemporaryFile("w", suffix=".sbatch", errors="surrogateescape") as file:
+        file.write(script)
+        file.flush()
+        run_slurm("sbatch", "--test-only", file.name, env=env)
 
 
 def _squeue(selection: str, timeout_s: float) -> list[JobStatus]:
@@ -148,37 +141,6 @@ def requeue(job_id: str) -> None:
     run_slurm("scontrol", "requeue", job_id)
 
 
-def partitions() -> dict[str, Partition]:
-    rows: dict[str, list[list[str]]] = {}
-    output = run_slurm("sinfo", "--noheader", "--all", "--exact", "--format=%P|%l|%c|%m|%G", timeout_s=30)
-    for name, *columns in (line.split("|") for line in output.splitlines() if line.count("|") == 4):
-        rows.setdefault(name, []).append(columns)
-    found = [
-        Partition(
-            name=name.removesuffix("*"),
-            is_default=name.endswith("*"),
-            max_minutes=parse_minutes(kinds[0][0]),
-            cpus_per_node=max(int(cpus.rstrip("+")) for _, cpus, _, _ in kinds),
-            mem_mb=max(int(memory.rstrip("+")) for _, _, memory, _ in kinds),
-            has_gpus=any("gpu" in gres for _, _, _, gres in kinds),
-        )
-        for name, kinds in rows.items()
-    ]
-    return {partition.name: partition for partition in found}
-
-
-def node_addresses(*selection: str) -> dict[str, str]:
-    """Return each node's address by its name, in Slurm's order. The names themselves may not resolve."""
-    output = run_slurm("sinfo", "--noheader", "--all", "--Node", "--format=%N %o", *selection, timeout_s=30)
-    return {words[0]: words[1] for line in output.splitlines() if len(words := line.split()) == 2}
-
-
-def settings() -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) *= *(.*)$", run_slurm("scontrol", "show", "config"), re.MULTILINE))
-
-
-def largest_array() -> int:
-    """Return the largest number of members that a job array may have on this cluster."""
-    found = settings()
-    limits = re.findall(r"max_array_tasks=(\d+)", found.get("SchedulerParameters", ""))
-    return min(map(int, [found.get("MaxArraySize", DEFAULT_LARGEST_ARRAY), *limits]))
+def host_names(node_list: str) -> list[str]:
+    """Expand a list such as n[1-3],n7."""
+    return run_slurm("scontrol", "show", "hostnames", node_list).split()

@@ -11,6 +11,14 @@ _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
 }
+# These name the devices and the scratch folder of the enclosing job, which the next one does not get.
+_JOB_RESOURCES = {
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "TMPDIR",
+}
 _CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
 
 
@@ -21,6 +29,12 @@ def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]
         for name, value in env.items()
         if name.startswith(_CLUSTER_SETTINGS) or not (name.startswith(_PREFIXES) or name in _RANK_VARIABLES)
     }
+
+
+def for_another_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` as a new Slurm job should inherit it."""
+    left_out = _JOB_RESOURCES if "SLURM_JOB_ID" in env else set()
+    return {name: value for name, value in without_job_variables(env).items() if name not in left_out}
 
 
 def allocation_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -2,18 +2,23 @@
 
 import math
 import os
+import re
 import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+from rank_runtime.backoff import Backoff
 from rank_runtime.config.schema import Scheduler
-from rank_runtime.slurm import commands
+from rank_runtime.slurm import cluster, commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError
-from rank_runtime.slurm.network import LOOPBACK, address_facing
+from rank_runtime.slurm.network import LOOPBACK
 from rank_runtime.supervisor.channels import Channel, slot_argv
 from rank_runtime.supervisor.fork_server import may_fork_slots
+
+_GPU_BINDING = ("GPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND")
 
 
 class Backend:
@@ -28,9 +33,14 @@ class Backend:
             return Channel.spawn_forked([*slot_argv(shape), "0"], variables, shape.world_size)
         return [Channel.spawn([*slot_argv(shape), str(rank)], variables) for rank in range(shape.world_size)]
 
-    def first_node_address(self) -> str:
-        """Return the address at which the ranks reach rank 0."""
-        return LOOPBACK
+    def rendezvous(self) -> dict[str, Any]:
+        """Return the `address` at which the ranks reach rank 0, or else the `peers` that its host is to face."""
+        return {"address": LOOPBACK}
+
+    @property
+    def signals_ranks(self) -> bool:
+        """Whether a signal from the scheduler that has reached a slot has also reached its rank."""
+        return False
 
     def status(self) -> JobStatus | None:
         """Return the job's status, or None if there is no scheduler or it does not answer."""
@@ -65,7 +75,26 @@ class _SlurmBackend(Backend):
         ]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # Since 22.05 srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
-        return ["srun", *options, *extra_options, *shape.slurm.srun_args, *slot_argv(shape)]
+        # With `--gpus-per-task`, each rank would see only its own GPU, and NCCL could not reach the others on the node.
+        # `--gpu-bind=none` is no cure: Slurm 22.05 then shows every GPU, those of other jobs included.
+        has_own_gpu = "SLURM_GPUS_PER_TASK" in os.environ or "gres/gpu" in os.environ.get(
+            "SLURM_TRES_PER_TASK", ""
+        )
+        is_bound = has_own_gpu and not shape.slurm.options.keys() & {"gpu-bind", "tres-bind"}
+        unbound = ["env", *(f"--unset=SLURM_{name}" for name in _GPU_BINDING)] if is_bound else []
+        return [*unbound, "srun", *options, *extra_options, *shape.slurm.srun_args, *slot_argv(shape)]
+
+    def rendezvous(self) -> dict[str, Any]:
+        return self._rendezvous
+
+    @cached_property
+    def _rendezvous(self) -> dict[str, Any]:
+        is_one_node = not re.search(r"[,\[]", self.nodes)
+        return {"address": LOOPBACK} if is_one_node else {"peers": cluster.peer_addresses(self.nodes)}
+
+    @cached_property
+    def signals_ranks(self) -> bool:
+        return cluster.signals_children_of_tasks()
 
     def status(self) -> JobStatus | None:
         with suppress(SlurmError):
@@ -83,14 +112,6 @@ class SlurmJob(_SlurmBackend):
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         return [Channel.spawn(self._srun(shape), variables)]
 
-    def first_node_address(self) -> str:
-        return self._address
-
-    @cached_property
-    def _address(self) -> str:
-        # The batch script runs on the first node, as rank 0 does.
-        return LOOPBACK if os.environ.get("SLURM_JOB_NUM_NODES") == "1" else address_facing_job(self.nodes)
-
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
@@ -102,9 +123,9 @@ class SlurmJob(_SlurmBackend):
         )
 
     def requeue(self, *, timeout_s: float) -> bool:
-        deadline = time.monotonic() + timeout_s
+        deadline, backoff = time.monotonic() + timeout_s, Backoff(2, 15, share=0.5)
         while not (status := self.status()) and time.monotonic() < deadline:
-            time.sleep(2)
+            backoff.sleep()
         # In any other state Slurm is already ending or requeueing it, and a requeue would revive a cancelled job.
         if status and status.state == "RUNNING" and status.restart_count == self.restart:
             try:
@@ -119,17 +140,13 @@ class InteractiveJob(_SlurmBackend):
 
     def __init__(self, lane: int, num_nodes: int) -> None:
         super().__init__()
-        nodes = list(commands.node_addresses(f"--nodes={self.nodes}").items())
-        self._addresses = dict(nodes[lane * num_nodes : (lane + 1) * num_nodes] or nodes[:num_nodes])
-        self.nodes = ",".join(self._addresses)
+        nodes = commands.host_names(self.nodes)
+        self.nodes = ",".join(nodes[lane * num_nodes : (lane + 1) * num_nodes] or nodes[:num_nodes])
 
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
         # The user's shell may itself be a step that holds all the resources.
         return [Channel.spawn(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
-
-    def first_node_address(self) -> str:
-        return next(iter(self._addresses.values()))
 
     def status(self) -> JobStatus | None:
         status = super().status()
@@ -138,10 +155,3 @@ class InteractiveJob(_SlurmBackend):
     def requeue(self, *, timeout_s: float) -> bool:
         status = self.status()
         return status is None or status.state != "RUNNING"
-
-
-def address_facing_job(node_list: str) -> str:
-    """Return this host's address on the route to the nodes in `node_list`."""
-    with suppress(SlurmError):
-        return address_facing(list(commands.node_addresses(f"--nodes={node_list}").values())[-2:])
-    return socket.getfqdn()

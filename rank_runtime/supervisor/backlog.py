@@ -4,14 +4,13 @@ It goes by the file names in the ledger. In a large run, it would be too slow fo
 every entry.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
 
 from rank_runtime.record.entries import Allocation, Claim
+from rank_runtime.record.files import names_in
 from rank_runtime.record.ledger import DONE, FAILED, PartialLedger, State, shard_of
 
 
@@ -37,13 +36,11 @@ class Backlog:
 
     def _list_shard(self, shard: str) -> _ShardListing:
         counts: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-        with suppress(FileNotFoundError):
-            for kind, element, *rest in (
-                name.split(".") for name in os.listdir(self._ledger.run.ledger / shard)
-            ):
-                is_outdated = kind == FAILED and int(rest[0]) < self._ledger.generation
-                if kind and not is_outdated:  # A draft's name begins with a dot, so its kind is empty.
-                    counts[kind][int(element)] += 1
+        folder = self._ledger.run.ledger / shard
+        for kind, element, *rest in (name.split(".") for name in names_in(folder)):
+            is_outdated = kind == FAILED and int(rest[0]) < self._ledger.generation
+            if kind in ("claim", "outcome", DONE, FAILED) and not is_outdated:
+                counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
         remaining = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
         return _ShardListing(

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rank_runtime import signals
+from rank_runtime.record.collectives import StuckCollective, find_stuck_collective, read_positions
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
@@ -12,6 +13,7 @@ from rank_runtime.record.logs import tail
 from rank_runtime.record.rank_exit import read_rank_exit
 
 _FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
+_MAX_RANKS_NAMED = 16
 
 
 @dataclass(frozen=True)
@@ -87,16 +89,32 @@ def _describe(exit: ExitEvent) -> str:
 def stall_failure(inspections: Collection[Inspection], folder: AttemptFolder, timeout_s: float) -> Failure:
     """Return a failure that names the stalled rank.
 
-    That is the one furthest behind: the others wait for it at a later step, or in one more collective.
+    That is one that the flight recorders show as missing from a collective. Otherwise it is the one furthest behind:
+    the others wait for it at a later step, or in one more collective.
     """
+    reports = {each.rank: read_positions(folder.collectives(each.rank)) for each in inspections}
+    stuck = find_stuck_collective({rank: report for rank, report in reports.items() if report is not None})
+    missing = set(stuck.missing if stuck else ())
 
-    def root_cause_first(each: Inspection) -> tuple[bool, int, int, int]:
+    def root_cause_first(each: Inspection) -> tuple[bool, bool, int, int, int]:
         step = -1 if each.heartbeat.step is None else each.heartbeat.step
-        return not each.was_stopped, step, each.heartbeat.num_collectives, each.rank
+        return not each.was_stopped, each.rank not in missing, step, each.heartbeat.num_collectives, each.rank
 
     stalled = min(inspections, key=root_cause_first)
     how = "was stopped by a signal" if stalled.was_stopped else "stalled"
-    message = f"{how}: no heartbeat for {timeout_s:g} s. Every rank's stack is in {folder.logs}"
+    message = f"{how}: no heartbeat for {timeout_s:g} s. {_describe_stuck(stuck)}Every rank's stack is in {folder.logs}"
     return Failure(
         message, stalled.rank, stalled.host, stalled.heartbeat.step, tail(folder.stack(stalled.rank), 40)
     )
+
+
+def _describe_stuck(stuck: StuckCollective | None) -> str:
+    if not stuck:
+        return ""
+    collective = f"collective {stuck.number}, {stuck.operation}"
+    if not stuck.missing:
+        return f"All ranks have entered {collective}, and it has not ended. "
+    more = (
+        f" and {len(stuck.missing) - _MAX_RANKS_NAMED} more" if len(stuck.missing) > _MAX_RANKS_NAMED else ""
+    )
+    return f"Missing from {collective}: rank {', '.join(map(str, stuck.missing[:_MAX_RANKS_NAMED]))}{more}. "

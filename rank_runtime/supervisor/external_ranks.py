@@ -14,15 +14,18 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rank_runtime import signals
+from rank_runtime.backoff import Backoff
 from rank_runtime.config.schema import Scheduler
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.files import read_json, write_json
+from rank_runtime.record.files import is_listed, read_json, write_json
+from rank_runtime.slurm import cluster
 from rank_runtime.slurm.network import LOOPBACK, address_facing
-from rank_runtime.supervisor.backends import Backend, address_facing_job
+from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.channels import Channel, slot_argv
 from rank_runtime.supervisor.world import World
 
@@ -47,7 +50,7 @@ def _address_for(world: World) -> str:
     if world.local_size == world.size:
         return LOOPBACK
     if nodes := os.environ.get("SLURM_JOB_NODELIST"):
-        return address_facing_job(nodes)
+        return address_facing(cluster.peer_addresses(nodes))
     facing = address_facing(filter(None, [os.environ.get("MASTER_ADDR")]))
     return socket.getfqdn() if facing == LOOPBACK else facing
 
@@ -112,8 +115,12 @@ class ExternalRanks(Backend):
             _send(connection, command=slot_argv(shape), variables=variables)
         return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
 
-    def first_node_address(self) -> str:
-        return self._address
+    def rendezvous(self) -> dict[str, Any]:
+        return {"address": self._address}
+
+    @cached_property
+    def signals_ranks(self) -> bool:
+        return "SLURM_STEP_ID" in os.environ and cluster.signals_children_of_tasks()
 
     def requeue(self, *, timeout_s: float) -> bool:
         return True
@@ -128,10 +135,12 @@ class ExternalRanks(Backend):
 
 
 def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
-    deadline = time.monotonic() + timeout_s
+    deadline, backoff = time.monotonic() + timeout_s, Backoff(0.1, 5)
     while True:
-        with suppress(OSError, ValueError):  # The file may not exist yet, or be from an earlier launch.
-            listener = read_json(address_file)
+        with suppress(
+            OSError, ValueError, KeyError
+        ):  # The file may not exist yet, or be from an earlier launch.
+            listener = read_json(address_file) if is_listed(address_file) else {}
             connection = socket.create_connection((listener["address"], listener["port"]), _SHORT_TIMEOUT_S)
             _send(connection, token=listener["token"], rank=world.rank)
             _receive(connection)
@@ -141,7 +150,7 @@ def _join(world: World, address_file: Path, timeout_s: float) -> socket.socket:
             raise RepriseError(
                 f"Rank {world.rank} cannot reach rank 0, whose address should be in {address_file}."
             )
-        time.sleep(0.1)
+        backoff.sleep()
 
 
 def serve_as_slot(world: World, address_file: Path) -> int:

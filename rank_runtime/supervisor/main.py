@@ -1,12 +1,13 @@
 """`python -m rank_runtime.supervisor.main RUN_FOLDER ALLOCATION [COMPANION COMMAND...]`
 
-This is what a batch script runs. The companion is the Dask worker. Training never depends on it, and
-it never outlives the supervisor.
+This starts a supervisor. The companion is the Dask worker. Training never depends on it, and it never outlives
+the supervisor.
 """
 
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rank_runtime.errors import RepriseError
@@ -30,14 +31,20 @@ def _backend_of(ledger: Ledger, allocation: Allocation) -> Backend:
     return Backend()
 
 
-def supervise(run_folder: str, submission: str, *companion_command: str) -> tuple[PartialLedger, Allocation]:
-    """Serve one allocation until its work or its time runs out. Returns the allocation and its view of the ledger."""
+def open_allocation(run_folder: str, submission: str) -> tuple[PartialLedger, Allocation]:
+    """Return the allocation that this process is to serve, and its view of the ledger."""
     run = RunFolder(Path(run_folder))
     number = int(submission) + (
         int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) if run.facts.submits_slurm_jobs else 0
     )
     ledger = PartialLedger(run, int(submission), number)
-    allocation = ledger.allocation(number)
+    return ledger, ledger.allocation(number)
+
+
+def supervise(
+    ledger: PartialLedger, allocation: Allocation, companion_command: Sequence[str] = ()
+) -> Supervisor:
+    """Serve one allocation until its work or its time runs out."""
     supervisor = Supervisor(ledger, allocation, _backend_of(ledger, allocation))
     companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None
     try:
@@ -45,13 +52,13 @@ def supervise(run_folder: str, submission: str, *companion_command: str) -> tupl
     finally:
         if companion:
             companion.kill()  # A Dask worker that gets TERM while it closes often hangs.
-    return ledger, allocation
+    return supervisor
 
 
 def run(arguments: list[str]) -> None:
     """`supervise`, with our own errors as a message and exit code 1."""
     try:
-        supervise(*arguments)
+        supervise(*open_allocation(*arguments[:2]), arguments[2:])
     except RepriseError as error:
         sys.exit(str(error))
 

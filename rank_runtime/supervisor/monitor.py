@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.channels import Slots
 from rank_runtime.supervisor.diagnosis import (
     ExitEvent,
@@ -19,7 +21,9 @@ from rank_runtime.supervisor.stop_request import StopRequest
 
 _POLL_EVERY_S = 0.2
 _EXIT_WAIT_S = 5
-_STACK_WAIT_S = 1
+_MAX_LEDGER_PAUSE_S = 15
+_SUSPENDED_AFTER_S = 3
+_STACK_WAIT_S = 2
 _LAST_ROWS_WAIT_S = 2
 _SLOT_TIMEOUT_S = 60
 
@@ -30,6 +34,7 @@ class AttemptMonitor:
     def __init__(
         self,
         slots: Slots,
+        backend: Backend,
         folder: AttemptFolder,
         stop_request: StopRequest,
         hang_timeout_s: float | None,
@@ -37,23 +42,32 @@ class AttemptMonitor:
     ) -> None:
         self._is_superseded = is_superseded
         self._slots = slots
+        self._backend = backend
         self._folder = folder
         self._stop_request = stop_request
         self._hang_timeout_s = hang_timeout_s
         self._exits: dict[int, ExitEvent] = {}
         self._inspections: dict[int, Inspection] = {}
         self._monitored_ranks: set[int] = set()
-        self._last_heartbeat_at = time.monotonic()
+        self._last_heartbeat_at = self._last_turn_at = time.monotonic()
         self._forwarded_signal: int | None = None
+        self._rendezvous: dict[str, str] = {}
 
-    def wait(self) -> tuple[Ending, Failure | None]:
-        """Block until the attempt is over, kill the ranks that remain, and return how it ended."""
+    def run(self, command: dict[str, Any]) -> tuple[Ending, Failure | None]:
+        """Start the ranks, block until the attempt is over, kill those that remain, and return how it ended."""
+        self._slots.send("reserve", **self._backend.rendezvous())
+        self._wait_until(lambda: bool(self._rendezvous) or self._stop_request.is_overdue)
+        if not self._rendezvous:
+            return self._result(stall=None)
+        self._slots.send("start", **command | {"env": command["env"] | self._rendezvous})
+        self._forwarded_signal = None  # The slots had no ranks to pass it to.
+        ledger_checks = Backoff(_POLL_EVERY_S, _MAX_LEDGER_PAUSE_S)
         self._wait_until(
             lambda: (
                 self._has_failed()
                 or self._is_stalled()
                 or self._stop_request.is_overdue
-                or self._is_superseded()
+                or (ledger_checks.is_due() and self._is_superseded())
             )
         )
         if self._is_superseded():
@@ -96,6 +110,10 @@ class AttemptMonitor:
                 return
             for event in self._slots.events(_POLL_EVERY_S):
                 self._handle_event(event.pop("event"), event)
+            # Under gang scheduling, Slurm suspends this process with the ranks. That time is no stall.
+            last_turn_at, self._last_turn_at = self._last_turn_at, time.monotonic()
+            if (gap_s := self._last_turn_at - last_turn_at) > _SUSPENDED_AFTER_S:
+                self._last_heartbeat_at = min(self._last_heartbeat_at + gap_s, self._last_turn_at)
             self._stop_request.poll_for_cancel()
             if self._stop_request.signal != self._forwarded_signal:
                 self._forwarded_signal = self._stop_request.signal
@@ -103,6 +121,8 @@ class AttemptMonitor:
 
     def _handle_event(self, kind: str, event: dict[str, Any]) -> None:
         match kind:
+            case "reserved":
+                self._rendezvous = {"MASTER_ADDR": event["address"], "MASTER_PORT": str(event["port"])}
             case "signal":
                 self._stop_request.receive(event["number"])
             case "beat":
@@ -133,7 +153,13 @@ class AttemptMonitor:
         # A heartbeat from any rank counts: the others may be waiting for it, as in an evaluation on rank 0.
         if not self._monitored_ranks or self._hang_timeout_s is None:
             return False
-        return time.monotonic() - self._last_heartbeat_at > self._hang_timeout_s
+        if self._last_turn_at - self._last_heartbeat_at <= self._hang_timeout_s:
+            return False
+        # The supervisor of an interactive job is outside it, and is not suspended with it.
+        if (status := self._backend.status()) and status.state in ("SUSPENDED", "STOPPED"):
+            self._last_heartbeat_at = self._last_turn_at
+            return False
+        return True
 
     def _diagnose_stall(self) -> Failure | None:
         """Have every rank dump its stack, and return a failure that names the stalled one."""

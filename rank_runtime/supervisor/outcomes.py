@@ -1,11 +1,14 @@
 """Recording an attempt's outcome, which closes its claim."""
 
+import re
 from dataclasses import replace
 
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config, element_script
-from rank_runtime.record.entries import Cause, Claim, Ending, Failure, Outcome
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.entries import Action, BadNode, Cause, Claim, Ending, Failure, Outcome, Started
+from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.logs import tail
+from rank_runtime.slurm import cluster
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
 
@@ -40,7 +43,9 @@ def close_claim(
         made_progress=made_progress,
         earlier=[outcome for outcome in earlier if outcome.generation == ledger.generation],
         max_restarts=max_restarts,
+        can_move=ledger.run.facts.submits_slurm_jobs,
     )
+    was_cut_off = decision.action is Action.REQUEUE and ledger.run.facts.submits_slurm_jobs
     outcome = Outcome(
         element=claim.element,
         attempt=claim.attempt,
@@ -51,6 +56,27 @@ def close_claim(
         resume_point=resume_point,
         made_progress=made_progress,
         failure=decision.failure,
+        bad_node=_lost_node(ledger, claim, cause) if was_cut_off else decision.bad_node,
     )
-    ledger.add(outcome)
+    if ledger.add(outcome) and (node := outcome.bad_node):
+        verb = "is bad" if node.is_certain else "may be bad"
+        add_note(
+            ledger.run,
+            f"node-{node.name}",
+            f"Node {node.name} {verb}: {node.reason}. The run goes on without it.",
+        )
     return ledger.get(Outcome, *outcome.key) or outcome
+
+
+def _lost_node(ledger: Ledger, claim: Claim, cause: Cause) -> BadNode | None:
+    """Return the node whose loss has cut the attempt off, if there is one and Slurm names it."""
+    started = ledger.get(Started, claim.allocation, claim.restart)
+    if not started or cause in (Cause.PREEMPTION, Cause.TIME_LIMIT):
+        return None
+    # Where Slurm hides its nodes, only `srun` tells. The log also holds the lines of earlier attempts.
+    last_lines = tail(ledger.run.log_of(ledger.allocation(claim.allocation)), 50)
+    since_start = last_lines.rpartition(f"attempt {claim.attempt}: starting")[2].partition(": starting")[0]
+    names = re.findall(
+        r"Node failure on ([\w.-]+)$", since_start, re.MULTILINE
+    ) or cluster.nodes_that_are_down(started.nodes)
+    return BadNode(names[0], "Slurm lost contact with it") if names else None

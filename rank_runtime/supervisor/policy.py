@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from rank_runtime.record.entries import Action, Cause, Ending, Failure, Outcome
+from rank_runtime.record.entries import Action, BadNode, Cause, Ending, Failure, Outcome
 from rank_runtime.slurm.commands import JobStatus
+from rank_runtime.supervisor.bad_nodes import blame, blamed_nodes
 
 MAX_TRIES_WITHOUT_PROGRESS = 3
 REPEATED = " (twice in a row)"
@@ -39,6 +40,7 @@ class Decision:
 
     action: Action
     failure: Failure | None = None
+    bad_node: BadNode | None = None
 
 
 def cause_of(job: JobStatus | None, restart: int) -> Cause:
@@ -65,10 +67,12 @@ def decide(
     made_progress: bool,
     earlier: Sequence[Outcome],
     max_restarts: int,
+    can_move: bool = False,
 ) -> Decision:
     """Return what follows an attempt. The first rule that applies wins.
 
-    `earlier` holds the element's outcomes since the run was launched or last resumed.
+    `earlier` holds the element's outcomes since the run was launched or last resumed. `can_move` says
+    whether another allocation could have other nodes.
     """
     if ending is Ending.SUCCEEDED:
         return Decision(Action.FINISH)
@@ -82,7 +86,9 @@ def decide(
         return Decision(Action.FAIL, failure)
     if ending in _FAULTS and cause is Cause.NONE:
         assert failure is not None
-        return _after_fault(ending, failure, earlier, max_restarts)
+        decision = _after_fault(ending, failure, earlier, max_restarts)
+        bad_node = can_move and blame(failure, earlier, is_last_try=decision.action is Action.FAIL)
+        return Decision(Action.MOVE, failure, bad_node) if bad_node else decision
     if not made_progress and _num_tries_without_progress(earlier) + 1 >= MAX_TRIES_WITHOUT_PROGRESS:
         last = failure.headline if failure else ending if cause is Cause.NONE else cause
         message = (
@@ -94,7 +100,10 @@ def decide(
 
 
 def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], max_restarts: int) -> Decision:
-    faults = [outcome for outcome in earlier if outcome.action is Action.RESTART]
+    # The restarts that a bad node has used up are given back.
+    blamed = {node.name for node in blamed_nodes(earlier, failure)}
+    restarts = (outcome for outcome in earlier if outcome.action is Action.RESTART)
+    faults = [outcome for outcome in restarts if not (outcome.failure and outcome.failure.host in blamed)]
     last = faults[-1] if faults else None
     if last and last.failure and last.ending is ending and _is_repeat(last.failure, failure):
         return Decision(Action.FAIL, replace(failure, message=failure.message + REPEATED))

@@ -8,13 +8,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import psutil
 
 from rank_runtime import signals
 from rank_runtime.record.folder import AttemptFolder
-from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
+from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.secrets import StreamRedactor, secret_values
 from rank_runtime.supervisor.fork_server import BecomeRank, rank_variables
 
@@ -34,9 +34,11 @@ class RankProcess:
         self.signalled_at = math.inf
         self.stop_signals: set[int] = set()
         self._code: int | None = None
+        self._heartbeat_file: IO[bytes] | None = None
         self._echoes: bool = command["echo"]
         self._script_signal: int | None = command["signal"]
         """The signal that the script asks for: None if it names none."""
+        self._scheduler_signals_ranks: bool = command["scheduler_signals_ranks"]
         self._has_sent_script_signal = False
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
@@ -98,7 +100,14 @@ class RankProcess:
                 os.write(2, text)
 
     def heartbeat(self) -> Heartbeat:
-        return read_heartbeat(self.folder.heartbeat(self.rank)) or Heartbeat()
+        """Read the file through one descriptor. On NFS, opening it each time would be a call to the server."""
+        with suppress(OSError):
+            self._heartbeat_file = self._heartbeat_file or self.folder.heartbeat(self.rank).open(
+                "rb", buffering=0
+            )
+            self._heartbeat_file.seek(0)
+            return Heartbeat.decode(self._heartbeat_file.read()) or Heartbeat()
+        return Heartbeat()
 
     def _rank_pid(self) -> int:
         """Return the pid of the rank itself, which under `rank_prefix` may be a child of the started process."""
@@ -127,10 +136,7 @@ class RankProcess:
             self.send(number)
         elif not self._has_sent_script_signal:
             self._has_sent_script_signal = True
-            slurm_has_sent_it = (
-                self._script_signal == number and has_reached_the_slot and "SLURM_STEP_ID" in os.environ
-            )
-            if not slurm_has_sent_it:
+            if not (self._scheduler_signals_ranks and has_reached_the_slot and self._script_signal == number):
                 self.send(self._script_signal)
 
     def send(self, number: int) -> None:
@@ -156,6 +162,8 @@ class RankProcess:
         self._write(b"")
         self._log.close()
         os.close(self.output)
+        if self._heartbeat_file:
+            self._heartbeat_file.close()
         with suppress(OSError):
             if not self.folder.stack(self.rank).stat().st_size:
                 self.folder.stack(self.rank).unlink()

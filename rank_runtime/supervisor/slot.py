@@ -3,8 +3,8 @@
 It starts the rank of each attempt, writes its log, and reports on it to the supervisor. The protocol is JSON
 lines:
 
-- Commands arrive on standard input, named under "do": start, signal, inspect and kill.
-- Events leave on standard output, named under "event": signal, beat, inspected and exit.
+- Commands arrive on standard input, named under "do": reserve, start, signal, inspect and kill.
+- Events leave on standard output, named under "event": reserved, signal, beat, inspected and exit.
 
 `srun` carries both, so there is no port to guard. The end of the input means that the supervisor is gone.
 """
@@ -22,6 +22,7 @@ from typing import Any
 from rank_runtime import signals
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.rank_exit import read_rank_exit
+from rank_runtime.slurm.network import address_facing, is_loopback
 from rank_runtime.supervisor import fork_server
 from rank_runtime.supervisor.rank_process import CANNOT_START, RANK_MODULE, RankProcess
 
@@ -38,6 +39,7 @@ class Slot:
         self._local_rank = local_rank
         self._child: RankProcess | None = None
         self._fork_server = server
+        self._reserved: socket.socket | None = None
         self._selector = selectors.PollSelector()  # An epoll object would be shared with a forked rank.
         self._partial_line = b""
         self._caught_signals: set[int] = set()
@@ -68,6 +70,8 @@ class Slot:
         finally:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if self._reserved:
+                self._reserved.close()
             os.close(wakeup)
             os.close(wakeup_writer)
 
@@ -82,6 +86,8 @@ class Slot:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for command in map(json.loads, lines):
             match command["do"], self._child:
+                case "reserve", None if self._rank == 0:
+                    self._reserve_port(command.get("address") or address_facing(command["peers"]))
                 case "start", None:
                     self._start(command)
                 case "signal", RankProcess() as child:
@@ -95,6 +101,18 @@ class Slot:
                     )
                 case "kill", RankProcess() as child:
                     child.kill()
+
+    def _reserve_port(self, address: str) -> None:
+        """Bind a port without listening. Rank 0 can still bind it, and nobody else on this host gets it.
+
+        The supervisor cannot do this, since it may be on another host.
+        """
+        if self._reserved:
+            self._reserved.close()
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind((address if is_loopback(address) else "", 0))
+        self._send_event("reserved", address=address, port=self._reserved.getsockname()[1])
 
     def _start(self, command: dict[str, Any]) -> None:
         self._last_reported = Heartbeat()

@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +14,18 @@ from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import write_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.slurm.network import is_loopback
 from rank_runtime.supervisor import scripts, working_folder
+from rank_runtime.supervisor.backends import Backend
 
 _MAX_RANKS_IN_A_FULL_MESH = 128
 _COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-@contextmanager
-def reserved_port(address: str) -> Iterator[int]:
-    """Reserve a port for rank 0 by binding it without listening. Rank 0 can still bind it, and nobody else gets it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((address if is_loopback(address) else "", 0))
-        yield holder.getsockname()[1]
+def start_command(ledger: Ledger, claim: Claim, backend: Backend, *, lane: int) -> dict[str, Any]:
+    """Write the attempt's config, prepare its working folder, and return the fields of the "start" command.
 
-
-def start_command(ledger: Ledger, claim: Claim, *, address: str, port: int, lane: int) -> dict[str, Any]:
-    """Write the attempt's config, prepare its working folder, and return the fields of the "start" command."""
+    Its `env` still lacks MASTER_ADDR and MASTER_PORT, which only rank 0's slot can know.
+    """
     run = ledger.run
     folder = run.attempt(claim.element, claim.attempt)
     folder.logs.mkdir(parents=True, exist_ok=True)
@@ -55,8 +46,6 @@ def start_command(ledger: Ledger, claim: Claim, *, address: str, port: int, lane
         **(_activation_variables(Path(shape.environment)) if shape.environment else {}),
         **_user_variables(config),
         "PWD": cwd,
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
         "WORLD_SIZE": shape.world_size,
         "LOCAL_WORLD_SIZE": ranks_per_node,
         "GROUP_WORLD_SIZE": shape.world_size // ranks_per_node,
@@ -70,6 +59,7 @@ def start_command(ledger: Ledger, claim: Claim, *, address: str, port: int, lane
     }
     return {
         "signal": script and script.signal and signal.Signals[f"SIG{script.signal}"],
+        "scheduler_signals_ranks": bool(script and script.signal and backend.signals_ranks),
         "prefix": shape.rank_prefix,
         "echo": job.echo,
         "arguments": [str(run.root), str(claim.element), str(claim.attempt)],

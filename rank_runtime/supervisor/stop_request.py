@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from rank_runtime import signals
+from rank_runtime.backoff import Backoff
 
-_CANCEL_CHECK_EVERY_S = 0.5
 _TIME_TO_REQUEUE_S = 5
 
 
@@ -23,7 +23,9 @@ class StopRequest:
         self._is_cancelled = is_cancelled
         self._time_to_save_s = max(lead_s - _TIME_TO_REQUEUE_S, lead_s / 2)
         self._deadline = math.inf
-        self._next_cancel_check = 0.0
+        self._cancel_checks = Backoff(
+            0.5, 15
+        )  # A cancel usually comes with a signal, so it need not be quick.
 
     def listen(self) -> None:
         """Install the supervisor's signal handlers."""
@@ -44,10 +46,8 @@ class StopRequest:
 
     def poll_for_cancel(self) -> None:
         """Treat a cancel in the ledger as SIGTERM. It limits its own rate, so it may be called often."""
-        if time.monotonic() >= self._next_cancel_check:
-            self._next_cancel_check = time.monotonic() + _CANCEL_CHECK_EVERY_S
-            if self._is_cancelled():
-                self.receive(signal.SIGTERM)
+        if self._cancel_checks.is_due() and self._is_cancelled():
+            self.receive(signal.SIGTERM)
 
     @property
     def is_overdue(self) -> bool:

@@ -2,11 +2,12 @@
 
 One run, in order:
 
-1. The batch script runs `main`, which picks a `Backend` and calls `Supervisor.serve`.
+1. The batch script, through `tasks.batch_job`, runs `main`, which picks a `Backend` and calls `Supervisor.serve`.
 2. `backlog` yields a pending element, and `_run_attempt` adds a `Claim` for it to the ledger.
-3. `start_command` prepares the working folder and builds the "start" command. `channels` sends it to one `slot`
-   process per rank, and each of those starts its rank (`rank_process`, `fork_server`).
-4. `monitor` follows the slots' events until every rank has exited. If one failed, `diagnosis` says which.
+3. `start_command` prepares the working folder and builds the "start" command. `channels` lead to one `slot`
+   process per rank.
+4. `monitor` has rank 0's slot reserve a port, and all slots start their ranks (`rank_process`, `fork_server`). It
+   follows their events until every rank has exited. If one failed, `diagnosis` says which.
 5. `outcomes.close_claim` asks `policy.decide` what comes next, and adds that `Outcome` to the ledger.
 
 One preemption, in order:
@@ -58,7 +59,7 @@ from rank_runtime.supervisor.channels import Slots
 from rank_runtime.supervisor.monitor import AttemptMonitor
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
-from rank_runtime.supervisor.start_command import reserved_port, start_command
+from rank_runtime.supervisor.start_command import start_command
 from rank_runtime.supervisor.stop_request import StopRequest
 
 _SLURM_TIMEOUT_S = 60
@@ -68,6 +69,8 @@ class Supervisor:
     """Runs the elements of one allocation, one attempt at a time."""
 
     def __init__(self, ledger: PartialLedger, allocation: Allocation, backend: Backend) -> None:
+        self.has_left_work = False
+        """True if it has retired while an element waits, which then needs another allocation."""
         self._ledger = ledger
         self._allocation = allocation
         self._backend = backend
@@ -125,6 +128,7 @@ class Supervisor:
             if self._should_stop():
                 return False
             if not self._has_time_for_another() or self._is_out_of_space():
+                self.has_left_work = True
                 break
             began = time.monotonic()
             while (action := self._run_attempt(element)) is Action.RESTART:
@@ -132,6 +136,9 @@ class Supervisor:
                     return False
             if action in (Action.REQUEUE, Action.STOP):
                 return False
+            if action is Action.MOVE:
+                self.has_left_work = True
+                break
             if action is Action.FINISH:
                 self._longest_element_s = max(self._longest_element_s or 0, time.monotonic() - began)
         return True
@@ -210,22 +217,19 @@ class Supervisor:
 
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
         """Start the attempt's ranks, and wait until they have ended."""
-        address = self._backend.first_node_address()
-        with reserved_port(address) as port:
-            try:
-                command = start_command(
-                    self._ledger, claim, address=address, port=port, lane=self._allocation.lane
-                )
-            except (OSError, OmegaConfBaseException) as error:
-                return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
-            self._slots = self._slots or self._open_slots(command)
-            self._slots.send("start", **command)
-            folder = self._ledger.run.attempt(claim.element, claim.attempt)
-            hang_timeout_s = current_job_config(self._ledger, claim.element).recovery.hang_timeout_s
-            is_attempt_superseded = partial(is_superseded, self._ledger.run, *claim.key)
-            return AttemptMonitor(
-                self._slots, folder, self._stop_request, hang_timeout_s, is_attempt_superseded
-            ).wait()
+        try:
+            command = start_command(self._ledger, claim, self._backend, lane=self._allocation.lane)
+        except (OSError, OmegaConfBaseException) as error:
+            return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
+        self._slots = self._slots or self._open_slots(command)
+        return AttemptMonitor(
+            self._slots,
+            self._backend,
+            self._ledger.run.attempt(*claim.key),
+            self._stop_request,
+            current_job_config(self._ledger, claim.element).recovery.hang_timeout_s,
+            partial(is_superseded, self._ledger.run, *claim.key),
+        ).run(command)
 
     def _open_slots(self, first_command: dict[str, Any]) -> Slots:
         shape = self._shape

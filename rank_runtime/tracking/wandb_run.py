@@ -19,6 +19,7 @@ from rank_runtime.tracking.uploader import UPLOAD_THREAD
 from rank_runtime.tracking.wandb_history import AXIS, History
 
 _USERS_AXIS = "step"
+_MAX_WAIT_BEFORE_RESTART_S = 40  # The nodes are wanted back, and the next attempt sends what is missing.
 _WARNINGS = ("nan-loss", "nan-weights", "untracked")
 _NOT_JOB_INFO = ("format_version", "git_diff", "packages", "inputs")
 
@@ -203,7 +204,8 @@ class WandbRun:
                 target=self._call_or_warn, args=(finish,), name=UPLOAD_THREAD, daemon=True
             )
             closing.start()
-            closing.join(2 * self._options.timeout_s)
+            timeout_s = 2 * self._options.timeout_s
+            closing.join(timeout_s if has_succeeded else min(timeout_s, _MAX_WAIT_BEFORE_RESTART_S))
             if closing.is_alive():
                 self._warn(
                     "W&B does not answer, so the end of a run may be missing. `wandb sync` sends it later."

@@ -11,6 +11,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+OWN_GROUP = "reprise"
+"""The description of the groups that are not the user's."""
 _CPU = torch.device("cpu")
 # The supervisor detects stalls. These collectives must not time out, since a peer may spend hours in one step.
 _NO_TIMEOUT = timedelta(days=365)
@@ -34,7 +36,11 @@ class Exchange:
     @classmethod
     def on_new_group(cls) -> Self:
         """Return an exchange on a new gloo group, which cannot mix with the user's collectives. All ranks call it."""
-        return cls(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) if dist.is_initialized() else None)
+        return cls(
+            dist.new_group(backend="gloo", timeout=_NO_TIMEOUT, group_desc=OWN_GROUP)
+            if dist.is_initialized()
+            else None
+        )
 
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's `value` on every rank."""

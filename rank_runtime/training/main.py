@@ -35,7 +35,8 @@ def main(attempt: Attempt) -> None:
     folder = attempt.folder
     heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
-    faulthandler.register(signals.DUMP_STACKS, os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666))
+    stack_descriptor = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666)
+    faulthandler.register(signals.DUMP_STACKS, stack_descriptor)
     interruption = Interruption(heartbeat_writer)
     interruption.listen()
     try:
@@ -44,7 +45,7 @@ def main(attempt: Attempt) -> None:
         from rank_runtime.training.start_up import RankLifecycle
 
         _import_from_snapshot(attempt.run, attempt.element)
-        RankLifecycle(attempt, heartbeat_writer, interruption).run()
+        RankLifecycle(attempt, heartbeat_writer, interruption, stack_descriptor).run()
         rank_exit = RankExit(
             Ending.SUCCEEDED,
             time.time(),

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from rank_runtime.errors import BadInput
 from rank_runtime.slurm.network import address_facing, is_loopback
+from rank_runtime.supervisor.bad_nodes import NO_USABLE_GPU
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ def device_index(local_rank: int, num_visible: int) -> int:
 def choose_device(device_type: str, local_rank: int) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", device_index(local_rank, torch.cuda.device_count()))
+    num_visible = torch.cuda.device_count()
+    if not num_visible and torch.backends.cuda.is_built() and os.environ.get("SLURM_STEP_GPUS"):
+        raise RuntimeError(NO_USABLE_GPU)
+    device = torch.device("cuda", device_index(local_rank, num_visible))
     torch.cuda.set_device(device)
     return device
 

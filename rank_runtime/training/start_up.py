@@ -23,7 +23,7 @@ from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
-from rank_runtime.training import process_group
+from rank_runtime.training import flight_recorder, process_group
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.cluster_env import record_rank
@@ -47,8 +47,13 @@ class RankLifecycle:
     """Sets a rank up (config, device, process group, seeds, uploads, W&B), and runs the user's code in it."""
 
     def __init__(
-        self, attempt: Attempt, heartbeat_writer: HeartbeatWriter, interruption: Interruption
+        self,
+        attempt: Attempt,
+        heartbeat_writer: HeartbeatWriter,
+        interruption: Interruption,
+        stack_descriptor: int,
     ) -> None:
+        self._stack_descriptor = stack_descriptor
         self._attempt, self._heartbeat_writer, self._interruption = attempt, heartbeat_writer, interruption
         self._is_reducer = attempt.element == REDUCER
         self._place = process_group.Placement.from_environment()
@@ -203,6 +208,10 @@ class RankLifecycle:
         )
         check_same_run(exchange, attempt.run.facts.run_id, digest_of(self._stored_config))
         self._heartbeat_writer.count_collectives(dist.group.WORLD)
+        if place.world_size > 1:
+            flight_recorder.report_after_stack_dump(
+                self._stack_descriptor, attempt.folder.collectives(place.rank)
+            )
         graph_group, data_group = process_group.make_graph_parallel_groups(
             None if self._is_reducer or not needs_group else job.graph_parallel_group_size
         )

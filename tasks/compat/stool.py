@@ -14,7 +14,8 @@ from pydantic import BeforeValidator, PositiveInt, ValidationError
 from prefect_reprise.tasks.config.overrides import parse_key_value, parse_override
 from prefect_reprise.tasks.config.references import escape_interpolations
 from prefect_reprise.tasks.config.request import ConfigLayers, Request
-from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.site_file import site_value
+from prefect_reprise.tasks.config.slurm_site import SlurmSite
 from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.config.paths import absolute
@@ -192,8 +193,17 @@ class StoolRequest(Request):
         )
         return [f"{name}={values[name]}" for name in names]
 
+    @property
+    def _partition(self) -> Any:
+        is_given = "partition" in self.options.model_fields_set
+        return (None if is_given else site_value("scheduler.slurm.partition")) or self.options.partition
+
     def _time_limit_minutes(self) -> int | None:
-        partition = Site().partition(Slurm(partition=self.options.partition))
+        account, qos = (
+            getattr(self.options, name) or site_value(f"scheduler.slurm.{name}")
+            for name in ("account", "qos")
+        )
+        partition = SlurmSite().usable_partition(Slurm(partition=self._partition, account=account, qos=qos))
         has_no_limit = self.options.time is None and partition and not partition.max_minutes
         return _MINUTES_WITHOUT_A_LIMIT if has_no_limit else self.options.time
 
@@ -202,9 +212,11 @@ class StoolRequest(Request):
         slurm = {
             **{
                 name: getattr(options, name)
-                for name in ("partition", "account", "qos", "constraint", "exclude")
+                for name in ("account", "qos", "constraint", "exclude")
+                if getattr(options, name) is not None
             },
-            "time": self._time_limit_minutes(),
+            "partition": self._partition,
+            **({} if (minutes := self._time_limit_minutes()) is None else {"time": minutes}),
             "mem_gb": options.mem,
             "gpus_per_node": options.ngpu,
             "cpus_per_task": options.ncpu

@@ -11,6 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.compose import first_line
 from prefect_reprise.tasks.config.inline_secrets import InlineSecrets
+from prefect_reprise.tasks.config.site_file import read_site_layer
 from prefect_reprise.tasks.config.validation import (
     SECTIONS,
     check_composed,
@@ -48,7 +49,7 @@ class Resolver:
         self.git_source: GitSource | None = None
         """The last config's `job.code.git`, with the login that is removed from the config itself."""
         self.inline_secrets = InlineSecrets()
-        self._defaults = job_defaults(default_name)
+        self._defaults = merged(job_defaults(default_name), read_site_layer())
         self._complete_job = complete_job
         self._translate_job = translate_job
         self._job_aliases = job_aliases

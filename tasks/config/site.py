@@ -1,16 +1,15 @@
 """The choices and checks that depend on the machine or cluster from which a run is launched."""
 
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.devices import num_local_gpus, torch_has_cuda
+from prefect_reprise.tasks.config.slurm_site import SlurmSite
 from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import Job, Scheduler, Slurm
@@ -18,38 +17,16 @@ from rank_runtime.config.trees import merged
 from rank_runtime.environment import numerics_variables
 from rank_runtime.errors import BadInput
 from rank_runtime.slurm import commands
-from rank_runtime.slurm.commands import Partition, SlurmError, SlurmNoAnswer
-
-
-@cache
-def torch_has_cuda() -> bool:
-    """True if torch is built for CUDA or ROCm. It reads torch's files, since importing torch takes seconds."""
-    spec = find_spec("torch")
-    version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
-    return bool(re.search(r"^(cuda|hip)\b[^=]*= *['\"]", version, re.MULTILINE))
-
-
-def num_local_gpus() -> int:
-    """Return how many GPUs of this machine are visible to this process."""
-    listed = ""
-    with suppress(OSError, subprocess.SubprocessError):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-    num_present = len(re.findall(r"^GPU \d", listed, re.MULTILINE))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not num_present:
-        return num_present
-    return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
+from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
 
 
 class Site:
-    """The machine or cluster that a run is launched from. An instance asks Slurm for its partitions only once."""
+    """The machine or cluster that a run is launched from. An instance asks Slurm each question only once."""
 
-    @cached_property
-    def _partitions_or_error(self) -> Mapping[str, Partition] | SlurmError:
-        try:
-            return commands.partitions()
-        except SlurmError as error:
-            return error
+    def __init__(self) -> None:
+        self.slurm = SlurmSite()
+        self.warnings: set[str] = set()
+        """What the user should know about the choices of `complete_job`."""
 
     @cached_property
     def _num_gpus(self) -> int:
@@ -59,24 +36,6 @@ class Site:
     def _numerics(self) -> dict[str, str]:
         return numerics_variables()
 
-    @property
-    def partitions(self) -> Mapping[str, Partition]:
-        """Slurm's partitions by name. It is empty where Slurm does not answer."""
-        return {} if isinstance(self._partitions_or_error, SlurmError) else self._partitions_or_error
-
-    def partition(self, slurm: Slurm) -> Partition | None:
-        """Return the partition that a job would go to, or None if that is not known.
-
-        Of several, it is the one with the shortest time limit, so that the default limit fits them all.
-        """
-        names = (slurm.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
-        chosen = [
-            each
-            for each in self.partitions.values()
-            if each.name in names or (names == [""] and each.is_default)
-        ]
-        return min(chosen, key=lambda each: each.max_minutes or float("inf"), default=None)
-
     def complete_job(self, job: Job, project_dir: Path) -> Job:
         """Return `job` with each `auto` decided and its paths made absolute.
 
@@ -85,37 +44,41 @@ class Site:
         """
         mode = job.scheduler.mode
         if mode == "auto":
-            mode = "slurm" if self.partitions else "local"
-        environment = job.scheduler.environment
+            mode = "slurm" if self.slurm.is_configured else "local"
+        environment = job.scheduler.environment and str(absolute(job.scheduler.environment, project_dir))
         threads = {"OMP_NUM_THREADS": str(job.scheduler.slurm.cpus_per_task or 1)}
         credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
         choices: dict[str, Any] = {
             "run_dir": str(absolute(job.run_dir, project_dir)),
             "runner_state_path": job.runner_state_path and str(absolute(job.runner_state_path, project_dir)),
-            "device_type": self._device_type(job, mode),
+            "device_type": self._device_type(job, mode, environment),
             "env": threads | self._numerics | job.env,
-            "scheduler": {
-                "mode": mode,
-                "environment": environment and str(absolute(environment, project_dir)),
-            },
+            "scheduler": {"mode": mode, "environment": environment},
             "telemetry": _telemetry_from({**os.environ, **job.env}),
             "store": {"credentials": credentials},
         }
         return Job.model_validate(merged(job.model_dump(), choices))
 
-    def _device_type(self, job: Job, mode: str) -> str:
+    def _device_type(self, job: Job, mode: str, environment: str | None) -> str:
         if job.device_type != "auto":
             return job.device_type
-        if not torch_has_cuda():
-            return "cpu"
-        if mode == "local":
-            return "cuda" if self._num_gpus else "cpu"
-        partition = self.partition(job.scheduler.slurm)
-        if job.scheduler.launcher == "bash":
-            partition = self.partitions.get(os.environ.get("SLURM_JOB_PARTITION", ""))
-        return (
-            "cuda" if partition and partition.has_gpus and job.scheduler.slurm.gpus_per_node != 0 else "cpu"
-        )
+        slurm = job.scheduler.slurm
+        if not torch_has_cuda(environment):
+            obstacle = "the ranks' torch is built without CUDA"
+        elif mode == "local":
+            obstacle = "" if self._num_gpus else "this machine has none"
+        else:
+            is_interactive = job.scheduler.launcher == "bash"
+            where = Slurm(partition=os.environ.get("SLURM_JOB_PARTITION")) if is_interactive else slurm
+            # If the request is for GPUs that are not there, Slurm refuses it and says so.
+            has_gpus = slurm.asks_for_gpus or (slurm.gpus_per_node != 0 and self.slurm.may_have_gpus(where))
+            return "cuda" if has_gpus else "cpu"
+        if obstacle and slurm.asks_for_gpus:
+            self.warnings.add(
+                f"The config asks for GPUs, but {obstacle}, so it trains on the CPU. "
+                "Set job.device_type to cuda to make that an error, or to cpu to accept it."
+            )
+        return "cpu" if obstacle else "cuda"
 
     def check(self, job: Job, *, has_reducer: bool) -> None:
         """Raise BadInput if the job, or its reducer, cannot run here."""
@@ -130,18 +93,19 @@ class Site:
                 _check_workstation(job, shape)
 
     def _check_slurm(self, slurm: Slurm) -> None:
-        if isinstance(self._partitions_or_error, SlurmError):
+        if error := self.slurm.error:
             raise BadInput(
-                f"job.scheduler.mode is slurm, but Slurm does not answer: {self._partitions_or_error}. "
+                f"job.scheduler.mode is slurm, but Slurm does not answer: {error}. "
                 "Launch from a login node, or set job.scheduler.mode=local."
             )
-        for name in slurm.partition.split(",") if slurm.partition else ():
-            if name not in self.partitions:
+        partitions = self.slurm.partitions
+        for name in slurm.partition.split(",") if slurm.partition and partitions else ():
+            if name not in partitions:
                 raise BadInput(
                     f"job.scheduler.slurm.partition={name}: there is no such partition."
-                    f"{did_you_mean(name, self.partitions)} Slurm has {', '.join(self.partitions)}."
+                    f"{did_you_mean(name, partitions)} Slurm has {', '.join(partitions)}."
                 )
-        partition = self.partition(slurm)
+        partition = self.slurm.partition(slurm)
         limit = partition.max_minutes if partition else 0
         minutes = limit if slurm.minutes is None else slurm.minutes
         # A QOS can lift the partition's limit. Without one, Slurm would keep the job pending for ever.

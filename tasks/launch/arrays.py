@@ -2,25 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 
-from prefect_reprise.tasks.launch.scaler import QUEUE_IS_FULL, JobScaler
+from prefect_reprise.tasks.launch.scaler import JobScaler
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Allocation, Ended, Retired, Submitted
 from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.ledger import State
-from rank_runtime.slurm import commands
-from rank_runtime.slurm.commands import SlurmError
-
-
-def largest_array() -> int:
-    """How many members the site allows in one job array."""
-    with suppress(SlurmError):
-        return max(1, commands.largest_array())
-    return commands.DEFAULT_LARGEST_ARRAY
+from rank_runtime.slurm.reasons import SUBMIT_LIMIT
 
 
 def in_arrays(elements: Sequence[int], size: int) -> Iterator[list[int]]:
@@ -49,9 +40,11 @@ def reducer_dependency(intact: Sequence[str], with_failures: Sequence[str] = ())
 class ArrayScaler(JobScaler):
     """Submits job arrays with a member for each element, and the reducer's job with a dependency on them."""
 
+    _num_halvings = 0
+
     @cached_property
     def _largest(self) -> int:
-        return largest_array()
+        return self._launcher.site.array_size(current_job_config(self.ledger).scheduler.slurm)
 
     def _live_arrays(self) -> dict[int, str] | None:
         """The job id of each unended array, by submission. None while an id is not known yet."""
@@ -71,8 +64,12 @@ class ArrayScaler(JobScaler):
                 for each in ledger.run.elements
                 if each not in queued and ledger.state(each) is State.PENDING
             ]
-            if not all(map(self._submit_array, in_arrays(waiting, self._largest))):
-                return
+            while waiting:
+                size, num_halvings = max(1, self._largest >> self._num_halvings), self._num_halvings
+                if self._submit_array(waiting[:size]):
+                    del waiting[:size]
+                elif self._num_halvings <= num_halvings:
+                    return
         if (
             ledger.run.facts.has_reducer
             and not states[State.FAILED]
@@ -92,9 +89,14 @@ class ArrayScaler(JobScaler):
         if not (live := self._live_arrays()) or ledger.allocation(ledger.next_allocation - 1).for_reducer:
             return
         ends = (ledger.get(Ended, each.number) for each in ledger.all(Allocation) if each.submission in live)
-        with_failures = {
-            ledger.allocation(end.allocation).submission for end in ends if end and end.state != "COMPLETED"
-        }
+        failed = [end.allocation for end in ends if end and end.state != "COMPLETED"]
+        # A member that has left its node exits with an error too, though Slurm may not show that yet.
+        members = self._own(ledger.unended_allocations())
+        left = (each for each in members if ledger.get(Retired, each.number) and each.elements)
+        failed += (
+            each.number for each in left if ledger.state((each.elements or [0])[0]) is not State.SUCCEEDED
+        )
+        with_failures = {ledger.allocation(number).submission for number in failed}
         dependency = reducer_dependency(
             [job_id for number, job_id in live.items() if number not in with_failures],
             [job_id for number, job_id in live.items() if number in with_failures],
@@ -116,12 +118,16 @@ class ArrayScaler(JobScaler):
             if not each.for_reducer or ledger.get(Retired, each.number) or not ledger.array_has_succeeded
         ]
 
-    def _handle_rejection(self, allocation: Allocation, error: RepriseError) -> None:
-        super()._handle_rejection(allocation, error)
-        if (
-            QUEUE_IS_FULL.search(str(error))
-            and len(allocation.elements or ()) > 1
-            and not self._live_arrays()
-        ):
-            # The site's limit may be smaller than one array.
-            self._largest, self._no_submits_before = len(allocation.elements or ()) // 2, 0
+    def _handle_rejection(self, allocation: Allocation, job: Job, error: RepriseError) -> None:
+        size = len(allocation.elements or ())
+        is_alone = all(
+            each.submission == allocation.number for each in self._own(self.ledger.working_allocations())
+        )
+        if size > 1 and is_alone and SUBMIT_LIMIT.search(str(error)):
+            self._end_rejected(allocation)
+            # The site's limit, or what other runs leave of it, is less than this array.
+            while self._largest >> self._num_halvings >= size:
+                self._num_halvings += 1
+        else:
+            self._num_halvings = max(0, self._num_halvings - 1)  # There may be more room after the wait.
+            super()._handle_rejection(allocation, job, error)

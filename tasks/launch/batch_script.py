@@ -5,14 +5,14 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from rank_runtime.config.schema import Job, Scheduler, Slurm
+from rank_runtime.config.schema import Job, Scheduler
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm.commands import Partition
-from rank_runtime.slurm.environment import without_job_variables
+from rank_runtime.slurm.cluster import Partition
+from rank_runtime.slurm.environment import for_another_job
 
 _CUDA_MEM_GB = 80
 _CUDA_CPUS_PER_RANK = 8
@@ -43,23 +43,17 @@ def _python(module: str, run: RunFolder, allocation: Allocation) -> list[str]:
 
 def supervisor_command(run: RunFolder, launcher: str, allocation: Allocation) -> list[str]:
     """The command that starts the allocation's supervisor and, with the `dask` launcher, its Dask worker."""
-    if launcher == "sbatch":
-        return _python("prefect_reprise.tasks.array_job", run, allocation)
+    if launcher not in ("dask", "sbatch"):
+        return _python("rank_runtime.supervisor.main", run, allocation)
     has_worker = launcher == "dask" and not allocation.for_reducer
     companion = _python("prefect_reprise.tasks.launch.dask_worker", run, allocation) if has_worker else []
-    return [*_python("rank_runtime.supervisor.main", run, allocation), *companion]
-
-
-def _extra_options(slurm: Slurm) -> dict[str, object]:
-    return {
-        key.removeprefix("--").replace("_", "-"): value for key, value in slurm.additional_parameters.items()
-    }
+    return [*_python("prefect_reprise.tasks.batch_job", run, allocation), *companion]
 
 
 def check_options(job: Job) -> None:
     """Refuse Slurm options that are Reprise's to set, or that cannot work."""
     for shape in (job.scheduler, job.scheduler.for_reducer()):
-        for name in _extra_options(shape.slurm).keys() & _RESERVED_OPTIONS.keys():
+        for name in shape.slurm.options.keys() & _RESERVED_OPTIONS.keys():
             raise BadInput(
                 f"job.scheduler.slurm.additional_parameters.{name} is Reprise's to set: {_RESERVED_OPTIONS[name]}."
             )
@@ -79,7 +73,7 @@ def check_options(job: Job) -> None:
 
 
 def _resources(shape: Scheduler, device_type: str, partition: Partition | None) -> dict[str, object]:
-    slurm, extra = shape.slurm, _extra_options(shape.slurm)
+    slurm, extra = shape.slurm, shape.slurm.options
     mem_mb = None if slurm.mem_gb is None else math.ceil(slurm.mem_gb * 1024)
     cpus, gpus = slurm.cpus_per_task, slurm.gpus_per_node
     if device_type == "cuda":
@@ -88,8 +82,7 @@ def _resources(shape: Scheduler, device_type: str, partition: Partition | None) 
         if cpus is None and "cpus-per-gpu" not in extra:
             fitting = max(1, partition.cpus_per_node // shape.ranks_per_node) if partition else sys.maxsize
             cpus = min(_CUDA_CPUS_PER_RANK, fitting)
-        asks_for_gpus = any(name.startswith("gpus") for name in extra) or "gpu" in str(extra.get("gres", ""))
-        if gpus is None and not asks_for_gpus:
+        if gpus is None and not slurm.asks_for_gpus:
             gpus = shape.ranks_per_node
     minutes = (partition and partition.max_minutes) or None if slurm.minutes is None else slurm.minutes
     return {
@@ -112,11 +105,17 @@ def request(job: Job, partition: Partition | None, *, for_reducer: bool) -> dict
             for name in ("partition", "account", "qos", "constraint", "exclude")
         },
         "export": "ALL",
-        **_extra_options(shape.slurm),
+        **shape.slurm.options,
     }
 
 
-def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partition | None) -> str:
+def render(
+    run: RunFolder,
+    job: Job,
+    allocation: Allocation,
+    partition: Partition | None,
+    bad_nodes: Sequence[str] = (),
+) -> str:
     """The whole batch script. This function is pure, so a dry run shows what Slurm would get."""
     shape = job.shape(for_reducer=allocation.for_reducer)
     needs = request(job, partition, for_reducer=allocation.for_reducer)
@@ -135,6 +134,7 @@ def render(run: RunFolder, job: Job, allocation: Allocation, partition: Partitio
         "kill-on-invalid-dep": allocation.dependency and "yes",
         **needs,
         "dependency": ",".join(dependencies) or None,
+        "exclude": ",".join(str(each) for each in (needs["exclude"], *bad_nodes) if each) or None,
     }
     setup = ["set -e", *shape.slurm.setup] if shape.slurm.setup else []
     return assemble(options, setup, supervisor_command(run, job.scheduler.launcher, allocation))
@@ -160,4 +160,4 @@ def _directive(name: str, value: object) -> str:
 def submit_environment(script: str, env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The environment for `sbatch`, without the variables of a job that this process may be in."""
     defaults = (f"SBATCH_{name.upper()}" for name in _SITE_DEFAULTS if f"\n#SBATCH --{name}=" not in script)
-    return without_job_variables(env) | {name: env[name] for name in defaults if name in env}
+    return for_another_job(env) | {name: env[name] for name in defaults if name in env}

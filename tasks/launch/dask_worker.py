@@ -6,12 +6,12 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from rank_runtime.backoff import Backoff
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.logs import tail
@@ -26,7 +26,7 @@ DASK_SETTINGS = {
     "distributed.diagnostics.nvml": False,
 }
 _CONNECT_TIMEOUT_S = 30
-_POLL_EVERY_S = 1
+_MAX_PAUSE_S = 60
 _NICENESS = 10
 
 
@@ -41,7 +41,7 @@ def _wait_for_a_lasting_attempt(run: RunFolder, allocation: int) -> None:
     Importing Dask takes a second from the ranks' cores. It would slow their import of torch, and in a job of very
     short attempts nobody would ever ask the worker anything.
     """
-    last_seen = None
+    last_seen, backoff = None, Backoff(1, _MAX_PAUSE_S)
     while True:
         with suppress(ValueError):  # There is no claim yet, or only half a line.
             element, number = map(int, tail(run.claims_file(allocation), 1).split())
@@ -49,12 +49,12 @@ def _wait_for_a_lasting_attempt(run: RunFolder, allocation: int) -> None:
             if attempt == last_seen:
                 return
             last_seen = attempt if attempt.heartbeat(0).exists() else None
-        time.sleep(_POLL_EVERY_S)
+        backoff.sleep()
 
 
 def _wait_for_scheduler(run: RunFolder, last_address: str) -> Any:
     """Returns the address and the keys of a scheduler other than the last. A job can outlive many flows."""
-    pause_s = 0.2
+    backoff = Backoff(0.2, _MAX_PAUSE_S, share=0.1)
     while True:
         with suppress(FileNotFoundError):
             connection = read_json(run.dask_connection_file)
@@ -63,7 +63,7 @@ def _wait_for_scheduler(run: RunFolder, last_address: str) -> Any:
                 map(os.path.exists, connection["tls"].values())
             ):
                 return connection
-        time.sleep(pause_s := min(1.1 * pause_s, 10))
+        backoff.sleep()
 
 
 async def _serve(connection: Any, allocation: int) -> None:

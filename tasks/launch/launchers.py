@@ -3,22 +3,26 @@
 import os
 import subprocess
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from functools import partial
 
-from prefect_reprise.tasks.config.site import Site, check_interactive_job, num_local_gpus
+from prefect_reprise.tasks import bad_nodes
+from prefect_reprise.tasks.bad_nodes import AvoidedNode
+from prefect_reprise.tasks.config.devices import num_local_gpus
+from prefect_reprise.tasks.config.site import check_interactive_job
+from prefect_reprise.tasks.config.slurm_site import SlurmSite
 from prefect_reprise.tasks.launch import batch_script
 from prefect_reprise.tasks.launch.progress import Progress, read_progress
 from rank_runtime.config.schema import Job
 from rank_runtime.record.entries import Allocation, Claim
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import add_note
 from rank_runtime.record.logs import LogFollower
 from rank_runtime.record.pid_files import write_pid_file
-from rank_runtime.slurm import commands
+from rank_runtime.slurm import cluster, commands
 from rank_runtime.slurm.environment import allocation_variables, without_job_variables
-from rank_runtime.slurm.network import LOOPBACK, address_facing
-
-_NUM_NODES_TO_TRY = 8
+from rank_runtime.slurm.network import address_facing
+from rank_runtime.slurm.reasons import refusal_passes
 
 
 class Launcher(ABC):
@@ -26,6 +30,9 @@ class Launcher(ABC):
 
     def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
         self.run, self.for_reducer = run, for_reducer
+        self.site = SlurmSite()
+        self.avoided: list[AvoidedNode] = []
+        """The nodes that the next job should leave out, the most important first. The scaler keeps it up to date."""
 
     @abstractmethod
     def capacity(self, job: Job) -> int:
@@ -93,16 +100,28 @@ class BashLauncher(LocalLauncher):
 class SlurmLauncher(Launcher):
     """Submits each allocation's batch script with `sbatch`."""
 
-    def __init__(self, run: RunFolder, *, for_reducer: bool = False) -> None:
-        super().__init__(run, for_reducer=for_reducer)
-        self._site = Site()
-
     def capacity(self, job: Job) -> int:
         return job.scheduler.max_parallel or job.scheduler.num_array_jobs
 
     def script(self, allocation: Allocation, job: Job) -> str:
-        partition = self._site.partition(job.shape(for_reducer=allocation.for_reducer).slurm)
-        return batch_script.render(self.run, job, allocation, partition)
+        """The batch script, with as many of the bad nodes excluded as leave enough others for the job."""
+        partition = self.site.usable_partition(job.shape(for_reducer=allocation.for_reducer).slurm)
+        render = partial(batch_script.render, self.run, job, allocation, partition)
+        excluded: list[str] = []
+        everything = [node.name for node in self.avoided]
+        all_fit = everything and _would_be_accepted(render(everything))
+        for node in self.avoided:
+            if all_fit or _would_be_accepted(render([*excluded, node.name])):
+                excluded.append(node.name)
+                if node.run_id != self.run.facts.run_id:
+                    add_note(self.run, f"avoid-{node.name}", _describe_avoided(node), is_warning=False)
+            else:
+                add_note(
+                    self.run,
+                    f"need-{node.name}",
+                    f"Slurm refuses the job without the bad node {node.name}, so it may run there.",
+                )
+        return render(excluded)
 
     def submit(self, allocation: Allocation, script: str) -> str:
         path = self.run.batch_script(allocation.number)
@@ -113,8 +132,21 @@ class SlurmLauncher(Launcher):
         return self.submit(allocation, self.script(allocation, job))
 
 
+def _would_be_accepted(script: str) -> bool:
+    try:
+        commands.submit_test_only(script, batch_script.submit_environment(script))
+    except commands.SlurmError as error:
+        return isinstance(error, commands.SlurmNoAnswer) or refusal_passes(str(error))
+    return True
+
+
+def _describe_avoided(node: AvoidedNode) -> str:
+    return (
+        f"This run leaves out node {node.name}, which was bad in run {node.run_id}: {node.reason}. "
+        f"To use it before {bad_nodes.HOURS_REMEMBERED} hours have passed, delete its file in {bad_nodes.folder()}."
+    )
+
+
 def address_facing_nodes() -> str:
     """This host's address, as the compute nodes can reach it."""
-    with suppress(commands.SlurmError):
-        return address_facing(list(dict.fromkeys(commands.node_addresses().values()))[:_NUM_NODES_TO_TRY])
-    return LOOPBACK
+    return address_facing(cluster.peer_addresses())

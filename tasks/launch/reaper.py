@@ -43,7 +43,7 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
         if job and not ledger.job_id(number):
             ledger.add(Submitted(allocation=allocation.submission, job_id=job.job_id.partition("_")[0]))
         if job and not job.is_final:
-            if job.state == "PENDING":
+            if job.state in ("PENDING", "RUNNING"):
                 _close_claims(ledger, number, job, before_restart=job.restart_count)
         elif job or number in should_be_listed:
             # Slurm keeps no record of a member that is cancelled while it waits.
@@ -74,7 +74,10 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
     _close_claims(ledger, number, job, before_restart=float("inf"))
     was_expected = bool(ledger.get(Retired, number)) or ledger.was_cancelled_since(allocation.generation)
     # Slurm cancels a reducer's job whose dependency has failed.
-    was_expected |= bool(allocation.for_reducer and allocation.dependency) and not ledger.array_has_succeeded
+    is_outdated = not ledger.array_has_succeeded or number < ledger.next_allocation - 1
+    was_expected |= bool(allocation.for_reducer and allocation.dependency) and is_outdated
+    # `sbatch` gave no answer, and had queued nothing. The scaler tries again.
+    was_expected |= ledger.job_id(number) is None and ledger.run.facts.submits_slurm_jobs
     was_fruitless = not was_expected and not ledger.claims_of(number)
     if (
         not was_expected

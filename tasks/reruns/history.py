@@ -3,6 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.plan import draft_plan
+from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import StoredRecord, is_address
 from prefect_reprise.tasks.runs import known_runs, runs_in
 from prefect_reprise.tasks.status.summary import status
@@ -37,6 +41,19 @@ def history_of(job: Job) -> list[HistoryEntry]:
     return [
         history_entry(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path
     ]
+
+
+def origin_of(run: str | None, request: Request) -> Origin:
+    """Return what the `reproduce` flow is to repeat: `run`, or else the latest success of the request's job."""
+    if bool(run) == bool(request.config):
+        raise BadInput(
+            "Give either `run`, the run to check, or `config`, whose latest successful run is checked."
+        )
+    if run:
+        return Origin(run, request.overrides, None, request.project_dir)
+    job = draft_plan(request, Site()).job
+    overrides = [f"job.run_dir={job.run_dir}", *request.overrides]
+    return Origin(latest_success(job), overrides, job.store.credentials, request.project_dir)
 
 
 def latest_success(job: Job) -> str:

@@ -14,6 +14,7 @@ from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets, sec
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.site_file import site_credentials, site_value
 from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.plan import make_resolver
@@ -54,8 +55,11 @@ class Origin:
         From S3, only the files whose names pass `wanted` are fetched, and they are deleted when the block ends.
         """
         named = self._override_value("job.store.credentials") or self.credentials
+        named = named or (site_credentials() if is_address(self.name) else None)
         credentials = named and str(absolute(named, self.project))
-        run_dir = absolute(str(self._override_value("job.run_dir") or "runs"), self.project)
+        run_dir = absolute(
+            str(self._override_value("job.run_dir") or site_value("run_dir") or "runs"), self.project
+        )
         # A record can be far larger than /tmp, so it is fetched next to where the new run will be.
         scratch_parent = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())
         with tempfile.TemporaryDirectory(

@@ -25,6 +25,12 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
     )
     if reason and _FULL_DISK.search(reason):
         return f"Make room on that disk. Then {resume} goes on from where it stands."
+    if (
+        first is None
+        and ledger.halt
+        and (key := re.search(r"job\.scheduler\.slurm\.\w+", ledger.halt.reason))
+    ):
+        return f"`reprise resume {run.facts.run_id} {key[0]}=...` goes on with another value."
     if first is None or first.ending not in (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE):
         return f"{resume} goes on from where it stands."
     if run.facts.is_live:

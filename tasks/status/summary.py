@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from prefect_reprise.tasks.bad_nodes import blamed_in
 from prefect_reprise.tasks.jobs import job_statuses
 from prefect_reprise.tasks.status.hints import next_step
 from prefect_reprise.tasks.status.timing import time_summary
@@ -17,7 +18,7 @@ from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.record.pid_files import is_alive
+from rank_runtime.record.pid_files import is_alive, local_process
 from rank_runtime.s3 import mirror
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 
@@ -135,6 +136,7 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
         "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
         "time": time_summary(ledger, time.time(), gone),
         "wandb": _wandb_address(run),
+        "bad_nodes": list(map(asdict, blamed_in(ledger))),
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
     }
     return _with_unfinished_closed(summary)
@@ -148,10 +150,11 @@ def _with_unfinished_closed(summary: dict[str, Any]) -> dict[str, Any]:
     return summary
 
 
-def has_live_flow(run: RunFolder) -> bool:
-    """Whether a flow, on any host, is watching the run."""
+def has_live_flow(run: RunFolder, *, only_on_this_host: bool = False) -> bool:
+    """Whether a flow is watching the run."""
+    is_live = local_process if only_on_this_host else is_alive
     # Look twice: a starting flow swaps its pid file for another, perhaps between the listing and the reading.
-    return any(is_alive(path) for _ in range(2) for path in run.flow_pid_files())
+    return any(is_live(path) for _ in range(2) for path in run.flow_pid_files())
 
 
 def status(run: RunFolder) -> dict[str, Any]:

@@ -95,7 +95,9 @@ def _queue_s(ledger: Ledger, now: float, gone: Collection[int]) -> float:
             total += max(0.0, started.time - (outcome or allocation).time)
     for each in ledger.working_allocations():
         last = [ledger.get(Outcome, *claim.key) for claim in ledger.claims_of(each.number)[-1:]]
-        requeued = [outcome for outcome in last if outcome and outcome.action is Action.REQUEUE]
+        requeued = [
+            outcome for outcome in last if outcome and outcome.action in (Action.REQUEUE, Action.MOVE)
+        ]
         since = requeued if ledger.get(Started, each.number, 0) else [each]
         if not each.for_reducer and each.number not in gone:
             total += sum(max(0.0, now - entry.time) for entry in since)

@@ -35,9 +35,9 @@ def test_a_dry_run_needs_nothing_and_writes_nothing(shell, project):
     [
         (
             ["run", "config.yaml", "job.scheduler.slurm.partition=lern"],
-            "no such partition. Did you mean learn?",
+            "Set job.scheduler.slurm.partition",
         ),
-        (["run", "config.yaml", "job.scheduler.slurm.time=3-0"], "partition learn allows 2880 minutes"),
+        (["run", "config.yaml", "job.scheduler.slurm.time=3-0"], "would wait for ever"),
         (["run", "config.yaml", "job.scheduler.slurm.time=2"], "would interrupt the job as it starts"),
         (["run", "config.yaml", "job.scheduler.slurm.constraint=none"], "Invalid feature specification"),
         (

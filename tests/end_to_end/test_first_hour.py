@@ -28,7 +28,7 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
     cluster, login = distant_cluster
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     homes = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
-    shell = Shell(project, cluster.env | homes)
+    shell = Shell(project, cluster.env | homes, host=login)
     assert shell.json("init")["kept"] == []
     (project / "trainer.py").write_text(
         (project / "trainer.py")
@@ -41,12 +41,10 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
     )
     assert shell.json("init")["written"] == []
     try:
-        found = states(shell.json("doctor", "train.yaml", under=login))
-        assert shell.json("up", under=login)["deployments"] == ["reproduce/nightly", "train/nightly"]
+        found = states(shell.json("doctor", "train.yaml"))
+        assert shell.json("up")["deployments"] == ["reproduce/nightly", "train/nightly"]
         two_nodes = json.dumps(["job.scheduler.num_nodes=2"])
-        shell.call(
-            "prefect", "deployment", "run", "train/nightly", "-p", f"overrides={two_nodes}", under=login
-        )
+        shell.call("prefect", "deployment", "run", "train/nightly", "-p", f"overrides={two_nodes}")
         run = Run.appearing_in(project / "runs")
         scheduler = wait_for(
             lambda: run.folder.dask_connection_file.exists() and read_json(run.folder.dask_connection_file),
@@ -57,7 +55,7 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
 
         def peers():
             listing = subprocess.check_output(
-                [*login, "ss", "-Htn", "state", "established", f"sport = :{port}"]
+                [*login.enter, "ss", "-Htn", "state", "established", f"sport = :{port}"]
             )
             return {line.split()[-1].rpartition(b":")[0] for line in listing.splitlines()}
 
@@ -65,9 +63,9 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
         (tmp_path / "go").touch()
         wait_for(lambda: not run.flows(), "the flow to end")
     finally:
-        shell.reprise("down", under=login)
+        shell.reprise("down")
 
-    assert {name for name, state in found.items() if state != "ok"} == {"bucket", "W&B"}
+    assert {name for name, state in found.items() if state != "ok"} == {"partition", "bucket", "W&B"}
     assert {
         "partition",
         "request",
@@ -95,8 +93,9 @@ def test_doctor_names_each_fault_with_its_fix(slurm, shell, s3):
     assert {name: state for name, state in states(report).items() if state != "ok"} == {
         **dict.fromkeys(["reducer's request", "interpreter", "bucket", "W&B"], "failed"),
         "way to Dask": "warning",
+        "partition": "skipped",
     }
-    assert all(check["fix"] for check in report["checks"] if check["state"] != "ok")
+    assert all(check["fix"] for check in report["checks"] if check["state"] not in ("ok", "skipped"))
     assert (slurm.queue(), list((trial.project / "runs").iterdir())) == ({}, [])
 
 
@@ -119,7 +118,11 @@ def test_a_terminal_gets_a_live_table_and_no_chatter(shell):
     words = ["run", "config.yaml", *trial.overrides, *ONE_RANK, "job.scheduler.mode=local"]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "140"}
     command = subprocess.Popen(
-        [shell.bin_folder / "reprise", *words], cwd=shell.cwd, env=env, stdout=theirs, stderr=theirs
+        [*shell.prefix, shell.bin_folder / "reprise", *words],
+        cwd=shell.cwd,
+        env=env,
+        stdout=theirs,
+        stderr=theirs,
     )
     os.close(theirs)
     shown = ""

@@ -71,9 +71,9 @@ def test_from_a_wheel_on_slurm(source, tmp_path, slurm, shell):
     bin_folder = install(*source.glob("dist/*.whl"), tmp_path)
     project = tmp_path / "my project"
     run = Run(
-        Shell(project, shell.env | {"PYTHONPATH": str(project)}, bin_folder).json("run", "config.yaml")[
-            "run_dir"
-        ]
+        Shell(project, shell.env | {"PYTHONPATH": str(project)}, bin_folder, shell.host).json(
+            "run", "config.yaml"
+        )["run_dir"]
     )
 
     assert run.folder.facts.launcher == "dask"

@@ -7,9 +7,11 @@ from prefect_reprise.cli.app import main
 from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
 from prefect_reprise.tasks.compat.stool import StoolRequest
 from prefect_reprise.tasks.config.site import Site
+from prefect_reprise.tasks.config.slurm_site import SlurmSite
 from prefect_reprise.tasks.plan import draft_plan, make_plan
 from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.errors import BadInput
+from rank_runtime.slurm.cluster import Partition
 from tests.support.faulty import history
 from tests.support.user import PROJECTS, Run, finish
 from tests.support.waiting import wait_for
@@ -85,9 +87,7 @@ def test_every_key_reaches_the_batch_script(slurm, shell, project):
     words = "nodes=3 partition=urgent account=a qos=q constraint=x|y exclude=n[1-2] mem=2048 anaconda=default"
     (script,) = shell.json("stool", "config=debug.yaml", *words.split(), "--dry-run")["scripts"]
 
-    options = (
-        'nodes=3 ntasks-per-node=8 gpus-per-node=8 cpus-per-task=16 mem=2048M time=20160 constraint="x|y"'
-    )
+    options = 'nodes=3 ntasks-per-node=8 gpus-per-node=8 cpus-per-task=16 mem=2048M constraint="x|y"'
     options += ' partition=urgent account=a qos=q exclude="n[1-2]"'
     assert [option for option in options.split() if f"#SBATCH --{option}\n" not in script] == []
     assert not (project / "dumps").exists()
@@ -95,6 +95,15 @@ def test_every_key_reaches_the_batch_script(slurm, shell, project):
 
 def plan(project, *words):
     return draft_plan(StoolRequest.from_arguments(words, project_dir=str(project)), Site())
+
+
+def test_a_partition_with_no_limit_gets_fourteen_days(project, monkeypatch):
+    unlimited = Partition(
+        "learn", is_default=True, max_minutes=0, cpus_per_node=8, mem_mb=1000, has_gpus=False
+    )
+    monkeypatch.setattr(SlurmSite, "usable_partition", lambda *_: unlimited)
+
+    assert plan(project, "model_conf=debug.yaml", "nodes=1").job.scheduler.slurm.minutes == 14 * 24 * 60
 
 
 @pytest.mark.slow
@@ -118,7 +127,13 @@ def test_blts_own_keys(project, monkeypatch, capsys):
     assert (from_file.request.config, from_file.job.scheduler.world_size) == ("debug.yaml", 6)
     assert from_file.job.scheduler.environment is None
     assert "python_command=uv run python is not run" in from_file.warnings[0]
-    named = plan(project, "model_conf=debug.yaml", "nodes=1", "python_command=/opt/ml/bin/python")
+    named = plan(
+        project,
+        "model_conf=debug.yaml",
+        "nodes=1",
+        "python_command=/opt/ml/bin/python",
+        "job.device_type=cpu",
+    )
     assert (named.job.scheduler.environment, named.warnings) == ("/opt/ml", [])
 
     monkeypatch.chdir(project)

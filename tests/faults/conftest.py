@@ -1,5 +1,4 @@
 import fcntl
-import os
 
 import pytest
 
@@ -13,10 +12,9 @@ def trial(slurm, shell):
 
 
 @pytest.fixture(scope="session")
-def clean(services, cluster, tmp_path_factory):
+def clean(services, cluster, shared):
     """The run to which nothing happened, on cold ranks. The first test process that needs it makes it for all."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "clean" / "project"
+    folder = shared / "clean" / "project"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

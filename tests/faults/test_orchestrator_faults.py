@@ -69,12 +69,12 @@ def test_a_stopped_prefect_worker_a_requeue_with_no_flow_and_two_resumes_at_once
         wait_for(lambda: not slurm.queue(), "the job to finish")
 
         assert history(run) == [("interrupted", "requeue", "requeue"), *UNBROKEN]
-        assert "What is left waits for `reprise resume" in trial.shell.reprise("status", run.root).stdout
+        assert run.ledger.run_state() == "succeeded"
         for each in [trial.shell.start("reprise", "resume", run.root.name) for _ in range(2)]:
             finish(each)
     finally:
         trial.shell.reprise("up")
-    assert (run.ledger.generation, run.ledger.num_attempts(REDUCER), len(run.job_ids())) == (2, 1, 2)
+    assert (run.ledger.generation, run.ledger.num_attempts(REDUCER), len(run.job_ids())) == (0, 1, 2)
     assert len(run.outcomes()) == 2
     assert_same_training(run, clean)
 

@@ -3,6 +3,7 @@
 The rows are the elements of one run, so that they share the time that it takes to start.
 """
 
+import re
 import signal
 
 import pytest
@@ -107,6 +108,7 @@ def test_a_stalled_rank(row, trial, name, rank, words):
     failure = trial.run.outcomes(element)[0].failure
     assert (failure.rank, failure.step) == (rank, 33)
     assert failure.message.startswith(words)
+    assert re.search(rf"Missing from collective \d+, gloo:\w+ .*: rank {rank}\. ", failure.message)
     stacks = [trial.run.folder.attempt(element, 0).stack(each).read_text() for each in range(WORLD_SIZE)]
     assert all("trainer.py" in stack for stack in stacks)
     assert ["faults.py" in stack for stack in stacks] == [each == rank for each in range(WORLD_SIZE)]

@@ -1,5 +1,7 @@
 """Whatever Slurm does to the job, or fails to tell, the result is that of the clean run."""
 
+import time
+
 import psutil
 import pytest
 
@@ -75,8 +77,12 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     assert (after_the_node, last) == ("requeue", FINISHED)
     assert saved_where_it_stopped(run, 0)
     assert saved_where_it_stopped(run, 1)
-    assert (run.job_ids(), slurm.job(job_id)["Restarts"]) == ([job_id], "3")
+    assert (run.job_ids(), [started.restart for started in run.ledger.all(Started)]) == (
+        [job_id],
+        [0, 1, 2, 3],
+    )
     assert [started.nodes for started in run.ledger.all(Started)][-2:] == ["n[1-2]", "n[3-4]"]
+    assert "Node n2 is bad: Slurm lost contact with it" in said
     assert said.count("Slurm did not answer") == 1
     assert_same_training(run, clean)
 
@@ -89,3 +95,24 @@ def test_an_allocation_that_is_short_of_time_leaves_the_next_element_to_a_new_jo
 
     assert [run.ledger.last_claim(element).allocation for element in (0, 1)] == [0, 1]
     assert history(run, 1) == [FINISHED]
+
+
+@pytest.mark.long
+def test_a_suspended_job_has_not_stalled(trial, slurm):
+    trial.crawl()
+    run = trial.start("job.recovery.hang_timeout_s=8", "job.scheduler.launcher=sbatch", NO_RESTARTS)
+    run.wait_for_step(CRAWLING)
+    (job_id,) = slurm.queue()
+    slurm.call("scontrol", "suspend", job_id)
+    # Under cgroups, Slurm freezes all of a job's processes. This cluster reaches only its tasks.
+    frozen = slurm.processes(slurm.job(job_id)["JobId"])
+    for process in frozen:
+        process.suspend()
+    wait_for(lambda: time.time() - run.heartbeat().step_began_at > 16, "twice the timeout to pass")
+    for process in frozen:
+        process.resume()
+    slurm.call("scontrol", "resume", job_id)
+    run.wait_for_step(run.heartbeat().step + 3)
+    trial.finish()
+
+    assert history(run) == [FINISHED]

@@ -31,6 +31,8 @@ class Trial:
         shutil.copytree(PROJECTS / "faulty", self.project, dirs_exist_ok=True)
         self.control = self.project.parent / "control"
         self.control.mkdir(exist_ok=True)
+        if shell.host:
+            shell.host.hand_over(self.project, self.control)
         self.overrides = [f"runner.faults.folder={self.control}"]
 
     def start(self, *overrides):

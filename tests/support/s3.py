@@ -23,6 +23,7 @@ class S3:
         import boto3
 
         self._folder = folder
+        folder.chmod(0o755)
         (self.port,) = free_ports(1)
         self.settings = {
             "aws_access_key_id": f"user-{secrets.token_hex(6)}",

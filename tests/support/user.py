@@ -20,16 +20,24 @@ PROJECTS = REPOSITORY / "tests" / "projects"
 
 
 class Shell:
-    def __init__(self, cwd, env, bin_folder=None):
-        self.cwd, self.env = cwd, env
+    def __init__(self, cwd, env, bin_folder=None, host=None):
+        """On a `host`, its commands are those of an ordinary user."""
+        self.cwd, self.env, self.host = cwd, env, host
         self.bin_folder = bin_folder or Path(sys.executable).parent
 
     def with_(self, cwd=None, **env):
-        return Shell(cwd or self.cwd, self.env | env, self.bin_folder)
+        return Shell(cwd or self.cwd, self.env | env, self.bin_folder, self.host)
+
+    def on(self, host):
+        return Shell(self.cwd, self.env, self.bin_folder, host)
+
+    @property
+    def prefix(self):
+        return self.host.as_user(self.cwd, os.environ | self.env) if self.host else []
 
     def start(self, program, *arguments, under=(), stdin=subprocess.DEVNULL):
         return subprocess.Popen(
-            [*under, self.bin_folder / program, *map(str, arguments)],
+            [*self.prefix, *under, self.bin_folder / program, *map(str, arguments)],
             cwd=self.cwd,
             env=os.environ | self.env,
             stdin=stdin,

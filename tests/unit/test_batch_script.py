@@ -7,7 +7,7 @@ from prefect_reprise.tasks.launch.batch_script import render, submit_environment
 from rank_runtime.config.schema import Job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm.commands import Partition
+from rank_runtime.slurm.cluster import Partition
 
 PARTITION = Partition(
     "learn", is_default=True, max_minutes=2880, cpus_per_node=48, mem_mb=500_000, has_gpus=True

@@ -12,7 +12,7 @@ from tests.support.without_prefect import write_files
     ("modules", "forbidden"),
     [
         ("prefect_reprise.flows.reproduce, prefect_reprise.tasks.launch.dask_cluster", "torch"),
-        ("rank_runtime.supervisor.main, rank_runtime.supervisor.slot", "torch prefect dask"),
+        ("prefect_reprise.tasks.batch_job, rank_runtime.supervisor.slot", "torch prefect dask"),
         ("prefect_reprise.tasks.launch.dask_worker, prefect_reprise.tasks.launch.progress", "torch prefect"),
         ("prefect_reprise.cli.app, prefect_reprise.cli.follow", "torch prefect dask boto3"),
         (

@@ -4,6 +4,7 @@ import pytest
 
 from rank_runtime.record.entries import Action, Cause, Ending, Failure, Outcome
 from rank_runtime.slurm.commands import JobStatus
+from rank_runtime.supervisor.bad_nodes import blamed_nodes
 from rank_runtime.supervisor.policy import cause_of, decide
 
 
@@ -73,3 +74,56 @@ def test_only_time_limits_without_progress_add_up():
 )
 def test_single_outcomes(ending, cause, action):
     assert actions((ending, cause, 1, False)) == [action]
+
+
+ECC, NCCL = "RuntimeError: CUDA error: uncorrectable ECC error encountered", "DistBackendError: NCCL error 12"
+BUSY = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+
+
+def on_nodes(*attempts, max_restarts=2):
+    """Each attempt is (host, message, step), or None for a success. Returns the actions and the blamed nodes."""
+    earlier = []
+    for attempt in attempts:
+        failure = attempt and Failure(attempt[1], 0, attempt[0], attempt[2])
+        facts = {
+            "ending": Ending.CRASHED if failure else Ending.SUCCEEDED,
+            "cause": Cause.NONE,
+            "made_progress": False,
+        }
+        decision = decide(**facts, failure=failure, earlier=earlier, max_restarts=max_restarts, can_move=True)
+        earlier.append(
+            Outcome(**facts, **vars(decision), element=0, attempt=len(earlier), generation=0, resume_point="")
+        )
+    return " ".join(each.action for each in earlier), {
+        node.name: node.is_certain for node in blamed_nodes(earlier)
+    }
+
+
+@pytest.mark.parametrize(
+    ("attempts", "expected"),
+    [
+        ([("n1", ECC, 5), None], ("move finish", {"n1": True})),
+        (
+            [("n1", ECC, 5), ("n2", "ValueError", 6), ("n2", "ValueError", 6)],
+            ("move restart fail", {"n1": True}),
+        ),
+        ([(f"n{n}", ECC, 5) for n in (1, 2, 3, 3)], ("move move restart fail", {})),
+        ([("n1", NCCL, 5), ("n1", NCCL, 6), ("n1", NCCL, 7)], ("restart restart move", {"n1": False})),
+        ([("n1", NCCL, 5), ("n1", NCCL, 5), None], ("restart move finish", {"n1": True})),
+        ([("n1", NCCL, 5), ("n1", NCCL, 5), ("n2", NCCL, 5)], ("restart move fail", {})),
+        ([("n1", BUSY, 5), None], ("move finish", {"n1": True})),
+        ([(f"n{n}", BUSY, 10 * n) for n in (1, 2, 3, 4)], ("move restart restart fail", {})),
+        ([("n1", "ConnectionError: the data server is busy or unavailable", 5)] * 2, ("restart fail", {})),
+        ([("n1", NCCL, 5), ("n2", NCCL, 5)], ("restart fail", {})),
+        ([("n1", "KeyError: 'CUDA_HOME'", 5)] * 2, ("restart fail", {})),
+        ([("n1", "OutOfMemoryError: CUDA out of memory", 5)] * 2, ("restart fail", {})),
+    ],
+)
+def test_which_failures_are_blamed_on_their_node(attempts, expected):
+    assert on_nodes(*attempts) == expected
+
+
+def test_the_restarts_that_a_bad_node_has_used_are_given_back():
+    attempts = [("n1", NCCL, 5), ("n1", NCCL, 6), ("n2", "ValueError", 7), ("n2", "ValueError", 8)]
+
+    assert on_nodes(*attempts, max_restarts=1) == ("restart move restart fail", {"n1": False})

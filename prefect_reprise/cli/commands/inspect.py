@@ -1,11 +1,11 @@
 """The commands that need only the run folder and Slurm."""
 
-import time
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from rank_runtime.backoff import Backoff
 from rank_runtime.errors import BadInput
 
 
@@ -21,13 +21,19 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     from prefect_reprise.tasks.runs import find_run, look_up_run
     from prefect_reprise.tasks.status import summary as report
     from prefect_reprise.tasks.status.timing import describe_time
+    from rank_runtime.slurm.reasons import explain_pending
 
     output = Output(as_json)
     summary: dict[str, Any]
     if run.startswith("s3://") and not look_up_run(run):
+        from prefect_reprise.tasks.config.site_file import site_credentials
         from prefect_reprise.tasks.reruns.records import StoredRecord
 
-        summary = StoredRecord(run, credentials).summary() | {"jobs": [], "unsynced": [], "has_flow": None}
+        summary = StoredRecord(run, credentials or site_credentials()).summary() | {
+            "jobs": [],
+            "unsynced": [],
+            "has_flow": None,
+        }
     else:
         summary = report.status(find_run(run))
     if as_json:
@@ -47,7 +53,7 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
     for job in summary["jobs"]:
         if job["state"] == "PENDING":
-            output.say(f"Slurm job {job['job_id']} is queued: {job['reason']}")
+            output.say(f"Slurm job {job['job_id']} is queued: {explain_pending(job['reason'])}")
     for line in survived_faults(summary):
         output.say(line)
     for warning in summary["warnings"]:
@@ -59,8 +65,13 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     if summary["state"] == "failed" and summary.get("hint"):
         output.say(summary["hint"])
     if summary["state"] in ("pending", "running") and summary["has_flow"] is False:
-        what = "What is left" if summary["needs_resume"] else "Its jobs go on, but whatever needs a new one"
-        output.say(f"No flow is watching this run. {what} waits for `reprise resume {run_id}`.")
+        resume = f"`reprise resume {run_id}`"
+        what = (
+            f"What is left waits for {resume}"
+            if summary["needs_resume"]
+            else f"Its jobs go on, and {resume} starts one"
+        )
+        output.say(f"No flow is watching this run. {what}.")
     return 0
 
 
@@ -105,10 +116,12 @@ def logs(
     ):
         raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
     attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))
+    backoff = Backoff(0.3, 5)
     while True:
         is_finished = ledger.get(Outcome, index, attempt) is not None
         for line in log.new_lines(is_finished=is_finished or not follow):
             print(line, flush=True)
+            backoff.reset()
         if is_finished and ledger.num_attempts(index) > attempt + 1:
             attempt += 1
             log = LogFollower(folder.attempt(index, attempt).log(rank))
@@ -116,7 +129,7 @@ def logs(
         elif not follow or ledger.state(index).is_final or ledger.run_state().is_final:
             return 0
         else:
-            time.sleep(0.3)
+            backoff.sleep()
             ledger.refresh()
 
 

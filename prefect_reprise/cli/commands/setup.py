@@ -1,5 +1,6 @@
 """The commands that set a project up: `init` and `doctor`."""
 
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,18 +14,23 @@ _STYLE = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "dim"}
 
 
 def init(*, as_json: JsonFlag = False) -> int:
-    """Write a config, a runner and a prefect.yaml into this folder. Nothing is overwritten."""
+    """Write a config, a runner and a prefect.yaml into this folder, and propose a site.yaml. Nothing is overwritten."""
     from prefect_reprise.starter import FOLDER, write_starter
+    from prefect_reprise.starter.site import write_site_file
 
     output, done = Output(as_json), write_starter(Path.cwd())
     for name in done["written"]:
         output.say(f"Wrote {name}")
     for name in done["kept"]:
         output.say(f"Kept your {name}. To compare, Reprise's is {FOLDER / name}")
+    if site := write_site_file():
+        output.say(
+            f"Wrote {site}, for all your projects:\n{textwrap.indent(Path(site).read_text().rstrip(), '  ')}"
+        )
     output.say(
         "Next: `reprise doctor train.yaml`, `reprise run train.yaml`, and `reprise up` for the nightly runs."
     )
-    output.result(done)
+    output.result(done | {"site": site})
     return 0
 
 

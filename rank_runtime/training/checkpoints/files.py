@@ -52,9 +52,9 @@ def write(snapshot: StateSnapshot, folder: Path, exchange: Exchange) -> dict[str
     """
     of_shards: list[Path] = []
     if snapshot.shards is not None:
-        sharded.save(snapshot.shards, folder / _SHARDED, exchange.group, are_staged=snapshot.is_staged)
+        sharded.save(snapshot.shards, folder / _SHARDED, exchange, are_staged=snapshot.is_staged)
         of_shards += (folder / _SHARDED).glob(f"__{exchange.rank}_*")
-        of_shards += [folder / _SHARDED / ".metadata"] if exchange.rank == 0 else []
+        of_shards += [folder / _SHARDED / sharded.METADATA] if exchange.rank == 0 else []
     folder.mkdir(parents=True, exist_ok=True)
     name = _rank_file(exchange.rank)
     digests = {name: _save(snapshot.state, folder / name)}
@@ -140,7 +140,7 @@ def read(folder: Path, live: Iterable[Any], exchange: Exchange) -> Any:
     leaves_of = cache(lambda rank: leaves(load(rank)))
     state, spread = load(exchange.rank), {}
     if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
-        spread = sharded.load(markers, live, folder / _SHARDED, exchange.group)
+        spread = sharded.load(markers, live, folder / _SHARDED)
 
     def fill_in(path: str, leaf: Any) -> Any:
         if (owner := owner_of(leaf)) is not None:

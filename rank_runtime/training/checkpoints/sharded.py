@@ -1,15 +1,24 @@
-"""The saving and loading of sharded tensors, such as FSDP's, through `torch.distributed.checkpoint`."""
+"""The saving and loading of sharded tensors, such as FSDP's, through `torch.distributed.checkpoint`.
 
+Its own collectives send pickles, so each rank uses it alone, and rank 0 joins their metadata into the usual file.
+"""
+
+import pickle
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 
+from rank_runtime.record.files import write_atomically
+from rank_runtime.training.exchange import Exchange
 from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import MARK
+
+METADATA = ".metadata"
 
 
 def is_written_by_another_rank(tensor: Any) -> bool:
@@ -48,9 +57,7 @@ class Shard:
         return cls(DTensor.from_local(empty, tensor.device_mesh, tensor.placements, **place), data)
 
 
-def save(
-    shards: dict[str, Shard], folder: Path, group: dist.ProcessGroup | None, *, are_staged: bool
-) -> None:
+def save(shards: dict[str, Shard], folder: Path, exchange: Exchange, *, are_staged: bool) -> None:
     """Write this rank's shards. All ranks call it. Shards that are not staged are copied to the host one at a time."""
     import torch.distributed.checkpoint as dcp
 
@@ -67,19 +74,50 @@ def save(
             self.last_copy = data.to("cpu", copy=True)
             return self.last_copy
 
+    class Writer(dcp.FileSystemWriter):
+        def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+            """Name the files after this rank, which torch does not know."""
+            super().set_up_storage_writer(is_coordinator, rank=exchange.rank, use_collectives=False)
+
     # Copying ahead would call CUDA from the writing thread, even for tensors that are on the host.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = Writer(folder, per_thread_copy_ahead=0)
     meta_tensors = {path: shard.meta_tensor for path, shard in shards.items()}
+    _hide_single_process_warning()
+    problem = None
     try:
-        dcp.save(meta_tensors, storage_writer=writer, planner=Planner(), process_group=group)
-    except dcp.CheckpointException as error:
-        raise OSError(str(next(iter(error.failures.values()))[0])) from error
+        dcp.save(meta_tensors, storage_writer=writer, planner=Planner(), no_dist=True, use_collectives=False)
+    except Exception as error:  # The others must hear of it, or they would wait for this rank.
+        problem = str(error)
+    for problem_of_a_rank in filter(None, exchange.gather(problem)):
+        raise OSError(problem_of_a_rank)
+    if exchange.rank == 0:
+        _join_metadata(folder, exchange.world_size)
 
 
-def load(
-    markers: dict[str, Any], live: Iterable[Any], folder: Path, group: dist.ProcessGroup | None
-) -> dict[str, Any]:
-    """Return the sharded tensors that `markers` stand for, by path. All ranks call it.
+def _join_metadata(folder: Path, world_size: int) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    reader = dcp.FileSystemReader(folder)
+    whole: Any = reader.read_metadata(rank=0)
+    for rank in range(1, world_size):
+        part: Any = reader.read_metadata(rank=rank)
+        whole.storage_data |= part.storage_data
+        whole.planner_data = (whole.planner_data or {}) | (part.planner_data or {})
+        for path, tensor in part.state_dict_metadata.items():
+            if whole.state_dict_metadata.setdefault(path, tensor) is not tensor:
+                whole.state_dict_metadata[path].chunks += tensor.chunks
+    write_atomically(folder / METADATA, pickle.dumps(whole))
+    for rank in range(world_size):
+        (folder / f"__{rank}{METADATA}").unlink()
+
+
+@cache
+def _hide_single_process_warning() -> None:
+    warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+
+
+def load(markers: dict[str, Any], live: Iterable[Any], folder: Path) -> dict[str, Any]:
+    """Return the sharded tensors that `markers` stand for, by path.
 
     A fresh optimizer has no state to load into, so each tensor is created like a `live` one with the same layout.
     """
@@ -91,5 +129,6 @@ def load(
         if each["layout"] not in examples:
             raise RuntimeError(f"{path} was saved as {each['layout']}, and no tracked tensor is sharded so")
         tensors[path] = torch.empty_like(examples[each["layout"]].detach(), dtype=each["dtype"])
-    dcp.load(tensors, checkpoint_id=folder, process_group=group)
+    _hide_single_process_warning()
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return tensors

@@ -12,6 +12,7 @@ import torch
 import rank_runtime as rt
 
 CRAWL_FROM_STEP = 11
+BREAK_AT_STEP = 15
 
 
 class Faults:
@@ -20,11 +21,14 @@ class Faults:
     A file named `hold` names a step that must not begin yet.
     """
 
-    def __init__(self, folder, plan, crawl_in):
+    def __init__(self, folder, plan, crawl_in, broken_nodes=()):
+        self.broken_nodes = broken_nodes
         self.folder, self.plan, self.crawl_in = Path(folder), plan, crawl_in
 
     def before_step(self, step):
         ctx = rt.context()
+        if step == BREAK_AT_STEP and os.environ.get("SLURMD_NODENAME") in self.broken_nodes:
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         for number, fault in enumerate(self.plan):
             is_here = (fault.get("element", 0), fault.rank, fault.step) == (ctx.element, ctx.rank, step)
             fired = self.folder / f"fired-{number}"

@@ -1,0 +1,83 @@
+"""Which flows a project's prefect.yaml schedules, and when."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
+from rank_runtime.errors import BadInput
+
+_FLOWS = {"prefect_reprise.train": "train", "prefect_reprise.reproduce": "reproduce"}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One cron schedule of one deployment."""
+
+    flow: str
+    name: str
+    """As in `train/nightly`."""
+    parameters: dict[str, Any]
+    cron: str
+    timezone: str
+
+    def next_after(self, time: float) -> float:
+        start = datetime.fromtimestamp(time, UTC).astimezone(ZoneInfo(self.timezone))
+        return next(CronSim(self.cron, start)).timestamp()
+
+    def request(self, project: Path) -> Request:
+        given = {key: value for key, value in self.parameters.items() if value is not None}
+        same_name = ("overrides", "tags", "config_files", "array", "subset", "script_args")
+        return Request(
+            given.get("config", ""),
+            project_dir=str(project / Path(given.get("project_dir", ".")).expanduser()),
+            **{key: given[key] for key in same_name if key in given},
+        )
+
+
+def read_schedules(project: Path) -> list[Schedule]:
+    """Return the active schedules, or raise BadInput if there is one that only Prefect could keep."""
+    path = project / "prefect.yaml"
+    content = parse_yaml(read_text(path), path)
+    try:
+        schedules = [
+            each for deployment in content.get("deployments") or [] for each in _schedules_of(deployment)
+        ]
+        for each in schedules:
+            each.next_after(0)
+    except (BadInput, CronSimError, ZoneInfoNotFoundError, ValueError) as error:
+        raise BadInput(f"{path}: {error}") from None
+    except (AttributeError, KeyError, TypeError, StopIteration):
+        raise BadInput(
+            f"{path}: each deployment needs a name, an entrypoint, and schedules that come due."
+        ) from None
+    return schedules
+
+
+def _schedules_of(deployment: dict[str, Any]) -> list[Schedule]:
+    listed = deployment.get("schedules") or filter(None, [deployment.get("schedule")])
+    active = [each for each in listed if each.get("active", True) and not deployment.get("paused")]
+    if not active:
+        return []
+    flow = _FLOWS.get(deployment["entrypoint"])
+    needs_prefect = "{{" in repr(deployment.get("parameters")) or any("cron" not in each for each in active)
+    if not flow or needs_prefect:
+        raise BadInput(
+            f"only Prefect can keep the schedule of {deployment['name']}. Slurm takes `cron` schedules of "
+            f"{' and '.join(_FLOWS)}, with no templates in their parameters."
+        )
+    return [
+        Schedule(
+            flow,
+            f"{flow}/{deployment['name']}",
+            (deployment.get("parameters") or {}) | (each.get("parameters") or {}),
+            each["cron"],
+            each.get("timezone") or "UTC",
+        )
+        for each in active
+    ]

@@ -1,0 +1,112 @@
+"""What Slurm says about the cluster: its settings, partitions and nodes.
+
+With `PrivateData`, a site hides its partitions and nodes from ordinary users. Its settings can always be read.
+"""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rank_runtime.slurm.commands import SlurmError, run_slurm
+from rank_runtime.slurm.units import parse_minutes
+
+DEFAULT_LARGEST_ARRAY = 1001
+_NUM_PEERS = 8
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A Slurm partition. The CPU and memory figures are those of its largest nodes."""
+
+    name: str
+    is_default: bool
+    max_minutes: int
+    """0 stands for no limit."""
+    cpus_per_node: int
+    mem_mb: int
+    has_gpus: bool
+    largest_nodes: str = ""
+
+
+def settings() -> dict[str, str]:
+    return dict(re.findall(r"^([\w\[\]]+) *= *(.*)$", run_slurm("scontrol", "show", "config"), re.MULTILINE))
+
+
+def largest_array(settings: Mapping[str, str]) -> int:
+    """Return the largest number of members that a job array may have. It is 0 where arrays are turned off."""
+    limits = re.findall(r"max_array_tasks=(\d+)", settings.get("SchedulerParameters", ""))
+    return min(map(int, [settings.get("MaxArraySize", DEFAULT_LARGEST_ARRAY), *limits]))
+
+
+def signals_children_of_tasks() -> bool:
+    """Whether a signal to a job step also reaches the processes that its tasks have started, as our ranks are.
+
+    With cgroups it reaches only the tasks, unless the site asks for more, and with `pgid` only their process groups.
+    """
+    with suppress(SlurmError):
+        found = settings()
+        return "linuxproc" in found["ProctrackType"] or found.get("SignalChildrenProcesses") == "yes"
+    return False
+
+
+def partitions() -> dict[str, Partition]:
+    """Return the partitions by name. There are none if the site hides them."""
+    try:
+        output = run_slurm(
+            "sinfo", "--noheader", "--all", "--exact", "--format=%P|%l|%c|%m|%G|%N", timeout_s=30
+        )
+    except SlurmError as error:
+        if "permission denied" in str(error):
+            return {}
+        raise
+    rows: dict[str, list[list[str]]] = {}
+    for name, *columns in (line.split("|") for line in output.splitlines() if line.count("|") == 5):
+        rows.setdefault(name, []).append([column.rstrip("+") for column in columns])
+    found = []
+    for name, kinds in rows.items():
+        limit, _, memory, _, nodes = max(kinds, key=lambda kind: int(kind[2]))
+        found.append(
+            Partition(
+                name=name.removesuffix("*"),
+                is_default=name.endswith("*"),
+                max_minutes=parse_minutes(limit),
+                cpus_per_node=max(int(kind[1]) for kind in kinds),
+                mem_mb=int(memory),
+                has_gpus=any("gpu" in kind[3] for kind in kinds),
+                largest_nodes=nodes,
+            )
+        )
+    return {partition.name: partition for partition in found}
+
+
+def details(kind: str, name: str) -> dict[str, str]:
+    """Return the fields of a node or a partition, or none if Slurm does not give them. Of a list, it takes the last."""
+    with suppress(SlurmError):
+        return dict(re.findall(r"(\w+)=(\S*)", run_slurm("scontrol", "--oneliner", "show", kind, name)))
+    return {}
+
+
+def _list_nodes(node_list: str | None, *options: str) -> list[str]:
+    selection = [f"--nodes={node_list}"] if node_list else []
+    with suppress(SlurmError):
+        output = run_slurm("sinfo", "--noheader", "--all", "--Node", *options, *selection, timeout_s=30)
+        return list(dict.fromkeys(output.split()))
+    return []
+
+
+def nodes_that_are_down(node_list: str) -> list[str]:
+    """Return those of the nodes that Slurm shows as down, which is none if it hides them."""
+    return _list_nodes(node_list, "--format=%N", "--states=down")
+
+
+def peer_addresses(node_list: str | None = None) -> list[str]:
+    """Return addresses on the network that joins the nodes: some of theirs or, if those are hidden, the controller's.
+
+    The nodes' names would not do, since they need not resolve.
+    """
+    if addresses := _list_nodes(node_list, "--format=%o"):
+        return addresses[-_NUM_PEERS:]
+    with suppress(SlurmError):
+        return re.findall(r"([^()]+)\)?$", settings().get("SlurmctldHost[0]", ""))
+    return []

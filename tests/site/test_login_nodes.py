@@ -1,0 +1,100 @@
+"""A user lands on another login node each day, and the site may end their processes there."""
+
+import os
+import signal
+import sqlite3
+from contextlib import closing
+
+import psutil
+import pytest
+
+from prefect_reprise.services import database
+from rank_runtime.record.files import read_json
+from tests.support.faulty import Trial
+from tests.support.hosts import Host
+from tests.support.prefect_api import PrefectApi
+from tests.support.user import finish
+
+ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
+
+
+@pytest.fixture
+def two_shells(slurm, shell, shared, tmp_path):
+    first = shell.with_(REPRISE_HOME=str(tmp_path / "home"), PREFECT_HOME=str(tmp_path / "prefect"))
+    with Host(shared, "login2") as host:
+        yield first, first.on(host)
+        first.reprise("down")
+
+
+def daemons(tmp_path, host="*"):
+    files = (tmp_path / "home/services").glob(f"{host}/*.json")
+    pids = (read_json(path)["pid"] for path in files if "answer" not in path.name)
+    return [
+        pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    ]
+
+
+@pytest.mark.long
+def test_one_server_one_worker_and_one_history_from_either_node(two_shells, tmp_path):
+    first, second = two_shells
+    trial = Trial(first)
+    trial.crawl()
+    first_host = first.json("up")["worker_host"]
+    run = trial.start(*ONE_RANK, "--detach")
+    finish(trial.command)
+    run.wait_for_step(5)
+
+    assert second.json("status", run.root.name)["has_flow"]
+    assert second.json("cancel", run.root.name)["state"] == "cancelled"
+    trial.hurry()
+    assert second.json("resume", run.root.name)["state"] == "succeeded"
+    assert (second.json("up")["worker_host"], daemons(tmp_path, "login2")) == (first_host, [])
+    assert run.root.name in second.with_(COLUMNS="300").call("prefect", "flow-run", "ls").stdout
+    assert (second.json("down")["stopped"], daemons(tmp_path)) == (["worker", "server"], [])
+
+    def states(shell):
+        return sorted(
+            each["state_type"] for each in PrefectApi(shell.json("up")).request("POST", "/flow_runs/filter")
+        )
+
+    assert states(second) == ["CANCELLED", "COMPLETED"]
+    assert [path.name for path in (tmp_path / "home").rglob("prefect.db*")] == ["prefect.db"]
+    for pid in daemons(tmp_path, "login2"):
+        os.killpg(pid, signal.SIGKILL)
+    assert states(first) == ["CANCELLED", "COMPLETED"]
+    assert len(daemons(tmp_path, first_host)) == 4
+
+
+def rows(path):
+    with closing(sqlite3.connect(path)) as connection:
+        return [value for (value,) in connection.execute("SELECT * FROM runs")]
+
+
+def insert(path, value):
+    """The connection is returned open, so that the row is still only in the database's log."""
+    connection = sqlite3.connect(path, isolation_level=None)
+    for statement in (
+        "PRAGMA journal_mode=WAL",
+        "CREATE TABLE IF NOT EXISTS runs (a)",
+        f"INSERT INTO runs VALUES ({value})",
+    ):
+        connection.execute(statement)
+    return closing(connection)
+
+
+def test_the_database_of_the_first_release_is_taken_over_and_never_opened_in_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path))
+    released = tmp_path / "services/some-host/prefect/prefect.db"
+    released.parent.mkdir(parents=True)
+    with insert(released, 1):
+        working = database.check_out(last_host="some-host")
+    assert not working.is_relative_to(tmp_path)
+    with insert(working, 2):
+        database.save()
+    with insert(working, 3):
+        pass
+
+    assert rows(database.check_out(last_host=os.uname().nodename)) == [1, 2, 3]
+    assert rows(database.check_out(last_host="some-host")) == [1, 2]
+    assert rows(released) == [1]
+    database.discard()
