@@ -13,11 +13,22 @@ deployments:
       name: reprise
 
   - name: nightly
-    description: Trains the example's latest successful run again, and fails unless it comes out the same.
+    description: Trains the example's latest nightly run again, and fails unless it comes out the same.
     entrypoint: prefect_reprise.reproduce
     parameters:
       config: examples/language_model/nightly.yaml
     schedules:
       - cron: "0 4 * * *"
+      # To see an upgrade's effect, also replay the start of the baseline in today's environment:
+      # - cron: "0 5 * * 1"
+      #   parameters: {baseline: true, steps: 50}
+    work_pool:
+      name: reprise
+
+  - name: nightly
+    description: Finds the cause of the latest regression. It has no schedule.
+    entrypoint: prefect_reprise.bisect
+    parameters:
+      config: examples/language_model/nightly.yaml
     work_pool:
       name: reprise

@@ -2,6 +2,15 @@
 # Replace each `do-nothing` with your alert, such as:
 #   {type: send-notification, block_document_id: <a Slack or email block>, subject: ..., body: "{{ event.payload }}"}
 automations:
+  - name: A night regressed
+    trigger:
+      type: event
+      posture: Reactive
+      expect: [reprise.regression.regressed]
+      match_related: {prefect.resource.role: deployment, prefect.resource.name: nightly}
+      threshold: 1
+    actions: [{type: do-nothing}] # {{ event.payload.text }} is the whole report.
+
   - name: A rerun diverged, or could not be verified
     trigger:
       type: event

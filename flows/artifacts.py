@@ -101,16 +101,27 @@ def describe_cancel(run: RunFolder) -> str:
 def show_verdict(verdict: dict[str, Any], job_path: str) -> None:
     """Log the verdict, show it, and emit the event on which automations trigger."""
     get_run_logger().info("%s", describe(verdict))
-    emit_event(
-        event=f"reprise.verdict.{verdict['verdict']}",
-        resource={"prefect.resource.id": f"reprise.job.{job_path}", "prefect.resource.name": job_path},
-        payload=verdict,
-    )
+    emit_job_event(f"reprise.verdict.{verdict['verdict']}", job_path, verdict)
     runs = {"Original": verdict.get("original"), "Rerun": verdict.get("run_dir")}
     lines = [*describe(verdict).splitlines(), *(f"{label}: {run}" for label, run in runs.items() if run)]
-    with warn_on_error("The verdict"):
-        report = f"# {verdict['verdict'].capitalize()}\n\n{_paragraphs(lines)}"
-        _add("reprise-verdict", f"The verdict: {verdict['verdict']}", report)
+    show_text("reprise-verdict", "The verdict", verdict["verdict"], lines)
+
+
+def emit_job_event(name: str, job_path: str, payload: dict[str, Any]) -> None:
+    """Emit an event about a job. Prefect relates it to the flow run and its deployment."""
+    resource = {"prefect.resource.id": f"reprise.job.{job_path}", "prefect.resource.name": job_path}
+    emit_event(event=name, resource=resource, payload=payload)
+
+
+def show_text(key: str, subject: str, answer: str, lines: list[str]) -> None:
+    """Show a report, under its answer as the heading."""
+    with warn_on_error(subject):
+        _add(key, f"{subject}: {answer}", f"# {answer.capitalize()}\n\n{_paragraphs(lines)}")
+
+
+def show_plots(key: str, description: str, plots: list[str]) -> None:
+    """Show SVG plots, one below the other."""
+    _add(key, description, "\n\n".join(map(_image, plots)))
 
 
 @warn_on_error("The verdict's plot")

@@ -208,10 +208,10 @@ def _task_name(run: RunFolder, element: int) -> str:
     """As in `element 3 (lr=0.1)`."""
     if element == REDUCER:
         return "reduce"
-    replay, label = run.facts.rerun and run.facts.rerun.replay, label_of(run, element)
-    return (
-        element_label(element) + (f", replay {replay}" if replay else "") + (f" ({label})" if label else "")
-    )
+    name, rerun, label = element_label(element), run.facts.rerun, label_of(run, element)
+    if rerun and rerun.replay:
+        name += f", {'trial' if rerun.trace_from is None else 'replay'} {rerun.replay}"
+    return f"{name} ({label})" if label else name
 
 
 def completed(futures: Iterable[PrefectFuture[Any]]) -> list[Any]:

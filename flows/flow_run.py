@@ -21,7 +21,9 @@ from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.server import SERVER_ERRORS, read_all
 from prefect_reprise.flows.stopping import finish_stop, in_thread, stop_request, stopping_on_request
 from prefect_reprise.tasks import control
+from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
+from prefect_reprise.tasks.config.request import Trigger
 from prefect_reprise.tasks.jobs import stop_all_jobs
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
@@ -30,6 +32,7 @@ from rank_runtime.record.pid_files import keep_pid_file
 FOLDER_LABEL = "reprise.run_folder"
 RECONNECT_LABEL = "reprise.reconnect"
 """True if the next try is to watch the run as it stands, and not to resume what has failed or was cancelled."""
+_BISECTION_LABEL = "reprise.bisection"
 _DESCRIBE_TIMEOUT_S = 5
 
 
@@ -48,6 +51,23 @@ def attached_folder() -> str | None:
     return folder
 
 
+def attached_bisection() -> str | None:
+    """The bisection of an earlier try of this flow run, if there was one."""
+    folder: str | None = _context().flow_run.labels.get(_BISECTION_LABEL)
+    return folder
+
+
+def attach_bisection(folder: BisectionFolder) -> None:
+    """Tie the flow run to the bisection."""
+    flow_run = _context().flow_run
+    if attached_bisection():
+        close_open_tasks(flow_run, begun_before=start_time())
+        artifacts.delete(flow_run.id)
+        folder.reopen()
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(flow_run.id, {_BISECTION_LABEL: str(folder.root)})
+
+
 def scheduled_defaults() -> dict[str, Any]:
     """The deployment's parameters, if a schedule has started this flow run.
 
@@ -58,6 +78,16 @@ def scheduled_defaults() -> dict[str, Any]:
         return {}
     with get_client(sync_client=True) as client:
         return client.read_deployment(context.flow_run.deployment_id).parameters
+
+
+def trigger() -> Trigger | None:
+    """The deployment of this flow run, if it has one."""
+    flow_run = _context().flow_run
+    if not flow_run.deployment_id:
+        return None
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment(flow_run.deployment_id)
+    return Trigger(deployment.name, flow_run.auto_scheduled, deployment.parameters)
 
 
 def add_tags(tags: Iterable[str]) -> None:

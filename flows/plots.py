@@ -24,7 +24,9 @@ def _text(x: float, y: float, text: str, anchor: str = "start", color: str = "#3
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{color}">{escape(shortened(text, 90))}</text>'
 
 
-def line_plot(title: str, curves: dict[str, Curve], mark: tuple[float, str] | None = None) -> str:
+def line_plot(
+    title: str, curves: dict[str, Curve], mark: tuple[float, str] | None = None, x_label: str = "step"
+) -> str:
     """An SVG with a line for each curve, none of which may be empty. `mark` is a step to mark, and its caption."""
     steps = [step for curve in curves.values() for step, _ in curve] + ([mark[0]] if mark else [])
     values = [value for curve in curves.values() for _, value in curve]
@@ -36,8 +38,8 @@ def line_plot(title: str, curves: dict[str, Curve], mark: tuple[float, str] | No
     def y(value: float) -> float:
         return _BOTTOM - (value - up[0]) / (up[-1] - up[0]) * (_BOTTOM - _TOP)
 
-    parts = [_text(_LEFT, 22, title), _text(_RIGHT, _BOTTOM + 36, "step", "end")]
-    parts += (_text(x(step), _BOTTOM + 18, f"{step:g}", "middle") for step in across)
+    parts = [_text(_LEFT, 22, title), _text(_RIGHT, _BOTTOM + 36, x_label, "end")]
+    parts += (_text(x(step), _BOTTOM + 18, f"{step:g}", "middle") for step in across if step % 1 == 0)
     for value in up:
         parts.append(f'<path d="M{_LEFT} {y(value):.1f}H{_RIGHT}" stroke="#e4e4e7"/>')
         parts.append(_text(_LEFT - 8, y(value) + 4, f"{value:.6g}", "end"))

@@ -9,7 +9,7 @@ from prefect.states import Completed, Failed
 
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.decorators import entry_point, uncached_task
-from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder, trigger
 from prefect_reprise.flows.stopping import stopping_on_request
 from prefect_reprise.flows.train import final_state, publish, train_and_reduce
 from prefect_reprise.tasks.config.request import Request
@@ -38,12 +38,14 @@ def reproduce(
     locate: bool = False,
     run_folder: str | None = None,
     interrupt_at: int | None = None,
+    rebuild: bool = False,
+    baseline: bool = False,
 ) -> Any:
     """Train a run again from its record, and say whether it comes out the same.
 
     Args:
         run: A run folder, a run id or a record's s3:// address.
-        config: In place of `run`: a config file, whose job's latest successful run is taken.
+        config: In place of `run`: a config file, whose job's latest successful nightly run is taken.
         overrides: Changes for the rerun, such as job.scheduler.slurm.partition=night.
         project_dir: The user's project. By default, the folder in which the flow starts.
         steps: Check only this many steps.
@@ -52,17 +54,20 @@ def reproduce(
         locate: After a divergence, replay twice to find the first module that differs.
         run_folder: A rerun that `reprise rerun` has prepared. Leave it empty otherwise.
         interrupt_at: Kill the rerun after this step, to show whether the code resumes exactly.
+        rebuild: Build the recorded Python environment with uv, and rerun in that.
+        baseline: With `config`: replay the job's baseline, which shows drift. `steps` keeps that short.
     """
-    request = Request(config or "", overrides or [], project_dir)
+    request = Request(config or "", overrides or [], project_dir, trigger=trigger())
     options = {
         "steps": steps,
         "from_step": from_step,
         "tolerance": tolerance,
         "locate": locate,
         "interrupt_at": interrupt_at,
+        "rebuild": rebuild,
     }
     try:
-        rerun = restore_record(run, request, options, existing_run=attached_folder() or run_folder)
+        rerun = restore_record(run, request, baseline, options, existing_run=attached_folder() or run_folder)
     except Unverifiable as error:
         result = Verdict(Answer.UNVERIFIABLE, str(error)).as_json()
         artifacts.show_verdict(result, run or request.config)
@@ -81,10 +86,12 @@ def reproduce(
 
 @uncached_task("restore record")
 def restore_record(
-    run: str | None, request: Request, options: dict[str, Any], existing_run: str | None
+    run: str | None, request: Request, baseline: bool, options: dict[str, Any], existing_run: str | None
 ) -> RunFolder:
     """Make the rerun's folder from the original's record, unless the rerun exists."""
-    return find_run(existing_run) if existing_run else create_rerun(origin_of(run, request), **options)
+    if existing_run:
+        return find_run(existing_run)
+    return create_rerun(origin_of(run, request, baseline=baseline), **options)
 
 
 @uncached_task("compare")

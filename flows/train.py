@@ -1,4 +1,4 @@
-"""The `train` flow: resolve config → snapshot code → train element 0..N-1 → reduce → publish.
+"""The `train` flow: resolve config → snapshot code → train element 0..N-1 → reduce → check regression → publish.
 
 An element is one training of a sweep, and an attempt is one start of its ranks. The reducer runs once, after
 all elements have succeeded.
@@ -16,18 +16,20 @@ from typing import Any
 from prefect import flow, get_run_logger
 from prefect.states import Cancelled, Completed, Failed
 
-from prefect_reprise.flows import artifacts
+from prefect_reprise.flows import artifacts, regression
 from prefect_reprise.flows.attempts import AttemptWatcher
 from prefect_reprise.flows.decorators import entry_point, uncached_task
 from prefect_reprise.flows.elements import completed, run_elements
-from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder, trigger
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.launch.factory import open_launcher
 from prefect_reprise.tasks.plan import Plan, make_plan
 from prefect_reprise.tasks.publish import begin_record, finish_record
+from prefect_reprise.tasks.regression import check, report
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.snapshot.create import create_run
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
+from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, read_note
 
@@ -70,12 +72,16 @@ def train(
         array,
         subset or [],
         script_args=script_args or [],
+        trigger=trigger(),
     )
     # After `reprise run` and on a retry the run exists, and these two steps only find it.
     plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)
     run = snapshot_code(plan_or_run)
     with attached(run):
         results = train_and_reduce(run)
+        if report.has_limits(run) and Ledger(run).run_state() is State.SUCCEEDED:
+            checked = check_regression.submit(run, wait_for=results, return_state=False)
+            results = [*results, *completed([checked])]
         publish(run, wait_for=results)
     return final_state(Ledger(run))
 
@@ -123,6 +129,15 @@ def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
     return attempt.follow(run)
 
 
+@uncached_task("check regression")
+def check_regression(run: RunFolder) -> Any:
+    """Judge the run against its job's baseline, and show the report and the job's trend."""
+    result = check.check_regression(run)
+    assert result is not None
+    regression.show_report(run, result)
+    return _state_of_check(run)
+
+
 @uncached_task("publish")
 def publish(run: RunFolder) -> None:
     """Complete the record, and show the results. Failed and cancelled runs are published too."""
@@ -137,9 +152,23 @@ def final_state(ledger: Ledger) -> Any:
     """The flow run's last state, which repeats what the run folder says."""
     run_id = ledger.run.facts.run_id
     if ledger.run_state() is State.SUCCEEDED:
+        checked = _state_of_check(ledger.run) if report.has_limits(ledger.run) else Completed()
+        if not checked.is_completed():
+            return checked
         summary = summarize(ledger)
         warnings = "".join(f" Warning: {text}" for text in summary["warnings"][-_MAX_WARNINGS:])
-        return Completed(message=f"Run {run_id} succeeded.{warnings}", data=summary)
+        judged = f" {checked.message}" if checked.message else ""
+        return Completed(message=f"Run {run_id} succeeded.{judged}{warnings}", data=summary)
     if ledger.is_cancelled:
         return Cancelled(message=artifacts.describe_cancel(ledger.run))
     return Failed(message=describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.")
+
+
+def _state_of_check(run: RunFolder) -> Any:
+    if not (result := report.stored_report(run)):
+        return Failed(message=f"Run {run.facts.run_id} has trained, but its regression check has failed.")
+    if not report.exit_code_of(result):
+        return Completed(message=report.headline(result))
+    message = report.describe(result, run.facts.run_id)
+    name = "Regressed" if result["verdict"] == "regressed" else None
+    return Failed(name=name, message=message, data=RepriseError(message))

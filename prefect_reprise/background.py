@@ -1,4 +1,4 @@
-"""The process in which the command line runs a flow. It reads the run folder's path from standard input.
+"""The process in which the command line runs a flow. It reads a run's or a bisection's folder from standard input.
 
 It has a session of its own, so that closing the terminal costs the run nothing.
 """
@@ -9,6 +9,7 @@ import select
 import sys
 from pathlib import Path
 
+from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
@@ -29,10 +30,17 @@ def main() -> None:
     gc.enable()
     if not (path := os.fsdecode(sys.stdin.buffer.read())):
         return
+    if (bisection := BisectionFolder(Path(path))).plan_file.exists():
+        from prefect_reprise.flows.bisect import bisect
+
+        _send_output_to(bisection.flow_log)
+        with connected():
+            bisect(
+                bisection.plan["good"]["name"], bisection.plan["bad"]["name"], folder=path, return_state=True
+            )
+        return
     run = RunFolder(Path(path))
-    with run.flow_log.open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
+    _send_output_to(run.flow_log)
     launch = read_yaml(run.launch_info_file)
     try:
         with connected() as connection:
@@ -53,6 +61,12 @@ def main() -> None:
     except RepriseError as error:
         add_note(run, "flow", f"The flow could not start. {error}")
         sys.exit(str(error))
+
+
+def _send_output_to(path: Path) -> None:
+    with path.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import PathDistribution
 from pathlib import Path
@@ -31,16 +31,22 @@ def job_variables() -> dict[str, str]:
     return {name: redact(value, secrets) for name, value in named if not is_secret(name, value)}
 
 
-def packages() -> dict[str, str]:
-    """Return the installed packages' versions. It goes by folder names, since opening each is slow on NFS."""
-    found: dict[str, str] = {}
-    for folder in sys.path:
+def distributions(folders: Iterable[str]) -> dict[str, tuple[str, Path]]:
+    """Return each package's version and metadata folder. It goes by their names, since opening each is slow on NFS."""
+    found: dict[str, tuple[str, Path]] = {}
+    for folder in folders:
         with suppress(OSError):
             for entry in os.listdir(folder or "."):
                 if match := re.fullmatch(r"([^-]+)(?:-([^-]+).*)?\.(dist|egg)-info", entry):
-                    version = match[2] or PathDistribution(Path(folder, entry)).version
-                    found.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), str(version))
+                    path = Path(folder, entry)
+                    version = match[2] or PathDistribution(path).version
+                    found.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), (str(version), path))
     return dict(sorted(found.items()))
+
+
+def packages() -> dict[str, str]:
+    """Return the versions of the packages that this process can import."""
+    return {name: version for name, (version, _) in distributions(sys.path).items()}
 
 
 def cpu_model() -> str:

@@ -60,9 +60,10 @@ def _elements_beside(ledger: PartialLedger, allocation: Allocation) -> Sequence[
 
 
 def _take_next_step(run: RunFolder, retired: Retired | None) -> None:
-    """Queue the jobs that the run still needs. If it is over, give a rerun its verdict and finish the record."""
+    """Queue the jobs that the run still needs. If it is over, judge it and finish the record."""
     from prefect_reprise.tasks.launch.unattended import queue_missing_jobs
     from prefect_reprise.tasks.publish import finish_record
+    from prefect_reprise.tasks.regression.check import check_regression
     from prefect_reprise.tasks.verify.report import compare_rerun, store_verdict
 
     if retired:
@@ -71,6 +72,7 @@ def _take_next_step(run: RunFolder, retired: Retired | None) -> None:
     if ledger.run_state().is_final:
         if run.facts.rerun and not run.facts.rerun.replay and not ledger.is_cancelled:
             store_verdict(run, compare_rerun(run))
+        check_regression(run)
         finish_record(run)
 
 

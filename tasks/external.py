@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.launch.reaper import reap
 from prefect_reprise.tasks.publish import begin_record, finish_record
+from prefect_reprise.tasks.regression.check import check_regression
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Allocation, Ended, Submitted
 from rank_runtime.record.folder import RunFolder
@@ -28,6 +29,7 @@ def run_without_flow(run: RunFolder, backend: Backend) -> None:
     _supervise(ledger, backend, for_reducer=False)
     if ledger.array_has_succeeded:
         _supervise(ledger, backend, for_reducer=True)
+    check_regression(run)
     finish_record(run)
 
 

@@ -1,4 +1,4 @@
-"""The git commands behind the snapshot."""
+"""The git commands behind the snapshot and the bisection. None of them changes the user's repository."""
 
 import os
 import subprocess
@@ -132,3 +132,46 @@ def check_out(url: str, ref: str, into: Path, *, relative_to: Path) -> None:
         raise BadInput(f"job.code.git.ref={ref}: name a branch, a tag or a commit.")
     run_or_raise(into, "checkout", "--quiet", ref, "--")
     run_or_raise(into, "submodule", "update", "--quiet", "--init", "--recursive")
+
+
+def has_commit(folder: Path, commit: str) -> bool:
+    """Whether `folder` lies in a repository that has this commit."""
+    return _git_output(folder, "cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}") is not None
+
+
+def commits_after(folder: Path, old: str, new: str) -> dict[str, str]:
+    """Return the subject of each commit that `new` has and `old` lacks, oldest first. A merge counts as one."""
+    options = ("--first-parent", "--reverse", "--no-show-signature", "--format=%H %s", "--end-of-options")
+    lines = (_git_output(folder, "log", *options, f"{old}..{new}", "--") or "").split("\n")
+    return {commit: subject for commit, _, subject in (line.partition(" ") for line in lines if line)}
+
+
+def merge_base(folder: Path, first: str, second: str) -> str | None:
+    """Return the newest commit that both descend from."""
+    return (_git_output(folder, "merge-base", "--end-of-options", first, second) or "").strip() or None
+
+
+def export(repository: Path, commit: str, into: Path) -> bool:
+    """Check out a commit in a clone that borrows the repository's objects. Return whether that has worked.
+
+    Submodules come from the user's own checkouts of them, so nothing is fetched.
+    """
+    clone = _git(repository, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(into))
+    if clone.returncode or _git(into, "checkout", "--quiet", "--detach", commit, "--").returncode:
+        return False
+    entries = (line.split("\t", 1) for line in list_files(into, "--stage") if line.startswith("160000 "))
+    return all(
+        export(repository / path, fields.split()[1], into / path)
+        for fields, path in entries
+        if (repository / path / ".git").exists()
+    )
+
+
+def origin_url(folder: Path) -> str | None:
+    """Return the address of the remote `origin`."""
+    return (_git_output(folder, "remote", "get-url", "origin") or "").strip() or None
+
+
+def merge_file(path: Path, base: Path, other: Path) -> None:
+    """Give `path` the changes from `base` to `other`, except where they conflict with its own."""
+    _git(path.parent, "merge-file", "--quiet", "--ours", str(path), str(base), str(other))

@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -154,21 +155,24 @@ def _from_fresh_checkout(plan: Plan, source: GitSource, request: Request, site: 
     """Clone `job.code.git`, and read the configs again from the clone."""
     plan = replace(plan, checkout=tempfile.TemporaryDirectory(prefix="reprise-checkout-"))
     git.check_out(reveal_secret_values(source.url), source.ref, plan.tree, relative_to=plan.project_dir)
-
-    def locate(name: str) -> Path:
-        """Prefer the clone's copy of a config file, since new code may need its new config."""
-        local = absolute(name, plan.project_dir)
-        fresh = (
-            plan.tree / local.relative_to(plan.live_root) if local.is_relative_to(plan.live_root) else local
-        )
-        return fresh if fresh.is_file() else local
-
+    locate = locate_in_copy(plan.tree, plan.live_root, plan.project_dir)
     configs, warnings = read_configs(
         request, locate, make_resolver(request.default_name, site, request.project)
     )
     configs.first["job"]["code"]["git"] = plan.configs.first["job"]["code"]["git"]
     check_options(job_of(configs.first))
     return replace(plan, configs=configs, warnings=[*warnings, *sorted(site.warnings)])
+
+
+def locate_in_copy(tree: Path, live_root: Path, project_dir: Path) -> Callable[[str], Path]:
+    """Return a function that prefers the config files in a copy of the code, which may need its own config."""
+
+    def locate(name: str) -> Path:
+        local = absolute(name, project_dir)
+        copy = tree / local.relative_to(live_root) if local.is_relative_to(live_root) else local
+        return copy if copy.is_file() else local
+
+    return locate
 
 
 def _check_run_dir(run_dir: Path) -> None:

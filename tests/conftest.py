@@ -13,7 +13,18 @@ from tests.support import slurm as slurm_cluster
 from tests.support.hosts import Host
 from tests.support.network import Network
 
-_FROM_OUTSIDE = ("PREFECT_", "SLURM_", "SBATCH_", "AWS_", "REPRISE_", "WANDB_", "OMP_", "PYTHONDONTWRITE")
+_FROM_OUTSIDE = (
+    "PIP_",
+    "UV_",
+    "PREFECT_",
+    "SLURM_",
+    "SBATCH_",
+    "AWS_",
+    "REPRISE_",
+    "WANDB_",
+    "OMP_",
+    "PYTHONDONTWRITE",
+)
 LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -23,6 +34,10 @@ LOOPBACK_ONLY = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "DO_NOT_TRACK": "1",
+    "PIP_CONFIG_FILE": os.devnull,
+    "UV_OFFLINE": "1",
+    "UV_NO_CACHE": "1",
+    "UV_NO_CONFIG": "1",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "SLURM_PMIX_DIRECT_CONN": "false",

@@ -10,6 +10,11 @@ job:
       time: 15
   recovery:
     checkpoint_every_steps: 50
+  regression:
+    limits: # How far a night may be from the baseline.
+      loss: +10%
+      held_out_bits: +3% # The reducer logs it.
+      peak_memory: +25%
 
 runner:
   _target_: examples.language_model.train.Trainer

@@ -65,4 +65,5 @@ class HeldOutReport:
             rate = runner.learning_rates[element % len(runner.learning_rates)]
             scores.append({"element": element, "learning_rate": rate, "bits_per_byte": bits})
             print(f"element {element} (lr {rate}): {bits:.2f} held-out bits per byte")
+        rt.log(held_out_bits=min(score["bits_per_byte"] for score in scores))
         (ctx.results_dir / "held_out.json").write_text(json.dumps(scores, indent=1))

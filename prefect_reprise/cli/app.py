@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prefect_reprise.cli.commands import inspect, run, services, setup, verify
+from prefect_reprise.cli.commands import inspect, regression, run, services, setup, verify
 from prefect_reprise.cli.output import Output
 from rank_runtime.errors import BadInput, RepriseError
 
@@ -23,15 +23,8 @@ app = App(
 _COMMANDS: tuple[Callable[..., int], ...] = (
     *(run.run, run.stool, run.launch),
     *(inspect.status, inspect.logs, inspect.cancel, run.resume),
-    *(
-        verify.rerun,
-        verify.compare,
-        verify.history,
-        inspect.sync,
-        services.up,
-        services.down,
-        services.schedule,
-    ),
+    *(verify.rerun, verify.compare, verify.history, regression.bisect, regression.accept),
+    *(inspect.sync, services.up, services.down, services.schedule),
     *(setup.init, setup.doctor),
 )
 for _order, _command in enumerate(_COMMANDS):

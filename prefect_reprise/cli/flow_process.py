@@ -28,17 +28,25 @@ class FlowProcess:
 
     def start(self, run: RunFolder) -> None:
         """Give the process its run. From here on, it outlives the command."""
-        assert self._process.stdin is not None
-        atexit.unregister(self._process.kill)
         self._pid_file = run.starting_flow_pid_file(self._process.pid)
         write_pid_file(self._pid_file, self._process.pid)  # The flow replaces this file once it runs.
+        self.start_in(run.root)
+
+    def start_in(self, folder: Path) -> None:
+        """Give the process the folder of a run or of a bisection."""
+        assert self._process.stdin is not None
+        atexit.unregister(self._process.kill)
         with suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(os.fsencode(run.root))
+            pipe.write(os.fsencode(folder))
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     @property
     def is_starting(self) -> bool:
         """Whether the flow has yet to reach the Prefect server."""
-        return bool(self._pid_file and self._pid_file.exists()) and self._process.poll() is None
+        return bool(self._pid_file and self._pid_file.exists()) and self.is_running
 
     def wait(self) -> None:
         """Wait some seconds for the exit. With the server down, a flow that is done takes minutes to give up."""

@@ -12,6 +12,7 @@ from prefect_reprise.cli.flow_process import FlowProcess
 from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
+from prefect_reprise.tasks.regression import report
 from prefect_reprise.tasks.status.summary import (
     describe_failure,
     describe_interruption,
@@ -178,7 +179,18 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     if run.facts.rerun:
         return _print_verdict(ledger, summary, output)
     output.result(summary)
+    if state is State.SUCCEEDED and report.has_limits(run):
+        return _print_regression(summary, output)
     return exit_code(ledger)
+
+
+def _print_regression(summary: dict[str, Any], output: Output) -> int:
+    run_id = summary["run_id"]
+    if not summary["regression"]:
+        print_error(f"The flow ended before the regression check. `reprise resume {run_id}` makes up for it.")
+        return 1
+    output.say(report.describe(summary["regression"], run_id))
+    return report.exit_code_of(summary["regression"])
 
 
 def _describe_live_jobs(summary: dict[str, Any], *, submits_slurm_jobs: bool) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 from prefect_reprise.tasks.status.values import describe_metrics
 from rank_runtime.record.folder import REDUCER, element_label
 
-_STYLE = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
+_STYLE = {"succeeded": "green", "failed": "red", "regressed": "red", "running": "cyan", "cancelled": "yellow"}
 _MAX_ROWS = 20
 _MAX_FAULTS = 5
 _BAR_WIDTH = 16
@@ -59,6 +59,21 @@ def elements_table(summary: dict[str, Any]) -> Table:
     if is_cut:
         result.caption = "In all: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     return result
+
+
+def history_table(entries: list[dict[str, Any]]) -> Table:
+    """A row for each run."""
+    columns = ["run", "job", "state", "rerun of", "verdict", "metrics", "command"]
+    rows = (
+        [
+            *map(entry.get, ("run_id", "job_path", "state", "rerun_of")),
+            "baseline" if entry["is_baseline"] else entry.get("verdict") or entry.get("regression"),
+            describe_metrics(entry.get("metrics") or {}, 4),
+            entry.get("cmd"),
+        ]
+        for entry in entries
+    )
+    return table(columns, rows)
 
 
 def survived_faults(summary: dict[str, Any]) -> list[str]:

@@ -97,7 +97,10 @@ def _create(schedule: Schedule, project: Path) -> RunFolder:
     if schedule.flow == "train":
         return create_run(make_plan(request))
     options = {name: given.get(name) for name in _RERUN_OPTIONS}
-    return create_rerun(origin_of(given.get("run"), request), locate=bool(given.get("locate")), **options)
+    origin = origin_of(given.get("run"), request, baseline=bool(given.get("baseline")))
+    return create_rerun(
+        origin, locate=bool(given.get("locate")), rebuild=bool(given.get("rebuild")), **options
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
-from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.config.request import Request, Trigger
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.errors import BadInput
 
@@ -31,12 +31,10 @@ class Schedule:
         return next(CronSim(self.cron, start)).timestamp()
 
     def request(self, project: Path) -> Request:
-        given = {key: value for key, value in self.parameters.items() if value is not None}
-        same_name = ("overrides", "tags", "config_files", "array", "subset", "script_args")
-        return Request(
-            given.get("config", ""),
-            project_dir=str(project / Path(given.get("project_dir", ".")).expanduser()),
-            **{key: given[key] for key in same_name if key in given},
+        return Request.from_parameters(
+            self.parameters,
+            project_dir=str(project / Path(self.parameters.get("project_dir") or ".").expanduser()),
+            trigger=Trigger(self.name.partition("/")[2], is_scheduled=True, parameters=self.parameters),
         )
 
 

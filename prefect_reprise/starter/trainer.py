@@ -30,5 +30,8 @@ class Trainer:
             optimizer.step()
             rt.log(loss=loss)
 
+        points = torch.linspace(-3, 3, 256, device=ctx.device)[:, None]
+        with torch.no_grad():
+            rt.log(val_loss=(model(points) - points.sin()).square().mean())
         if ctx.rank == 0:
             torch.save(model.state_dict(), ctx.results_dir / "model.pt")

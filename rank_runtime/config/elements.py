@@ -1,7 +1,7 @@
 """The configs of a run's elements."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ class Configs:
         changes = {}
         for index, config in elements:
             first = first or config
-            changes[index] = list(_changes(first, config, []))
+            changes[index] = list(changes_from(first, config))
         return cls(first, changes)
 
     @property
@@ -37,18 +37,7 @@ class Configs:
 
     def of(self, element: int) -> Config:
         """Return an element's config, which the caller must not modify. The reducer gets the first element's."""
-        changes = (self.changes or {}).get(element)
-        config = copy.deepcopy(self.first) if changes else self.first
-        for change in changes or ():
-            *sections, key = change["path"]
-            node = config
-            for section in sections:
-                node = node[section]
-            if "value" in change:
-                node[key] = change["value"]
-            else:
-                del node[key]
-        return config
+        return with_changes(self.first, (self.changes or {}).get(element, []))
 
     def shared_tags(self) -> list[str]:
         """Return the tags that every element has."""
@@ -68,14 +57,30 @@ class Configs:
         return self.from_elements((index, change(self.of(index))) for index in self.changes)
 
 
-def _changes(old: Config, new: Config, path: list[Any]) -> Iterator[Change]:
+def with_changes(config: Config, changes: list[Change]) -> Config:
+    """Return `config` with the changes made. It is a copy unless there are none."""
+    config = copy.deepcopy(config) if changes else config
+    for change in changes:
+        *sections, key = change["path"]
+        node = config
+        for section in sections:
+            node = node[section]
+        if "value" in change:
+            node[key] = change["value"]
+        else:
+            del node[key]
+    return config
+
+
+def changes_from(old: Config, new: Config, path: Sequence[Any] = ()) -> Iterator[Change]:
+    """Yield the changes that turn `old` into `new`."""
     for key in old | new:
         if key not in new:
             yield {"path": [*path, key]}
         elif (
             isinstance(old.get(key), dict) and isinstance(new[key], dict) and _keeps_order(old[key], new[key])
         ):
-            yield from _changes(old[key], new[key], [*path, key])
+            yield from changes_from(old[key], new[key], [*path, key])
         elif key not in old or repr(old[key]) != repr(new[key]):  # To Python, 1 == 1.0 == True.
             yield {"path": [*path, key], "value": new[key]}
 

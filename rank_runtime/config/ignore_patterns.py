@@ -9,6 +9,9 @@ _SYSTEM_METRIC = re.compile(
     r"|ms|minutes?|per_min|hours?|throughput|speed|[fitsw]ps|mfu|t?flops|mem|memory|v?ram|rss|[gm]i?b|allocated"
     r"|reserved|gpu|cpu|util|utilization|host|hostname|pid|attempt)($|[\W_\d])|[_/]s$",
 )
+_QUALITY_METRIC = re.compile(
+    r"loss|(^|[\W_])(r?mse|mae|ssim|psnr|acc|accuracy|recall|precision|f1|auc|error|score)($|[\W_])"
+)
 FRAMEWORK_PATTERNS = {
     "Lightning": ("time_elapsed", "*.tfevents.*", "metrics.csv", "hparams.yaml"),
     "transformers": (
@@ -30,7 +33,7 @@ def is_system_metric(name: str) -> bool:
     No two runs agree on such a metric. Since this is a guess, a verdict still reports the difference.
     """
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return "loss" not in snake_case and bool(_SYSTEM_METRIC.search(snake_case))
+    return not _QUALITY_METRIC.search(snake_case) and bool(_SYSTEM_METRIC.search(snake_case))
 
 
 def matching_pattern(patterns: Iterable[str], name: str, *, is_weight: bool = False) -> str | None:

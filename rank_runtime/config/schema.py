@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from rank_runtime.config.limits import Limit
 from rank_runtime.config.trees import map_strings, merged
 from rank_runtime.slurm.units import parse_gigabytes, parse_minutes
 
@@ -215,6 +216,26 @@ class Verify(Section):
     shared_paths: StringList = []
 
 
+def _checked_limit(value: Any) -> Any:
+    if value is not None:
+        Limit.parse(value)
+    return value
+
+
+class Regression(Section):
+    """`job.regression`: how far a run's results may be from those of its job's baseline."""
+
+    limits: Annotated[
+        dict[Line, Annotated[str | float | None, BeforeValidator(_checked_limit)]],
+        BeforeValidator(lambda value: {} if value is None else value),
+    ] = {}
+
+    @property
+    def parsed_limits(self) -> dict[str, Limit]:
+        """The limits by name, without those that a later layer has set to null."""
+        return {name: Limit.parse(text) for name, text in self.limits.items() if text is not None}
+
+
 class Wandb(Section):
     """`job.wandb`: the settings of the Weights & Biases run."""
 
@@ -306,6 +327,7 @@ class Job(Section):
     env: dict[VariableName, Variable] = {}
     inputs: StringList = []
     verify: Verify = Verify()
+    regression: Regression = Regression()
     graph_parallel_group_size: PositiveInt | None = None
     graph_parallel_mode: Annotated[Literal["allgather", "all_to_all"], AnyCase] = "allgather"
     graph_parallel_partition: Annotated[Literal["index_split", "spatial"], AnyCase] = "index_split"

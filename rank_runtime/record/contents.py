@@ -78,7 +78,7 @@ def all_files(run: RunFolder) -> list[Path]:
         *launch_files(run),
         *of_elements,
         *results(run),
-        *_regular_files([run.verdict_file, run.outside_file]),
+        *_regular_files([run.verdict_file, run.regression_file, run.outside_file]),
     ]
 
 

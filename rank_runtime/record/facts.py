@@ -17,7 +17,7 @@ class Rerun:
     tolerance: float | None = None
     locate: bool = False
     replay: int | None = None
-    """The number of a replay that `locate` has made. Only replays set the next three fields."""
+    """The number of a replay of `locate`, or of a trial of `bisect`. Only those set the next three fields."""
     store_address: str | None = None
     """The address for `ctx.store`, since a replay has no record of its own."""
     only_element: int | None = None
@@ -28,10 +28,16 @@ class Rerun:
     """The old and the new value of each overridden key, which the checkpoint of `first_step` must not undo."""
     own_places: dict[str, str] = field(default_factory=dict)
     """Maps each path that the original wrote outside its folder to the path that this run uses instead."""
+    not_rebuilt: list[str] = field(default_factory=list)
+    """What `--rebuild` could not bring back."""
 
     @property
     def is_partial(self) -> bool:
         return self.first_step > 0 or self.end_step is not None
+
+    @property
+    def leaves_out_reducer(self) -> bool:
+        return self.is_partial or self.only_element is not None
 
 
 @dataclass(frozen=True)

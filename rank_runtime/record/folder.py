@@ -165,6 +165,9 @@ class RunFolder:
             "code.tar.gz": root / "ready_made_code.tar.gz",
         }
         self.verdict_file = root / "verdict.json"
+        self.regression_file = root / "regression.json"
+        self.accepted_file = root / "accepted.json"
+        self.packages_file = root / "packages.json"
         self.outside_file = root / "outside.json"
         self.outside = root / "outside"
         self.original = root / "original"

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.tracking.step_timer import StepTimer
 
 
 class HeartbeatWriter:
@@ -15,6 +16,7 @@ class HeartbeatWriter:
 
     def __init__(self, path: Path | None) -> None:
         self.heartbeat = Heartbeat(pid=os.getpid())
+        self.step_timer = StepTimer()
         self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._count: Callable[[], int] | None = None
         self.write()
@@ -30,6 +32,7 @@ class HeartbeatWriter:
         heartbeat = self.heartbeat
         heartbeat.step, heartbeat.step_began_at, heartbeat.is_watched = step, time.time(), True
         heartbeat.num_beats += 1
+        self.step_timer.add(step, heartbeat.step_began_at - heartbeat.checkpoint_s)
         self._overwrite(heartbeat.encode_head())
 
     def write(self) -> None:

@@ -1,8 +1,10 @@
-"""The record of the hardware, versions and variables that a rank ran with."""
+"""The record of the hardware, versions and variables that a rank ran with, and of its speed and memory."""
 
 import gc
+import json
 import platform
 import re
+import resource
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -13,22 +15,73 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from rank_runtime import environment
-from rank_runtime.environment import changes_between
-from rank_runtime.record.files import read_yaml, with_version, write_yaml
+from rank_runtime.config.limits import PEAK_MEMORY, STEP_TIME
+from rank_runtime.environment import changes_between, differences
+from rank_runtime.record.files import (
+    digest_of,
+    read_json,
+    read_yaml,
+    to_yaml,
+    with_version,
+    write_atomically,
+    write_once,
+    write_yaml,
+)
+from rank_runtime.record.folder import REDUCER, element_label
+from rank_runtime.record.ledger import add_note
 from rank_runtime.supervisor.fork_server import is_warm
+from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.process_group import Placement, node_name
 
+_MAX_PACKAGES_NAMED = 5
 
-def record_rank(path: Path, place: Placement, device: torch.device, attempt: int) -> None:
-    """Write this rank's description to `path`. It replaces an earlier attempt's, and lists what has changed."""
-    facts = describe_rank(place, device, attempt)
-    if attempt and path.exists():
+
+def record_rank(attempt: Attempt, place: Placement, device: torch.device) -> None:
+    """Write this rank's description. It replaces an earlier attempt's, and lists what has changed."""
+    path = attempt.run.cluster_env(attempt.element, place.rank)
+    earlier = facts = describe_rank(place, device, attempt.number)
+    if attempt.number and path.exists():
         earlier = read_yaml(path)
         changes = list(changes_between(earlier, facts))
         facts["changed_in_attempt"] = earlier.get("changed_in_attempt", {}) | (
-            {attempt: changes} if changes else {}
+            {attempt.number: changes} if changes else {}
         )
     write_yaml(path, facts)
+    if place.rank == 0:
+        _warn_of_other_packages(attempt, facts["packages"], earlier["packages"])
+
+
+def _warn_of_other_packages(attempt: Attempt, packages: dict[str, str], earlier: dict[str, str]) -> None:
+    """Compare with the run's first attempt. In a run that goes on from S3, only `earlier` tells of that."""
+    run = attempt.run
+    if attempt.element == REDUCER and _reducer_has_own_software(run.config["job"]["scheduler"]["reducer"]):
+        return
+    with suppress(OSError):
+        if not run.packages_file.exists():
+            write_once(run.packages_file, json.dumps(earlier))
+        if changes := list(differences("", read_json(run.packages_file), packages)):
+            rest = len(changes) - _MAX_PACKAGES_NAMED
+            text = (
+                f"Attempt {attempt.number} of {element_label(attempt.element)} starts with other packages than "
+                f"the run's first, so a rerun may differ: {', '.join(changes[:_MAX_PACKAGES_NAMED])}"
+                f"{f', and {rest} more' if rest > 0 else ''}."
+            )
+            add_note(run, f"packages-{digest_of(repr(changes).encode())}", text)
+
+
+def _reducer_has_own_software(overrides: dict[str, Any]) -> bool:
+    return bool({"environment", "rank_prefix", "setup"} & {*overrides, *(overrides.get("slurm") or ())})
+
+
+def add_measurements(path: Path, device: torch.device, step_time_s: float | None) -> None:
+    """Add the mean time of a step, and the most memory that the rank has held on its device, in GB."""
+    if device.type == "cuda":
+        peak_bytes = torch.cuda.max_memory_allocated(device)
+    else:
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    measured = {STEP_TIME: step_time_s, PEAK_MEMORY: peak_bytes / (1 << 30)}
+    with suppress(OSError):  # The training has succeeded, and a full disk must not undo that.
+        write_atomically(path, path.read_bytes() + to_yaml({"measured": measured}).encode())
 
 
 def has_changed_in(path: Path, attempt: int) -> bool:

@@ -100,6 +100,8 @@ class Rank:
             self.counts_own_steps = True
             step_keys["attempt"] = self.context.attempt
             self.heartbeat_writer.heartbeat.step = step_keys["step"]
+            if not self.loop:
+                self.heartbeat_writer.step_timer.add(int(step), time.time())
             self.heartbeat_writer.write()
         checked = {str(name): checked_metric(name, value) for name, value in values.items()}
         if self._recorder:

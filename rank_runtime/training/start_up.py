@@ -26,7 +26,7 @@ from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training import flight_recorder, process_group
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints.tracked import TrackedState
-from rank_runtime.training.cluster_env import record_rank
+from rank_runtime.training.cluster_env import add_measurements, record_rank
 from rank_runtime.training.context import Context
 from rank_runtime.training.exchange import Exchange, check_same_run
 from rank_runtime.training.frameworks.hydra_job import replace_hydra_main
@@ -120,7 +120,7 @@ class RankLifecycle:
             if "script" in self._config and not self._is_reducer
             else self._prepare_runner()
         )
-        record_rank(attempt.run.cluster_env(attempt.element, rank), self._place, self._device, attempt.number)
+        record_rank(attempt, self._place, self._device)
         with (
             uploading(
                 attempt.run,
@@ -248,6 +248,8 @@ class RankLifecycle:
         finally:
             if self._observer and not Rank.current:  # The script's next attempt finds its step by these rows.
                 self._flush_rows()
+        path = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
+        add_measurements(path, self._device, self._heartbeat_writer.step_timer.mean_s)
         if self._observer:
             self._observer.finish()
         if Rank.current:

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,40 @@ _SAME_IN_ALL_ELEMENTS = (
     *("scheduler", "device_type", "project", "group", "run_name", "run_dir", "timestamp_id"),
     *("code", "inputs", "store"),
 )
+_PLACEMENT_KEYS = tuple(
+    f"job.{key}."
+    for key in (
+        *(
+            "project",
+            "group",
+            "run_name",
+            "run_dir",
+            "timestamp_id",
+            "store",
+            "tags",
+            "echo",
+            "wandb",
+            "telemetry",
+        ),
+        *("recovery", "regression", "verify", "scheduler.slurm", "scheduler.reducer.slurm"),
+        *("scheduler.mode", "scheduler.launcher", "scheduler.max_parallel"),
+    )
+)
+
+
+def is_placement_key(key: str) -> bool:
+    """True of the dotted keys that say where a run goes and how it is looked after, and not what it computes."""
+    return f"{key}.".startswith(_PLACEMENT_KEYS)
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """The deployment that has started a run. A schedule in Slurm stands in for one."""
+
+    deployment: str
+    is_scheduled: bool
+    parameters: dict[str, Any]
+    """The deployment's own parameters, before any that were given for this run."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +96,26 @@ class Request:
     """The ranks that torchrun, srun or mpirun has already started, if any. Their number wins over the config's."""
     script_args: Sequence[str] = ()
     """The arguments after `--`, which join `script.args` as they are."""
+    trigger: Trigger | None = None
+
+    @staticmethod
+    def from_parameters(parameters: dict[str, Any], **fields: Any) -> "Request":
+        """Return the request that these parameters of the `train` flow make."""
+        names = ("overrides", "tags", "config_files", "array", "subset", "script_args")
+        given = {name: parameters[name] for name in names if parameters.get(name)}
+        return Request(parameters.get("config") or "", **given, **fields)
+
+    @property
+    def is_experiment(self) -> bool:
+        """True if it changes what is computed, from what its deployment or else its config alone would compute."""
+        usual = Request.from_parameters(self.trigger.parameters if self.trigger else {})
+        return self._computation() != replace(usual, config=self.config)._computation()
+
+    def _computation(self) -> list[str]:
+        overrides = [
+            each for each in self.overrides if not is_placement_key(each.lstrip("+~").partition("=")[0])
+        ]
+        return replace(self, overrides=overrides, tags=()).command_line()
 
     @property
     def project(self) -> Path:
@@ -98,6 +152,21 @@ class Request:
             "cmd": shlex.join(["reprise", *map(redact_argument, self.command_line())]),
             "args_cfg_path": self.config,
             "args_override": list(map(redact_argument, self.overrides)),
+            "args_other": self._other_arguments(),
+            "deployment": self.trigger and self.trigger.deployment,
+            "is_scheduled": bool(self.trigger and self.trigger.is_scheduled),
+            "is_experiment": self.is_experiment,
+        }
+
+    def _other_arguments(self) -> dict[str, Any] | None:
+        """What `reprise bisect` needs besides to read the config at another commit. Only `reprise run` has that."""
+        if type(self) is not Request or self.world:
+            return None
+        return {
+            "config_files": list(self.config_files),
+            "array": self.array,
+            "subset": list(self.subset),
+            "script_args": list(map(redact_argument, self.script_args)),
         }
 
     def read_layers(self, locate: Callable[[str], Path]) -> ConfigLayers:

@@ -18,7 +18,7 @@ _MAX_BYTES_TO_COPY = 1 << 30
 
 def redirect_outputs(
     run: RunFolder,
-    original: RunFolder,
+    originals: Collection[RunFolder],
     outputs: list[OutputLocation],
     *,
     inputs: Collection[Path],
@@ -36,7 +36,7 @@ def redirect_outputs(
     known, walker = {output.place for output in outputs}, FileWalker()
     # A location that does not exist is redirected too. The original may have stopped before it wrote there,
     # or its files may have been removed.
-    for location in locations.in_config(original):
+    for location in dict.fromkeys(each for run in originals for each in locations.in_config(run)):
         if (
             location not in known
             and not is_shared(location, shared_paths)

@@ -14,7 +14,7 @@ from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.s3.history import HistoryEntry, history_entry, read_history
+from rank_runtime.s3.history import HistoryEntry, baseline_among, history_entry, read_history
 from rank_runtime.s3.store import Store
 
 
@@ -38,30 +38,54 @@ def history_of(job: Job) -> list[HistoryEntry]:
     """Return the runs of one job, oldest first."""
     if job.store.url and (store := Store(job.store.credentials)).has_credentials:
         return read_history(store, f"{job.store.url}/{job.path}")
+    return history_in_run_dir(job)
+
+
+def history_in_run_dir(job: Job) -> list[HistoryEntry]:
+    """Return the runs of one job whose folders are in its `run_dir`, oldest first."""
     return [
         history_entry(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path
     ]
 
 
-def origin_of(run: str | None, request: Request) -> Origin:
-    """Return what the `reproduce` flow is to repeat: `run`, or else the latest success of the request's job."""
-    if bool(run) == bool(request.config):
+def origin_of(run: str | None, request: Request, *, baseline: bool = False) -> Origin:
+    """Return what the `reproduce` flow is to repeat: `run`, or else the nightly run or the baseline of a job."""
+    if bool(run) == bool(request.config) or (run and baseline):
         raise BadInput(
-            "Give either `run`, the run to check, or `config`, whose latest successful run is checked."
+            "Give either `run`, the run to check, or `config`, whose job's nightly run or `baseline` is checked."
         )
     if run:
         return Origin(run, request.overrides, None, request.project_dir)
     job = draft_plan(request, Site()).job
-    overrides = [f"job.run_dir={job.run_dir}", *request.overrides]
-    return Origin(latest_success(job), overrides, job.store.credentials, request.project_dir)
+    is_scheduled = bool(request.trigger and request.trigger.is_scheduled)
+    name = baseline_of(job) if baseline else latest_success(job, prefers_scheduled=is_scheduled)
+    return Origin(
+        name, [f"job.run_dir={job.run_dir}", *request.overrides], job.store.credentials, request.project_dir
+    )
 
 
-def latest_success(job: Job) -> str:
-    """Return the folder or address of the job's newest successful run, or raise Unverifiable.
+def baseline_of(job: Job) -> str:
+    """Return the folder or address of the job's baseline, or raise Unverifiable."""
+    if entry := baseline_among(history_of(job)) or baseline_among(history_in_run_dir(job)):
+        return str(entry["reproduce_dir"])
+    raise Unverifiable(
+        f"{job.path} has no baseline in {job.store.url or job.run_dir}. `reprise accept RUN` sets one."
+    )
 
-    A rerun is never chosen, or a nightly check would compare each night only with the night before.
+
+def latest_success(job: Job, *, prefers_scheduled: bool = False) -> str:
+    """Return the folder or address of the job's newest successful nightly run, or raise Unverifiable.
+
+    A run of a deployment comes before any from the command line, and an experiment after any other. A rerun is never
+    chosen, or a nightly check would compare each night only with the night before.
     """
-    for entry in reversed(history_of(job)):
+
+    def priority(entry: HistoryEntry) -> tuple[bool, ...]:
+        is_scheduled = prefers_scheduled and bool(entry.get("is_scheduled"))
+        return is_scheduled, bool(entry.get("deployment")), not entry.get("is_experiment")
+
+    newest_first = history_of(job)[::-1]
+    for entry in sorted(newest_first, key=priority, reverse=True):
         if "run_id" in entry and not entry["rerun_of"] and _has_succeeded(entry, job):
             return str(entry["reproduce_dir"])
     raise Unverifiable(f"{job.path} has no successful run in {job.store.url or job.run_dir}.")

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.plan import make_resolver
 from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
 from prefect_reprise.tasks.snapshot.create import write_run_records
+from prefect_reprise.tasks.snapshot.files import write_archive
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.paths import absolute, remap_config_paths
 from rank_runtime.config.schema import Job, job_of
@@ -49,10 +50,13 @@ class Origin:
         return values[-1] if values else None
 
     @contextmanager
-    def open(self, wanted: Callable[[str], bool]) -> Iterator[tuple[Record, Configs]]:
+    def open(
+        self, wanted: Callable[[str], bool], *, rebuilds: bool = False
+    ) -> Iterator[tuple[Record, Configs]]:
         """Yield the old run's record and the new run's configs.
 
         From S3, only the files whose names pass `wanted` are fetched, and they are deleted when the block ends.
+        If the caller `rebuilds` the environment, the configs name none, since the recorded folder may be gone.
         """
         named = self._override_value("job.store.credentials") or self.credentials
         named = named or (site_credentials() if is_address(self.name) else None)
@@ -76,6 +80,8 @@ class Origin:
                 job_changes = {"run_dir": str(run_dir), "store": {"credentials": credentials}}
             elif credentials:
                 job_changes["store"] = {"credentials": credentials}
+            if rebuilds:
+                job_changes["scheduler"] = {"environment": None}
             yield record, self._resolve_configs(record.folder.configs, job_changes | {"timestamp_id": None})
 
     def _resolve_configs(self, recorded: Configs, job_changes: dict[str, Any]) -> Configs:
@@ -130,13 +136,25 @@ def complete_derived_run(
     configs: Configs,
     inputs: dict[str, Path],
     command: str,
+    *,
+    other_code: GitFacts | None = None,
+    more_links: Iterable[str] = (),
+    runtime_version: int | None = None,
     **lineage: Any,
 ) -> None:
-    """Copy the record's code into a new run folder, and write its records. `lineage` is `rerun=` or `parent=`."""
+    """Copy the record's code into a new run folder, and write its records. `lineage` is `rerun=` or `parent=`.
+
+    With `other_code`, the folder has its code already. `more_links` are links to inputs that the record lacks.
+    """
     source, job_env = record.folder, read_yaml(record.folder.job_env_file)
-    record.unpack_code(run.code)
+    if other_code:
+        write_archive(run.code, run.code_archive)
+        write_atomically(run.git_diff_file, other_code.diff)
+    else:
+        record.unpack_code(run.code)
     for path in filter(Path.exists, [source.code_archive, source.git_diff_file, source.base_config_file]):
-        shutil.copyfile(path, run.root / path.name)
+        if not (run.root / path.name).exists():
+            shutil.copyfile(path, run.root / path.name)
     # Inductor picks kernels by timing them, and another kernel may sum in another order. So its picks are copied.
     for choice in source.compile_cache.glob("*/*.best_config"):
         write_atomically(run.compile_cache / choice.relative_to(source.compile_cache), choice.read_bytes())
@@ -147,14 +165,14 @@ def complete_derived_run(
     write_run_records(
         run,
         configs.mapped(lambda config: remap_config_paths(config, moves)),
-        git_facts=GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
+        git_facts=other_code or GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
         inputs=inputs,
         launch_info=read_yaml(source.launch_info_file) | {"cmd": command},
         project_dir=job_env["PWD"],
         live_root=source.facts.live_root,
         start_folder=source.facts.start_folder,
-        input_links={link: str(by_link[link]) for link in source.facts.input_links},
-        runtime_version=source.facts.runtime_version,
+        input_links={link: str(by_link[link]) for link in [*source.facts.input_links, *more_links]},
+        runtime_version=runtime_version or source.facts.runtime_version,
         **lineage,
     )
 

@@ -84,6 +84,11 @@ def is_needed_to_compare(name: str) -> bool:
     return not name.startswith(("checkpoints/", "logs/")) or name.split("/")[2:3] == ["runner"]
 
 
+def is_needed_to_compare_training(name: str) -> bool:
+    """True for the launch files, and for what the ranks have recorded. That leaves out all weights."""
+    return "/" not in name or name.startswith(("cluster_env/", "metrics/", "fingerprints/"))
+
+
 class StoredRecord:
     """A run's record on S3. Creating one lists its objects, and `fetch` downloads them."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect_reprise.tasks.outputs.outputs import outputs_of
 from prefect_reprise.tasks.outputs.redirect import redirect_outputs
+from prefect_reprise.tasks.reruns.environment import in_environment, rebuild_environment
 from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs, moved_inputs
 from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs import new_run_folder
@@ -32,6 +33,7 @@ def create_rerun(
     tolerance: float | None,
     locate: bool,
     interrupt_at: int | None = None,
+    rebuild: bool = False,
 ) -> RunFolder:
     """Create the folder of a rerun. The keyword arguments are the options of `reprise rerun`."""
     for name, value, least in (("steps", steps, 1), ("from-step", from_step, 0), ("tolerance", tolerance, 0)):
@@ -43,16 +45,8 @@ def create_rerun(
     def wanted(name: str) -> bool:
         return is_needed_to_compare(name) or name.endswith("/complete.json") or checkpoint in name
 
-    with origin.open(wanted) as (record, configs):
-        if record.folder.facts.rerun and record.folder.facts.rerun.is_partial:
-            raise BadInput(
-                f"{origin.name} played only a part of {record.folder.facts.rerun.original}. Rerun that."
-            )
-        if record.folder.facts.dump_dir and "dump_dir=" not in repr(configs.first["script"]["args"]):
-            raise Unverifiable(
-                f"The script of {origin.name} takes its folder from its config, so a rerun would write into the "
-                "original. Launch with script_args=config,dump_dir to make a run that can be checked."
-            )
+    with origin.open(wanted, rebuilds=rebuild) as (record, configs):
+        check_repeatable(origin.name, record, configs)
         inputs = find_inputs(record, job_of(configs.first), origin, Unverifiable)
         rerun = Rerun(
             original=origin.name if is_address(origin.name) else str(record.folder.root),
@@ -72,15 +66,32 @@ def create_rerun(
             "--interrupt-at": interrupt_at,
         }
         flags = [f"{name}={value}" for name, value in options.items() if value is not None]
-        flags += ["--locate"] if locate else []
+        flags += ["--locate"] * locate + ["--rebuild"] * rebuild
+        if rebuild and job_of(configs.first).scheduler.environment:
+            raise BadInput("--rebuild chooses job.scheduler.environment, so leave out one of the two.")
+        if rebuilt := rebuild_environment(record) if rebuild else None:
+            configs, rerun = in_environment(configs, rebuilt), replace(rerun, not_rebuilt=rebuilt.shortfalls)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
             rerun = replace(rerun, own_places=_redirect_outputs_of(run, record, configs, inputs))
             complete_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
             _note_differences(run, rerun)
+            if rebuilt:
+                add_note(run, "rebuilt", rebuilt.account, is_warning=False)
             if is_address(origin.name):
                 shutil.move(record.folder.root, run.original)
     return run
+
+
+def check_repeatable(name: str, record: Record, configs: Configs) -> None:
+    """Refuse a run that is itself only a part, or whose repetition would write into it."""
+    if (rerun := record.folder.facts.rerun) and rerun.leaves_out_reducer:
+        raise BadInput(f"{name} played only a part of {rerun.original}. Rerun that.")
+    if record.folder.facts.dump_dir and "dump_dir=" not in repr(configs.first["script"]["args"]):
+        raise Unverifiable(
+            f"The script of {name} takes its folder from its config, so a rerun would write into the "
+            "original. Launch with script_args=config,dump_dir to make a run that can be checked."
+        )
 
 
 def _redirect_outputs_of(
@@ -89,7 +100,7 @@ def _redirect_outputs_of(
     moves = moved_inputs(original, inputs)
     return redirect_outputs(
         run,
-        original.folder,
+        [original.folder],
         outputs_of(original.folder, original.end, moves).outputs,
         inputs=inputs.values(),
         moves=moves,
@@ -102,6 +113,8 @@ def _note_differences(run: RunFolder, rerun: Rerun) -> None:
         locations = ", ".join(list(rerun.own_places)[:5])
         text = f"So that the original stays as it is, the rerun has its own {locations} in {run.outside}."
         add_note(run, "own-places", text, is_warning=False)
+    for number, text in enumerate(rerun.not_rebuilt):
+        add_note(run, f"not-rebuilt-{number}", f"Not rebuilt: {text}")
     if rerun.changed:
         text = (
             f"The checkpoint of step {rerun.first_step} is loaded over all that is tracked. "

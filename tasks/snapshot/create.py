@@ -14,6 +14,7 @@ import psutil
 
 from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
+from prefect_reprise.tasks.environments.installed import inspect_environment
 from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inputs
 from prefect_reprise.tasks.outputs.outputs import record_absent_paths
 from prefect_reprise.tasks.plan import Plan
@@ -119,6 +120,7 @@ def write_run_records(
     job, indices = job_of(configs.first), list(configs.indices)
     rerun: Rerun | None = facts.get("rerun")
     record = None if rerun and rerun.replay else _record_address(run, job)
+    installed = inspect_environment(job.scheduler.environment, Path(facts["live_root"]))
     job_env = {
         "PWD": project_dir,
         **environment.job_variables(),
@@ -129,6 +131,7 @@ def write_run_records(
         "git_diff": git_facts.diff,
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": environment.packages(),
+        "environment": installed.environment.as_record(),
         "inputs": {
             name: describe_input(Path(remap_paths(str(path), rerun.own_places if rerun else {})))
             | {"path": str(path)}
@@ -152,7 +155,7 @@ def write_run_records(
             launcher="external" if is_external else job.scheduler.launcher_in_effect,
             num_elements=job.scheduler.num_array_jobs,
             subset=indices if len(indices) < job.scheduler.num_array_jobs else None,
-            has_reducer="reducer" in configs.first and not (rerun and rerun.is_partial),
+            has_reducer="reducer" in configs.first and not (rerun and rerun.leaves_out_reducer),
             record=record,
             root=str(run.root),
             digests={name_in_record(run, path): digest_of_file(path) for path in launch_files(run)},

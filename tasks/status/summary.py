@@ -131,6 +131,7 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
         "parent": run.facts.parent,
         "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
         "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
+        "regression": read_json(run.regression_file) if run.regression_file.exists() else None,
         "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
         "elements": [element_summary(ledger, element) for element in run.elements],
         "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,

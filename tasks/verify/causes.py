@@ -20,7 +20,12 @@ def likely_cause(first: Record, second: Record, found: Divergence, changes: list
         for cause in _restart_causes(record, side, found)
     ]
     if packages := [change for change in changes if change.startswith(("package ", "version of "))]:
-        causes.append(f"The software has changed: {', '.join(packages[:_MAX_NAMED])}.")
+        advice = (
+            ""
+            if second.folder.config["job"]["scheduler"]["environment"]
+            else " `rerun --rebuild` takes it back."
+        )
+        causes.append(f"The software has changed: {', '.join(packages[:_MAX_NAMED])}.{advice}")
     return " ".join(causes[:_MAX_NAMED]) or None
 
 

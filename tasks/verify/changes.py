@@ -3,8 +3,11 @@
 import filecmp
 import tarfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks import git
+from prefect_reprise.tasks.environments.description import Environment
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.environment import changes_between, differences
@@ -19,19 +22,21 @@ _IRRELEVANT_KEYS = (
     "job.timestamp_id",
     "job.telemetry.",
     "job.wandb",
+    "job.regression.",
     "job.verify.ignore",
     "job.verify.shared_paths",
 )
 _MAX_PER_KIND = 30
+_MAX_COMMITS = 10
 
 
 def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     """Return one line per change, with a limited number of each kind."""
     kinds = (
-        _environment(before, after),
+        environment_changes(before, after),
         _config(before, after),
-        _code(before, after),
-        _inputs(before, after),
+        code_changes(before, after),
+        input_changes(before, after),
     )
     changes = []
     for kind in kinds:
@@ -41,13 +46,23 @@ def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     return changes
 
 
-def _environment(before: RunFolder, after: RunFolder) -> list[str]:
+def commits_between(before: RunFolder, after: RunFolder) -> list[str]:
+    """Return a line for each of the newest commits that only `after` has, if its repository is on this machine."""
+    old, new = before.facts.commit, after.facts.commit
+    commits = git.commits_after(Path(after.facts.live_root), old, new) if old and new else {}
+    lines = [f"commit {commit[:10]}: {subject}" for commit, subject in commits.items()]
+    rest = len(lines) - _MAX_COMMITS
+    return [*([f"{rest} earlier commits"] if rest > 0 else []), *lines[-_MAX_COMMITS:]]
+
+
+def environment_changes(before: RunFolder, after: RunFolder) -> list[str]:
     """Compare the ranks' own reports, since setup lines and containers give them other packages than the login node."""
     found: list[str] = []
     for element in after.elements_and_reducer:
         for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
             if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():
                 found += changes_between(read_yaml(earlier), read_yaml(path))
+    found += Environment.of_run(before).other_builds_in(Environment.of_run(after))
     # Packages may be many, so they come last.
     return sorted(found, key=lambda change: change.startswith("package "))
 
@@ -63,7 +78,9 @@ def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
         yield from differences("config", *(values(run.configs.of(element)) for run in (before, after)))
 
 
-def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:
+def code_changes(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    """Yield the change of commit, and each file of the snapshot that differs."""
+
     def digests(run: RunFolder) -> dict[str, str]:
         with tarfile.open(run.code_archive) as archive:
             files = ((member.name, archive.extractfile(member)) for member in archive if member.isfile())
@@ -79,7 +96,8 @@ def _code(before: RunFolder, after: RunFolder) -> Iterator[str]:
             yield f"code {name}: {'added' if name not in old else 'removed' if name not in new else 'edited'}"
 
 
-def _inputs(before: RunFolder, after: RunFolder) -> Iterator[str]:
+def input_changes(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    """Yield a line for each of `job.inputs` that was not the same at both launches."""
     old, new = (read_yaml(run.job_env_file)["inputs"] for run in (before, after))
     for name in old | new:
         was, now = old.get(name), new.get(name)

@@ -25,34 +25,47 @@ _MAX_LISTED = 10
 
 
 def compare(
-    first: Record, second: Record, tolerance: float | None = None, ignore: Sequence[str] = ()
+    first: Record,
+    second: Record,
+    tolerance: float | None = None,
+    ignore: Sequence[str] = (),
+    *,
+    only_training: bool = False,
 ) -> Verdict:
     """Compare the runs' steps and files, and return the verdict.
 
     Any difference makes it "diverged". With none, it is "unverifiable" if evidence is missing, and otherwise
     "identical", or "close" under a tolerance. `ignore` adds to the patterns of `job.verify.ignore`.
+
+    `only_training` is for runs of different code. It leaves out files, timings, and metrics that only one run logs.
     """
     before, after = first.folder, second.folder
     jobs = [job_of(run.config) for run in (before, after)]
     patterns = [*(pattern for job in jobs for pattern in job.verify.ignore), *ignore]
     comparison = Comparison(
-        [*patterns, *_framework_patterns(before, after)], ValueComparer(tolerance), Normalizer(before, after)
+        [*patterns, *_framework_patterns(before, after)],
+        ValueComparer(tolerance),
+        Normalizer(before, after),
+        only_training=only_training,
     )
     step_range = _step_range(first, second)
     shared_paths = list(dict.fromkeys(place for job in jobs for place in job.verify.shared_paths))
-    outsides = _outside_outputs(first, shared_paths), _outside_outputs(second, shared_paths)
+    outsides = OutputScan([], []), OutputScan([], [])
+    if not only_training:
+        outsides = _outside_outputs(first, shared_paths), _outside_outputs(second, shared_paths)
     for old, new in pair_up_outputs(*outsides):
         comparison.normalizer.add(old.path, new.path)
         comparison.normalizer.add(_path_seen_by_code(old.place, before), _path_seen_by_code(new.place, after))
     in_both = set(before.elements_and_reducer)
     elements = [element for element in after.elements_and_reducer if element in in_both]
     steps: set[float] = set()
+    has_files = step_range.is_whole and not only_training
     for element in elements:
         num_ranks = min(job.shape(for_reducer=element == REDUCER).world_size for job in jobs)
         steps |= compare_steps(before, after, element, num_ranks, step_range, comparison)
-        if step_range.is_whole:
+        if has_files:
             compare_own_files(before, after, element, comparison)
-    if step_range.is_whole:
+    if has_files:
         compare_shared_files(before, after, outsides, comparison)
     for place in shared_paths:
         comparison.ignored["job.verify.shared_paths"].add(place)
@@ -82,6 +95,7 @@ def compare(
         compared=dict(+comparison.compared),
         ignored={why: _truncated(sorted(names)) for why, names in comparison.ignored.items()},
         unseen=_truncated(list(comparison.unseen)),
+        not_rebuilt=after.facts.rerun.not_rebuilt if after.facts.rerun else [],
         suggested_ignore=_suggested_ignore(comparison, patterns)
         if trained_state != Answer.DIVERGED
         else None,

@@ -7,7 +7,7 @@ from typing import Any
 from prefect_reprise.tasks.verify.normalize import Normalizer
 from prefect_reprise.tasks.verify.values import Mismatch, ValueComparer
 from prefect_reprise.tasks.verify.verdict import Divergence
-from rank_runtime.config.ignore_patterns import matching_pattern
+from rank_runtime.config.ignore_patterns import is_system_metric, matching_pattern
 
 
 class Comparison:
@@ -17,8 +17,15 @@ class Comparison:
     verdict.
     """
 
-    def __init__(self, ignore: Sequence[str], comparer: ValueComparer, normalizer: Normalizer) -> None:
-        self.comparer, self.normalizer = comparer, normalizer
+    def __init__(
+        self,
+        ignore: Sequence[str],
+        comparer: ValueComparer,
+        normalizer: Normalizer,
+        *,
+        only_training: bool = False,
+    ) -> None:
+        self.comparer, self.normalizer, self.only_training = comparer, normalizer, only_training
         self.patterns = list(dict.fromkeys(ignore))
         self.differences: list[Divergence] = []
         self.compared: Counter[str] = Counter()
@@ -45,6 +52,10 @@ class Comparison:
             if pattern:
                 self.ignored[pattern].add(name)
         return self._matches[name, is_weight] is not None
+
+    def ignores_metric(self, name: str, *, is_in_both: bool) -> bool:
+        """Like `ignores`. A timing, or a metric that a commit has added, says nothing about the training."""
+        return self.ignores(name) or (self.only_training and (not is_in_both or is_system_metric(name)))
 
     def count(
         self, kind: str, element: int | None, number: int = 1, *, is_trained_state: bool = False

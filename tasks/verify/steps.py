@@ -150,7 +150,7 @@ class _RankComparison:
 
     def _values(self, before: dict[str, list[Any]], after: dict[str, list[Any]]) -> Iterator[_Check]:
         for name in before | after:
-            if not self.comparison.ignores(name):
+            if not self.comparison.ignores_metric(name, is_in_both=name in before and name in after):
                 old, new = before.get(name, []), after.get(name, [])
                 self.comparison.count("logged values", self.element, min(len(old), len(new)))
                 if len(old) != len(new) and self.step_range.has_every_step:

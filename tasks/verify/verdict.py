@@ -70,6 +70,7 @@ class Verdict:
     """The names that were left out, by the pattern or the rule responsible."""
     unseen: list[str] = field(default_factory=list)
     suggested_ignore: list[str] | None = None
+    not_rebuilt: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -104,6 +105,7 @@ def describe(verdict: dict[str, Any]) -> str:
         lines.append(f"Compared: {verdict['covered']}" + (f", {others} {OTHER_VALUES}" if others else ""))
     lines += _listed("Ignored", [f"{why}: {', '.join(names)}" for why, names in verdict["ignored"].items()])
     lines += _listed("Not seen", verdict["unseen"])
+    lines += _listed("Not rebuilt", verdict["not_rebuilt"])
     lines += _listed("Changed", verdict["changes"])
     if (
         verdict["first_divergence"]

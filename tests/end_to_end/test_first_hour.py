@@ -42,7 +42,7 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
     assert shell.json("init")["written"] == []
     try:
         found = states(shell.json("doctor", "train.yaml"))
-        assert shell.json("up")["deployments"] == ["reproduce/nightly", "train/nightly"]
+        assert shell.json("up")["deployments"] == ["bisect/nightly", "reproduce/nightly", "train/nightly"]
         two_nodes = json.dumps(["job.scheduler.num_nodes=2"])
         shell.call("prefect", "deployment", "run", "train/nightly", "-p", f"overrides={two_nodes}")
         run = Run.appearing_in(project / "runs")

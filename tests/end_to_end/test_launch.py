@@ -46,6 +46,7 @@ def test_four_ranks_under_mpirun_in_an_array_of_the_users_own(shell, mpirun):
     assert (run.folder.wandb(1) / "wandb-run-local").read_text() == logged.run.run_id
 
 
+@pytest.mark.long
 def test_on_slurm_comm_world_spans_the_ranks_of_each_element(slurm, shell, mpirun):
     shape = ["mode=slurm", "num_nodes=2", "max_parallel=1", "mpi=pmix"]
     words = ["launch", "--array", "sweep.yaml", "--subset", "0", "3", "--config", "uses_mpi=true"]

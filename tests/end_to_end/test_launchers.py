@@ -125,6 +125,7 @@ def test_started_by_srun(slurm, shell, same_as_local):
 
 
 @same_process
+@pytest.mark.long
 def test_started_by_mpirun(shell, mpirun, same_as_local):
     same_as_local(shell.json(*EXAMPLE, *ONE_RANK, under=[*mpirun, "-n", "2"]), "external")
 
@@ -136,6 +137,7 @@ def test_bad_input_ends_every_started_rank_and_is_said_once(slurm, shell, projec
     assert done.stderr.count("Did you mean job.seed?") == 1
 
 
+@pytest.mark.long
 def test_started_ranks_save_on_a_signal_and_resume(slurm, shell, project):
     code = """
     class Runner:
@@ -159,6 +161,7 @@ def test_started_ranks_save_on_a_signal_and_resume(slurm, shell, project):
     assert run.result("0-1.json") == {"seen": list(range(run.heartbeat(attempt=0).step))}
 
 
+@pytest.mark.long
 def test_a_rank_submits_a_run_of_its_own_in_another_environment(slurm, shell, project, tmp_path):
     """As training code does for evaluations. The environment has what makes a folder conda's."""
     environment = tmp_path / "my env"

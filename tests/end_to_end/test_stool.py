@@ -57,10 +57,11 @@ def test_a_script_that_requeues_itself(slurm, shell, project):
         "LAUNCH_WITH": "SBATCH",
         "DUMP_DIR": str(dump),
     }
-    assert {"--mem=0", "--signal=USR2@120", "--time=2880"} <= set((dump / "submit.slurm").read_text().split())
+    assert {"--mem=0", "--signal=USR2@120", "--time=240"} <= set((dump / "submit.slurm").read_text().split())
     assert ((dump / "code").resolve(), (dump / "logs").resolve()) == (run.folder.code, run.folder.logs)
 
 
+@pytest.mark.long
 def test_a_rerun_gets_a_fresh_folder_and_an_override_deletes_nothing(slurm, shell, project, tmp_path):
     dump = project / "dumps/debug"
     first = shell.json(*SMALL)

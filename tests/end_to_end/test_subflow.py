@@ -43,6 +43,7 @@ def test_it_returns_the_summary_and_publishes_even_if_the_first_upload_raises(me
     assert "manifest.json" in s3.listing(run.folder.facts.record)
 
 
+@pytest.mark.long
 def test_a_pause_of_the_parent_saves_and_stops_the_training(member, project, deployed):
     trial = Trial(member)
     write_files(project, {"pipeline.py": PIPELINE, "flows.py": "", "tasks/data.py": "def prepare(): ..."})

@@ -48,6 +48,7 @@ def edit_cron(page, deployment_id, cron):
     page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_schedule_from_the_ui_survives_up_and_fires_and_its_rerun_diverges(
     team_server, member, project, s3, chromium
 ):

@@ -65,6 +65,7 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     )
 
 
+@pytest.mark.long
 def test_watch_a_run_wait_train_and_be_preempted_then_pause_resume_and_cancel_it(
     slurm, shell, deployed, page
 ):

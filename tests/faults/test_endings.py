@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.support.faulty import CRAWLING, Trial, end_flow, history, planned
 from tests.support.proxy import flaky_proxy
 from tests.support.waiting import wait_for
@@ -30,6 +32,7 @@ def test_cancel_while_pending(trial, slurm, deployed):
     assert history(run) == []
 
 
+@pytest.mark.long
 def test_cancel_while_requeueing(trial, slurm, deployed):
     trial.crawl()
     run = trial.start(*SMALL)

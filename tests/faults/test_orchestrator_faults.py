@@ -102,6 +102,7 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     assert_same_training(run, clean)
 
 
+@pytest.mark.long
 def test_runs_that_train_through_down_and_up_end_in_the_ui_as_they_did_on_disk(
     trial, slurm, deployed, tmp_path
 ):
@@ -141,6 +142,7 @@ def test_runs_that_train_through_down_and_up_end_in_the_ui_as_they_did_on_disk(
     assert (runs[0].folder.results / "reduced.txt").exists()
 
 
+@pytest.mark.long
 def test_a_node_with_no_way_back_costs_one_warning(trial, deployed):
     line = (
         "until [ -e private/dask.json ]; do sleep 0.2; done; "

@@ -42,6 +42,8 @@ if os.path.exists("saved.pt"):
     model.load_state_dict(weights)
 for step in range(start, int(os.environ.get("STEPS", 30))):
     assert (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) != (int(os.environ.get("CRASH_AT", -1)), "0")
+    if (step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (int(os.environ.get("KILL_AT", -1)), "0"):
+        os.kill(os.getpid(), 9)
     torch.manual_seed(step)
     model(torch.randn(4, 4)).square().mean().backward()
     if step == int(os.environ.get("FLIP_AT", -1)):
@@ -100,6 +102,12 @@ def test_the_step_of_a_script_that_resumes_by_itself_is_found(train, crash_at, f
 
     assert (hurt.heartbeat().first_step, hurt.heartbeat().step) == (first_step, 30)
     assert hurt.folder.fingerprints(0, 0).read_text() == clean.folder.fingerprints(0, 0).read_text()
+
+
+def test_a_kill_that_takes_the_last_rows_with_it_is_no_divergence(train):
+    clean, hurt = (train("script.resume_if=saved.pt", SAVES=1, KILL_AT=step) for step in (-1, 12))
+
+    assert (len(hurt.outcomes()), verdict(clean, hurt).answer) == (2, "identical")
 
 
 def test_locate_names_the_module(train):

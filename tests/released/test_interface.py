@@ -9,6 +9,9 @@ import pytest
 from tests.released.interface import describe_interface
 
 RELEASES = sorted(Path(__file__).parent.glob("interface-*.json"))
+CORRECTED_DEFAULTS = {
+    "job.wandb.timeout_s": 180,  # It only bounds a wait. At 20, runs were lost whenever W&B was slow.
+}
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
@@ -27,7 +30,9 @@ def test_flags_stay(released, today):
 
 
 def test_config_keys_and_their_defaults_stay(released, today):
-    assert {key: today["config"][key] for key in released["config"]} == released["config"]
+    assert {key: today["config"][key] for key in released["config"]} == released[
+        "config"
+    ] | CORRECTED_DEFAULTS
 
 
 def test_calls_stay_valid(released, today):

@@ -2,6 +2,10 @@
 
 import textwrap
 
+from prefect_reprise.tasks.bisection.case import Case, create_bisection
+from prefect_reprise.tasks.bisection.causes import Search
+from prefect_reprise.tasks.bisection.finding import store_finding
+from prefect_reprise.tasks.bisection.trials import create_trial, judge_trial
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.launch.scaler import JobScaler
 from prefect_reprise.tasks.outputs.outputs import record_outputs
@@ -74,7 +78,7 @@ def carry_out(run, expect="succeeded"):
             for _ in JobScaler(SharedTorchLauncher(run.folder, for_reducer=for_reducer)).submit_and_poll():
                 pass
     record_outputs(run.folder)
-    assert run.ledger.run_state() == expect, describe_failure(run.ledger)
+    assert expect in (None, run.ledger.run_state()), describe_failure(run.ledger)
     return run
 
 
@@ -90,6 +94,18 @@ def prepare_rerun(run, *overrides, **options):
 
 def verdict_on(rerun):
     return compare(original_of(rerun.folder), Record(rerun.folder))
+
+
+def bisect(good, bad, *overrides):
+    """As `reprise bisect` does. Returns its JSON."""
+    origins = (Origin(str(getattr(run, "root", run)), overrides) for run in (good, bad))
+    case = Case(create_bisection(*origins))
+
+    def train_candidate(candidate):
+        carry_out(Run(create_trial(case, candidate).root), expect=None)
+        return judge_trial(case, candidate.name)
+
+    return store_finding(case.folder, Search(case, train_candidate).find_cause())
 
 
 def warnings_of(run):

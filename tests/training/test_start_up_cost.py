@@ -3,6 +3,7 @@
 import pytest
 
 from rank_runtime.record.entries import Allocation, Claim
+from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.start_command import start_command
 from tests.support.without_prefect import prepare, train, write_project
 
@@ -14,7 +15,7 @@ def variables(project, *overrides):
     ledger = prepare(project, *overrides).ledger
     ledger.add(Allocation(number=0, generation=0, for_reducer=False))
     claim = Claim(element=0, attempt=0, allocation=0, restart=0)
-    return start_command(ledger, claim, address="127.0.0.1", port=1, lane=0)["env"]
+    return start_command(ledger, claim, Backend(), lane=0)["env"]
 
 
 def test_deterministic_mode_fixes_nccls_algorithm_unless_the_user_has(project, monkeypatch):
@@ -35,6 +36,7 @@ def test_only_a_compile_cache_that_the_user_chose_is_kept(project, monkeypatch, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_restart_finds_the_compiled_graph_without_the_nodes_tmp(project, tmp_path):
     code = """
     import shutil, tempfile

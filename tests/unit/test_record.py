@@ -148,7 +148,8 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     assert (next(backlog.pending()), part.last_claim(300), backlog.may_be_over()) == (301, None, False)
     ledger.add(Cancel(generation=0))
     listed.clear()
-    assert (list(backlog.pending()), len(listed)) == ([], 3)
+    assert list(backlog.pending()) == []
+    assert listed == ["elements-001", "elements-002", "elements-001", "ledger", "elements-001"]
     ledger.add(Resume(generation=1, overrides={}))
     part.refresh()
     assert next(backlog.pending()) == 300

@@ -26,20 +26,12 @@ from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.file_contents import parts_of
 from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput, Unverifiable
-from rank_runtime.record.entries import Allocation, Cause, Claim, Ending, Failure
+from rank_runtime.record.entries import Ending
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
-from rank_runtime.supervisor.outcomes import close_claim
+from tests.support.by_hand import end
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
-
-
-def end(run, ending=Ending.SUCCEEDED, element=0):
-    ledger, claim = run.ledger, Claim(element=element, attempt=0, allocation=0, restart=0)
-    ledger.add(Allocation(number=0, generation=0, for_reducer=False, lane=0))
-    ledger.add(claim)
-    close_claim(ledger, claim, ending, Cause.NONE, Failure("broke"))
-    return run
 
 
 @pytest.fixture

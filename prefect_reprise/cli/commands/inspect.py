@@ -18,6 +18,7 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         A run folder, a run id or the record's s3:// address.
     """
     from prefect_reprise.cli.tables import elements_table, survived_faults
+    from prefect_reprise.tasks.regression.report import describe
     from prefect_reprise.tasks.runs import find_run, look_up_run
     from prefect_reprise.tasks.status import summary as report
     from prefect_reprise.tasks.status.timing import describe_time
@@ -51,6 +52,8 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         output.say(f"W&B: {summary['wandb']}")
     if summary.get("verdict"):
         output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
+    if summary.get("regression"):
+        output.say(describe(summary["regression"], run_id))
     for job in summary["jobs"]:
         if job["state"] == "PENDING":
             output.say(f"Slurm job {job['job_id']} is queued: {explain_pending(job['reason'])}")

@@ -19,6 +19,7 @@ def rerun(
     tolerance: float | None = None,
     locate: bool = False,
     interrupt_at: int | None = None,
+    rebuild: bool = False,
     credentials: CredentialsOption = None,
     detach: bool = False,
     as_json: JsonFlag = False,
@@ -41,6 +42,8 @@ def rerun(
         After a divergence, replay twice to find the first module that differs.
     interrupt_at
         Kill the rerun after this step, to show whether the code resumes exactly.
+    rebuild
+        Build the recorded Python environment with uv, and rerun in that.
     detach
         Return once the rerun is queued.
     """
@@ -52,6 +55,8 @@ def rerun(
     from rank_runtime.errors import Unverifiable
 
     output, began = Output(as_json), time.time()
+    if rebuild:
+        output.say("Rebuilding the recorded environment, which may take some minutes the first time.")
     try:
         origin = Origin(run, overrides, credentials)
         folder = create_rerun(
@@ -61,6 +66,7 @@ def rerun(
             tolerance=tolerance,
             locate=locate,
             interrupt_at=interrupt_at,
+            rebuild=rebuild,
         )
     except Unverifiable as error:
         return _print_verdict(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
@@ -120,16 +126,16 @@ def _print_verdict(verdict: dict[str, Any], output: Output) -> int:
 def history(
     job_path: str | None = None, /, *, credentials: CredentialsOption = None, as_json: JsonFlag = False
 ) -> int:
-    """List runs and their verdicts, oldest first.
+    """List runs with their verdicts and the metrics that have limits, oldest first.
 
     Parameters
     ----------
     job_path
         project/group/run_name or the start of it, for runs on this machine; or s3://.../project/group/run_name.
     """
-    from prefect_reprise.cli.tables import table
+    from prefect_reprise.cli.tables import history_table
     from prefect_reprise.tasks.reruns.history import local_history
-    from rank_runtime.s3.history import read_history
+    from rank_runtime.s3.history import baseline_among, read_history
     from rank_runtime.s3.store import Store
 
     output = Output(as_json)
@@ -137,21 +143,16 @@ def history(
     entries = (
         read_history(Store(credentials), str(job_path).rstrip("/")) if is_stored else local_history(job_path)
     )
+    paths = {entry.get("job_path") for entry in entries}
+    baselines = [
+        baseline_among([entry for entry in entries if entry.get("job_path") == path]) for path in paths
+    ]
+    entries = [entry | {"is_baseline": any(entry is each for each in baselines)} for entry in entries]
     output.result({"runs": entries})
-    columns = {
-        "run": "run_id",
-        "job": "job_path",
-        "state": "state",
-        "rerun of": "rerun_of",
-        "verdict": "verdict",
-        "command": "cmd",
-    }
     if not entries:
         output.say(f"There are no runs{f' of {job_path}' if job_path else ''} yet.")
     elif not as_json:
-        output.console.print(
-            table(columns, (map(entry.get, columns.values()) for entry in entries)), soft_wrap=False
-        )
+        output.console.print(history_table(entries), soft_wrap=False)
         for entry in entries:
             for warning in entry.get("warnings", ()):
                 output.say(f"warning: {entry['run_id']}: {warning}")

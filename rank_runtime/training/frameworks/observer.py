@@ -153,6 +153,10 @@ class Observer:
         fingerprints = start_fingerprints(parameters if is_whole else dict([self._smallest(optimizer)]))
         row: Row = {"step": step, "state": {}} | self._trace(step)
         recorder.add_observed(lambda: row | {"tensors": fingerprints()})
+        if (
+            step == 0
+        ):  # If a kill took all rows with it, the next attempt would believe that it is the first to step.
+            recorder.flush()
 
     def _trace(self, step: int) -> Row:
         """In a replay for `rerun --locate`, return this step's trace. Modules are known only once a step has ended."""
@@ -169,6 +173,7 @@ class Observer:
         heartbeat = self._heartbeat_writer.heartbeat
         if not (Rank.current and Rank.current.counts_own_steps):
             heartbeat.step, heartbeat.step_began_at, heartbeat.num_steps = self._step, time.time(), None
+            self._heartbeat_writer.step_timer.add(self._step or 0, heartbeat.step_began_at)
             self._heartbeat_writer.write()
 
     def _smallest(self, optimizer: Optimizer) -> tuple[str, torch.Tensor]:

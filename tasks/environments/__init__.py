@@ -1,0 +1,1 @@
+"""Recording the Python environment of a run, and building it again."""

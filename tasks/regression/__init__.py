@@ -1,0 +1,1 @@
+"""Judging a finished run against the baseline of its job."""
