@@ -70,7 +70,7 @@ def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
     """Show the table of elements, their curves, and links to S3 and W&B."""
     summary = summarize(Ledger(run))
     lines = [
-        *([describe_cancel(run)] if summary["state"] == "cancelled" else []),
+        *([describe_cancel(run)] if Ledger(run).is_cancelled else []),
         describe_time(summary["time"]),
         f"Folder: {run.root}",
         f"Record: {run.facts.record or 'local only'}",

@@ -28,6 +28,7 @@ from prefect_reprise.tasks.publish import begin_record, finish_record
 from prefect_reprise.tasks.regression import check, report
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.status.hints import next_step
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
@@ -48,6 +49,7 @@ def train(
     tags: list[str] | None = None,
     run_folder: str | None = None,
     script_args: list[str] | None = None,
+    multirun: bool = False,
 ) -> Any:
     """Train every element of a config, then reduce. A retry goes on with the same run.
 
@@ -61,6 +63,7 @@ def train(
         tags: Added to job.tags.
         run_folder: A run that `reprise run` or `reprise resume` has prepared. Leave it empty to start a new one.
         script_args: Further arguments for the script, which it gets as they are.
+        multirun: Sweep over overrides such as runner.lr=1,2 or job.seed=range(3).
     """
     add_tags(tags or [])
     request = Request(
@@ -73,6 +76,7 @@ def train(
         subset or [],
         script_args=script_args or [],
         trigger=trigger(),
+        multirun=multirun,
     )
     # After `reprise run` and on a retry the run exists, and these two steps only find it.
     plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)
@@ -161,6 +165,8 @@ def final_state(ledger: Ledger) -> Any:
         return Completed(message=f"Run {run_id} succeeded.{judged}{warnings}", data=summary)
     if ledger.is_cancelled:
         return Cancelled(message=artifacts.describe_cancel(ledger.run))
+    if ledger.run_state() is State.CANCELLED:
+        return Cancelled(message=next_step(ledger, None))
     return Failed(message=describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.")
 
 

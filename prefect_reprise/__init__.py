@@ -1,4 +1,4 @@
-"""The ways into Reprise: the `train`, `reproduce` and `bisect` flows, and the `reprise` command.
+"""The ways into Reprise: the `train`, `reproduce` and `bisect` flows, `open_run`, and the `reprise` command.
 
 The repository's `flows/` and `tasks/` are subpackages of this one, through two symbolic links. Many projects have
 folders with those names, so Reprise never imports or installs them under their bare names.
@@ -14,6 +14,8 @@ def __getattr__(name: str) -> Any:
     """Loads a flow on first use, since importing Prefect takes seconds."""
     if name in ("train", "reproduce", "bisect"):
         return getattr(importlib.import_module(f"prefect_reprise.flows.{name}"), name)
+    if name == "open_run":
+        return importlib.import_module("prefect_reprise.tasks.results.reader").open_run
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -21,7 +21,7 @@ from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config
-from rank_runtime.record.entries import Cancel, Resume
+from rank_runtime.record.entries import Cancel, Resume, Skip
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State, add_note
@@ -58,8 +58,33 @@ def cancel(run: RunFolder) -> None:
     raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
 
 
-def resume(run: RunFolder, overrides: Sequence[str] = ()) -> None:
-    """Let failed and cancelled elements wait for an attempt again. Finished and running ones are left as they are."""
+def check_elements(run: RunFolder, elements: Sequence[int]) -> None:
+    """Refuse a value of `--element` that the run does not have."""
+    for element in (each for each in elements if each not in run.elements):
+        raise BadInput(f"--element {element}: this run has {run.facts.subset or f'0 to {run.elements[-1]}'}.")
+
+
+def cancel_elements(run: RunFolder, elements: Sequence[int]) -> None:
+    """Cancel these elements and no others. Returns once their ranks have saved and stopped."""
+    check_elements(run, elements)
+    ledger = Ledger(run)
+    for element in (each for each in elements if ledger.state(each) is not State.SUCCEEDED):
+        ledger.add(Skip(element=element, generation=ledger.generation))
+    deadline, backoff = time.monotonic() + _CANCEL_TIMEOUT_S, Backoff(0.5, 15, share=0.1)
+    while any(ledger.state(each) is State.RUNNING and each in ledger.skipped for each in elements):
+        if time.monotonic() > deadline:
+            raise RepriseError("The elements are marked as cancelled, and some are still ending.")
+        backoff.sleep()
+        with suppress(SlurmError):
+            reap(ledger)
+
+
+def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int] = ()) -> None:
+    """Let failed and cancelled elements wait for an attempt again. Finished and running ones are left as they are.
+
+    So is an element that was cancelled by itself, unless it is among the `revived`.
+    """
+    check_elements(run, revived)
     ledger = Ledger(run)
     changes = _checked_changes(ledger, overrides)
     if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
@@ -67,7 +92,7 @@ def resume(run: RunFolder, overrides: Sequence[str] = ()) -> None:
     space.require_space(run)
     with suppress(SlurmError):
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
-    while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes)):
+    while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes, revived=list(revived))):
         ledger.refresh()
 
 

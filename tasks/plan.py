@@ -121,7 +121,7 @@ def make_plan(request: Request) -> Plan:
     _check_run_dir(Path(job.run_dir))
     if job.runner_state_path and not Path(job.runner_state_path).exists():
         raise BadInput(f"job.runner_state_path={job.runner_state_path} does not exist.")
-    _check_code_exists(plan)
+    check_code_exists(plan)
     return plan
 
 
@@ -135,7 +135,8 @@ def make_resolver(default_name: str, site: Site, project_dir: Path) -> Resolver:
     )
 
 
-def _check_code_exists(plan: Plan) -> None:
+def check_code_exists(plan: Plan) -> None:
+    """Raise BadInput if the config names a script or a module that the project lacks."""
     # Setup lines and containers give the ranks packages that cannot be seen from here.
     scheduler = plan.job.scheduler
     for shape in (scheduler, scheduler.for_reducer()):

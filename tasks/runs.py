@@ -12,6 +12,8 @@ from pathlib import Path
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
 
+_MAX_NAMED = 5
+
 
 def reprise_home() -> Path:
     """Return the folder of this user's own Reprise files: $REPRISE_HOME, or ~/.reprise."""
@@ -74,10 +76,40 @@ def look_up_run(name: str) -> RunFolder | None:
 
 
 def find_run(name: str) -> RunFolder:
-    """Return the run that `look_up_run` finds, or raise BadInput."""
+    """Return the run that `look_up_run` finds, or that `last` or a unique part of an id stands for."""
     if run := look_up_run(name):
         return run
-    raise BadInput(f"There is no run {name} on this machine. Give a run folder or a run id.")
+    if name == "last":
+        runs = [run for run in known_runs(Path("runs")) if not run.facts.is_replay]
+        if latest := list(filter(is_of_this_project, runs)) or runs:
+            return latest[-1]
+    elif name and "/" not in name:
+        roots = {
+            path.resolve()
+            for folder in (Path("runs"), _index())
+            for path in folder.glob("*")
+            if name in path.name
+        }
+        runs = [run for run in map(RunFolder, sorted(roots)) if os.path.isfile(run.facts_file)]
+        if len(runs := [run for run in runs if not run.facts.is_replay] or runs) == 1:
+            return runs[0]
+        if runs:
+            ids = ", ".join(run.facts.run_id for run in runs[-_MAX_NAMED:])
+            raise BadInput(f"{len(runs)} runs have {name} in their id, such as {ids}. Give more of it.")
+    raise BadInput(
+        f"There is no run {name} on this machine. Give a run folder, a run id or a part of one, or `last`."
+    )
+
+
+def is_of_this_project(run: RunFolder) -> bool:
+    """Whether the current folder lies in the project from which the run was launched, or has it in `runs`."""
+    return Path.cwd().is_relative_to(run.facts.live_root) or run.root.parent == Path("runs").resolve()
+
+
+def remove_from_index(run: RunFolder) -> None:
+    """Forget a run that has been deleted."""
+    if (link := _index() / run.root.name).is_symlink() and not link.exists():
+        link.unlink()
 
 
 def runs_in(*folders: Path) -> list[RunFolder]:

@@ -58,7 +58,7 @@ class HeldOutReport:
         model = ByteTransformer(**runner.model).eval()
         windows = load_text()[1].unfold(0, runner.model.context + 1, runner.model.context)
         scores = []
-        for element in range(ctx.config.job.scheduler.num_array_jobs):
+        for element in ctx.elements:
             model.load_state_dict(torch.load(ctx.results_dir / f"model-{element}.pt", map_location="cpu"))
             with torch.no_grad():
                 bits = bits_per_byte(model, windows).item()

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prefect_reprise.cli.commands import inspect, regression, run, services, setup, verify
+from prefect_reprise.cli.commands import browse, derive, inspect, regression, run, services, setup, verify
 from prefect_reprise.cli.output import Output
 from rank_runtime.errors import BadInput, RepriseError
 
@@ -20,21 +21,30 @@ app = App(
     result_action="return_value",
     help_format="plaintext",
 )
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
+    """Print a script that completes these commands. Save it where your shell looks for such scripts."""
+    print(app.generate_completion(shell=shell))
+    return 0
+
+
 _COMMANDS: tuple[Callable[..., int], ...] = (
     *(run.run, run.stool, run.launch),
     *(inspect.status, inspect.logs, inspect.cancel, run.resume),
-    *(verify.rerun, verify.compare, verify.history, regression.bisect, regression.accept),
+    *(derive.fork, derive.reduce, browse.results, browse.history, browse.clean),
+    *(verify.rerun, verify.compare, regression.bisect, regression.accept),
     *(inspect.sync, services.up, services.down, services.schedule),
-    *(setup.init, setup.doctor),
+    *(setup.init, setup.doctor, completion),
 )
 for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
 def _with_script_args_as_option(arguments: list[str]) -> list[str]:
-    """Pack what follows `run CONFIG ... --` into one option. The parser would take those words for overrides."""
+    """Pack what follows `--` in `run` or `fork` into one option, or the parser would take it for overrides."""
     end = arguments.index("--") if "--" in arguments else 0
-    if arguments[:1] != ["run"] or all(word.startswith("-") for word in arguments[1:end]):
+    if arguments[:1] not in (["run"], ["fork"]) or all(word.startswith("-") for word in arguments[1:end]):
         return arguments
     return [*arguments[:end], f"--script-args={json.dumps(arguments[end + 1 :])}"]
 

@@ -174,7 +174,7 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
         output.say(
             summary["hint"] or _describe_live_jobs(summary, submits_slurm_jobs=run.facts.submits_slurm_jobs)
         )
-    elif not run.facts.rerun and not run.facts.is_live:
+    elif not (run.facts.rerun or run.facts.is_live or run.facts.is_reduction):
         output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
         return _print_verdict(ledger, summary, output)

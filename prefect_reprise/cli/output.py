@@ -12,7 +12,9 @@ from rank_runtime.errors import RepriseError
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
 ]
+DetachFlag = Annotated[bool, Parameter(help="Return once the run is queued.")]
 CredentialsOption = Annotated[str | None, Parameter(help="A JSON file with the keys for an s3:// address.")]
+ElementsOption = Annotated[list[int] | None, Parameter(name=["--element", "-e"], consume_multiple=True)]
 
 
 class Output:

@@ -63,6 +63,15 @@ def start(
     return follow(create(), output, since=began, detach=detach, flow=flow)
 
 
+def start_derived(create: Callable[[], RunFolder], output: Output, *, detach: bool) -> int:
+    """Create a fork or a reduction, and follow it to its end. Returns the command's exit code."""
+    _check_server_is_reachable()
+    began, flow = time.time(), FlowProcess()
+    run = create()
+    output.say(f"Run {run.facts.run_id} is in {run.root}")
+    return follow(run, output, since=began, detach=detach, flow=flow)
+
+
 def _check_server_is_reachable() -> None:
     """Refuse before a run folder is made. It opens a plain socket, since importing Prefect takes seconds."""
     url = urlsplit(os.environ.get("PREFECT_API_URL", ""))
@@ -80,7 +89,7 @@ def _check_server_is_reachable() -> None:
             ) from None
 
 
-def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> int:
+def resume_as_rank(run: RunFolder, overrides: Sequence[str], revived: Sequence[int], output: Output) -> int:
     """Go on with a run whose ranks torchrun, srun or mpirun had started."""
     size = current_job_config(Ledger(run)).scheduler.world_size
     world = find_world() or World(key=run.facts.run_id)
@@ -91,7 +100,7 @@ def resume_as_rank(run: RunFolder, overrides: Sequence[str], output: Output) -> 
         )
 
     def resume() -> RunFolder:
-        control.resume(run, overrides)
+        control.resume(run, overrides, revived)
         return run
 
     return _act_as_rank(world, resume, output)

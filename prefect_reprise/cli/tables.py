@@ -13,6 +13,7 @@ from rank_runtime.record.folder import REDUCER, element_label
 _STYLE = {"succeeded": "green", "failed": "red", "regressed": "red", "running": "cyan", "cancelled": "yellow"}
 _MAX_ROWS = 20
 _MAX_FAULTS = 5
+_MAX_TAGS = 4
 _BAR_WIDTH = 16
 
 
@@ -54,26 +55,54 @@ def elements_table(summary: dict[str, Any]) -> Table:
         }
         for row in [*rows, *filter(None, [summary["reducer"]])]
     ]
-    columns = [name for name in cells[0] if any(row[name] not in (None, "") for row in cells)]
-    result = table(columns, ([row[name] for name in columns] for row in cells))
+    result = _without_empty_columns(cells)
     if is_cut:
         result.caption = "In all: " + ", ".join(f"{count} {state}" for state, count in counts.items())
     return result
 
 
 def history_table(entries: list[dict[str, Any]]) -> Table:
-    """A row for each run."""
-    columns = ["run", "job", "state", "rerun of", "verdict", "metrics", "command"]
-    rows = (
-        [
-            *map(entry.get, ("run_id", "job_path", "state", "rerun_of")),
-            "baseline" if entry["is_baseline"] else entry.get("verdict") or entry.get("regression"),
-            describe_metrics(entry.get("metrics") or {}, 4),
-            entry.get("cmd"),
-        ]
+    """A row for each run. The project's folder is shown if there are several."""
+    has_several_projects = len({entry.get("project_dir") for entry in entries} - {None}) > 1
+    cells = [
+        {
+            "run": entry.get("run_id"),
+            "job": entry.get("job_path"),
+            "project": entry.get("project_dir") if has_several_projects else None,
+            "state": entry.get("state"),
+            "progress": _progress_of_run(entry.get("progress")),
+            "tags": ", ".join(entry.get("tags", ())[:_MAX_TAGS]),
+            "rerun of": entry.get("rerun_of"),
+            "verdict": "baseline"
+            if entry["is_baseline"]
+            else entry.get("verdict") or entry.get("regression"),
+            "metrics": describe_metrics(entry.get("metrics") or {}, 4),
+            "command": entry.get("cmd"),
+        }
         for entry in entries
-    )
-    return table(columns, rows)
+    ]
+    return _without_empty_columns(cells)
+
+
+def _progress_of_run(progress: dict[str, Any] | None) -> str:
+    if not progress or progress["step"] is None:
+        return f"{progress['num_succeeded']}/{progress['num_elements']} elements" if progress else ""
+    return f"step {progress['step']}" + (f"/{progress['num_steps']}" if progress["num_steps"] else "")
+
+
+def results_table(rows: list[dict[str, Any]], *, has_several_runs: bool) -> Table:
+    """The flat rows of `reprise results`, with their numbers rounded."""
+    cells = [
+        {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in row.items()}
+        | ({} if has_several_runs else {"run_id": None})
+        for row in rows
+    ]
+    return _without_empty_columns(cells)
+
+
+def _without_empty_columns(cells: list[dict[str, Any]]) -> Table:
+    columns = [name for name in cells[0] if any(row[name] not in (None, "") for row in cells)]
+    return table(columns, ([row[name] for name in columns] for row in cells))
 
 
 def survived_faults(summary: dict[str, Any]) -> list[str]:

@@ -39,11 +39,20 @@ class Configs:
         """Return an element's config, which the caller must not modify. The reducer gets the first element's."""
         return with_changes(self.first, (self.changes or {}).get(element, []))
 
+    def _other_tags(self) -> list[list[str]]:
+        changes = (change for each in (self.changes or {}).values() for change in each)
+        return [change["value"] for change in changes if change["path"] == ["job", "tags"]]
+
     def shared_tags(self) -> list[str]:
         """Return the tags that every element has."""
-        changes = (change for each in (self.changes or {}).values() for change in each)
-        other_tags = [set(change["value"]) for change in changes if change["path"] == ["job", "tags"]]
+        other_tags = self._other_tags()
         return [tag for tag in self.first["job"]["tags"] if all(tag in tags for tags in other_tags)]
+
+    def all_tags(self) -> list[str]:
+        """Return the tags that any element has."""
+        return list(
+            dict.fromkeys(tag for tags in (self.first["job"]["tags"], *self._other_tags()) for tag in tags)
+        )
 
     def varying_paths(self) -> list[tuple[Any, ...]]:
         """Return the key paths whose values differ between elements."""
@@ -72,15 +81,15 @@ def with_changes(config: Config, changes: list[Change]) -> Config:
     return config
 
 
-def changes_from(old: Config, new: Config, path: Sequence[Any] = ()) -> Iterator[Change]:
-    """Yield the changes that turn `old` into `new`."""
+def changes_from(old: Config, new: Config, path: Sequence[Any] = (), *, by_key: bool = False) -> Iterator[Change]:
+    """Yield the changes that turn `old` into `new`. With `by_key`, the order of the keys is ignored."""
     for key in old | new:
         if key not in new:
             yield {"path": [*path, key]}
         elif (
-            isinstance(old.get(key), dict) and isinstance(new[key], dict) and _keeps_order(old[key], new[key])
+            isinstance(old.get(key), dict) and isinstance(new[key], dict) and (by_key or _keeps_order(old[key], new[key]))
         ):
-            yield from changes_from(old[key], new[key], [*path, key])
+            yield from changes_from(old[key], new[key], [*path, key], by_key=by_key)
         elif key not in old or repr(old[key]) != repr(new[key]):  # To Python, 1 == 1.0 == True.
             yield {"path": [*path, key], "value": new[key]}
 

@@ -88,5 +88,6 @@ def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]
     The result is safe to store, since secrets stay references until a rank resolves them.
     """
     bound = {"metadata": _metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
-    rerun, config = ledger.run.facts.rerun, current_config(ledger, element)
-    return merged(remap_config_paths(config, rerun.own_places if rerun else {}), {"job": bound})
+    return merged(
+        remap_config_paths(current_config(ledger, element), ledger.run.facts.redirects), {"job": bound}
+    )

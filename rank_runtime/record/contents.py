@@ -60,6 +60,7 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
     preemption = checkpoints.saved_preemption()
     folders = [
         *map(checkpoints.at, checkpoints.steps()),
+        checkpoints.of_parent,
         checkpoints.runner,
         *([preemption] if preemption else []),
         run.metrics(element, 0).parent,

@@ -48,7 +48,7 @@ class Action(StrEnum):
     MOVE = "move"
     """Give up the allocation for good, and run the element again in one without the bad node."""
     STOP = "stop"
-    """The run was cancelled. The element runs again only after a resume."""
+    """The run or the element was cancelled. The element runs again only after a resume."""
     FAIL = "fail"
 
 
@@ -218,6 +218,8 @@ class Resume(Entry):
     KEY = ("generation",)
     generation: int
     overrides: dict[str, Any]
+    revived: list[int] = field(default_factory=list)
+    """The elements whose `Skip` ends here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,6 +227,15 @@ class Cancel(Entry):
     """The user has cancelled the run. It holds until the next `Resume`."""
 
     KEY = ("generation",)
+    generation: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skip(Entry):
+    """The user has cancelled one element. It holds until a `Resume` names that element."""
+
+    KEY = ("element", "generation")
+    element: int
     generation: int
 
 

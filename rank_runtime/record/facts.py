@@ -41,6 +41,18 @@ class Rerun:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """The settings of a fork. Its rerun has them too."""
+
+    steps: dict[str, int]
+    """The step of the parent's checkpoint, by the element's index."""
+    changed: dict[str, list[Any]]
+    """The old and the new value of each key outside `job` that differs from the parent's."""
+    has_new_seed: bool = False
+    has_new_code: bool = False
+
+
+@dataclass(frozen=True)
 class RunFacts:
     """What never changes about a run. It is written last, so a folder that has it is whole."""
 
@@ -68,7 +80,7 @@ class RunFacts:
     digests: dict[str, str]
     """The digests of the other files that exist before anything is queued."""
     parent: str | None = None
-    """The address of the run that this one continues."""
+    """The address or the folder of the run that this one continues, forks or reduces."""
     rerun: Rerun | None = None
     dump_dir: str | None = None
     """The folder to which a script written for stool was told to write."""
@@ -81,6 +93,25 @@ class RunFacts:
     """
     job_label: str | None = None
     """Replaces the run id in Slurm job names if the user chose the id, which then may not be unique."""
+    fork: Fork | None = None
+    is_reduction: bool = False
+    """True if the run has taken its finished elements from its parent, and only runs a reducer."""
+    own_places: dict[str, str] = field(default_factory=dict)
+    """In a fork or a reduction, what the field of that name is in a rerun."""
+
+    @property
+    def redirects(self) -> dict[str, str]:
+        """The run's own path for each that its original or its parent wrote outside its folder."""
+        return self.rerun.own_places if self.rerun else self.own_places
+
+    @property
+    def is_replay(self) -> bool:
+        """True for the runs that `--locate` and `bisect` make for themselves."""
+        return bool(self.rerun and self.rerun.replay)
+
+    def first_step_of(self, element: int) -> int:
+        """The step at which the element's rows begin, unless a rerun starts it later."""
+        return self.fork.steps.get(str(element), 0) if self.fork else 0
 
     @property
     def submits_slurm_jobs(self) -> bool:
@@ -95,5 +126,5 @@ class RunFacts:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        rerun = fields.pop("rerun")
-        return cls(**fields, rerun=rerun and Rerun(**rerun))
+        rerun, fork = fields.pop("rerun"), fields.pop("fork", None)
+        return cls(**fields, rerun=rerun and Rerun(**rerun), fork=fork and Fork(**fork))

@@ -102,6 +102,11 @@ class CheckpointFolder:
     def damaged(self, step: int, attempt: int) -> Path:
         return self.root / f"damaged-{step:09}-{attempt:03}"
 
+    @property
+    def of_parent(self) -> Path:
+        """The checkpoint from which a fork starts. It is never deleted, since a rerun starts from it too."""
+        return self.root / "parent"
+
     def steps(self) -> list[int]:
         """Return the steps of the complete checkpoints, oldest first."""
         names = (path.parent.name for path in self.root.glob(f"step-*/{self.MANIFEST}"))

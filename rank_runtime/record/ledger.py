@@ -27,6 +27,7 @@ from rank_runtime.record.entries import (
     Outcome,
     Resume,
     Retired,
+    Skip,
     Started,
     Submitted,
 )
@@ -77,6 +78,8 @@ class Ledger:
         self._claims_of: dict[int, list[Claim]] = defaultdict(list)
         self._finished_by_shard: dict[str, set[int]] = defaultdict(set)
         self._closed_shards: set[str] = set()
+        self.skipped: set[int] = set()
+        """The elements that were cancelled one by one."""
         self.next_allocation = 0
         self.refresh()
 
@@ -167,6 +170,10 @@ class Ledger:
             case Ended():
                 self._unended.pop(entry.allocation, None)
                 self._finished_by_shard[shard_of(Ended, entry.allocation)].add(entry.allocation)
+            case Skip():
+                self._update_skipped([entry.element])
+            case Resume():
+                self._update_skipped(entry.revived)
             case Claim():
                 self._num_attempts[entry.element] = max(self.num_attempts(entry.element), entry.attempt + 1)
                 self._claims_of[entry.allocation].append(entry)
@@ -175,6 +182,14 @@ class Ledger:
             if self.state(entry.element) is State.SUCCEEDED:
                 self._unfinished.remove(entry.element)
                 self._finished_by_shard[shard_of(Claim, entry.element)].add(entry.element)
+
+    def _update_skipped(self, elements: list[int]) -> None:
+        for element in elements:
+            revived_in = max(
+                (each.generation for each in self.all(Resume) if element in each.revived), default=0
+            )
+            is_skipped = any(self.get(Skip, element, each) for each in range(revived_in, self.generation + 2))
+            (self.skipped.add if is_skipped else self.skipped.discard)(element)
 
     @property
     def generation(self) -> int:
@@ -239,6 +254,8 @@ class Ledger:
             return State.RUNNING
         if outcome and outcome.action is Action.FINISH:
             return State.SUCCEEDED
+        if element in self.skipped:
+            return State.CANCELLED
         if outcome and outcome.action is Action.FAIL and outcome.generation >= self.generation:
             return State.FAILED
         return State.CANCELLED if self.is_cancelled else State.PENDING
@@ -250,7 +267,10 @@ class Ledger:
         tally = Counter(map(self.state, self._unfinished - {REDUCER}))
         num_begun = len(self._num_attempts) - (REDUCER in self._num_attempts)
         tally[State.SUCCEEDED] = num_begun - tally.total()
-        tally[State.CANCELLED if self.is_cancelled else State.PENDING] += len(self.run.elements) - num_begun
+        num_skipped = len(self.skipped - self._num_attempts.keys())
+        tally[State.CANCELLED] += num_skipped
+        num_waiting = len(self.run.elements) - num_begun - num_skipped
+        tally[State.CANCELLED if self.is_cancelled else State.PENDING] += num_waiting
         return +tally
 
     @property
@@ -270,6 +290,8 @@ class Ledger:
         array_is_over = all(state.is_final for state in array_states)
         if (State.FAILED in states and array_is_over) or (self.halt and not self.working_allocations()):
             return State.FAILED
+        if State.CANCELLED in array_states and array_is_over:
+            return State.CANCELLED
         return State.RUNNING if self._num_attempts else State.PENDING
 
 
@@ -302,6 +324,9 @@ class PartialLedger(Ledger):
         ):
             for kind in kinds:
                 self._load(kind, number)
+        for name in self._listings[""]:
+            if name.startswith("skip."):
+                self._load(Skip, *map(int, name.split(".")[1:3]))
         restart = self.count(Started)
         while self._load(Started, self._number, restart):
             restart += 1

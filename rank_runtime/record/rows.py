@@ -37,6 +37,11 @@ def storable_number(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def as_number(value: Any) -> Any:
+    """Undo `storable_number`."""
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
 def encode_row(row: Row) -> bytes:
     try:
         return to_json(row) + b"\n"  # A fifth of the time that `json` takes, and every step writes two rows.

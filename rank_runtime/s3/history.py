@@ -12,7 +12,8 @@ import yaml
 
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import from_yaml, read_json, read_yaml, to_yaml, with_version
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.heartbeat import read_heartbeat
+from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.s3.store import NoSuchObject, Store, job_url
 
 HistoryEntry = dict[str, Any]
@@ -35,6 +36,9 @@ def history_entry(ledger: Ledger) -> HistoryEntry:
         "parent": run.facts.parent,
         "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
         "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
+        "project_dir": run.facts.live_root,
+        "tags": run.configs.all_tags(),
+        "progress": _progress_of(ledger),
         "commit": run.facts.commit,
         "regression": check.get("verdict"),
         "baseline": check.get("baseline"),
@@ -42,6 +46,19 @@ def history_entry(ledger: Ledger) -> HistoryEntry:
         "became_baseline_at": check.get("became_baseline_at"),
         "accepted_at": read_json(run.accepted_file)["time"] if run.accepted_file.exists() else None,
         "warnings": [note.text for note in ledger.all(Note) if note.is_warning][-_MAX_WARNINGS:],
+    }
+
+
+def _progress_of(ledger: Ledger) -> dict[str, int | None]:
+    """How many elements have succeeded and, if there is only one, its step."""
+    elements, heartbeat = ledger.run.elements, None
+    if len(elements) == 1 and (claim := ledger.last_claim(elements[0])):
+        heartbeat = read_heartbeat(ledger.run.attempt(*claim.key).heartbeat(0))
+    return {
+        "num_succeeded": ledger.tally()[State.SUCCEEDED],
+        "num_elements": len(elements),
+        "step": heartbeat.step if heartbeat else None,
+        "num_steps": heartbeat.num_steps if heartbeat else None,
     }
 
 

@@ -43,13 +43,12 @@ class Backlog:
                 counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
         remaining = self._shards[shard] = [each for each in self._shards[shard] if each not in counts[DONE]]
+        wanted = [each for each in remaining if each not in self._ledger.skipped]
         return _ShardListing(
-            unclaimed=[each for each in remaining if not claims[each]],
+            unclaimed=[each for each in wanted if not claims[each]],
             running=[each for each in remaining if claims[each] > outcomes[each]],
             stopped=[
-                each
-                for each in remaining
-                if 0 < claims[each] <= outcomes[each] and each not in counts[FAILED]
+                each for each in wanted if 0 < claims[each] <= outcomes[each] and each not in counts[FAILED]
             ],
         )
 
@@ -73,7 +72,9 @@ class Backlog:
             has_found_any = False
             stopped = (element for listing in self._list_open_shards() for element in listing.stopped)
             for element in chain(stopped, *map(self._unclaimed_in, self._shards)):
-                if (state := self._ledger.load_element(element)) is State.CANCELLED:
+                if (
+                    state := self._ledger.load_element(element)
+                ) is State.CANCELLED and self._ledger.is_cancelled:
                     return
                 if state is State.PENDING:
                     has_found_any = True

@@ -23,7 +23,9 @@ def close_claim(
     """
     if ending is not Ending.SUCCEEDED:
         ledger.refresh()
-    if ledger.was_cancelled_since(ledger.allocation(claim.allocation).generation):
+    if claim.element in ledger.skipped or ledger.was_cancelled_since(
+        ledger.allocation(claim.allocation).generation
+    ):
         cause = Cause.CANCEL
     max_restarts = current_job_config(ledger, claim.element).recovery.max_restarts
     max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)

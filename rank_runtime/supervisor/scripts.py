@@ -61,7 +61,12 @@ def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
         checkpoints = run.checkpoints(element)
         for step in checkpoints.steps():
             checkpoints.at(step).rename(work / checkpoints.at(step).name)
-    if not (_saves_by_itself(run, script) or run.checkpoints(element).steps() or run.facts.is_live):
+    if not (
+        _saves_by_itself(run, script)
+        or run.checkpoints(element).steps()
+        or run.facts.is_live
+        or run.facts.fork
+    ):
         kept = work.rename(work.with_name(f"before-attempt-{claim.attempt:03}"))
         why = (
             f"there is no {script.resume_if}"

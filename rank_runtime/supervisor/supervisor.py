@@ -75,11 +75,12 @@ class Supervisor:
         self._allocation = allocation
         self._backend = backend
         self._shape = current_job_config(ledger).shape(for_reducer=allocation.for_reducer)
-        self._stop_request = StopRequest(self._is_cancelled, self._shape.slurm.signal_lead_s)
+        self._stop_request = StopRequest(self._is_attempt_cancelled, self._shape.slurm.signal_lead_s)
         self._backlog = Backlog(ledger, allocation, self._eligible_elements())
         self._slots: Slots | None = None
         self._mirror: Mirror | None = None
         self._was_superseded = False
+        self._element: int | None = None
         self._longest_element_s: float | None = None
 
     def _eligible_elements(self) -> Sequence[int]:
@@ -106,6 +107,10 @@ class Supervisor:
 
     def _is_cancelled(self) -> bool:
         return self._ledger.was_cancelled_since(self._allocation.generation)
+
+    def _is_attempt_cancelled(self) -> bool:
+        self._ledger.refresh()
+        return self._element in self._ledger.skipped or self._is_cancelled()
 
     def _was_declared_lost(self) -> bool:
         """True if another process has recorded this allocation as ended, or has closed one of its claims."""
@@ -160,7 +165,7 @@ class Supervisor:
     def _run_attempt(self, element: int) -> Action | None:
         """Claim the element's next attempt, run it, record its outcome and return what to do next.
 
-        Returns None if another supervisor claimed the attempt first.
+        Returns None if another supervisor claimed the attempt first, or the user has cancelled the element.
         """
         ledger = self._ledger
         claim = Claim(
@@ -172,6 +177,7 @@ class Supervisor:
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None
         _log(claim, "starting")
+        self._element = element
         # This tells the Dask worker which attempt is running.
         with suppress(OSError), ledger.run.claims_file(claim.allocation).open("a") as claims:
             print(element, claim.attempt, file=claims)
@@ -187,6 +193,12 @@ class Supervisor:
         if self._shape.mpi:  # MPI can be initialised only once per job step, so each attempt needs new slots.
             self._close_slots()
         _log(claim, _summary(outcome))
+        if element in ledger.skipped and not self._stop_request.is_terminated:
+            # The signal was meant for this element alone. Slots remember one, so the next gets new ones.
+            self._close_slots()
+            self._stop_request.clear()
+            if outcome.action is Action.STOP:
+                return None
         if outcome.action is Action.FINISH:
             working_folder.remove_snapshot_copy(ledger.run, element)
             self._mark_finished_on_s3(element)

@@ -28,7 +28,7 @@ def prepare(run: RunFolder, element: int) -> Path:
         link = Path(os.path.normpath(work / place))
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            link.symlink_to(remap_paths(target, run.facts.rerun.own_places) if run.facts.rerun else target)
+            link.symlink_to(remap_paths(target, run.facts.redirects))
     start = run.code_of(element) / run.facts.start_folder
     start.mkdir(parents=True, exist_ok=True)
     return start

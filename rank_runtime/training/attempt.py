@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.facts import Rerun
-from rank_runtime.record.folder import AttemptFolder, RunFolder, element_label
+from rank_runtime.record.folder import REDUCER, AttemptFolder, RunFolder, element_label
 from rank_runtime.record.ledger import add_note, is_superseded, read_note
 from rank_runtime.record.rank_exit import RankExit
 
@@ -28,6 +28,11 @@ class Attempt:
     @property
     def rerun(self) -> Rerun | None:
         return self.run.facts.rerun
+
+    @property
+    def is_forked(self) -> bool:
+        """True if the element must go on from a checkpoint, since the run has taken one from its parent."""
+        return self.run.facts.fork is not None and self.element != REDUCER
 
     def write_exit(self, rank: int, ending: Ending, message: str) -> None:
         """Tell the supervisor why `rank` is about to exit."""

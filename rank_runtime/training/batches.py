@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from rank_runtime.training.batch_sources import is_map_style, source_for
+from rank_runtime.training.checkpoints.fork_start import ForkStart
 
 T = TypeVar("T")
 _END: Any = object()
@@ -23,20 +24,25 @@ class Epochs(Generic[T]):
             )
         self._source = source_for(loader, rank, is_format_1=is_format_1)
         self.caveat = self._source.caveat
-        self.num_steps: int | None = None
+        self._length: int | None = None
         with suppress(TypeError):  # A sampler need not know its length.
-            self.num_steps = num_epochs * len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]
+            self._length = len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]
+        self.num_steps = None if self._length is None else num_epochs * self._length
         self._num_epochs = num_epochs
         self._position: dict[str, Any] = {}
         self._batches: Iterator[T] | None = None
         self._next: T = _END
 
     @contextmanager
-    def resumed(self, position: dict[str, Any]) -> Iterator[None]:
+    def resumed(self, position: dict[str, Any], fork: ForkStart | None = None) -> Iterator[None]:
         """Start at `position`, which is empty or from a checkpoint, and keep it current for the next checkpoint."""
         self._position = position
         if not position:
             position.update(seed=self._source.base_seed(), epoch=0, num_taken=0)
+        elif fork:
+            position["num_taken"] = fork.position(position["num_taken"], position.get("length"), self._length)
+            position["seed"] = fork.seed_of(self._source) if fork.is_reseeded else position["seed"]
+        position["length"] = self._length
         try:
             yield
         finally:

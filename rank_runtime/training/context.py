@@ -1,5 +1,6 @@
 """The object that `rt.context()` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,3 +34,5 @@ class Context:
     """The consecutive ranks that share a graph, or None without `job.graph_parallel_group_size`."""
     data_group: dist.ProcessGroup | None = None
     """The ranks that have this rank's position in their graph groups, or None if there are no such groups."""
+    elements: Sequence[int] = (0,)
+    """The indices of the run's elements. A reducer should read these, since a run may have only some of a sweep's."""

@@ -19,6 +19,7 @@ from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.training import model_spans
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.batches import Epochs
+from rank_runtime.training.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.training.checkpoints.manager import Checkpoints
 from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.exchange import Exchange
@@ -74,6 +75,11 @@ class Loop:
     def is_running(self) -> bool:
         return self._agreement is not None
 
+    @property
+    def fork_start(self) -> ForkStart | None:
+        """It is set if the loop starts from the checkpoint of the run's parent."""
+        return self._checkpoints.fork_start if self._checkpoints else None
+
     def over_steps(self, num_steps: int) -> Generator[int]:
         return self.until(lambda: self.step >= num_steps, num_steps)
 
@@ -86,7 +92,7 @@ class Loop:
                 self.step += 1
 
     def over_batches(self, epochs: Epochs[T]) -> Generator[tuple[int, int, T]]:
-        with self._running(epochs.num_steps), epochs.resumed(self._data_position):
+        with self._running(epochs.num_steps), epochs.resumed(self._data_position, self.fork_start):
             while self._cross_boundary(is_last=not _load_next_batch(epochs)):
                 epoch, batch = epochs.take()
                 with telemetry.span("iteration", step=self.step):
@@ -139,6 +145,8 @@ class Loop:
     def _restore(self) -> None:
         # With nothing tracked, skipping to a saved step would silently go on from fresh weights.
         if not (self._attempt and self._recorder and self._tracked):
+            if self._attempt and self._attempt.is_forked:
+                raise not_restored_error("the code has tracked nothing before its loop")
             return
         if saved := self._open_checkpoints().restore():
             self.step, self._data_position, self._stop_at = (
@@ -220,6 +228,9 @@ class Loop:
                 recorder.after_step(step - 1, is_last=has_ended)
             recorder.before_step(step)
             recorder.stop_if_not_finite()
+        if has_ended and step == self._first_step and self.fork_start:
+            text = f"the loop ends at step {step}, where the fork begins, so only the code after it runs."
+            self.fork_start.note("no-steps", text, is_warning=True)
         if has_ended or is_periodic or wants_save or simulates_crash:
             self._save(waits=has_ended or is_signalled or simulates_crash, is_last=has_ended)
         elif wants_buffers:

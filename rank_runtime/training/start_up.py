@@ -25,6 +25,7 @@ from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training import flight_recorder, process_group
 from rank_runtime.training.attempt import Attempt
+from rank_runtime.training.checkpoints.fork_start import not_restored_error
 from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.cluster_env import add_measurements, record_rank
 from rank_runtime.training.context import Context
@@ -227,6 +228,7 @@ class RankLifecycle:
             results_dir=attempt.run.results,
             config=self._config,
             store=self._store,
+            elements=attempt.run.elements,
             graph_group=graph_group,
             data_group=data_group,
         )
@@ -248,6 +250,10 @@ class RankLifecycle:
         finally:
             if self._observer and not Rank.current:  # The script's next attempt finds its step by these rows.
                 self._flush_rows()
+        if self._attempt.is_forked and not (Rank.current and Rank.current.loop):
+            raise not_restored_error(
+                "the code has ended without a loop of rt's or a Trainer that Reprise resumes"
+            )
         path = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
         add_measurements(path, self._device, self._heartbeat_writer.step_timer.mean_s)
         if self._observer:

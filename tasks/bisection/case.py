@@ -154,6 +154,10 @@ def _write_folder(
     plan: dict[str, Any] = {"goal": asdict(goal), "project": str(origins[1].project)}
     for side, origin, (record, configs) in zip(_SIDES, origins, opened, strict=True):
         check_repeatable(origin.name, record, configs)
+        if record.folder.facts.fork:
+            raise BadInput(
+                f"{origin.name} is a fork, and a bisection trains from step 0. Name runs that did."
+            )
         inputs = find_inputs(record, job_of(configs.first), origin, Unverifiable)
         plan[side] = {
             "name": origin.name,

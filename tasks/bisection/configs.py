@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.request import Request, is_placement_key, read_configs
+from prefect_reprise.tasks.config.relaunch import request_of
+from prefect_reprise.tasks.config.request import is_placement_key, read_configs
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.plan import locate_in_copy, make_resolver
 from rank_runtime.config.elements import Change, Config, changes_from, with_changes
 from rank_runtime.errors import BadInput
-from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 
 ElementConfigs = dict[int, Config]
@@ -63,10 +63,9 @@ def moved(
 
 def resolve_in_tree(run: RunFolder, tree: Path, elements: Sequence[int]) -> ElementConfigs | None:
     """Return the configs that the run's command line gives with another copy of the project, if it gives any."""
-    launch, project = read_yaml(run.launch_info_file), Path(run.facts.live_root, run.facts.start_folder)
-    if (others := launch.get("args_other", {})) is None:
+    project = Path(run.facts.live_root, run.facts.start_folder)
+    if not (request := request_of(run, project)):
         return None
-    request = Request(launch["args_cfg_path"], launch["args_override"], str(project), **others)
     locate = locate_in_copy(tree, Path(run.facts.live_root), project)
     with suppress(BadInput):
         configs, _ = read_configs(request, locate, make_resolver(request.default_name, Site(), project))

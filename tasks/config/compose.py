@@ -67,7 +67,7 @@ def compose(path: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
         neighbours = (str(each) for each in path.parent.glob("*.y*ml"))
         raise BadInput(f"There is no config file {path}.{did_you_mean(str(path), neighbours)}")
     overrides = [parse_override(text) for text in arguments]
-    group_choices = [each for each in overrides if _chooses_a_group(each, path.parent)]
+    group_choices = [each for each in overrides if chooses_a_group(each, path.parent)]
     setup_globals()
     Plugins.instance().register(_ConfigSource)
     loader = ConfigLoaderImpl(create_config_search_path(f"{_ConfigSource.scheme()}://{path.parent}"))
@@ -83,6 +83,7 @@ def compose(path: Path, arguments: Sequence[str]) -> tuple[dict[str, Any], list[
     return content, [each for each in overrides if each not in group_choices]
 
 
-def _chooses_a_group(override: Override, config_folder: Path) -> bool:
+def chooses_a_group(override: Override, config_folder: Path) -> bool:
+    """True if the override's key is a folder of options beside the config."""
     folder = config_folder / override.key.partition("@")[0]
     return not isinstance(override.value, dict) and any(folder.glob("*.y*ml"))

@@ -144,3 +144,9 @@ def load_inline_secrets(run: RunFolder) -> None:
         os.environ.update(
             {name: value for name, value in read_json(path).items() if name not in _SET_BY_THE_USER}
         )
+
+
+def forget_inline_secrets(run: RunFolder) -> None:
+    """Delete the saved secrets of a run, unless its record on S3 may still be rerun with them."""
+    if not run.facts.record:
+        _secrets_file(run).unlink(missing_ok=True)

@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.compose import compose
+from prefect_reprise.tasks.config.compose import chooses_a_group, compose
 from prefect_reprise.tasks.config.hydra_values import with_hydra_values
 from prefect_reprise.tasks.config.layers import added_keys, merge_layer, read_layer
+from prefect_reprise.tasks.config.multirun import Multirun
 from prefect_reprise.tasks.config.overrides import Override, apply_overrides, parse_override
 from prefect_reprise.tasks.config.references import escape_interpolations, redact_argument
 from prefect_reprise.tasks.config.resolve import Resolver
@@ -19,7 +20,7 @@ from prefect_reprise.tasks.config.suggestions import nearest_key
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
 from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.paths import absolute
-from rank_runtime.config.schema import ESCAPED_MISSING
+from rank_runtime.config.schema import ESCAPED_MISSING, MAX_ELEMENTS
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
@@ -97,11 +98,13 @@ class Request:
     script_args: Sequence[str] = ()
     """The arguments after `--`, which join `script.args` as they are."""
     trigger: Trigger | None = None
+    multirun: bool = False
+    """Whether overrides such as `lr=1,2` make a sweep."""
 
     @staticmethod
     def from_parameters(parameters: dict[str, Any], **fields: Any) -> "Request":
         """Return the request that these parameters of the `train` flow make."""
-        names = ("overrides", "tags", "config_files", "array", "subset", "script_args")
+        names = ("overrides", "tags", "config_files", "array", "subset", "script_args", "multirun")
         given = {name: parameters[name] for name in names if parameters.get(name)}
         return Request(parameters.get("config") or "", **given, **fields)
 
@@ -130,12 +133,13 @@ class Request:
     @property
     def elements_differ(self) -> bool:
         """Whether each element needs a config of its own."""
-        return bool(self.array)
+        return bool(self.array or self.multirun)
 
     def command_line(self) -> list[str]:
         """Return the arguments of the `reprise` command that makes this request."""
         script_args = ["--", *self.script_args] if self.script_args else []
-        return ["run", self.config, *self.overrides, *self._option_arguments("--config-files"), *script_args]
+        start = ["run", *(["-m"] * self.multirun), self.config]
+        return [*start, *self.overrides, *self._option_arguments("--config-files"), *script_args]
 
     def _option_arguments(self, files_flag: str) -> list[str]:
         options = {
@@ -165,6 +169,7 @@ class Request:
         return {
             "config_files": list(self.config_files),
             "array": self.array,
+            "multirun": self.multirun,
             "subset": list(self.subset),
             "script_args": list(map(redact_argument, self.script_args)),
         }
@@ -184,7 +189,7 @@ class Request:
 
     def translate(self, config: Config, element: int) -> Config:
         """Turn an element's merged layers into a config with Reprise's sections."""
-        return _with_script_args(with_hydra_values(config, self.project), self.script_args)
+        return with_script_args(with_hydra_values(config, self.project), self.script_args)
 
     def warnings(self) -> list[str]:
         """Return what the user should know about how this command's options were understood."""
@@ -210,7 +215,8 @@ def _config_of_script(path: Path, project: Path) -> Config:
     }
 
 
-def _with_script_args(config: Config, arguments: Sequence[str]) -> Config:
+def with_script_args(config: Config, arguments: Sequence[str]) -> Config:
+    """Return the config with further arguments for its script, which reach it as they are."""
     if not arguments or not isinstance(script := config.get("script"), dict):
         return config
     earlier = script.get("args") or []
@@ -231,7 +237,7 @@ def _sweep_warnings(config: Config, overrides: Sequence[Override]) -> Iterator[t
         if looks_swept and type(dict(dotted(config)).get(override.key)) in (int, float):
             yield (
                 override.key,
-                f"{override.text} sets the number {override.key} to text. For a sweep, use --array.",
+                f"{override.text} sets the number {override.key} to text. For a sweep, add -m.",
             )
 
 
@@ -254,13 +260,17 @@ def read_configs(
     The layers are, lowest first: the main config, the further files, the element's files, the element's values,
     and the command line.
     """
-    layers = request.read_layers(locate)
+    multirun = Multirun.parse(request.overrides if request.multirun else [], locate(request.config).parent)
+    layers_of = _layer_reader(request, multirun, locate)
     layer_of_file = cache(lambda name: read_layer(locate(name)))
     sweep = read_sweep(locate(request.array)) if request.array else Sweep([])
     warnings: dict[str, str] = {}
+    swept_size = len(sweep) * multirun.size if request.array or request.multirun else None
+    if swept_size and swept_size > MAX_ELEMENTS:
+        raise BadInput(f"The sweep has more than {MAX_ELEMENTS:,} elements, which is the limit.")
 
     def config_of(element: int) -> Config:
-        entries = sweep.entries_of(element)
+        entries, layers = sweep.entries_of(element), layers_of(element // len(sweep))
         files = [*request.config_files, *(name for entry in entries for name in entry.config_files)]
         config = layers.base
         for layer in [*map(layer_of_file, files), *(entry.config for entry in entries), *layers.command_line]:
@@ -272,13 +282,13 @@ def read_configs(
         config = request.translate(apply_overrides(config, layers.overrides), element)
         if request.world:
             config = _fit_to_world(request.world, config)
-        if request.array:
-            config = merge_layer(config, {"job": {"scheduler": {"num_array_jobs": len(sweep)}}})
+        if swept_size:
+            config = merge_layer(config, {"job": {"scheduler": {"num_array_jobs": swept_size}}})
         return resolver.resolve(config, [*(tag for entry in entries for tag in entry.tags), *request.tags])
 
     # Without a sweep file all elements have the same config, which is resolved only once.
     common = None if request.elements_differ else config_of(0)
-    size = len(sweep) if request.array else (common or layers.base)["job"]["scheduler"]["num_array_jobs"]
+    size = swept_size or (common or layers_of(0).base)["job"]["scheduler"]["num_array_jobs"]
     for index in (index for index in request.subset if index not in range(size)):
         raise BadInput(f"--subset {index}: the elements are 0 to {size - 1}.")
     if common and not request.subset:
@@ -288,6 +298,27 @@ def read_configs(
         configs = Configs.from_elements((index, common or config_of(index)) for index in indices)
         _check_shared_keys(configs)
     return configs, [*request.warnings(), *warnings.values(), *resolver.inline_secrets.warnings.values()]
+
+
+def _layer_reader(
+    request: Request, multirun: Multirun, locate: Callable[[str], Path]
+) -> Callable[[int], ConfigLayers]:
+    """Return the layers of each of the multirun's combinations. Hydra, which is slow, composes only for new groups."""
+    if not request.multirun:
+        layers = request.read_layers(locate)
+        return lambda _: layers
+    parse, folder = cache(parse_override), locate(request.config).parent
+    is_group = cache(lambda text: not request.config.endswith(".py") and chooses_a_group(parse(text), folder))
+    composed = cache(lambda groups: replace(request, overrides=groups).read_layers(locate))
+
+    def layers_of(combination: int) -> ConfigLayers:
+        overrides = multirun.overrides_of(combination)
+        layers = composed(tuple(filter(is_group, overrides)))
+        return replace(
+            layers, overrides=[*(parse(each) for each in overrides if not is_group(each)), *layers.overrides]
+        )
+
+    return layers_of
 
 
 def _check_shared_keys(configs: Configs) -> None:

@@ -1,7 +1,7 @@
-"""Sweep files, which have `array:`, a list of entries, or `grid:`, a list of axes that are lists of entries."""
+"""Sweep files, which have `array:`, a list of entries, or `grid:`, with values for each key or a list of axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ def read_sweep(path: Path) -> Sweep:
         raise BadInput(f"{path}: a sweep file has either `array:` or `grid:`. {found}")
     if "array" in content:
         axes = [_parse_axis(content["array"], f"{path}: array")]
+    elif isinstance(content["grid"], dict) and content["grid"]:
+        axes = list(_axes_of_keys(content["grid"], f"{path}: grid"))
     else:
         axes = [
             _parse_axis(axis, f"{path}: grid.{n}")
@@ -58,6 +60,17 @@ def read_sweep(path: Path) -> Sweep:
     if (size := math.prod(map(len, axes))) > MAX_ELEMENTS:
         raise BadInput(f"{path} makes {size:,} elements, and the limit is {MAX_ELEMENTS:,}.")
     return Sweep(axes)
+
+
+def _axes_of_keys(grid: dict[Any, Any], location: str, prefix: str = "") -> Iterator[list[SweepEntry]]:
+    """Yield an axis for each list in a mapping such as `{runner.lr: [1, 2]}`."""
+    for name, values in grid.items():
+        if isinstance(values, dict) and values:
+            yield from _axes_of_keys(values, location, f"{prefix}{name}.")
+        elif isinstance(values, list) and values:
+            yield [SweepEntry([], [], as_layer({f"{prefix}{name}": value})) for value in values]
+        else:
+            raise BadInput(f"{location}.{prefix}{name} is {values!r}. List its values, as in [1, 2].")
 
 
 def _nonempty_list(value: Any, location: str) -> list[Any]:

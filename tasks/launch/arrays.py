@@ -57,7 +57,7 @@ class ArrayScaler(JobScaler):
         working = self._own(ledger.working_allocations())
         if not self._may_submit():
             return
-        if states[State.PENDING] + states[State.RUNNING] > len(working):
+        if states[State.PENDING] + states[State.RUNNING] > len(working) - len(ledger.skipped):
             queued = {element for each in working for element in each.elements or ()}
             waiting = [
                 each
@@ -72,7 +72,7 @@ class ArrayScaler(JobScaler):
                     return
         if (
             ledger.run.facts.has_reducer
-            and not states[State.FAILED]
+            and not (states[State.FAILED] or states[State.CANCELLED])
             and ledger.state(REDUCER) is State.PENDING
         ):
             self._submit_reducer()
@@ -104,11 +104,13 @@ class ArrayScaler(JobScaler):
         self._submit(current_job_config(ledger), for_reducer=True, dependency=dependency)
 
     def _surplus(self, queued: list[Allocation]) -> list[Allocation]:
-        """Adds the reducer's job once an element has failed, or has been queued after it."""
-        cannot_run = bool(self.ledger.halt or self._count_states()[State.FAILED])
+        """Adds the jobs of cancelled elements, and the reducer's if it cannot run or would run too early."""
+        states = self._count_states()
+        cannot_run = bool(self.ledger.halt or states[State.FAILED] or states[State.CANCELLED])
+        skipped = (each for each in queued if self.ledger.skipped.intersection(each.elements or ()))
         reducers = (each for each in queued if each.for_reducer)
         outdated = [each for each in reducers if cannot_run or each.number < self.ledger.next_allocation - 1]
-        return [*super()._surplus(queued), *outdated]
+        return [*super()._surplus(queued), *outdated, *skipped]
 
     def _unended(self) -> list[Allocation]:
         ledger = self.ledger

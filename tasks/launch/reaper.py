@@ -12,10 +12,11 @@ from rank_runtime.record.entries import (
     Halt,
     Outcome,
     Retired,
+    Skip,
     Started,
     Submitted,
 )
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, State, add_note
 from rank_runtime.record.logs import tail
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.supervisor.outcomes import close_claim
@@ -23,6 +24,7 @@ from rank_runtime.supervisor.policy import cause_of
 
 _SUBMISSION_TIMEOUT_S = 90
 _MAX_JOBS_WITHOUT_WORK = 3
+_SCANCEL_WINDOW_S = 120
 
 
 def reap(ledger: Ledger) -> dict[int, JobStatus]:
@@ -37,6 +39,7 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
     jobs = job_statuses(ledger.run, allocations)
     ledger.refresh()
     listed = {ledger.allocation(number).submission for number in jobs}
+    ended: dict[int, JobStatus] = {}
     for allocation in allocations:
         number = allocation.number
         job = jobs.get(number)
@@ -49,8 +52,43 @@ def reap(ledger: Ledger) -> dict[int, JobStatus]:
             # Slurm keeps no record of a member that is cancelled while it waits.
             was_cancelled = allocation.submission in listed and not ledger.get(Started, number, 0)
             unlisted = JobStatus(ledger.job_id(number) or "?", "CANCELLED" if was_cancelled else "GONE")
-            _end(ledger, allocation, job or unlisted)
+            ended[number] = job or unlisted
+    num_scancels = _count_recent_scancels(ledger, jobs | ended) if ended else 0
+    for number, job in ended.items():
+        _end(ledger, ledger.allocation(number), job, is_only_scancel=num_scancels == 1)
     return {number: job for number, job in jobs.items() if not job.is_final}
+
+
+def _count_recent_scancels(ledger: Ledger, jobs: dict[int, JobStatus]) -> int:
+    """Count the run's jobs that somebody has cancelled in Slurm just now, or in the last minutes."""
+    recent = (each for each in ledger.all(Ended) if time.time() - each.time < _SCANCEL_WINDOW_S)
+    numbers = {each.allocation for each in recent if each.state == "CANCELLED"}
+    numbers |= {number for number, job in jobs.items() if cause_of(job, job.restart_count) is Cause.SCANCEL}
+    return sum(
+        allocation.generation == ledger.generation
+        and not (allocation.for_reducer or ledger.get(Retired, allocation.number))
+        for allocation in map(ledger.allocation, numbers)
+    )
+
+
+def _goes_on_after_scancel(ledger: Ledger, allocation: Allocation, job: JobStatus) -> bool:
+    """Take one `scancel` in a sweep to mean that job's element, say so, and return whether others are left."""
+    states = ledger.tally()
+    own = [each for each in allocation.elements or () if ledger.state(each) is State.PENDING]
+    if (
+        allocation.for_reducer
+        or len(ledger.run.elements) == 1
+        or states[State.PENDING] + states[State.RUNNING] <= len(own)
+    ):
+        return False
+    for element in own:
+        ledger.add(Skip(element=element, generation=ledger.generation))
+    text = (
+        f"{_name(ledger, job)} was CANCELLED from outside Reprise (scancel), and the other elements go on. "
+        f"`reprise cancel {ledger.run.facts.run_id}` stops them all, and so does a second scancel within two minutes."
+    )
+    add_note(ledger.run, f"scancel-{allocation.number}", text)
+    return True
 
 
 def _should_be_listed(ledger: Ledger, allocation: Allocation) -> bool:
@@ -69,7 +107,7 @@ def _close_claims(ledger: Ledger, allocation: int, job: JobStatus, before_restar
             close_claim(ledger, claim, Ending.LOST, cause_of(job, claim.restart), failure)
 
 
-def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
+def _end(ledger: Ledger, allocation: Allocation, job: JobStatus, *, is_only_scancel: bool) -> None:
     number = allocation.number
     _close_claims(ledger, number, job, before_restart=float("inf"))
     was_expected = bool(ledger.get(Retired, number)) or ledger.was_cancelled_since(allocation.generation)
@@ -78,6 +116,8 @@ def _end(ledger: Ledger, allocation: Allocation, job: JobStatus) -> None:
     was_expected |= bool(allocation.for_reducer and allocation.dependency) and is_outdated
     # `sbatch` gave no answer, and had queued nothing. The scaler tries again.
     was_expected |= ledger.job_id(number) is None and ledger.run.facts.submits_slurm_jobs
+    if not was_expected and is_only_scancel and cause_of(job, job.restart_count) is Cause.SCANCEL:
+        was_expected = _goes_on_after_scancel(ledger, allocation, job)
     was_fruitless = not was_expected and not ledger.claims_of(number)
     if (
         not was_expected

@@ -25,6 +25,7 @@ from rank_runtime.record.entries import (
     Outcome,
     Resume,
     Retired,
+    Skip,
     Started,
     Submitted,
 )
@@ -110,7 +111,10 @@ class JobScaler:
         """A number that grows when a job may have changed. An element that merely follows another does not count."""
         ledger = self.ledger
         num_finished = (ledger.tally() + ledger.tally(for_reducer=True))[State.SUCCEEDED]
-        return sum(map(ledger.count, (Submitted, Started, Retired, Resume, Cancel, Outcome))) - num_finished
+        return (
+            sum(map(ledger.count, (Submitted, Started, Retired, Resume, Cancel, Skip, Outcome)))
+            - num_finished
+        )
 
     def _count_states(self) -> Counter[State]:
         return self.ledger.tally(for_reducer=self._for_reducer)

@@ -74,7 +74,7 @@ def contains_run_id(location: str) -> bool:
 
 def path_for(run: RunFolder, location: str) -> str:
     """Return the real path of a location for this run, with the run id filled in and a rerun's redirect applied."""
-    redirects = run.facts.rerun.own_places if run.facts.rerun else {}
+    redirects = run.facts.redirects
     return str(
         real_path(
             redirects.get(location)

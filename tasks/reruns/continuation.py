@@ -1,15 +1,18 @@
 """Continuations: new runs that resume from a record on S3, on a machine that never had the run's folder."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
+from prefect_reprise.tasks import control
 from prefect_reprise.tasks.config.overrides import parse_override
 from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs
 from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.reruns.rerun import redirect_outputs_of
 from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
-from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome
+from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome, Skip
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.ledger import Ledger, add_note
 
@@ -20,7 +23,7 @@ _CARRIED_OVER_FOLDERS = ("checkpoints", "metrics", "fingerprints", "cluster_env"
 _NO_ALLOCATION = -1
 
 
-def create_continuation(origin: Origin) -> RunFolder:
+def create_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunFolder:
     """Create a run folder with the record's code, checkpoints and finished elements."""
     for override in map(parse_override, origin.overrides):
         if not override.key.startswith(_CHANGEABLE_PREFIXES) and override.key not in _CHANGEABLE_KEYS:
@@ -31,8 +34,13 @@ def create_continuation(origin: Origin) -> RunFolder:
     with origin.open(lambda name: not name.startswith("logs/")) as (record, configs):
         if record.folder.facts.rerun:
             raise BadInput(f"{origin.name} is a rerun. Start it again with `reprise rerun`.")
+        control.check_elements(record.folder, revived)
+        is_reduction = record.folder.facts.is_reduction
         inputs = find_inputs(record, job_of(configs.first), origin, BadInput)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
+            own_places = (
+                redirect_outputs_of(run, record, configs, inputs) if record.folder.facts.own_places else {}
+            )
             for name in _CARRIED_OVER_FOLDERS:
                 if (record.folder.root / name).is_dir():
                     shutil.copytree(
@@ -41,8 +49,20 @@ def create_continuation(origin: Origin) -> RunFolder:
                         copy_function=shutil.move,
                         dirs_exist_ok=True,
                     )
-            complete_derived_run(run, record, configs, inputs, origin.command("resume"), parent=origin.name)
+            complete_derived_run(
+                run,
+                record,
+                configs,
+                inputs,
+                origin.command("resume"),
+                parent=origin.name,
+                is_reduction=is_reduction,
+                own_places=own_places,
+            )
             _carry_over_elements(record, run)
+            for row in record.summary["elements"]:
+                if row.get("is_skipped") and row["index"] not in revived:
+                    Ledger(run).add(Skip(element=row["index"], generation=0))
     return run
 
 
@@ -71,20 +91,24 @@ def _carry_over_elements(record: Record, run: RunFolder) -> None:
             if not has_succeeded:
                 shutil.copytree(run.code, run.work(element), symlinks=True)
             shutil.copytree(outputs, run.work(element), dirs_exist_ok=True)
-        # Old attempts are entered in the ledger, since metrics and saved states carry their attempt's number.
-        num_attempts = max(row["attempts"], has_succeeded)
-        for attempt in range(num_attempts):
-            is_final = has_succeeded and attempt == num_attempts - 1
-            ledger.add(Claim(element=element, attempt=attempt, allocation=_NO_ALLOCATION, restart=0))
-            outcome = Outcome(
-                element=element,
-                attempt=attempt,
-                generation=0,
-                ending=Ending.SUCCEEDED if is_final else Ending.INTERRUPTED,
-                cause=Cause.NONE,
-                action=Action.FINISH if is_final else Action.STOP,
-                resume_point=run.checkpoints(element).resume_point(),
-                made_progress=True,
-                failure=None,
-            )
-            ledger.add(outcome)
+        enter_past_attempts(ledger, element, row["attempts"], has_succeeded=has_succeeded)
+
+
+def enter_past_attempts(ledger: Ledger, element: int, num_attempts: int, *, has_succeeded: bool) -> None:
+    """Enter the attempts that ran in the parent, since metrics and saved states carry their attempt's number."""
+    num_attempts = max(num_attempts, has_succeeded)
+    for attempt in range(num_attempts):
+        is_final = has_succeeded and attempt == num_attempts - 1
+        ledger.add(Claim(element=element, attempt=attempt, allocation=_NO_ALLOCATION, restart=0))
+        outcome = Outcome(
+            element=element,
+            attempt=attempt,
+            generation=0,
+            ending=Ending.SUCCEEDED if is_final else Ending.INTERRUPTED,
+            cause=Cause.NONE,
+            action=Action.FINISH if is_final else Action.STOP,
+            resume_point=ledger.run.checkpoints(element).resume_point(),
+            made_progress=True,
+            failure=None,
+        )
+        ledger.add(outcome)

@@ -1,5 +1,7 @@
 """Finding the past runs of a job: on S3 if it has a store, else in its `run_dir`."""
 
+import os
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +27,16 @@ def local_history(job_path: str | None) -> list[HistoryEntry]:
     """
     wanted = (job_path or "").strip("/").split("/") if job_path else []
     runs = (run for run in known_runs(Path("runs")) if run.facts.job_path.split("/")[: len(wanted)] == wanted)
-    return [_current_entry(run) for run in runs if not (run.facts.rerun and run.facts.rerun.replay)]
+    return [_current_entry(run) for run in runs if not run.facts.is_replay]
+
+
+def with_baselines_marked(entries: list[HistoryEntry]) -> list[HistoryEntry]:
+    """Give each entry `is_baseline`. A job has a history of its own in each store and each `run_dir`."""
+    histories = defaultdict(list)
+    for entry in entries:
+        histories[entry.get("job_path"), os.path.dirname(entry.get("reproduce_dir", ""))].append(entry)
+    baselines = {id(baseline_among(each)) for each in histories.values()}
+    return [entry | {"is_baseline": id(entry) in baselines} for entry in entries]
 
 
 def _current_entry(run: RunFolder) -> HistoryEntry:

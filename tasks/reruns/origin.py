@@ -1,4 +1,4 @@
-"""The steps that reruns and continuations share: opening the old record, finding its inputs, copying its code."""
+"""The steps that all runs made from another share: opening the old record, finding its inputs, copying its code."""
 
 import os
 import shlex
@@ -27,7 +27,7 @@ from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.record.files import read_yaml, write_atomically
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.folder import CheckpointFolder, RunFolder
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,10 @@ class Origin:
                 job_changes["store"] = {"credentials": credentials}
             if rebuilds:
                 job_changes["scheduler"] = {"environment": None}
-            yield record, self._resolve_configs(record.folder.configs, job_changes | {"timestamp_id": None})
+            yield record, self.resolve_configs(record.folder.configs, job_changes | {"timestamp_id": None})
 
-    def _resolve_configs(self, recorded: Configs, job_changes: dict[str, Any]) -> Configs:
+    def resolve_configs(self, recorded: Configs, job_changes: dict[str, Any]) -> Configs:
+        """Return stored configs with the changes to `job` and the overrides, checked as a new run's are."""
         site, overrides = Site(), [parse_override(text) for text in self.overrides]
         resolver = make_resolver(recorded.first["job"]["run_name"], site, self.project)
         configs = recorded.mapped(
@@ -142,7 +143,7 @@ def complete_derived_run(
     runtime_version: int | None = None,
     **lineage: Any,
 ) -> None:
-    """Copy the record's code into a new run folder, and write its records. `lineage` is `rerun=` or `parent=`.
+    """Copy the record's code into a new run folder, and write its records. `lineage` are fields of RunFacts.
 
     With `other_code`, the folder has its code already. `more_links` are links to inputs that the record lacks.
     """
@@ -158,6 +159,11 @@ def complete_derived_run(
     # Inductor picks kernels by timing them, and another kernel may sum in another order. So its picks are copied.
     for choice in source.compile_cache.glob("*/*.best_config"):
         write_atomically(run.compile_cache / choice.relative_to(source.compile_cache), choice.read_bytes())
+    if source.facts.fork and "fork" not in lineage:
+        lineage["fork"] = source.facts.fork
+        for element in source.elements:
+            if (start := source.checkpoints(element).of_parent / CheckpointFolder.MANIFEST).exists():
+                link_checkpoint(start.parent, run.checkpoints(element).of_parent)
     by_link = {
         os.path.normpath(os.path.join(source.facts.start_folder, name)): path for name, path in inputs.items()
     }
@@ -167,7 +173,7 @@ def complete_derived_run(
         configs.mapped(lambda config: remap_config_paths(config, moves)),
         git_facts=other_code or GitFacts(job_env["commit_id"], job_env["git_branch"], job_env["git_diff"]),
         inputs=inputs,
-        launch_info=read_yaml(source.launch_info_file) | {"cmd": command},
+        launch_info=lineage.pop("launch_info", read_yaml(source.launch_info_file)) | {"cmd": command},
         project_dir=job_env["PWD"],
         live_root=source.facts.live_root,
         start_folder=source.facts.start_folder,
@@ -175,6 +181,15 @@ def complete_derived_run(
         runtime_version=runtime_version or source.facts.runtime_version,
         **lineage,
     )
+
+
+def link_checkpoint(source: Path, target: Path) -> None:
+    """Give a checkpoint a second name, which costs no space. Its files never change, and outlive either name."""
+    try:
+        shutil.copytree(source, target, copy_function=os.link)
+    except OSError:  # It is on another file system, or is another user's.
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(source, target)
 
 
 def moved_inputs(record: Record, inputs: dict[str, Path]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Reruns: new runs that repeat an old one, whole or in part, so that the two can be compared."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,13 @@ from typing import Any
 from prefect_reprise.tasks.outputs.outputs import outputs_of
 from prefect_reprise.tasks.outputs.redirect import redirect_outputs
 from prefect_reprise.tasks.reruns.environment import in_environment, rebuild_environment
-from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs, moved_inputs
+from prefect_reprise.tasks.reruns.origin import (
+    Origin,
+    complete_derived_run,
+    find_inputs,
+    link_checkpoint,
+    moved_inputs,
+)
 from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.config.elements import Configs
@@ -23,6 +30,7 @@ from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import position, read_rows
 
 _STEPS_TO_TRACE = 100
+_MANIFEST = re.compile(r"/step-\d+/complete\.json$")
 
 
 def create_rerun(
@@ -40,10 +48,11 @@ def create_rerun(
         if value is not None and not value >= least:
             raise BadInput(f"--{name} {value}: it must be {least} or more.")
     first_step = from_step or 0
-    checkpoint = f"/{RunFolder(Path()).checkpoints(0).at(first_step).name}/"
+    layout = RunFolder(Path()).checkpoints(0)
+    checkpoint = f"/{(layout.at(first_step) if first_step else layout.of_parent).name}/"
 
     def wanted(name: str) -> bool:
-        return is_needed_to_compare(name) or name.endswith("/complete.json") or checkpoint in name
+        return is_needed_to_compare(name) or bool(_MANIFEST.search(name)) or checkpoint in name
 
     with origin.open(wanted, rebuilds=rebuild) as (record, configs):
         check_repeatable(origin.name, record, configs)
@@ -52,7 +61,7 @@ def create_rerun(
             original=origin.name if is_address(origin.name) else str(record.folder.root),
             original_id=record.folder.facts.run_id,
             first_step=first_step,
-            end_step=None if steps is None else first_step + steps,
+            end_step=None if steps is None else (first_step or _last_start(record)) + steps,
             tolerance=tolerance,
             locate=locate,
             interrupt_at=interrupt_at,
@@ -73,7 +82,7 @@ def create_rerun(
             configs, rerun = in_environment(configs, rebuilt), replace(rerun, not_rebuilt=rebuilt.shortfalls)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
-            rerun = replace(rerun, own_places=_redirect_outputs_of(run, record, configs, inputs))
+            rerun = replace(rerun, own_places=redirect_outputs_of(run, record, configs, inputs))
             complete_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
             _note_differences(run, rerun)
             if rebuilt:
@@ -83,10 +92,19 @@ def create_rerun(
     return run
 
 
+def _last_start(record: Record) -> int:
+    """The step from which on all elements have trained in this run. Only in a fork is that not 0."""
+    return max(map(record.folder.facts.first_step_of, record.folder.elements))
+
+
 def check_repeatable(name: str, record: Record, configs: Configs) -> None:
     """Refuse a run that is itself only a part, or whose repetition would write into it."""
     if (rerun := record.folder.facts.rerun) and rerun.leaves_out_reducer:
         raise BadInput(f"{name} played only a part of {rerun.original}. Rerun that.")
+    if record.folder.facts.is_reduction:
+        raise BadInput(
+            f"{name} has only reduced {record.folder.facts.parent}. Rerun that, or reduce it again."
+        )
     if record.folder.facts.dump_dir and "dump_dir=" not in repr(configs.first["script"]["args"]):
         raise Unverifiable(
             f"The script of {name} takes its folder from its config, so a rerun would write into the "
@@ -94,9 +112,10 @@ def check_repeatable(name: str, record: Record, configs: Configs) -> None:
         )
 
 
-def _redirect_outputs_of(
+def redirect_outputs_of(
     run: RunFolder, original: Record, configs: Configs, inputs: dict[str, Path]
 ) -> dict[str, str]:
+    """Give `run` its own copy of each place that the original wrote outside its folder. Return their paths."""
     moves = moved_inputs(original, inputs)
     return redirect_outputs(
         run,
@@ -146,9 +165,9 @@ def _check_interrupt_step(original: Record, rerun: Rerun) -> None:
             f"--interrupt-at {step}: the run counts no steps. That takes rt.steps, rt.batches or rt.log(step=...)."
         )
     last = last if rerun.end_step is None else min(last, rerun.end_step - 1)
-    if not rerun.first_step <= step < last:
+    if not (first := rerun.first_step or _last_start(original)) <= step < last:
         raise BadInput(
-            f"--interrupt-at {step}: the rerun has the steps {rerun.first_step} to {last}, and one must follow."
+            f"--interrupt-at {step}: the rerun has the steps {first} to {last}, and one must follow."
         )
 
 
@@ -156,9 +175,11 @@ def original_of(run: RunFolder) -> Record:
     """Return the record of the run that a rerun repeats."""
     assert run.facts.rerun is not None
     original = run.facts.rerun.original
-    return (
-        open_record(original, Path(), None) if not is_address(original) else Record(RunFolder(run.original))
-    )
+    if is_address(original) and run.original.exists():
+        return Record(RunFolder(run.original))
+    return open_record(
+        original, run.original, job_of(run.config).store.credentials
+    )  # `clean` removes the copy.
 
 
 def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -> RunFolder:
@@ -180,7 +201,7 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
     with new_run_folder(rerun.replays) as run:
         original = original_of(rerun)
         _copy_checkpoints(original, run, first_step, [element], rerun.configs)
-        window = replace(window, own_places=_redirect_outputs_of(run, original, rerun.configs, inputs))
+        window = replace(window, own_places=redirect_outputs_of(run, original, rerun.configs, inputs))
         complete_derived_run(
             run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window
         )
@@ -204,6 +225,6 @@ def _copy_checkpoints(
         if saved_by != (world_size := job_of(configs.first).scheduler.world_size):
             raise BadInput(
                 f"--from-step {step}: {saved_by} ranks saved that checkpoint, and it does not load on {world_size}. "
-                "Leave out --from-step, or keep the number of ranks."
+                "Leave out --from-step, keep the number of ranks, or use `reprise fork`."
             )
-        shutil.copytree(stored.at(step), run.checkpoints(element).at(step))
+        link_checkpoint(stored.at(step), run.checkpoints(element).at(step))

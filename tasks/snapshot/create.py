@@ -6,6 +6,7 @@ import secrets
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,11 @@ from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
 _LARGE_SNAPSHOT_MB = 500
 
 
-def create_run(plan: Plan) -> RunFolder:
-    """Create the run folder and snapshot the code into it. Nothing is queued yet."""
+def create_run(plan: Plan, inherit: Callable[[RunFolder], dict[str, Any]] = lambda _run: {}) -> RunFolder:
+    """Create the run folder and snapshot the code into it. Nothing is queued yet.
+
+    `inherit` adds the files that the run takes from a parent, and returns more arguments for `write_run_records`.
+    """
     job = plan.job
     inputs = locate_inputs(job.inputs, plan.project_dir)
     links = input_links(inputs, plan.start_folder)
@@ -86,19 +90,22 @@ def create_run(plan: Plan) -> RunFolder:
                 shutil.copyfile(plan.tree / name, kept)
         facts = git.read_facts(plan.tree, private_file_filter(plan.tree, job.code, left_out))
         write_atomically(run.git_diff_file, facts.diff)
+        defaults: dict[str, Any] = {
+            "launch_info": plan.request.launch_info(),
+            "runtime_version": FORMAT_VERSION,
+        }
         write_run_records(
             run,
             plan.configs,
             git_facts=facts,
             inputs=inputs,
-            launch_info=plan.request.launch_info(),
             project_dir=str(plan.project_dir),
             live_root=str(plan.live_root),
             start_folder=plan.start_folder,
             input_links=external_links | links,
             is_live=job.code.live,
-            runtime_version=FORMAT_VERSION,
             is_external=plan.request.world is not None,
+            **defaults | inherit(run),
         )
     if plan.checkout:
         plan.checkout.cleanup()
@@ -119,6 +126,7 @@ def write_run_records(
     """Write the records that complete a run folder whose code is in place. `facts` are further fields of RunFacts."""
     job, indices = job_of(configs.first), list(configs.indices)
     rerun: Rerun | None = facts.get("rerun")
+    redirects = rerun.own_places if rerun else facts.get("own_places", {})
     record = None if rerun and rerun.replay else _record_address(run, job)
     installed = inspect_environment(job.scheduler.environment, Path(facts["live_root"]))
     job_env = {
@@ -133,8 +141,7 @@ def write_run_records(
         "packages": environment.packages(),
         "environment": installed.environment.as_record(),
         "inputs": {
-            name: describe_input(Path(remap_paths(str(path), rerun.own_places if rerun else {})))
-            | {"path": str(path)}
+            name: describe_input(Path(remap_paths(str(path), redirects))) | {"path": str(path)}
             for name, path in inputs.items()
         },
     }

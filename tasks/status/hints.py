@@ -23,6 +23,14 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
     first = min(
         (ledger.outcomes(element)[-1] for element in failed), key=lambda each: each.time, default=None
     )
+    if (
+        set(ledger.tally()) <= {State.SUCCEEDED, State.CANCELLED}
+        and ledger.skipped
+        and not ledger.is_cancelled
+    ):
+        numbers = " ".join(map(str, sorted(ledger.skipped)))
+        reduce = f" `reprise reduce {run.facts.run_id}` reduces the others." if run.facts.has_reducer else ""
+        return f"`reprise resume {run.facts.run_id} --element {numbers}` goes on with what was cancelled.{reduce}"
     if reason and _FULL_DISK.search(reason):
         return f"Make room on that disk. Then {resume} goes on from where it stands."
     if (

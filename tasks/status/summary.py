@@ -107,6 +107,7 @@ def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
         "index": None if element == REDUCER else element,
         "label": label_of(ledger.run, element),
         "state": str(ledger.state(element)),
+        "is_skipped": element in ledger.skipped,
         "attempts": ledger.num_attempts(element),
         "error": failure and asdict(failure),
         "survived": list(filter(None, map(_fault_of, survived))),
@@ -144,8 +145,10 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
 
 
 def _with_unfinished_closed(summary: dict[str, Any]) -> dict[str, Any]:
-    """In a failed run, show unfinished elements as failed or cancelled, since none of them will run."""
+    """In a run that is over, show unfinished elements as failed or cancelled, since none of them will run."""
     for row in filter(None, [*summary["elements"], summary["reducer"]]):
+        if summary["state"] == State.CANCELLED and row["state"] == State.PENDING:
+            row["state"] = str(State.CANCELLED)
         if summary["state"] == State.FAILED and not State(row["state"]).is_final:
             row["state"] = str(State.FAILED if row["attempts"] else State.CANCELLED)
     return summary

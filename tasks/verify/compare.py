@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from prefect_reprise.tasks.outputs.outputs import OutputScan, is_shared, outputs_of
 from prefect_reprise.tasks.reruns.records import Record
@@ -62,7 +63,11 @@ def compare(
     has_files = step_range.is_whole and not only_training
     for element in elements:
         num_ranks = min(job.shape(for_reducer=element == REDUCER).world_size for job in jobs)
-        steps |= compare_steps(before, after, element, num_ranks, step_range, comparison)
+        # A fork has no rows of the steps that its parent took.
+        first_step = max(step_range.first, *(run.facts.first_step_of(element) for run in (before, after)))
+        steps |= compare_steps(
+            before, after, element, num_ranks, replace(step_range, first=first_step), comparison
+        )
         if has_files:
             compare_own_files(before, after, element, comparison)
     if has_files:
@@ -116,7 +121,7 @@ def _outside_outputs(record: Record, shared_paths: list[str]) -> OutputScan:
 
 
 def _path_seen_by_code(place: str, run: RunFolder) -> str:
-    return remap_paths(place, run.facts.rerun.own_places) if run.facts.rerun else place
+    return remap_paths(place, run.facts.redirects)
 
 
 def _is_timing(found: Divergence) -> bool:

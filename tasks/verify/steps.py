@@ -50,7 +50,7 @@ def _read_steps(run: RunFolder, element: int, rank: int, step_range: StepRange) 
     for row in [*without_superseded(read_rows(run.metrics(element, rank))), *fingerprints]:
         at = None if has_loop and has_own_step(row) else position(row)
         number = _OUTSIDE_THE_LOOP if at is None else at
-        if step_range.is_whole or step_range.first <= number < step_range.end:
+        if step_range.first <= max(0, number) and (step_range.is_whole or number < step_range.end):
             step = steps[number]
             for name, value in row.get("values", {}).items():
                 step["values"].setdefault(name, []).append(value)

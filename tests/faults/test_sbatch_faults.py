@@ -99,14 +99,16 @@ def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slu
     assert len((run.folder.results / "reduced.txt").read_text().split()) == size
 
 
-def test_scancel_of_a_waiting_member_is_obeyed_and_cancel_leaves_no_job(trial, slurm):
+def test_one_scancel_means_its_member_two_mean_the_sweep_and_cancel_leaves_no_job(trial, slurm):
     trial.crawl()
     run = trial.start(*SBATCH, *SMALL[:2], "job.scheduler.num_array_jobs=5", "job.scheduler.max_parallel=1")
     run.wait_for_step(CRAWLING)
     assert sorted(slurm.queue().values()) == ["PENDING"] * 5 + ["RUNNING"]
 
     slurm.call("scancel", run.ledger.job_id(2))
-    assert "CANCELLED from outside Reprise" in wait_for(lambda: run.ledger.halt, "the flow to notice").reason
+    wait_for(lambda: run.ledger.skipped == {2} and not run.ledger.halt, "the flow to notice")
+    slurm.call("scancel", run.ledger.job_id(3))
+    assert "CANCELLED from outside Reprise" in wait_for(lambda: run.ledger.halt, "the second one").reason
     assert len(run.job_ids()) == 3
 
     assert trial.shell.json("cancel", run.root)["state"] == "cancelled"

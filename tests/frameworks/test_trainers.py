@@ -7,13 +7,13 @@ import pytest
 
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.compare import compare
-from rank_runtime.record.entries import Note
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.rows import read_rows
 from tests.support.user import REPOSITORY, Run
 from tests.support.without_prefect import (
     PRELOAD_FRAMEWORKS,
     carry_out,
+    notes_of,
     prepare_rerun,
     prepare_script,
     verdict_on,
@@ -43,10 +43,6 @@ def example(project, name, *changes):
 
 def train(project, *overrides, arguments=()):
     return carry_out(prepare_script(project, PRELOAD_FRAMEWORKS, *overrides, arguments=arguments))
-
-
-def notes_of(run):
-    return "\n".join(note.text for note in run.ledger.all(Note))
 
 
 def is_observed(run):

@@ -70,7 +70,7 @@ def test_a_bad_commit_is_caught_found_and_fixed(deployed, starter, shell, s3):
     )
     job = baseline.record.partition("/job_runs/")[0]
     history = shell.reprise("history", job, "--credentials", s3.credentials).stdout.splitlines()[1:]
-    assert [line.split()[3:5] for line in history] == [
+    assert [line.split()[5:7] for line in history] == [
         [word, "val_loss"] for word in ("baseline", "regressed", "passed")
     ]
 

@@ -18,7 +18,7 @@ from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import digest_of, files_under
 from tests.released.record import STORE
 from tests.support.user import Run
-from tests.support.without_prefect import carry_out
+from tests.support.without_prefect import carry_out, fork
 
 HERE = Path(__file__).parent
 JOB = f"{STORE}/demo/default/train"
@@ -171,3 +171,11 @@ def test_rank_0s_file_loads_as_the_manual_said(answers):
     tracked = torch.load(checkpoint / "rank-000000.pt", weights_only=True)["tracked"]
 
     torch.testing.assert_close(tracked["model"], torch.load("runs/finished-run/results/model-0.pt"))
+
+
+@pytest.mark.slow
+def test_a_fork_of_the_cancelled_run_has_the_bits_of_the_finished_one(answers):
+    run = fork("cancelled-run", "job.store.url=null")
+
+    verdict = compare(Record(Run("runs/finished-run").folder), Record(run.folder))
+    assert (verdict.answer, "steps 6 to 11" in verdict.covered) == ("identical", True)

@@ -7,6 +7,7 @@ from prefect_reprise.tasks.bisection.causes import Search
 from prefect_reprise.tasks.bisection.finding import store_finding
 from prefect_reprise.tasks.bisection.trials import create_trial, judge_trial
 from prefect_reprise.tasks.config.request import Request
+from prefect_reprise.tasks.derived.fork import create_fork
 from prefect_reprise.tasks.launch.scaler import JobScaler
 from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.plan import make_plan
@@ -92,6 +93,11 @@ def prepare_rerun(run, *overrides, **options):
     return Run(create_rerun(Origin(str(run.root), overrides), **options).root)
 
 
+def fork(run, *overrides, expect="succeeded", **options):
+    origin = Origin(str(getattr(run, "root", run)), overrides)
+    return carry_out(Run(create_fork(origin, **options).root), expect)
+
+
 def verdict_on(rerun):
     return compare(original_of(rerun.folder), Record(rerun.folder))
 
@@ -110,3 +116,7 @@ def bisect(good, bad, *overrides):
 
 def warnings_of(run):
     return "\n".join(note.text for note in run.ledger.all(Note) if note.is_warning)
+
+
+def notes_of(run):
+    return "\n".join(note.text for note in run.ledger.all(Note))

@@ -228,3 +228,51 @@ def test_the_order_and_the_type_of_keys_are_stored(request_for):
     )
 
     assert repr([run.configs.of(element)["runner"]["a"] for element in run.elements]) == repr(pipelines)
+
+
+def test_a_grid_may_list_the_values_of_each_key(request_for):
+    sweep = {"grid": {"runner.a": [1, 2], "runner": {"sizes": [[3], [4, 5]]}}}
+
+    assert list(runners(request_for(sweep), "a", "sizes").values()) == [
+        (1, [3]),
+        (2, [3]),
+        (1, [4, 5]),
+        (2, [4, 5]),
+    ]
+    with pytest.raises(BadInput, match=r"grid.runner.a is 1. List its values"):
+        runners(request_for({"grid": {"runner.a": 1}}))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["runner.a=1,2", "runner.b=x,y"], [(1, "x"), (1, "y"), (2, "x"), (2, "y")]),
+        (["runner.a=range(0,1,0.5)", "runner.b='x,y'"], [(0.0, "x,y"), (0.5, "x,y")]),
+        (["runner.a=[1,2],[3]", "runner.b=${runner.a}"], [([1, 2], [1, 2]), ([3], [3])]),
+        (["size=small,large", "runner.b=5"], [(1, 5), (9, 5)]),
+        (["size=glob(*)"], [(9, 0), (1, 0)]),
+    ],
+)
+def test_multirun_has_hydras_grammar_and_order(request_for, project, overrides, expected):
+    for name, size in (("small", 1), ("large", 9)):
+        write_files(project, {f"size/{name}.yaml": f"# @package _global_\nrunner: {{a: {size}}}"})
+    base = BASE | {"defaults": ["_self_", {"size": "small"}]}
+
+    assert (
+        list(runners(request_for(None, *overrides, base=base, multirun=True), "a", "b").values()) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("runner.a=interval(0,1)", "needs a list of values"),
+        ("runner.a=range(0)", "would be empty"),
+        ("runner.a=range(1000000000000)", "which is the limit"),
+        ("runner.a=1,(", "in quotes"),
+        ("job.scheduler.num_nodes=1,2", "all elements of a run share"),
+    ],
+)
+def test_a_multirun_that_cannot_be_is_refused(request_for, override, message):
+    with pytest.raises(BadInput, match=message):
+        runners(request_for(None, override, multirun=True))

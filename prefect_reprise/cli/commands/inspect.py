@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from prefect_reprise.cli.output import CredentialsOption, ElementsOption, JsonFlag, Output
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import BadInput
 
@@ -136,22 +136,32 @@ def logs(
             ledger.refresh()
 
 
-def cancel(run: str, /, *, as_json: JsonFlag = False) -> int:
+def cancel(run: str, /, *, element: ElementsOption = None, as_json: JsonFlag = False) -> int:
     """Stop a run. Its ranks save first, so that `reprise resume` can go on from there.
 
     Parameters
     ----------
     run
         A run folder or a run id.
+    element
+        Cancel only these elements. The others go on.
     """
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.runs import find_run
     from prefect_reprise.tasks.status import summary as report
 
     output, folder = Output(as_json), find_run(run)
-    control.cancel(folder)
+    if element:
+        control.cancel_elements(folder, element)
+    else:
+        control.cancel(folder)
     summary = report.status(folder)
-    if summary["state"] == "succeeded":
+    if element:
+        for row in (row for row in summary["elements"] if row["index"] in element):
+            revive = f"`reprise resume {summary['run_id']} --element {row['index']}` goes on with it"
+            state = "has already succeeded" if row["state"] == "succeeded" else f"is cancelled. {revive}"
+            output.say(f"Element {row['index']} {state}.")
+    elif summary["state"] == "succeeded":
         output.say(f"Run {summary['run_id']} has already succeeded.")
     else:
         output.say(

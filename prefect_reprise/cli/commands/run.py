@@ -8,20 +8,20 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from prefect_reprise.cli.output import CredentialsOption, DetachFlag, ElementsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 DryRunFlag = Annotated[
     bool, Parameter(help="Show the config and the batch scripts. Writes nothing, and needs no cluster.")
 ]
-DetachFlag = Annotated[bool, Parameter(help="Return once the run is queued.")]
 _TASK_ID = "SLURM_ARRAY_TASK_ID"
 
 
 def run(
     *arguments: Annotated[str, Parameter(name="CONFIG OVERRIDE")],
     config: Annotated[str | None, Parameter(name=["--config", "-c"])] = None,
+    multirun: Annotated[bool, Parameter(name=["--multirun", "-m"])] = False,
     config_files: Several = None,
     array: str | None = None,
     subset: Several = None,
@@ -39,6 +39,8 @@ def run(
         The config file or a Python script, then overrides such as job.seed=1. What follows -- goes to the script.
     config
         The config file, if it is not the first argument.
+    multirun
+        Sweep over overrides such as runner.lr=1,2 or job.seed='range(3)', as Hydra does.
     config_files
         Further files, merged over the config in this order.
     array
@@ -74,6 +76,7 @@ def run(
         parse_subset(subset or []),
         world,
         json.loads(script_args),
+        multirun=multirun,
     )
     return start(request, Output(as_json), dry_run=dry_run, detach=detach, flow=flow)
 
@@ -170,6 +173,7 @@ def resume(
     run: str,
     /,
     *overrides: str,
+    element: ElementsOption = None,
     credentials: CredentialsOption = None,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
@@ -182,6 +186,8 @@ def resume(
         A run folder, a run id, or the record's s3:// address, which on another machine starts a new run.
     overrides
         New values for job.scheduler.slurm.* and job.recovery.*.
+    element
+        Also go on with these, which `cancel --element` has stopped.
     """
     from prefect_reprise.cli.flow_process import FlowProcess
     from prefect_reprise.cli.follow import follow
@@ -196,19 +202,19 @@ def resume(
         from prefect_reprise.tasks.reruns.continuation import create_continuation
         from prefect_reprise.tasks.reruns.origin import Origin
 
-        folder = create_continuation(Origin(run, overrides, credentials))
+        folder = create_continuation(Origin(run, overrides, credentials), revived=element or ())
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
         return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
     folder = find_run(run)
     if folder.facts.launcher == "external":
         from prefect_reprise.cli.start import resume_as_rank
 
-        return resume_as_rank(folder, overrides, output)
+        return resume_as_rank(folder, overrides, element or (), output)
     if folder.dump.is_symlink():
         refuse_if_in_use(folder.dump.resolve(), except_by=folder)
     ledger = Ledger(folder)
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_pid_files()))
     is_watched = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
-    control.resume(folder, overrides)
+    control.resume(folder, overrides, element or ())
     return follow(folder, output, since=began, detach=detach, flow=None if is_watched else FlowProcess())

@@ -1,4 +1,4 @@
-"""The commands that end in a verdict, and the history that holds the verdicts."""
+"""The commands that end in a verdict."""
 
 import tempfile
 import time
@@ -121,39 +121,3 @@ def _print_verdict(verdict: dict[str, Any], output: Output) -> int:
     output.say(describe(verdict))
     output.result(verdict)
     return exit_code_of(verdict)
-
-
-def history(
-    job_path: str | None = None, /, *, credentials: CredentialsOption = None, as_json: JsonFlag = False
-) -> int:
-    """List runs with their verdicts and the metrics that have limits, oldest first.
-
-    Parameters
-    ----------
-    job_path
-        project/group/run_name or the start of it, for runs on this machine; or s3://.../project/group/run_name.
-    """
-    from prefect_reprise.cli.tables import history_table
-    from prefect_reprise.tasks.reruns.history import local_history
-    from rank_runtime.s3.history import baseline_among, read_history
-    from rank_runtime.s3.store import Store
-
-    output = Output(as_json)
-    is_stored = job_path is not None and job_path.startswith("s3://")
-    entries = (
-        read_history(Store(credentials), str(job_path).rstrip("/")) if is_stored else local_history(job_path)
-    )
-    paths = {entry.get("job_path") for entry in entries}
-    baselines = [
-        baseline_among([entry for entry in entries if entry.get("job_path") == path]) for path in paths
-    ]
-    entries = [entry | {"is_baseline": any(entry is each for each in baselines)} for entry in entries]
-    output.result({"runs": entries})
-    if not entries:
-        output.say(f"There are no runs{f' of {job_path}' if job_path else ''} yet.")
-    elif not as_json:
-        output.console.print(history_table(entries), soft_wrap=False)
-        for entry in entries:
-            for warning in entry.get("warnings", ()):
-                output.say(f"warning: {entry['run_id']}: {warning}")
-    return 0

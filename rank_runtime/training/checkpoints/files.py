@@ -109,36 +109,49 @@ def is_finite(folder: Path) -> bool:
     return False
 
 
-def find_damage(folder: Path, exchange: Exchange) -> str | None:
-    """Describe what is wrong with the files that this rank wrote, or return None. Each rank checks its own."""
+def world_size_of(folder: Path) -> int:
+    """Return how many ranks have saved the checkpoint."""
+    return len(read_json(folder / CheckpointFolder.MANIFEST)["digests_by_rank"])
+
+
+def find_damage(folder: Path, exchange: Exchange, *, any_world_size: bool = False) -> str | None:
+    """Describe what is wrong with this rank's share of the files, or return None."""
     manifest = folder / CheckpointFolder.MANIFEST
     try:
         digests = check_version(read_json(manifest), manifest)["digests_by_rank"]
     except (FileNotFoundError, ValueError, KeyError, AttributeError):
         return f"{manifest.name} cannot be read"
-    if len(digests) != exchange.world_size:
+    if len(digests) != exchange.world_size and not any_world_size:
         raise BadInput(
             f"{folder} was saved by {len(digests)} ranks, and there are {exchange.world_size} now. "
-            "A checkpoint loads only on as many ranks as have saved it."
+            "Only `reprise fork` loads a checkpoint on another number of ranks."
         )
     present = {str(path.relative_to(folder)) for path in files_under(folder)}
-    for name, digest in digests[exchange.rank].items():
-        if name not in present or digest_of_file(folder / name) != digest:
-            return f"{name} is missing or differs from what was saved"
+    for of_a_rank in digests[exchange.rank :: exchange.world_size]:
+        for name, digest in of_a_rank.items():
+            if name not in present or digest_of_file(folder / name) != digest:
+                return f"{name} is missing or differs from what was saved"
     return None
 
 
-def read(folder: Path, live: Iterable[Any], exchange: Exchange) -> Any:
-    """Return this rank's saved state. All ranks call it, with the `live` tensors that show how to shard.
+def _load(folder: Path, rank: int) -> Any:
+    return torch.load(folder / _rank_file(rank), weights_only=True, mmap=True)
+
+
+def tensors_of_its_own(folder: Path, rank: int) -> list[str]:
+    """Return the paths of the tracked tensors in which a rank differs from rank 0, sharded ones aside."""
+    state = _load(folder, rank)
+    found = leaves({"tracked": state["tracked"], "rt.state": state["values"]})
+    return [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor) or owner_of(leaf)]
+
+
+def read(folder: Path, live: Iterable[Any], rank: int) -> Any:
+    """Return a rank's saved state. All ranks call it, with the `live` tensors that show how to shard.
 
     The tensors are memory-mapped, so the ranks of a node share one copy in the page cache.
     """
-
-    def load(rank: int) -> Any:
-        return torch.load(folder / _rank_file(rank), weights_only=True, mmap=True)
-
-    leaves_of = cache(lambda rank: leaves(load(rank)))
-    state, spread = load(exchange.rank), {}
+    leaves_of = cache(lambda owner: leaves(_load(folder, owner)))
+    state, spread = _load(folder, rank), {}
     if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
         spread = sharded.load(markers, live, folder / _SHARDED)
 

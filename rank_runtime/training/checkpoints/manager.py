@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from rank_runtime.config.schema import job_of
 from rank_runtime.record.folder import element_label
 from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.checkpoints import files
+from rank_runtime.training.checkpoints.fork_start import ForkStart
 from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall
 from rank_runtime.training.checkpoints.overrides import checking_overrides_survive
 from rank_runtime.training.checkpoints.replicas import without_replicas
@@ -52,24 +54,42 @@ class Checkpoints:
         self._newest_step = 0
         self._has_warned_of_shortfall = False
 
+    @cached_property
+    def fork_start(self) -> ForkStart | None:
+        """It is set if this attempt starts from the checkpoint of the run's parent."""
+        fork = self._attempt.run.facts.fork if self._attempt.is_forked else None
+        return (
+            ForkStart(self._attempt, fork, self._exchange) if fork and self._step_to_restore is None else None
+        )
+
     def read_newest(self) -> Any:
         """Return the state in the newest undamaged checkpoint, or None. Its tensors stay mapped from their files."""
-        step = self._step_to_restore
-        return None if step is None else files.read(self._folder.at(step), [], self._exchange)
+        if (step := self._step_to_restore) is None:
+            return self.fork_start and self.fork_start.read([])
+        return files.read(self._folder.at(step), [], self._exchange.rank)
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest undamaged checkpoint and return the loop's state in it, or None if there is none."""
         if (step := self._step_to_restore) is None:
-            return None
-        live = [*self._tracked.parameters(), *leaves(self._tracked.compared_states()).values()]
+            self._tracked.record_as_built()
+            if not self.fork_start:
+                return None
+            self._newest_step, job = (
+                self.fork_start.step,
+                job_of(self._attempt.run.config_of(self._attempt.element)),
+            )
+            return self.fork_start.restore(self._tracked, self._live_tensors(), job.verify.ignore)
         rerun = self._attempt.rerun
         changed = rerun.changed if rerun and rerun.first_step == step else {}
         with telemetry.span("checkpoint_load", step=step), checking_overrides_survive(changed, self._tracked):
-            saved = files.read(self._folder.at(step), live, self._exchange)
+            saved = files.read(self._folder.at(step), self._live_tensors(), self._exchange.rank)
             self._tracked.restore(saved)
-        self._newest_step = step
+        self._tracked.built, self._newest_step = saved.get("built", ""), step
         loop: dict[str, Any] = saved["loop"]
         return loop
+
+    def _live_tensors(self) -> list[Any]:
+        return [*self._tracked.parameters(), *leaves(self._tracked.compared_states()).values()]
 
     @cached_property
     def _step_to_restore(self) -> int | None:

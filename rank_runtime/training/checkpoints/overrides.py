@@ -1,4 +1,4 @@
-"""The check that restoring a checkpoint does not undo a rerun's override, such as a new learning rate."""
+"""The check that restoring a checkpoint does not undo an override, such as a new learning rate."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def checking_overrides_survive(changed: dict[str, list[Any]], tracked: TrackedSt
             if path in after and _was_undone(old, new, built, after[path]):
                 raise BadInput(
                     f"{key}={new} would have no effect: the checkpoint sets {path} from {built} back to "
-                    f"{after[path]}. Leave out --from-step, or that override."
+                    f"{after[path]}. Leave out that override, or start at step 0."
                 )
 
 

@@ -124,11 +124,14 @@ def load(markers: dict[str, Any], live: Iterable[Any], folder: Path) -> dict[str
     import torch.distributed.checkpoint as dcp
 
     examples = {_layout(tensor): tensor for tensor in live if is_sharded(tensor)}
+    # A fork may have a mesh of another size.
+    on_any_mesh = {layout.partition(" over ")[0]: tensor for layout, tensor in examples.items()}
     tensors = {}
     for path, each in markers.items():
-        if each["layout"] not in examples:
+        example = examples.get(each["layout"], on_any_mesh.get(each["layout"].partition(" over ")[0]))
+        if example is None:
             raise RuntimeError(f"{path} was saved as {each['layout']}, and no tracked tensor is sharded so")
-        tensors[path] = torch.empty_like(examples[each["layout"]].detach(), dtype=each["dtype"])
+        tensors[path] = torch.empty_like(example.detach(), dtype=each["dtype"])
     _hide_single_process_warning()
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return tensors

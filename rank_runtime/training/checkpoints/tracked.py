@@ -1,5 +1,6 @@
 """The state that a rank needs to resume exactly."""
 
+import json
 from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from rank_runtime.training.checkpoints.settings import Settings
+from rank_runtime.training.fingerprints.tensors import start_fingerprints
 from rank_runtime.training.randomness import generator_states, set_generator_states
 from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import map_leaves, storable, tensors_in, with_left_out, without_unstorable
@@ -18,7 +21,10 @@ class TrackedState:
 
     def __init__(self, device: torch.device) -> None:
         self.has_loop_started = False
-        self._device = device
+        self.device = device
+        self.settings = Settings()
+        self.built = ""
+        """How the code built the state, as JSON. A fork compares its own with that in the checkpoint."""
         self._objects: dict[str, Any] = {}
         self._values = SimpleNamespace()
         self.has_gradients = True
@@ -51,7 +57,7 @@ class TrackedState:
 
     def clear(self) -> None:
         """Let go of a framework's objects once its training has ended."""
-        self._objects, self._uncompared = {}, None
+        self._objects, self._uncompared, self.settings = {}, None, Settings()
         self.has_gradients, self._is_frameworks, self.has_loop_started = True, False, False
 
     def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
@@ -95,6 +101,39 @@ class TrackedState:
     def _modules(self) -> list[torch.nn.Module]:
         return [module for root in self.root_modules().values() for module in root.modules()]
 
+    def generators(self) -> list[torch.Generator]:
+        return [each for each in self._objects.values() if isinstance(each, torch.Generator)]
+
+    def is_trained(self, path: str) -> bool:
+        """Whether a path in a checkpoint is that of a parameter, or of an optimizer's state."""
+        name, _, rest = path.removeprefix("tracked/").partition("/")
+        if isinstance(each := self._objects.get(name), torch.nn.Module):
+            return not any(rest.endswith(buffer.rpartition(".")[2]) for buffer, _ in each.named_buffers())
+        return isinstance(each, Optimizer)
+
+    def record_as_built(self) -> None:
+        """Set `built`. Call it before the first step and before any restore."""
+        others = {
+            name: each
+            for name, each in self._objects.items()
+            if name != self._uncompared and not isinstance(each, torch.nn.Module | torch.Generator)
+        }
+        values = SimpleNamespace(state_dict=self.values, load_state_dict=self.values().update)
+        self.settings.add(others | {"rt.state": values})
+        # Single numbers are settings, and a lazy module has no values yet.
+        tensors = {
+            path: tensor
+            for path, tensor in tensors_in(self.compared_states() | {"rt.state": self.values()}).items()
+            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.ndim == 0)
+        }
+        built = {
+            "seed": torch.initial_seed(),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            "settings": self.settings.as_built(),
+            "tensors": {path: each["digest"] for path, each in start_fingerprints(tensors)().items()},
+        }
+        self.built = json.dumps(built)
+
     def capture(self) -> dict[str, Any]:
         """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
         state = {
@@ -103,7 +142,8 @@ class TrackedState:
             # With gradient accumulation, a boundary can fall between two updates.
             "gradients": [each.grad if self.has_gradients else None for each in self.parameters()],
             "is_training": [module.training for module in self._modules()],
-            "generators": generator_states(self._device),
+            "generators": generator_states(self.device),
+            "built": self.built,
         }
         return state | {
             "on_device": [path for path, tensor in tensors_in(state).items() if not tensor.is_cpu]
@@ -127,7 +167,7 @@ class TrackedState:
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
             module.training = is_training
-        set_generator_states(saved["generators"], self._device)
+        set_generator_states(saved["generators"], self.device)
 
     def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
         """Copy the saved tensors to their devices. None may stay mapped from the file, which is deleted later."""
@@ -149,7 +189,7 @@ class TrackedState:
             if path not in on_device:
                 return leaf.clone()
             return (
-                leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self._device)
+                leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self.device)
             )
 
         return map_leaves(place, saved)

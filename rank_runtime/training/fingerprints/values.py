@@ -69,7 +69,7 @@ def _of_array(array: np.ndarray) -> dict[str, Any]:
 def _of_plain(value: Any, run: RunFolder) -> dict[str, Any]:
     """Fingerprint a value by its repr. The run's own paths are replaced first, since they differ in a rerun."""
     text = repr(value)
-    for place, own in run.facts.rerun.own_places.items() if run.facts.rerun else ():
+    for place, own in run.facts.redirects.items():
         text = text.replace(own, place)
     digest = xxh3_64_hexdigest(text.replace(str(run.root), "<run folder>").encode())
     return {"digest": digest, "norm": None, "is_plain": True}

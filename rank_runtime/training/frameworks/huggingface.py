@@ -7,9 +7,10 @@ step. The first boundary restores all the rest.
 
 import dataclasses
 import json
+import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,22 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
 from rank_runtime.training.batch_sources import source_for
+from rank_runtime.training.checkpoints.fork_start import ForkStart
 from rank_runtime.training.data_parallel import fix_buckets
-from rank_runtime.training.frameworks.module_state import extra_state, load_extra_state
+from rank_runtime.training.frameworks.module_state import Trainability, extra_state, load_extra_state
 from rank_runtime.training.frameworks.trainer_loop import TrainerLoop, give_own_generator
 from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import with_left_out
 
 # The Trainer starts these again on a resume, so that the losses it reports would cover only the steps since.
 _RUNNING_TOTALS = ("current_flos", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+# The rest of a `TrainerState` is settings, or names the parent's best checkpoint, which a fork must not delete.
+_PROGRESS = ("epoch", "global_step", "total_flos", "num_input_tokens_seen", "log_history")
+_SETTINGS = ("train_batch_size", "logging_steps", "eval_steps", "save_steps")
+
+
+class _NoStepLeft(Exception):
+    """A fork has been asked for no more steps than its parent took. The Trainer might take one all the same."""
 
 
 class Adapter(TrainerCallback):  # type: ignore[misc]
@@ -38,6 +47,7 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         self._trainer, self._is_trial = trainer, arguments.get("trial") is not None
         self.world_size: int = trainer.args.world_size
         self._epoch = self._num_taken = 0
+        self._num_batches: int | None = None
         self._batches: Iterator[Any] | None = None
         self._step_at_boundary = -1
         self._step_loss: Any = None
@@ -68,7 +78,7 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 self._trainer.create_optimizer_and_scheduler(json.loads(loop.saved["state"])["max_steps"])
                 self._start()
             else:
-                with self._hooked(), self._resuming() as folder:
+                with self._hooked(), self._resuming() as folder, suppress(_NoStepLeft):
                     self._output = train(resume_from_checkpoint=folder)
                 self._log_step()
                 loop.finish()
@@ -110,7 +120,8 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 yield None
                 return
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="reprise-trainer-"))
-            Path(folder, "trainer_state.json").write_text(saved["state"])
+            settings = {name: getattr(self._trainer.args, name) for name in _SETTINGS}
+            Path(folder, "trainer_state.json").write_text(json.dumps(settings | self._own_state(saved)))
             # It would look for weights in that folder, evaluate the untrained model, or lose its place in the epoch.
             self._until_first_step.enter_context(
                 _replaced(self._trainer, _load_from_checkpoint=lambda *_: None)
@@ -120,7 +131,20 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
             )
             yield folder
 
-    def on_train_begin(self, *_: Any, train_dataloader: Any, **__: Any) -> None:
+    def _own_state(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Return the saved fields of the `TrainerState` that hold for this run."""
+        state: dict[str, Any] = json.loads(saved["state"])
+        return {name: state[name] for name in _PROGRESS} if self._loop.fork else state
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, train_dataloader: Any, **__: Any) -> None:
+        with suppress(TypeError):
+            self._num_batches = len(train_dataloader)
+        if self._loop.fork:
+            state.compute_steps(args, state.max_steps)
+            if state.global_step >= state.max_steps:
+                self._loop.has_finished = True
+                self._start()
+                raise _NoStepLeft
         self._source = source_for(train_dataloader, self._loop.rank)
         fix_buckets(self._trainer.model_wrapped)
 
@@ -175,7 +199,8 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         objects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         objects |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
-        state = json.loads(self._loop.saved["state"]) if self._loop.saved else vars(trainer.state)
+        state = vars(trainer.state) | (self._own_state(self._loop.saved) if self._loop.saved else {})
+        self._loop.settings.add({"is_trainable": Trainability(trainer.model)})
         self._loop.start(objects, self._get_state, self._set_state, num_steps=state["max_steps"])
 
     def _callbacks(self) -> dict[str, Any]:
@@ -201,16 +226,35 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
 
     def _set_state(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
-        vars(trainer.state).update(json.loads(saved["state"]))
+        vars(trainer.state).update(self._own_state(saved))
         vars(trainer).update(saved["totals"])
         self._epoch, self._num_taken = saved["position"]
         self._unlogged_loss = saved["unlogged_loss"]
+        if self._loop.fork:
+            self._go_on_from_parent(self._loop.fork)
         self._is_loss_carried_over = self._unlogged_loss is not None
         for name, each in self._callbacks().items():
             if attributes := saved["callbacks"].get(name):
                 vars(each).update(with_left_out(attributes, each.__dict__.copy))
         load_extra_state(saved["module"], trainer.model, trainer.model_wrapped)
         self._output = saved["output"] and TrainOutput(*saved["output"])
+
+    def _go_on_from_parent(self, fork: ForkStart) -> None:
+        trainer = self._trainer
+        if self._loop.has_parent_finished and self._unlogged_loss is not None:
+            trainer._total_loss_scalar -= self._unlogged_loss.item()  # It was added as the training ended.
+        if not self._num_batches:
+            self._num_taken = fork.position(self._num_taken, None, None)
+            return
+        # The Trainer works out its epoch from the step, and the batches have to be those that it expects.
+        saved, window = (self._epoch, self._num_taken), trainer.args.gradient_accumulation_steps
+        self._epoch, steps = divmod(trainer.state.global_step, math.ceil(self._num_batches / window))
+        self._num_taken = steps * window
+        if saved not in ((self._epoch, self._num_taken), (self._epoch - 1, self._num_batches)):
+            text = (
+                f"the Trainer goes on at batch {self._num_taken} of epoch {self._epoch}, as its step has it."
+            )
+            fork.note("data", f"an epoch now has {self._num_batches} batches, so {text}")
 
 
 def _as_plain(value: Any) -> Any:

@@ -21,7 +21,7 @@ import wrapt
 
 from rank_runtime.training.batch_sources import BatchSource, source_for
 from rank_runtime.training.data_parallel import fix_buckets
-from rank_runtime.training.frameworks.lightning_state import TrainerState
+from rank_runtime.training.frameworks.lightning_state import TrainerState, ended_with_its_epoch
 from rank_runtime.training.frameworks.trainer_loop import TrainerLoop, give_own_generator
 from rank_runtime.training.trees import leaves
 
@@ -106,9 +106,14 @@ class Adapter:
 
     def _on_fit_start(self, trainer: Any, model: Any) -> None:
         fix_buckets(trainer.strategy.model, is_backward_in_forward=not model.automatic_optimization)
+        self._loop.settings.add(self._state.with_settings())
         if saved := self._loop.saved:
-            self._state.prepare_to_resume(saved)
+            self._state.prepare_to_resume(self._own(saved))
             trainer.should_stop = self._loop.has_finished
+
+    def _own(self, saved: dict[str, Any]) -> dict[str, Any]:
+        fork, has_finished = self._loop.fork, self._loop.has_parent_finished
+        return self._state.for_fork(saved, fork, has_parent_finished=has_finished) if fork else saved
 
     def _take_signal_back(self, *_: Any) -> None:
         """Undo Lightning's SIGTERM handler, which calls a collective inside the handler and exits without saving."""
@@ -116,7 +121,17 @@ class Adapter:
             signal.signal(signal.SIGTERM, self._handler)
 
     def _on_epoch_start(self, *_: Any) -> None:
-        self._is_in_epoch = True
+        self._is_in_epoch, loop = True, self._loop
+        # That parent's checkpoint lies between two epochs, so it is restored before the user's hooks start this one.
+        if (
+            loop.saved
+            and loop.has_parent_finished
+            and ended_with_its_epoch(loop.saved)
+            and not loop.has_started
+        ):
+            self._start()
+            self._trainer.fit_loop.epoch_progress.increment_ready()
+            self._num_batches_at_boundary = self._progress.total.ready
 
     def _on_batch_start(self, trainer: Any, _model: Any, _batch: Any, index: int) -> None:
         # Lightning's own count misses the batches before a resume.
@@ -133,7 +148,8 @@ class Adapter:
         self._state.add_saved_sums(is_epoch_over=True)
 
     def _on_fit_end(self, *_: Any) -> None:
-        if self._loop.has_finished:
+        if self._loop.has_finished or (self._loop.fork and not self._loop.has_started):
+            self._loop.has_finished = True
             self._start()
         elif self._loop.has_started:
             self._log_step()
@@ -160,7 +176,7 @@ class Adapter:
         self._loop.start(
             self._state.objects(),
             self._state.get,
-            self._state.set,
+            lambda saved: self._state.set(self._own(saved)),
             num_steps=int(estimate) if 0 < estimate < math.inf else None,
             has_gradients=not trainer.lightning_module.automatic_optimization,
         )
@@ -185,7 +201,7 @@ class Adapter:
         epoch, num_taken = trainer.current_epoch, self._progress.current.ready
         if not self._is_in_epoch:
             # Lightning reads ahead in a loader of unknown length. It keeps that batch only in epoch 0.
-            position = loop.saved["position"] if loop.saved and not loop.has_started else (0, 0)
+            position = self._own(loop.saved)["position"] if loop.saved and not loop.has_started else (0, 0)
             num_taken = position[1] if position[0] == 0 else 0
         loaders = [each for each in leaves(trainer.train_dataloader).values() if type(each) is _TrainLoader]
         index = next((index for index, each in enumerate(loaders) if each is loader), 0)

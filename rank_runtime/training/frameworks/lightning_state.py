@@ -1,12 +1,15 @@
 """What a checkpoint holds of a Lightning Trainer, beside the model and the optimizers."""
 
+import copy
+import math
 import os
 from contextlib import suppress
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from rank_runtime.training.frameworks.module_state import extra_state, load_extra_state
+from rank_runtime.training.checkpoints.fork_start import ForkStart
+from rank_runtime.training.frameworks.module_state import Trainability, extra_state, load_extra_state
 from rank_runtime.training.trees import with_left_out
 
 # A ModelCheckpoint does not load these itself, and they decide when it writes `last.ckpt`, and with what.
@@ -34,6 +37,7 @@ class TrainerState:
         del progress["state_dict"]  # That is the loaders' own state, and we seek in them ourselves.
         return {
             "position": (trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready),
+            "num_batches": self._num_batches(),
             "progress": progress,
             "should_stop": trainer.should_stop,
             "from_hooks": self._from_hooks(),
@@ -49,11 +53,66 @@ class TrainerState:
             "savers": [{name: getattr(each, name, None) for name in _SAVER_STATE} for each in self._savers()],
         }
 
+    def _num_batches(self) -> int | None:
+        count = self._trainer.num_training_batches
+        return int(count) if 0 < count < math.inf else None
+
+    def with_settings(self) -> dict[str, Any]:
+        """Return the untracked objects whose state may hold a setting that a fork changes."""
+        trainer = self._trainer
+        schedulers = {f"scheduler{n}": each.scheduler for n, each in enumerate(trainer.lr_scheduler_configs)}
+        sharded = {
+            f"sharded_optimizer{n}": each
+            for n, each in enumerate(trainer.optimizers)
+            if hasattr(each, "optim")
+        }
+        return (
+            {"is_trainable": Trainability(self._model)}
+            | schedulers
+            | sharded
+            | {name: each for name, each in self._parts().items() if not self._starts_anew(each)}
+        )
+
+    def _starts_anew(self, part: Any) -> bool:
+        """True of the callbacks that a fork does not restore. They would stop it, or delete its parent's files."""
+        known = self._package.callbacks
+        return isinstance(part, known.ModelCheckpoint | known.EarlyStopping | known.Timer)
+
+    def for_fork(
+        self, saved: dict[str, Any], fork: ForkStart, *, has_parent_finished: bool
+    ) -> dict[str, Any]:
+        """Return a parent's state as the fork goes on from it."""
+        progress, parts = copy.deepcopy(saved["progress"]), self._parts()
+        batches, epochs = progress["epoch_loop.batch_progress"], progress["epoch_progress"]
+        if has_parent_finished and not ended_with_its_epoch(
+            saved
+        ):  # Lightning has closed that epoch all the same.
+            for counts in (epochs["total"], epochs["current"]):
+                counts.update(processed=counts["processed"] - 1, completed=counts["completed"] - 1)
+        if self._trainer.train_dataloader is not None and not (
+            has_parent_finished and ended_with_its_epoch(saved)
+        ):
+            window = self._trainer.accumulate_grad_batches
+            taken = fork.position(
+                batches["current"]["ready"], saved.get("num_batches"), self._num_batches(), window
+            )
+            batches["current"] = dict.fromkeys(batches["current"], taken)
+        return saved | {
+            "progress": progress,
+            "position": (epochs["current"]["processed"], batches["current"]["ready"]),
+            "should_stop": False,
+            "parts": {
+                name: each for name, each in saved["parts"].items() if not self._starts_anew(parts.get(name))
+            },
+            "saved_files": [_files_in(each.dirpath) for each in self._savers()],
+            "savers": [{} for _ in self._savers()],
+        }
+
     def prepare_to_resume(self, saved: dict[str, Any]) -> None:
         """Load what the hooks before the first step may read: the counters, and the state of callbacks and data."""
         for saver, names in zip(self._savers(), saved["saved_files"], strict=True):
             # A logger picks a new folder in each attempt, and the best checkpoints so far are in the old one.
-            saver.dirpath = saved["parts"][saver.state_key].get("dirpath", saver.dirpath)
+            saver.dirpath = saved["parts"].get(saver.state_key, {}).get("dirpath", saver.dirpath)
             _overwrite_files_of_lost_steps(saver, set(_files_in(saver.dirpath)) - set(names))
         self._set_progress_and_hooks(saved)
 
@@ -155,6 +214,11 @@ class TrainerState:
                 setattr(result, name, value + new if is_sum else result.meta.reduce_fx(value, new))
         if is_epoch_over:
             self._pending_sums = {}
+
+
+def ended_with_its_epoch(saved: dict[str, Any]) -> bool:
+    """Whether a finished training had read its last epoch to the end. With `max_steps` it need not have."""
+    return bool(saved["progress"]["epoch_loop.batch_progress"]["is_last_batch"])
 
 
 def _files_in(folder: str | None) -> list[str]:

@@ -10,6 +10,7 @@ from rank_runtime.config.paths import remap_paths
 from rank_runtime.tracking.metrics import checked_metric
 from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.batch_sources import BatchSource
+from rank_runtime.training.checkpoints.fork_start import not_restored_error
 from rank_runtime.training.randomness import derive_seed, preserving_generators
 from rank_runtime.training.rank import Rank
 from rank_runtime.training.trees import left_out_paths, without_unstorable
@@ -32,9 +33,15 @@ class TrainerLoop:
         self._loop = rank.new_loop(is_frameworks=True)
         self._steps: Generator[int] | None = None
         own = self._loop.read_ahead(_NAME) or {}
+        if attempt.is_forked and not own:
+            raise not_restored_error("it is not a Trainer's")
         self.saved: dict[str, Any] | None = self._localized(own["state"]) if own else None
         """What the adapter's `get_state` returned for the newest checkpoint, or None if there is none."""
-        self.has_finished: bool = own.get("has_finished", False)
+        self.fork = self._loop.fork_start
+        """It is set if `saved` is from the run's parent, which may have finished or have had other settings."""
+        self.has_parent_finished = bool(self.fork and own.get("has_finished"))
+        self.has_finished: bool = own.get("has_finished", False) and not self.fork
+        self.settings = rank.tracked.settings
         self._seeds: dict[int, int] = dict(own.get("seeds", {}))
 
     @property
@@ -61,6 +68,8 @@ class TrainerLoop:
         )
         self._steps = self._loop.until(lambda: self.has_finished, num_steps)
         self.before_step()
+        if self.fork and self.fork.is_reseeded:
+            self._seeds = {}
 
     def before_step(self) -> None:
         """Cross a boundary. After a signal, it saves and raises `Interrupted`."""
@@ -97,7 +106,9 @@ class TrainerLoop:
     ) -> Iterator[Any]:
         """Return the rest of an epoch. `index` tells several loaders apart, and `cycle` their passes in one epoch."""
         if index not in self._seeds:
-            self._seeds[index] = source.base_seed()
+            self._seeds[index] = (
+                self.fork.seed_of(source) if self.fork and self.has_started else source.base_seed()
+            )
         if source.caveat:
             self.warn("loader", f"A resume may not be exact: {source.caveat}.")
         return source.epoch(derive_seed(self._seeds[index], index, cycle), epoch, num_taken)
@@ -123,8 +134,7 @@ class TrainerLoop:
 
     def _localized(self, state: Any) -> Any:
         """Point the saved paths at this run. A rerun that starts from a checkpoint must not write into its original."""
-        rerun, root = self._attempt.rerun, str(self._attempt.run.root)
-        redirects = rerun.own_places if rerun else {}
+        redirects, root = self._attempt.run.facts.redirects, str(self._attempt.run.root)
         return _map_texts(lambda text: remap_paths(text, redirects).replace(_RUN_FOLDER, root), state)
 
 

@@ -17,6 +17,7 @@ from rank_runtime.record.ledger import add_note
 from rank_runtime.supervisor.scripts import OWN_CHECKPOINT_TOPIC, several_fits_topic
 from rank_runtime.training import cluster_env
 from rank_runtime.training.attempt import Attempt
+from rank_runtime.training.checkpoints.fork_start import not_restored_error
 from rank_runtime.training.frameworks.observer import Observer
 from rank_runtime.training.frameworks.trainer_loop import TrainerLoop
 from rank_runtime.training.process_group import Placement
@@ -139,7 +140,7 @@ class TrainerHooks:
 
     def _has_checkpoint(self) -> bool:
         """Many scripts pass a checkpoint only once they find one. Ours is then the better one: it is whole."""
-        return bool(self._attempt.run.checkpoints(self._attempt.element).steps())
+        return self._attempt.is_forked or bool(self._attempt.run.checkpoints(self._attempt.element).steps())
 
     def _obstacle(self, adapter: Adapter) -> str | None:
         if Rank.current and (Rank.current.loop or Rank.current.tracked):
@@ -149,6 +150,8 @@ class TrainerHooks:
         return adapter.obstacle()
 
     def _warn(self, obstacle: str) -> None:
+        if self._attempt.is_forked:
+            raise not_restored_error(obstacle)
         self._note("not-adapted", f"The Trainer is only observed, and starts over after a fault: {obstacle}.")
 
     def _warn_of_several_trainings(self) -> None:

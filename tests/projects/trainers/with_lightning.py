@@ -45,7 +45,7 @@ class Model(pl.LightningModule):
 
     def on_load_checkpoint(self, checkpoint):
         self.seen = checkpoint["mine"]["seen"]
-        assert checkpoint["mine"]["settings"].lr == 0.01
+        assert checkpoint["mine"]["settings"].lr == OPTIONS.lr
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.settings.lr)
@@ -82,12 +82,13 @@ if OPTIONS.variant == "stream":
     train = loader(Stream(48))
 elif OPTIONS.variant == "two loaders":
     train = [train, loader(Noisy(20 * WORLD_SIZE), shuffle=True)]
-model = (Manual if is_manual else Model)(argparse.Namespace(lr=0.01))
+model = (Manual if is_manual else Model)(argparse.Namespace(lr=OPTIONS.lr))
 best = pl.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
 trainer = pl.Trainer(
     accelerator="cpu",
     devices=WORLD_SIZE,
-    max_epochs=3,
+    max_epochs=OPTIONS.epochs,
+    max_steps=OPTIONS.steps or -1,
     accumulate_grad_batches=1 if is_manual else 2,
     val_check_interval=6,
     callbacks=[best, pl.callbacks.EarlyStopping("val_loss", patience=100)],

@@ -1,0 +1,165 @@
+"""Finding what can be deleted from run folders without loss, and deleting it."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect_reprise.tasks.bisection.folder import BisectionFolder
+from prefect_reprise.tasks.config.inline_secrets import forget_inline_secrets
+from prefect_reprise.tasks.reruns.history import baseline_of
+from prefect_reprise.tasks.reruns.records import StoredRecord, is_address
+from prefect_reprise.tasks.runs import (
+    find_run,
+    is_of_this_project,
+    known_runs,
+    look_up_run,
+    remove_from_index,
+    user_name,
+)
+from prefect_reprise.tasks.status.summary import status
+from rank_runtime.config.schema import job_of
+from rank_runtime.errors import BadInput, RepriseError, Unverifiable
+from rank_runtime.record.files import files_under, read_json
+from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.ledger import Ledger, State
+
+
+@dataclass(frozen=True)
+class Item:
+    """Folders of one kind in one run."""
+
+    run_id: str
+    what: str
+    paths: list[Path]
+    size: int
+
+
+def whole_runs(names: Sequence[str]) -> list[Item]:
+    """Return the folders of the named runs, or raise BadInput if one is still going."""
+    runs = {run.root: run for run in map(find_run, names)}.values()
+    for run in filter(_is_live, runs):
+        raise BadInput(f"Run {run.facts.run_id} may still be running. Stop it first, with `reprise cancel`.")
+    baselines = _Baselines()
+    return [
+        _item(run.facts.run_id, f"the whole run, {_what_is_lost(run, baselines)}", [run.root]) for run in runs
+    ]
+
+
+def _what_is_lost(run: RunFolder, baselines: "_Baselines") -> str:
+    is_stored = run.facts.record and not status(run)["unsynced"]
+    copy = "which is on S3 too" if is_stored else "of which there is no other whole copy"
+    return f"{copy}, and which is its job's baseline" if baselines.may_include(run) else copy
+
+
+def leftovers(*, all_projects: bool) -> list[Item]:
+    """Return what the user's runs no longer need. A run that is live, or is a baseline, is left whole."""
+    runs = [run for run in known_runs(Path("runs")) if all_projects or is_of_this_project(run)]
+    own, baselines = [run for run in runs if run.facts.user == user_name()], _Baselines()
+    items = []
+    for run in (run for run in own if not run.facts.is_replay):
+        found = [_item(run.facts.run_id, what, paths) for what, paths in _leftovers_of(run) if paths]
+        items += found if found and not _is_live(run) and not baselines.may_include(run) else []
+    for root in sorted({run.root.parents[1] for run in own if run.facts.is_replay}):
+        if (folder := BisectionFolder(root)).result_file.exists() and read_json(folder.result_file)["cause"]:
+            items.append(
+                _item(
+                    root.name,
+                    "a finished bisection's trials",
+                    [folder.trials, *map(folder.fetched, ("good", "bad"))],
+                )
+            )
+    return items
+
+
+def _leftovers_of(run: RunFolder) -> Iterator[tuple[str, list[Path]]]:
+    abandoned = [f"{run.all_checkpoints.name}/*/{name}-*" for name in ("unfinished", "damaged")]
+    abandoned += [f"work/*/{name}-*" for name in ("before-attempt", "draft")]
+    has_succeeded = Ledger(run).run_state() is State.SUCCEEDED
+    # A script that has started over, and then failed, may have its only model in an earlier attempt's folder.
+    patterns = abandoned if has_succeeded else abandoned[:1]
+    yield "abandoned attempts", [path for pattern in patterns for path in sorted(run.root.glob(pattern))]
+    if not has_succeeded:  # A resume falls back on an older checkpoint if the newest is damaged.
+        return
+    verdict = read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None
+    folders = list(map(run.checkpoints, run.elements_and_reducer))
+    if verdict == "identical" and _has_its_original(run):
+        yield (
+            "checkpoints that repeat the original's",
+            [each.at(step) for each in folders for step in each.steps()],
+        )
+    else:
+        yield "old checkpoints", [each.at(step) for each in folders for step in _old_steps(each)]
+    if verdict:
+        copies = [run.replays, *([run.original] if _has_its_original(run) else [])]
+        yield "a rerun's replays, and its copy of the original", list(filter(Path.exists, copies))
+
+
+def _old_steps(checkpoints: CheckpointFolder) -> list[int]:
+    """All but the newest, and the newest without NaN."""
+    steps = checkpoints.steps()
+    finite = [
+        step
+        for step in steps
+        if read_json(checkpoints.at(step) / checkpoints.MANIFEST).get("is_finite", True)
+    ]
+    return [step for step in steps[:-1] if [step] != finite[-1:]]
+
+
+def _has_its_original(rerun: RunFolder) -> bool:
+    """False if the rerun may hold the only copy. Its original may itself be a rerun that is being cleaned."""
+    assert rerun.facts.rerun is not None
+    name = rerun.facts.rerun.original
+    if original := look_up_run(name):
+        return not original.facts.rerun
+    with suppress(RepriseError):
+        return is_address(name) and not StoredRecord(name, job_of(rerun.config).store.credentials).facts.rerun
+    return False
+
+
+def _is_live(run: RunFolder) -> bool:
+    """If Slurm does not answer, a run that has not ended counts as live."""
+    summary = status(run)
+    is_over = State(summary["state"]).is_final or summary["needs_resume"]
+    return bool(summary["has_flow"] or summary["jobs"] or not is_over)
+
+
+class _Baselines:
+    """Asks for each job's baseline once."""
+
+    def __init__(self) -> None:
+        self._by_history: dict[tuple[str | None, ...], str | None] = {}
+
+    def may_include(self, run: RunFolder) -> bool:
+        """True too if the job's history cannot be read."""
+        job = job_of(run.config).model_copy(update={"run_dir": str(run.root.parent)})
+        if (key := (job.store.url, job.run_dir, job.path)) not in self._by_history:
+            try:
+                self._by_history[key] = baseline_of(job)
+            except RepriseError as error:
+                self._by_history[key] = "" if isinstance(error, Unverifiable) else None
+        return self._by_history[key] in (None, run.facts.record or str(run.root))
+
+
+def _item(run_id: str, what: str, paths: list[Path]) -> Item:
+    stats = (file.lstat() for path in paths for file in files_under(path))
+    # A file with a second name, such as a checkpoint that a fork has started from, frees nothing.
+    return Item(run_id, what, paths, sum(stat.st_size for stat in stats if stat.st_nlink == 1))
+
+
+def delete(items: Iterable[Item]) -> None:
+    """Delete the folders. Links in them, such as those to inputs, are not followed."""
+    for path in (path for item in items for path in item.paths if path.exists()):
+        is_run = (run := RunFolder(path)).facts_file.exists()
+        try:
+            if is_run:
+                forget_inline_secrets(run)
+            # The file that marks it as whole goes first, so that half of it is never taken for the whole.
+            for marker in (run.facts_file, path / CheckpointFolder.MANIFEST):
+                marker.unlink(missing_ok=True)
+            shutil.rmtree(path)
+        except OSError as error:
+            raise RepriseError(f"{path} could not be deleted whole: {error}") from None
+        if is_run:
+            remove_from_index(run)

@@ -1,0 +1,189 @@
+"""Finding runs, ranking their elements, reducing them again and cleaning up, on records written by hand."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from prefect_reprise import open_run
+from prefect_reprise.cli.app import main
+from prefect_reprise.tasks.derived.reduction import create_reduction
+from prefect_reprise.tasks.regression.accept import accept
+from prefect_reprise.tasks.reruns.origin import Origin
+from rank_runtime.errors import BadInput
+from rank_runtime.record.entries import Ended, Ending
+from rank_runtime.record.files import digest_of_file, files_under, to_yaml, write_atomically, write_json
+from rank_runtime.record.pid_files import write_pid_file
+from rank_runtime.record.rows import encode_row
+from tests.support.by_hand import end
+from tests.support.user import Run
+from tests.support.without_prefect import carry_out, prepare, prepare_rerun, warnings_of, write_files
+
+CONFIG = {
+    "job": {"scheduler": {"mode": "local"}},
+    "runner": {"_target_": "mine.Runner", "lr": 1, "name": "a"},
+}
+
+
+@pytest.fixture(autouse=True)
+def in_project(project, monkeypatch):
+    write_files(project, {"mine.py": "", "config.yaml": to_yaml(CONFIG)})
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("REPRISE_HOME", str(project.parent / "home"))
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(*arguments, code=0):
+        assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+def finished(project, *overrides, losses=((1.0,),), steps=()):
+    """A run in which each element has logged its losses, or has failed if it has none."""
+    run = prepare(project, *overrides, multirun=True)
+    for element, values in enumerate(losses):
+        rows = (
+            {"step": step, "values": {"loss": value, "accuracy": step}} for step, value in enumerate(values)
+        )
+        write_atomically(run.folder.metrics(element, 0), b"".join(map(encode_row, rows)))
+        end(run, Ending.SUCCEEDED if values else Ending.REFUSED, element)
+    for step in steps:
+        write_json(run.folder.checkpoints(0).at(step) / "complete.json", {})
+        write_atomically(run.folder.checkpoints(0).at(step) / "rank-000000.pt", bytes(1000))
+    run.ledger.add(Ended(allocation=0, generation=0, state="COMPLETED"))
+    return run
+
+
+def test_rows_have_typed_values_and_sort_by_the_best(project, ask):
+    sweep = finished(project, "runner.lr=0.5,2,3", losses=[(3.0, 1.0, 2.0), (5.0, "nan"), (4.0, 1.5)])
+    other = finished(project, "runner.name=b")
+
+    by_last, by_best = (ask("results", sweep.root, "--sort", name)["rows"] for name in ("loss", "loss_best"))
+    assert [[row["element"] for row in rows] for rows in (by_last, by_best)] == [[2, 0, 1], [0, 2, 1]]
+    assert by_best[0] == {
+        "run_id": sweep.root.name,
+        "element": 0,
+        "state": "succeeded",
+        "values": {"runner.lr": 0.5},
+        "metrics": {"loss": 2.0, "accuracy": 2},
+        "best": {"loss": 1.0, "accuracy": 2},
+    }
+    assert ask("results", sweep.root, other.root)["rows"][-1]["values"] == {
+        "runner.lr": 1,
+        "runner.name": "b",
+    }
+    assert "Did you mean loss" in ask("results", "last", "--sort", "los", code=2)["error"]
+
+
+def test_csv_holds_no_formula_and_keeps_negative_numbers(project, capsys):
+    finished(project, """runner.name='=1+1','@a;=b',-x""", losses=[(-1.0,)] * 3)
+    assert main(["results", "last", "--csv"]) == 0
+
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [(row["runner.name"], row["loss"]) for row in rows] == [
+        ("'=1+1", "-1.0"),
+        ("'@a;=b", "-1.0"),
+        ("'-x", "-1.0"),
+    ]
+
+
+def test_a_notebook_gets_flat_rows_without_prefect_or_torch(project):
+    run = finished(project, "runner.lr=1,2", losses=[(3.0, 1.0), (2.0,)])
+    code = """
+import sys, prefect_reprise
+run = prefect_reprise.open_run("last")
+print(run.status()["state"], len(run.results()), len(run.metrics()), {"prefect", "torch"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "succeeded 2 3 set()\n"
+    place = {"run_id": run.root.name, "element": 1}
+    assert open_run(run.root).metrics()[-1] == place | {"step": 0, "loss": 2.0, "accuracy": 0}
+    assert open_run(run.root).results()[1].items() >= (place | {"runner.lr": 2, "loss_best": 2.0}).items()
+
+
+def test_last_and_a_part_of_an_id_stand_for_a_run_and_history_filters(project, ask, tmp_path):
+    finished(project, "job.timestamp_id=first-try", "job.tags=[mine]")
+    finished(project, "job.timestamp_id=second-try", losses=[()])
+    write_files(tmp_path / "other", {"mine.py": "", "config.yaml": to_yaml(CONFIG)})
+    finished(tmp_path / "other", "job.timestamp_id=elsewhere")
+
+    assert [ask("status", name)["run_id"] for name in ("last", "irst", "where")] == [
+        "second-try",
+        "first-try",
+        "elsewhere",
+    ]
+    assert "2 runs have try in their id" in ask("status", "try", code=2)["error"]
+    for options, names in ((["--state", "failed"], ["second-try"]), (["--tag", "mine"], ["first-try"])):
+        assert [entry["run_id"] for entry in ask("history", *options)["runs"]] == names
+    assert len({entry["project_dir"] for entry in ask("history")["runs"]}) == 2
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_completion_knows_the_commands_and_their_options(shell, capsys):
+    assert main(["completion", shell]) == 0
+    assert "new-code" in (script := capsys.readouterr().out)
+    assert (
+        shell != "bash"
+        or subprocess.run(["bash", "-n"], input=script, text=True, check=False).returncode == 0
+    )
+
+
+def test_clean_lists_then_frees_old_checkpoints_and_spares_what_is_needed(project, ask):
+    plain, baseline, watched = (finished(project, f"job.run_name={name}", steps=[1, 2, 3]) for name in "abc")
+    failed = finished(project, losses=[()], steps=[1, 2])
+    accept(str(baseline.root), None)
+    write_pid_file(watched.folder.flow_pid_file("live"), os.getpid())
+    rerun = end(prepare_rerun(plain))
+    rerun.ledger.add(Ended(allocation=0, generation=0, state="COMPLETED"))
+    write_json(rerun.folder.checkpoints(0).at(3) / "complete.json", {})
+    write_json(rerun.folder.verdict_file, {"verdict": "identical"})
+
+    def steps():
+        return [each.folder.checkpoints(0).steps() for each in (plain, baseline, watched, failed, rerun)]
+
+    assert ask("clean")["freed_bytes"] == 2 * 1003 + 3
+    assert steps() == [[1, 2, 3], [1, 2, 3], [1, 2, 3], [1, 2], [3]]
+    assert ask("clean", "--yes")["freed_bytes"] == 2 * 1003 + 3
+    assert steps() == [[3], [1, 2, 3], [1, 2, 3], [1, 2], []]
+
+    assert "may still be running" in ask("clean", baseline.root, watched.root, "--yes", code=2)["error"]
+    assert "There is no run" in ask("clean", baseline.root, "nothing", "--yes", code=2)["error"]
+    assert "its job's baseline" in ask("clean", baseline.root, "--yes")["items"][0]["what"]
+    assert (baseline.root.exists(), watched.root.exists()) == (False, True)
+
+
+@pytest.mark.slow
+def test_todays_reducer_gets_the_finished_elements_and_the_original_stays(project):
+    parent = finished(project, "runner.lr=1,2,3", losses=[(1.0,), (), (3.0,)])
+    write_files(parent.folder.results, {"0.txt": "a", "2.txt": "c"})
+    before = {path: digest_of_file(path) for path in files_under(parent.root)}
+    with pytest.raises(BadInput, match="has no reducer"):
+        create_reduction(Origin("last"))
+    reducer = """
+    import rank_runtime as rt
+
+    class Reducer:
+        def __init__(self, joint):
+            self.joint = joint
+
+        def reduce(self):
+            ctx = rt.context()
+            texts = [(ctx.results_dir / f"{element}.txt").read_text() for element in ctx.elements]
+            (ctx.results_dir / "0.txt").write_text(self.joint.join(texts))
+    """
+    config = CONFIG | {"reducer": {"_target_": "mine.Reducer", "joint": "-"}}
+    write_files(project, {"mine.py": reducer, "config.yaml": to_yaml(config)})
+    run = carry_out(Run(create_reduction(Origin("last", ["reducer.joint=and"])).root))
+
+    assert (run.folder.results / "0.txt").read_text() == "aandc"
+    assert (run.folder.facts.parent, "Only 2 of 3" in warnings_of(run)) == (str(parent.root), True)
+    assert [(row["runner.lr"], row["loss"]) for row in open_run(run.root).results()] == [(1, 1.0), (3, 3.0)]
+    assert {path: digest_of_file(path) for path in files_under(parent.root)} == before
+    with pytest.raises(BadInput, match="nothing is trained again"):
+        create_reduction(Origin(str(parent.root), ["runner.lr=5"]))
