@@ -4,7 +4,7 @@ JOBS ?= 3
 # Packages are installed uncompiled, and only what is used gets compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test long new-slurm nfs versions quick lint format lock schema services
+.PHONY: bench demo test long new-slurm nfs versions quick lint format lock docs soak services
 
 demo: .venv/ready
 	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
@@ -47,7 +47,12 @@ bench: .venv/ready services
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
 	$(BIN)/python -m benchmarks $(ROWS)
 
-schema: .venv/ready
+soak: .venv/ready services
+	$(BIN)/python -m benchmarks.soak --faults 1000
+	$(BIN)/python -m benchmarks.chaos --faults 60
+
+docs: .venv/ready
+	$(BIN)/python docs/make_reference.py
 	$(BIN)/python docs/make_schema.py
 
 services:

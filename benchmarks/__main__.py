@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]` measures, and prints the table of docs/performance.md.
+"""`python -m benchmarks [NAME...]` measures, and prints the table of docs/reference/performance.md.
 
 Figures are kept in build/benchmarks.json, so that the rows can be measured one at a time.
 """
@@ -7,7 +7,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from benchmarks import gpu, launches, parts
+from benchmarks import gpu, growth, launches, parts
 from benchmarks.lab import open_lab
 from benchmarks.plot import draw
 from benchmarks.rows import Row, line
@@ -20,6 +20,7 @@ BENCHMARKS = {
         *(launches.restart, launches.first_step),
         *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
         *(parts.snapshot, parts.upload, parts.commands),
+        *(growth.long_runs, growth.long_logs, growth.large_array),
         *(launches.scaling, gpu.gpu, gpu.gpu_long),
     )
 }

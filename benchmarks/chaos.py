@@ -4,7 +4,7 @@ It is an ordinary user's, on the tests' strict cluster. After each fault, what `
 
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
-It needs what the tests need and the right to mount a small disk, and prints the table of docs/faults.md.
+It needs what the tests need and the right to mount a small disk, and prints the table of docs/reference/faults.md.
 """
 
 import argparse
@@ -350,14 +350,14 @@ def suffer(folder: Path, slurm: Slurm, login: Host, s3: S3, num_faults: int, see
     assert hurt.shell.json("compare", clean.root, chaos.run.root)["verdict"] == "identical"
 
     print(f"\n{len(names)} faults, {len(chaos.run.outcomes())} attempts, {num_steps} steps: identical\n")
-    print("| fault | times | detected, s | next step, s | steps lost | result |\n" + "| --- " * 6 + "|")
+    print("| fault | times | detected, s | next step, s | steps lost |\n" + "| --- " * 5 + "|")
     for name in FAULTS:
         detected, resumed, lost = (
             [each for each in column if each is not None] for column in zip(*measured[name], strict=True)
         )
         seconds = [f"{statistics.median(column):.1f}" if column else "-" for column in (detected, resumed)]
         span = f"{min(lost)} to {max(lost)}" if min(lost) < max(lost) else lost[0]
-        print(f"| {name} | {len(lost)} | {seconds[0]} | {seconds[1]} | {span} | identical |")
+        print(f"| {name} | {len(lost)} | {seconds[0]} | {seconds[1]} | {span} |")
 
 
 def main() -> None:

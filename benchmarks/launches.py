@@ -41,7 +41,27 @@ def sweep(lab: Lab) -> Iterator[Row]:
 
 
 def long_sweep(lab: Lab) -> Iterator[Row]:
-    yield _sweep(lab, 256, 1, times=1)
+    def timed(num_files: int) -> tuple[float, Run]:
+        shell = lab.project(num_array_jobs=1000, max_parallel=2)
+        for number in range(num_files):
+            (folder := shell.cwd / f"package{number // 500}/part{number // 20}").mkdir(
+                parents=True, exist_ok=True
+            )
+            (folder / f"asset{number}.txt").write_text(os.urandom(20_000).hex())
+        shell.reprise("run", "config.yaml")
+        run = Run.appearing_in(shell.cwd / "runs")
+        assert len(_timeline(shell)) == 1000
+        return time.time(), run
+
+    began, (ended, run) = time.time(), timed(0)
+    peer = lab.project()
+    peer_s = seconds(lambda: peer.call("python", "submit.py", 128, 1)) * 1000 / 128
+    yield Row("1,000 short elements", "s", [ended - began], "submitit, from 128 jobs", [peer_s])
+    left = sum(len(folders) + len(files) for _, folders, files in os.walk(run.root))
+    yield Row("1,000 short elements: files and folders that each leaves", "", [left / 1000])
+    large_ended, large = timed(5000)
+    ratio = (large_ended - large.folder.facts.created) / (ended - run.folder.facts.created)
+    yield Row("the same with 5,000 files of 200 MB, from the snapshot on", "times as long", [ratio])
 
 
 def two_nodes(lab: Lab) -> Iterator[Row]:

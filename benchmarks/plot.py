@@ -1,4 +1,4 @@
-"""The plot of docs/performance.md."""
+"""The plot of docs/reference/performance.md."""
 
 from pathlib import Path
 from statistics import median

@@ -1,4 +1,4 @@
-"""`make schema` writes the JSON Schema of a config, with the descriptions of docs/config.md and scripts.md."""
+"""`make docs` writes the JSON Schema of a config, with the descriptions of the manual."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _FAIRCHEM_KEYS = {
 def _descriptions(page: str, section: str) -> dict[str, str]:
     """Return the description of each dotted key, from the tables of a docs page."""
     rows = re.findall(
-        r"^\| (`.*?) \|(?:.*\|)? ([^|]+) \|$", Path(__file__).with_name(page).read_text(), re.MULTILINE
+        r"^\| (`.*?) \|(?:.*\|)? ([^|]+) \|$", (Path(__file__).parent / page).read_text(), re.MULTILINE
     )
     return {
         f"{section}.{key}": re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text)
@@ -76,7 +76,7 @@ def _case_insensitive_pattern(choices: list[str]) -> str:
 
 def config_schema() -> str:
     """Return the text of the schema file."""
-    descriptions = _descriptions("config.md", "job") | _descriptions("scripts.md", "script")
+    descriptions = _descriptions("reference/config.md", "job") | _descriptions("how-to/scripts.md", "script")
     sections = {}
     for name, model in (("job", Job), ("script", Script)):
         schema = model.model_json_schema()

@@ -5,13 +5,16 @@ import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import CancelledRun, FailedRun
-from prefect.states import Failed
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Failed
 
 from prefect_reprise.flows.flow_run import scheduled_defaults
+from prefect_reprise.flows.stopping import stop_request
 from rank_runtime.errors import RepriseError
 from rank_runtime.secrets import redact
 
@@ -32,9 +35,17 @@ def entry_point(function: Callable[P, Any]) -> Callable[P, Any]:
         parameters = inspect.signature(function).bind(*args, **kwargs).arguments
         given = {name: value for name, value in parameters.items() if value is not None}
         try:
-            return function(**parameters | scheduled_defaults() | given)  # type: ignore[call-arg]
+            state = function(**parameters | scheduled_defaults() | given)  # type: ignore[call-arg]
         except RepriseError as error:
-            return Failed(message=str(error))
+            state = Failed(message=str(error))
+        # From Cancelling, Prefect accepts no other end, and would show that state for ever.
+        if (
+            not state.is_cancelled()
+            and (request := stop_request(UUID(flow_run.id)))
+            and request.is_cancelling()
+        ):
+            return Cancelled(message=f"Cancel came too late to stop anything. {state.message}")
+        return state
 
     return wrapper
 

@@ -30,6 +30,10 @@ _MAX_LIVE_TASKS = 256
 _MAX_NEW_TASKS_AT_ONCE = 20
 # A retry may find thousands of elements finished, and a burst of that many events would overflow the server's queue.
 _MAX_KEPT_SHOWN = 500
+# A task costs the flow and the server about as much time as a very short element takes. So beyond the first ones,
+# an attempt gets a task only if it lasts or does not succeed.
+_NUM_ALWAYS_SHOWN = 100
+_SHORT_ATTEMPT_S = 2
 # The event that announces a task lists all its upstream tasks, and the server refuses events past 1.5 MB.
 _MAX_UPSTREAM_TASKS = 1000
 
@@ -67,7 +71,7 @@ class ElementTasks:
         self._last_claim_at = time.monotonic()
         self._next_waits_at = 0.0
         self._unshown: list[Claim] = []
-        self._num_kept = 0
+        self._num_kept = self._num_shown = 0
         self._running: dict[AttemptWatcher, PrefectFuture[Any]] = {}
         self._waiting: dict[int, tuple[QueueWatcher, PrefectFuture[Any]]] = {}
         self._results: deque[PrefectFuture[Any]] = deque(maxlen=_MAX_UPSTREAM_TASKS)
@@ -79,7 +83,10 @@ class ElementTasks:
             self._unshown += claims
         unshown, self._unshown, room = self._unshown, [], _MAX_NEW_TASKS_AT_ONCE
         for claim in unshown:
-            if room and (len(self._running) < _MAX_LIVE_TASKS or self._ledger.get(Outcome, *claim.key)):
+            outcome = self._ledger.get(Outcome, *claim.key)
+            if self._may_go_unshown(claim, outcome):
+                self._unshown += [] if outcome else [claim]
+            elif room and (len(self._running) < _MAX_LIVE_TASKS or outcome):
                 self._submit_attempt(claim)
                 room -= 1
             else:
@@ -107,6 +114,13 @@ class ElementTasks:
             attempt.end(None)
         for wait, _ in self._waiting.values():
             wait.is_over.set()
+
+    def _may_go_unshown(self, claim: Claim, outcome: Outcome | None) -> bool:
+        """True for a first attempt in a large sweep that has succeeded at once, or still may."""
+        if self._num_shown < _NUM_ALWAYS_SHOWN or claim.attempt or claim.element in self._waiting:
+            return False
+        is_short = (outcome.time if outcome else time.time()) - claim.time < _SHORT_ATTEMPT_S
+        return is_short and (not outcome or outcome.action is Action.FINISH)
 
     def _new_claims(self) -> list[Claim]:
         ledger = self._ledger
@@ -140,6 +154,11 @@ class ElementTasks:
         attempt = AttemptWatcher(
             name, claim, self._launcher, ended_before_this_flow=self._was_over_at_start(claim)
         )
+        self._num_shown += 1
+        if self._num_shown == _NUM_ALWAYS_SHOWN < len(self._run.elements):
+            get_run_logger().info(
+                "Further elements get no task if they succeed within %d s.", _SHORT_ATTEMPT_S
+            )
         upstream = list(self._wait_for)
         if claim.element in self._waiting:
             wait, future = self._waiting.pop(claim.element)

@@ -36,7 +36,7 @@ def distributions(folders: Iterable[str]) -> dict[str, tuple[str, Path]]:
     found: dict[str, tuple[str, Path]] = {}
     for folder in folders:
         with suppress(OSError):
-            for entry in os.listdir(folder or "."):
+            for entry in (name for name in os.listdir(folder or ".") if name.endswith("-info")):
                 if match := re.fullmatch(r"([^-]+)(?:-([^-]+).*)?\.(dist|egg)-info", entry):
                     path = Path(folder, entry)
                     version = match[2] or PathDistribution(path).version

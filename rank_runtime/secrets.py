@@ -33,15 +33,20 @@ _ISSUED_TOKEN = re.compile(
 )
 # After the colon comes a password, which may hold anything, unless it is a port.
 _URL_LOGIN = re.compile(
-    r"(?:(?<=://)[^/\s:@\[]*:(?!\d+/)[^\s@'\"]+@|(?:(?<=http://)|(?<=https://))[^/\s@]+@)(?:[^/\s@]*@)*"
+    r"://(?:[^/\s:@\[]*+:(?!\d+/)[^\s@'\"]++@|(?:(?<=http://)|(?<=https://))[^/\s@]++@)(?:[^/\s@]*+@)*",
+    re.ASCII,
 )
-_URL_PARAMETER = re.compile(
-    r"(?<=[?&])((?P<sure>[\w-]*(?:signature|credential|password|secret|api_?key|(?:access|auth|private|security).token)"
-    r"|token)|[\w-]*token|key|sig)=(?P<value>[^&\s'\"$<]{8,})",
-    re.IGNORECASE,
-)
+# A pattern that starts with one fixed character is searched for many times as fast, so `?` and `&` get one each.
+_URL_PARAMETERS = {
+    start: re.compile(
+        rf"{re.escape(start)}(?=[\w.-]++=[^&\s]{{8}})(?i:((?P<sure>[\w-]*(?:signature|credential|password|secret"
+        r"|api_?key|(?:access|auth|private|security).token)|token)|[\w-]*token|key|sig))=(?P<value>[^&\s'\"$<]{8,})",
+        re.ASCII,
+    )
+    for start in "?&"
+}
 _SECRET_FILE = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
-_LAST_WORD = re.compile(r"\S*")
+_LAST_WORD = re.compile(r"\S*", re.ASCII)
 _MAX_URL = 4096
 
 
@@ -87,12 +92,14 @@ def without_url_login(text: str) -> str:
 
     def hidden(parameter: re.Match[str]) -> str:
         is_hidden = parameter["sure"] or looks_random(parameter["value"])
-        return f"{parameter[1]}=<secret>" if is_hidden else parameter[0]
+        return f"{parameter[0][0]}{parameter[1]}=<secret>" if is_hidden else parameter[0]
 
     # The searches for a character are far quicker than the patterns, and a rank waits for its output.
     if "@" in text:
-        text = _URL_LOGIN.sub("", text)
-    return _URL_PARAMETER.sub(hidden, text) if "?" in text or "&" in text else text
+        text = _URL_LOGIN.sub("://", text)
+    for start, pattern in _URL_PARAMETERS.items():
+        text = pattern.sub(hidden, text) if start in text else text
+    return text
 
 
 def secret_values(env: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -137,15 +144,16 @@ class StreamRedactor:
     """Redacts output that arrives in pieces, which may cut a secret or a URL in two."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._secrets = secrets
+        # Latin-1 maps each byte to one character, which costs no time and cannot fail.
+        self._secrets = {name: os.fsencode(value).decode("latin-1") for name, value in secrets.items()}
         self._held = ""
 
     def feed(self, piece: bytes) -> bytes:
         """Take the next piece, and return the output that is safe to write. An empty piece ends the stream."""
-        text = _without_values(self._held + os.fsdecode(piece), self._secrets)
+        text = _without_values(self._held + piece.decode("latin-1"), self._secrets)
         cut = self._start_of_unfinished(text) if piece else len(text)
         self._held = text[cut:]
-        return os.fsencode(without_url_login(text[:cut]))
+        return without_url_login(text[:cut]).encode("latin-1", "replace")
 
     def _start_of_unfinished(self, text: str) -> int:
         """Return the index from which to hold text back, since a word or a secret may continue in the next piece."""

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
@@ -34,6 +34,7 @@ class Item:
     what: str
     paths: list[Path]
     size: int
+    is_whole_run: bool = False
 
 
 def whole_runs(names: Sequence[str]) -> list[Item]:
@@ -43,12 +44,16 @@ def whole_runs(names: Sequence[str]) -> list[Item]:
         raise BadInput(f"Run {run.facts.run_id} may still be running. Stop it first, with `reprise cancel`.")
     baselines = _Baselines()
     return [
-        _item(run.facts.run_id, f"the whole run, {_what_is_lost(run, baselines)}", [run.root]) for run in runs
+        replace(
+            _item(run.facts.run_id, f"the whole run, {_what_is_lost(run, baselines)}", [run.root]),
+            is_whole_run=True,
+        )
+        for run in runs
     ]
 
 
 def _what_is_lost(run: RunFolder, baselines: "_Baselines") -> str:
-    is_stored = run.facts.record and not status(run)["unsynced"]
+    is_stored = run.facts.record and not status(run)["unsynced"] and not any(files_under(run.outside))
     copy = "which is on S3 too" if is_stored else "of which there is no other whole copy"
     return f"{copy}, and which is its job's baseline" if baselines.may_include(run) else copy
 
@@ -75,7 +80,7 @@ def leftovers(*, all_projects: bool) -> list[Item]:
 
 def _leftovers_of(run: RunFolder) -> Iterator[tuple[str, list[Path]]]:
     abandoned = [f"{run.all_checkpoints.name}/*/{name}-*" for name in ("unfinished", "damaged")]
-    abandoned += [f"work/*/{name}-*" for name in ("before-attempt", "draft")]
+    abandoned += [f"work/*/{name}-*" for name in ("before-attempt", "draft")] + ["work/spare-*"]
     has_succeeded = Ledger(run).run_state() is State.SUCCEEDED
     # A script that has started over, and then failed, may have its only model in an earlier attempt's folder.
     patterns = abandoned if has_succeeded else abandoned[:1]
@@ -150,8 +155,8 @@ def _item(run_id: str, what: str, paths: list[Path]) -> Item:
 
 def delete(items: Iterable[Item]) -> None:
     """Delete the folders. Links in them, such as those to inputs, are not followed."""
-    for path in (path for item in items for path in item.paths if path.exists()):
-        is_run = (run := RunFolder(path)).facts_file.exists()
+    for path, is_run in ((path, item.is_whole_run) for item in items for path in item.paths if path.exists()):
+        run = RunFolder(path)
         try:
             if is_run:
                 forget_inline_secrets(run)

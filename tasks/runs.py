@@ -80,10 +80,17 @@ def find_run(name: str) -> RunFolder:
     if run := look_up_run(name):
         return run
     if name == "last":
-        runs = [run for run in known_runs(Path("runs")) if not run.facts.is_replay]
-        if latest := list(filter(is_of_this_project, runs)) or runs:
-            return latest[-1]
-    elif name and "/" not in name:
+        own = (
+            run
+            for run in known_runs(Path("runs"))
+            if run.facts.user == user_name() and not run.facts.is_replay
+        )
+        if not (runs := list(filter(is_of_this_project, own))):
+            raise BadInput(
+                f"`last` is your newest run of the project in {Path.cwd()}, and there is none. Give a run id."
+            )
+        return runs[-1]
+    if name and "/" not in name:
         roots = {
             path.resolve()
             for folder in (Path("runs"), _index())

@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 @dataclass
 class LauncherConfig:
-    """`hydra.launcher`: the keys of hydra-submitit-launcher, and two of our own. docs/hydra.md explains them."""
+    """`hydra.launcher`: the keys of hydra-submitit-launcher, and two of our own. docs/how-to/hydra.md explains them."""
 
     _target_: str = f"{__name__}.RepriseLauncher"
     _recursive_: bool = False

@@ -24,12 +24,18 @@ app = App(
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
-    """Print a script that completes these commands. Save it where your shell looks for such scripts."""
+    """Print a script that completes these commands. Save it where your shell looks for such scripts.
+
+    Parameters
+    ----------
+    shell
+        bash, zsh or fish.
+    """
     print(app.generate_completion(shell=shell))
     return 0
 
 
-_COMMANDS: tuple[Callable[..., int], ...] = (
+COMMANDS: tuple[Callable[..., int], ...] = (
     *(run.run, run.stool, run.launch),
     *(inspect.status, inspect.logs, inspect.cancel, run.resume),
     *(derive.fork, derive.reduce, browse.results, browse.history, browse.clean),
@@ -37,7 +43,7 @@ _COMMANDS: tuple[Callable[..., int], ...] = (
     *(inspect.sync, services.up, services.down, services.schedule),
     *(setup.init, setup.doctor, completion),
 )
-for _order, _command in enumerate(_COMMANDS):
+for _order, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_order)
 
 

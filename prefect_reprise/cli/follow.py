@@ -33,6 +33,9 @@ from rank_runtime.record.logs import LogFollower, tail
 
 _MAX_PAUSE_S = 5
 _REDRAW_EVERY_S = 0.5
+_MAX_ELEMENTS_ONE_BY_ONE = 100
+_MAX_JOBS_NAMED = 10
+_NUM_PROGRESS_LINES = 20
 
 
 class EventPrinter:
@@ -41,6 +44,7 @@ class EventPrinter:
     def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
         self._ledger, self._output, self._since = ledger, output, since
         self._num_printed = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
+        self._num_jobs = self._num_progress_lines = 0
         self._echoes: dict[int, LogFollower] = {}
         self._shows_output = current_job_config(ledger).echo and ledger.run.facts.launcher in (
             "local",
@@ -53,8 +57,8 @@ class EventPrinter:
                 self._output.say(line)
         for allocation in self._ledger.all(Allocation) if self._shows_output else ():
             log = self._echoes.setdefault(allocation.number, LogFollower(self._ledger.run.log_of(allocation)))
-            for line in log.new_lines() if allocation.time >= self._since else ():
-                self._output.say(line)
+            while allocation.time >= self._since and (lines := log.new_lines()):
+                self._output.say("\n".join(lines))
 
     def _new_entries(self) -> Iterator[Entry]:
         for kind, num_printed in self._num_printed.items():
@@ -63,12 +67,25 @@ class EventPrinter:
             yield from entries[num_printed:]
 
     def _line(self, entry: Entry) -> str | None:
-        has_table = self._output.console.is_terminal
+        has_table, size = self._output.console.is_terminal, len(self._ledger.run.elements)
         match entry:
+            case Claim() | Outcome(action=Action.FINISH) if size > _MAX_ELEMENTS_ONE_BY_ONE and not has_table:
+                num_done = self._ledger.tally()[State.SUCCEEDED]
+                before, self._num_progress_lines = (
+                    self._num_progress_lines,
+                    num_done * _NUM_PROGRESS_LINES // size,
+                )
+                return (
+                    f"{num_done:,} of {size:,} elements have succeeded"
+                    if self._num_progress_lines > before
+                    else None
+                )
             case Note():
                 return f"warning: {entry.text}" if entry.is_warning else entry.text
             case Submitted() if self._ledger.run.facts.submits_slurm_jobs:
-                return f"queued Slurm job {entry.job_id}"
+                self._num_jobs += 1
+                more = ", and `reprise status` has any further ones" * (self._num_jobs == _MAX_JOBS_NAMED)
+                return f"queued Slurm job {entry.job_id}{more}" if self._num_jobs <= _MAX_JOBS_NAMED else None
             case Claim() if not has_table:
                 return f"{element_label(entry.element)} running (attempt {entry.attempt})"
             case Outcome(action=Action.FINISH) if not has_table:

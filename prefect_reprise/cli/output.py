@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 from rich.console import Console
 
 from rank_runtime.errors import RepriseError
@@ -14,7 +15,13 @@ JsonFlag = Annotated[
 ]
 DetachFlag = Annotated[bool, Parameter(help="Return once the run is queued.")]
 CredentialsOption = Annotated[str | None, Parameter(help="A JSON file with the keys for an s3:// address.")]
-ElementsOption = Annotated[list[int] | None, Parameter(name=["--element", "-e"], consume_multiple=True)]
+
+
+def _indices(_type: object, tokens: Sequence[Token]) -> list[int]:
+    return [int(word) for token in tokens for word in token.value.split(",")]
+
+
+ElementsOption = Annotated[list[int] | None, Parameter(name=["--element", "-e"], converter=_indices)]
 
 
 class Output:

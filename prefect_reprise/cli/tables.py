@@ -1,6 +1,6 @@
 """The tables that the commands print."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +9,12 @@ from rich.text import Text
 
 from prefect_reprise.tasks.status.values import describe_metrics
 from rank_runtime.record.folder import REDUCER, element_label
+from rank_runtime.slurm.reasons import explain_pending
 
 _STYLE = {"succeeded": "green", "failed": "red", "regressed": "red", "running": "cyan", "cancelled": "yellow"}
 _MAX_ROWS = 20
 _MAX_FAULTS = 5
+_MAX_WARNINGS = 10
 _MAX_TAGS = 4
 _BAR_WIDTH = 16
 
@@ -116,3 +118,21 @@ def survived_faults(summary: dict[str, Any]) -> list[str]:
     ]
     rest = len(faults) - _MAX_FAULTS
     return [*faults[-_MAX_FAULTS:], *([f"`reprise status --json` lists {rest} more."] if rest > 0 else [])]
+
+
+def queued_jobs(summary: dict[str, Any]) -> list[str]:
+    """A line for each reason for which jobs wait. An array may have thousands with the same."""
+    by_reason = defaultdict(list)
+    for job in (job for job in summary["jobs"] if job["state"] == "PENDING"):
+        by_reason[job["reason"]].append(job["job_id"])
+    return [
+        f"Slurm job {first}{f' and {len(rest):,} more are' if rest else ' is'} queued: {explain_pending(reason)}"
+        for reason, (first, *rest) in by_reason.items()
+    ]
+
+
+def warnings(summary: dict[str, Any]) -> list[str]:
+    """A line for each of the run's last warnings."""
+    num_earlier = len(summary["warnings"]) - _MAX_WARNINGS
+    earlier = [f"{num_earlier:,} earlier warnings are in `reprise status --json`."] if num_earlier > 0 else []
+    return [*earlier, *(f"warning: {text}" for text in summary["warnings"][-_MAX_WARNINGS:])]

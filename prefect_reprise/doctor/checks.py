@@ -40,7 +40,11 @@ def examine(config: str | None, overrides: list[str], timeout_s: float) -> Itera
         yield from check_slurm(job, site.slurm, has_reducer=has_reducer)
         yield from probe(job, site.slurm, address_facing_nodes(), timeout_s)
     else:
-        why = f"the {launcher} launcher queues no jobs" if not site.slurm.error else "it does not answer here"
+        why = (
+            f"the {launcher} launcher queues no jobs"
+            if not site.slurm.error
+            else "there is none here, so runs stay on this machine"
+        )
         yield Finding("Slurm", "skipped", why)
     yield check_bucket(job)
     yield check_wandb(job)

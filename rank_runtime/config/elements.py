@@ -81,13 +81,17 @@ def with_changes(config: Config, changes: list[Change]) -> Config:
     return config
 
 
-def changes_from(old: Config, new: Config, path: Sequence[Any] = (), *, by_key: bool = False) -> Iterator[Change]:
+def changes_from(
+    old: Config, new: Config, path: Sequence[Any] = (), *, by_key: bool = False
+) -> Iterator[Change]:
     """Yield the changes that turn `old` into `new`. With `by_key`, the order of the keys is ignored."""
     for key in old | new:
         if key not in new:
             yield {"path": [*path, key]}
         elif (
-            isinstance(old.get(key), dict) and isinstance(new[key], dict) and (by_key or _keeps_order(old[key], new[key]))
+            isinstance(old.get(key), dict)
+            and isinstance(new[key], dict)
+            and (by_key or _keeps_order(old[key], new[key]))
         ):
             yield from changes_from(old[key], new[key], [*path, key], by_key=by_key)
         elif key not in old or repr(old[key]) != repr(new[key]):  # To Python, 1 == 1.0 == True.

@@ -1,4 +1,4 @@
-"""The schema of a config's `job` and `script` sections. docs/config.md and docs/scripts.md explain each key."""
+"""The schema of a config's `job` and `script` sections. The manual explains each key."""
 
 import re
 import shlex

@@ -55,14 +55,15 @@ def is_listed(path: Path) -> bool:
 
 
 @contextmanager
-def _draft_beside(path: Path, content: str | bytes, mode: int) -> Iterator[Path]:
+def _draft_beside(path: Path, content: str | bytes, mode: int, *, is_durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(DRAFT_PREFIX + uuid.uuid4().hex)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         yield draft
     finally:
         draft.unlink(missing_ok=True)
@@ -70,6 +71,12 @@ def _draft_beside(path: Path, content: str | bytes, mode: int) -> Iterator[Path]
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     with _draft_beside(path, content, mode) as draft:
+        draft.replace(path)
+
+
+def write_scratch(path: Path, content: str) -> None:
+    """Like `write_atomically`, without the wait for the disk. It is for a file that only its own attempt reads."""
+    with _draft_beside(path, content, 0o666, is_durable=False) as draft:
         draft.replace(path)
 
 

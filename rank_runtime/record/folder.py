@@ -304,6 +304,10 @@ class RunFolder:
         """The element's copy of the snapshot. The extra level leaves room for inputs such as `../data`."""
         return self.root / "work" / _element_folder(element) / "project"
 
+    def spare_work(self, name: str) -> Path:
+        """A copy of the snapshot that a supervisor keeps between two elements."""
+        return self.root / "work" / f"spare-{name}"
+
     def code_of(self, element: int) -> Path:
         return Path(self.facts.live_root) if self.facts.is_live else self.work(element)
 

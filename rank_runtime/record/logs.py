@@ -4,6 +4,9 @@ import math
 import os
 from pathlib import Path
 
+_BLOCK_BYTES = 1 << 20
+_MAX_LINE_BYTES = 16 << 20
+
 
 def tail(path: Path, num_lines: int = 15) -> str:
     try:
@@ -24,15 +27,17 @@ class LogFollower:
         self._offset = 0
 
     def new_lines(self, *, is_finished: bool = False) -> list[str]:
+        """Return the next lines, about a megabyte at most. Call it until it returns none."""
         try:
             # Opened anew each time, because that is when NFS looks for new data.
             with self._path.open("rb") as file:
                 self._offset = int(max(self._offset, file.seek(0, os.SEEK_END) - self._max_bytes))
                 file.seek(self._offset)
-                data = file.read()
+                data = file.read(_BLOCK_BYTES) + file.readline(_MAX_LINE_BYTES)
         except FileNotFoundError:
             return []
-        if not is_finished:
-            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        is_cut = len(data) >= _BLOCK_BYTES + _MAX_LINE_BYTES
+        if is_cut or not is_finished:
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1] or (data if is_cut else b"")
         self._offset += len(data)
         return data.decode(errors="replace").splitlines()

@@ -1,10 +1,11 @@
 """The file in which a rank records how it ended. Without that file, even exit code 0 is not a success."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rank_runtime.record.entries import Ending
-from rank_runtime.record.files import read_json, write_json
+from rank_runtime.record.files import read_json, write_scratch
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class RankExit:
     """The stop signals that the user's code has certainly not handled, whatever it does with others."""
 
     def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
+        write_scratch(path, json.dumps(asdict(self)))
 
 
 def read_rank_exit(path: Path) -> RankExit | None:

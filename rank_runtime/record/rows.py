@@ -6,7 +6,7 @@ outside the loop has the step None, unless the code gave it one; it then also ha
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,14 @@ DEVICE_DIGEST_PREFIX = "gpu:"
 """Marks a tensor's digest that was computed on a GPU. It cannot be compared with one from the host."""
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Yield the file's rows, or none if it is missing. A last line that a crash has cut off is skipped."""
+def read_rows(path: Path, containing: bytes = b"") -> Iterator[Row]:
+    """Yield the file's rows, or none if it is missing. A last line that a crash has cut off is skipped.
+
+    Lines without the bytes `containing` are not even parsed.
+    """
     try:
         with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+            yield from (json.loads(line) for line in file if line.endswith(b"\n") and containing in line)
     except FileNotFoundError:
         return
     except ValueError:
@@ -60,16 +63,17 @@ def has_own_step(row: Row) -> bool:
     return "attempt" in row
 
 
-def without_superseded(rows: Iterable[Row]) -> list[Row]:
-    """Drop the rows that a later attempt has logged again. This affects only code that counts its own steps."""
-    rows = list(rows)
-    newest = {
-        (row["step"], name): row["attempt"] for row in filter(has_own_step, rows) for name in row["values"]
-    }
-
-    def is_current(row: Row) -> bool:
-        return not has_own_step(row) or all(
-            newest[row["step"], name] == row["attempt"] for name in row["values"]
-        )
-
-    return list(filter(is_current, rows))
+def current_rows(path: Path) -> Iterator[Row]:
+    """Yield the rows that no later attempt has logged again. Only code that counts its own steps has others."""
+    newest: dict[tuple[int, str], int] = {}
+    furthest: dict[int, int] = {}
+    for row in filter(has_own_step, read_rows(path, b'"attempt"')):
+        step, attempt = int(row["step"]), row["attempt"]
+        furthest[attempt] = max(step, furthest.get(attempt, step))
+        # Only the steps that were done twice are kept in memory.
+        if any(step <= last for each, last in furthest.items() if each != attempt):
+            newest |= {(step, name): attempt for name in row["values"]}
+    for row in read_rows(path):
+        keys = ((row["step"], name) for name in row["values"]) if newest and has_own_step(row) else ()
+        if all(newest.get(key, row["attempt"]) == row["attempt"] for key in keys):
+            yield row

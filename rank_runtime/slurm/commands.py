@@ -33,6 +33,7 @@ _NO_ANSWER = re.compile(
     r"|is shutting down",
     re.IGNORECASE,
 )
+_QUEUE_IS_FULL = re.compile(rb"temporarily unable to accept job|job queue full")
 
 
 class SlurmError(RepriseError):
@@ -78,7 +79,9 @@ def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float
         )
     except FileNotFoundError:
         raise SlurmError(f"{argv[0]} is not on the PATH") from None
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as timeout:
+        if _QUEUE_IS_FULL.search(timeout.stderr or b""):  # sbatch itself goes on trying for two minutes.
+            raise SlurmError("The controller holds as many jobs as its MaxJobCount allows.") from None
         raise SlurmNoAnswer(f"{shlex.join(argv)} gave no answer in {timeout_s:.0f} s") from None
     if done.returncode != 0:
         message = done.stderr.strip() or f"{argv[0]} exited with {done.returncode}"

@@ -37,6 +37,10 @@ class Backend:
         """Return the `address` at which the ranks reach rank 0, or else the `peers` that its host is to face."""
         return {"address": LOOPBACK}
 
+    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+        """Whether all ranks run on the supervisor's own host."""
+        return True
+
     @property
     def signals_ranks(self) -> bool:
         """Whether a signal from the scheduler that has reached a slot has also reached its rank."""
@@ -112,6 +116,9 @@ class SlurmJob(_SlurmBackend):
     def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
         return [Channel.spawn(self._srun(shape), variables)]
 
+    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+        return shape.num_nodes == 1
+
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
@@ -147,6 +154,9 @@ class InteractiveJob(_SlurmBackend):
         cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
         # The user's shell may itself be a step that holds all the resources.
         return [Channel.spawn(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
+
+    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+        return False
 
     def status(self) -> JobStatus | None:
         status = super().status()

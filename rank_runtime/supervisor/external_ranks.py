@@ -115,6 +115,9 @@ class ExternalRanks(Backend):
             _send(connection, command=slot_argv(shape), variables=variables)
         return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
 
+    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+        return self._world.local_size == self._world.size
+
     def rendezvous(self) -> dict[str, Any]:
         return {"address": self._address}
 

@@ -132,6 +132,7 @@ class RankProcess:
         and requeue.
         """
         self.note_signal(number)
+        self.send(signal.SIGCONT)  # Slurm does so too, but on some sites its signals reach only the slot.
         if self._script_signal is None:
             self.send(number)
         elif not self._has_sent_script_signal:

@@ -11,17 +11,20 @@ from rank_runtime.config.schema import Job, job_of
 from rank_runtime.record import dump
 from rank_runtime.record.binding import JOB_LOG_VARIABLE, RESUMES_VARIABLE, attempt_config, element_script
 from rank_runtime.record.entries import Claim
-from rank_runtime.record.files import write_yaml
+from rank_runtime.record.files import to_yaml, write_scratch
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.supervisor import scripts, working_folder
+from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.backends import Backend
+from rank_runtime.supervisor.working_folder import WorkingFolders
 
 _MAX_RANKS_IN_A_FULL_MESH = 128
 _COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def start_command(ledger: Ledger, claim: Claim, backend: Backend, *, lane: int) -> dict[str, Any]:
+def start_command(
+    ledger: Ledger, claim: Claim, backend: Backend, folders: WorkingFolders, *, lane: int
+) -> dict[str, Any]:
     """Write the attempt's config, prepare its working folder, and return the fields of the "start" command.
 
     Its `env` still lacks MASTER_ADDR and MASTER_PORT, which only rank 0's slot can know.
@@ -30,7 +33,7 @@ def start_command(ledger: Ledger, claim: Claim, backend: Backend, *, lane: int) 
     folder = run.attempt(claim.element, claim.attempt)
     folder.logs.mkdir(parents=True, exist_ok=True)
     config = attempt_config(ledger, claim.element, claim.attempt)
-    write_yaml(folder.config, config)
+    write_scratch(folder.config, to_yaml(config))
     job = job_of(config)
     shape = job.shape(for_reducer=claim.element == REDUCER)
     is_local = run.facts.launcher == "local"
@@ -38,7 +41,7 @@ def start_command(ledger: Ledger, claim: Claim, backend: Backend, *, lane: int) 
     dump.link_to_run(run)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
-    cwd = working_folder.prepare(run, claim.element)
+    cwd = folders.prepare(claim.element)
     env = {
         **_start_up_variables(job, run),
         **_compile_cache_variables(run),

@@ -52,7 +52,7 @@ from rank_runtime.record.folder import REDUCER, RunFolderGone, element_label
 from rank_runtime.record.ledger import Ledger, PartialLedger, State, add_note, is_superseded
 from rank_runtime.s3.mirror import Mirror
 from rank_runtime.s3.store import Store
-from rank_runtime.supervisor import fork_server, working_folder
+from rank_runtime.supervisor import fork_server
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.channels import Slots
@@ -61,6 +61,7 @@ from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
 from rank_runtime.supervisor.start_command import start_command
 from rank_runtime.supervisor.stop_request import StopRequest
+from rank_runtime.supervisor.working_folder import WorkingFolders
 
 _SLURM_TIMEOUT_S = 60
 
@@ -76,7 +77,10 @@ class Supervisor:
         self._backend = backend
         self._shape = current_job_config(ledger).shape(for_reducer=allocation.for_reducer)
         self._stop_request = StopRequest(self._is_attempt_cancelled, self._shape.slurm.signal_lead_s)
-        self._backlog = Backlog(ledger, allocation, self._eligible_elements())
+        self._backlog = Backlog(ledger, allocation, elements := self._eligible_elements())
+        self._folders = WorkingFolders(
+            ledger.run, reuses=len(elements) > 1 and backend.has_all_ranks_here(self._shape)
+        )
         self._slots: Slots | None = None
         self._mirror: Mirror | None = None
         self._was_superseded = False
@@ -103,6 +107,7 @@ class Supervisor:
                     return
         finally:
             self._close_slots()
+            self._folders.close()
         self._ledger.add(Retired(allocation=number))
 
     def _is_cancelled(self) -> bool:
@@ -200,7 +205,7 @@ class Supervisor:
             if outcome.action is Action.STOP:
                 return None
         if outcome.action is Action.FINISH:
-            working_folder.remove_snapshot_copy(ledger.run, element)
+            self._folders.release(element)
             self._mark_finished_on_s3(element)
         return outcome.action
 
@@ -230,7 +235,9 @@ class Supervisor:
     def _run_ranks(self, claim: Claim) -> tuple[Ending, Failure | None]:
         """Start the attempt's ranks, and wait until they have ended."""
         try:
-            command = start_command(self._ledger, claim, self._backend, lane=self._allocation.lane)
+            command = start_command(
+                self._ledger, claim, self._backend, self._folders, lane=self._allocation.lane
+            )
         except (OSError, OmegaConfBaseException) as error:
             return Ending.REFUSED, Failure(f"could not start: {str(error).splitlines()[0]}")
         self._slots = self._slots or self._open_slots(command)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.record.files import write_atomically
-from rank_runtime.record.rows import Row, encode_row, has_own_step, position, read_rows, without_superseded
+from rank_runtime.record.rows import Row, current_rows, encode_row, has_own_step, position, read_rows
 
 _FLUSH_EVERY_S = 1.0
 
@@ -72,7 +72,7 @@ class RowWriter:
     def close(self) -> None:
         """Flush, and drop the rows that a later attempt has replaced. Call it when the attempt has succeeded."""
         self.flush()
-        self._rewrite(without_superseded)
+        self._rewrite(lambda _rows: current_rows(self._path))
 
     def _rewrite(self, select: Callable[[Iterator[Row]], Iterable[Row]]) -> None:
         if self._has_earlier_rows:

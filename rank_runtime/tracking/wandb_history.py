@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record.rows import Row, has_own_step, position, read_rows, without_superseded
+from rank_runtime.record.rows import Row, current_rows, has_own_step, position
 from rank_runtime.tracking.metrics import NOT_FINITE
 
 AXIS = "train_step"
@@ -51,7 +51,7 @@ class History:
         """Log the file's rows from before a step. It runs once for the loop's rows, and once for `own_steps`."""
         if not self._has_backfilled[own_steps]:
             self._has_backfilled[own_steps] = True
-            for row in without_superseded(read_rows(self._metrics)):
+            for row in current_rows(self._metrics):
                 if (step := position(row)) is not None and step < before and has_own_step(row) == own_steps:
                     self._add_row(row)
 

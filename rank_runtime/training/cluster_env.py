@@ -23,7 +23,6 @@ from rank_runtime.record.files import (
     read_yaml,
     to_yaml,
     with_version,
-    write_atomically,
     write_once,
     write_yaml,
 )
@@ -80,8 +79,11 @@ def add_measurements(path: Path, device: torch.device, step_time_s: float | None
     else:
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     measured = {STEP_TIME: step_time_s, PEAK_MEMORY: peak_bytes / (1 << 30)}
-    with suppress(OSError):  # The training has succeeded, and a full disk must not undo that.
-        write_atomically(path, path.read_bytes() + to_yaml({"measured": measured}).encode())
+    # The training has succeeded, and a full disk must neither undo that nor leave half a line.
+    with suppress(OSError), path.open("ab", buffering=0) as file:
+        size, text = file.tell(), to_yaml({"measured": measured}).encode()
+        if file.write(text) != len(text):
+            file.truncate(size)
 
 
 def has_changed_in(path: Path, attempt: int) -> bool:

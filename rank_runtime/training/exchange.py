@@ -28,7 +28,7 @@ class Exchange:
     def __init__(self, group: dist.ProcessGroup | None = None, device: torch.device = _CPU) -> None:
         self.group = group
         self._device = device
-        self._is_alone = not dist.is_initialized()
+        self._is_alone = group is None and not _has_peers()
         self.rank = 0 if self._is_alone else dist.get_rank(group)
         self.world_size = 1 if self._is_alone else dist.get_world_size(group)
         self._recent_handles: deque[dist.Work] = deque(maxlen=2)  # A method runs at most two collectives.
@@ -38,15 +38,15 @@ class Exchange:
         """Return an exchange on a new gloo group, which cannot mix with the user's collectives. All ranks call it."""
         return cls(
             dist.new_group(backend="gloo", timeout=_NO_TIMEOUT, group_desc=OWN_GROUP)
-            if dist.is_initialized()
+            if _has_peers()
             else None
         )
 
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's `value` on every rank."""
-        payload = self._encode(value if self.rank == 0 else None)
         if self._is_alone:
-            return _decode(payload)
+            return json.loads(json.dumps(value))
+        payload = self._encode(value if self.rank == 0 else None)
         size = torch.tensor([len(payload)], device=self._device)
         self._wait(dist.broadcast(size, 0, self.group, async_op=True))
         if self.rank != 0:
@@ -56,9 +56,9 @@ class Exchange:
 
     def gather(self, value: Any) -> list[Any]:
         """Return the list of all ranks' values on every rank."""
-        payload = self._encode(value)
         if self._is_alone:
-            return [_decode(payload)]
+            return [self.broadcast(value)]
+        payload = self._encode(value)
         (longest,) = self.all_reduce_max(len(payload))
         padded = torch.nn.functional.pad(payload, (0, longest - len(payload)), value=ord(" "))
         payloads = [torch.empty_like(padded) for _ in range(self.world_size)]
@@ -80,6 +80,10 @@ class Exchange:
 
     def _encode(self, value: Any) -> torch.Tensor:
         return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self._device)
+
+
+def _has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _decode(payload: torch.Tensor) -> Any:

@@ -121,6 +121,7 @@ class Loop:
     def _running(self, num_steps: int | None) -> Iterator[None]:
         self._tracked.has_loop_started = True
         self._restore()
+        self._tracked.settings.clear()
         self._first_step = self.step
         if self._recorder:
             self._recorder.loop_begins_at(self.step, self._exchange)

@@ -5,13 +5,14 @@ import ctypes
 import gc
 import io
 import os
+import socket
 import sys
 import threading
 from collections.abc import Collection
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
 from types import GeneratorType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rank_runtime.supervisor.fork_server import is_warm
 
@@ -19,14 +20,24 @@ _CLEANUP_TIMEOUT_S = 5
 _PROFILER_VARIABLES = ("LD_PRELOAD", "CUDA_INJECTION64_PATH")
 
 
-def _needs_finalizing(obj: object) -> bool:
-    """Return whether `obj` would run code at shutdown: it is an unfinished generator, or has a `__del__`."""
-    kind = type(obj)
-    if kind is GeneratorType:
-        return obj.gi_frame is not None  # type: ignore[attr-defined]
-    if not any("__del__" in vars(base) for base in kind.__mro__):
-        return False
-    return not (kind.__module__ == io.FileIO.__module__ and getattr(obj, "closed", False))
+def _has_objects_to_finalize() -> bool:
+    """Return whether an object would run code at shutdown: an unfinished generator, or one with a `__del__`.
+
+    The fork server has called `gc.freeze()`, so this walks only the objects that the rank has made.
+    """
+    objects = gc.get_objects()
+    kinds = {
+        kind for kind in set(map(type, objects)) if any("__del__" in vars(base) for base in kind.__mro__)
+    }
+    return any(map(_is_unfinished, [each for each in objects if type(each) in kinds]))
+
+
+def _is_unfinished(obj: Any) -> bool:
+    if type(obj) is GeneratorType:
+        return obj.gi_frame is not None
+    if type(obj) is socket.socket:
+        return obj.fileno() != -1
+    return not (type(obj).__module__ == io.FileIO.__module__ and getattr(obj, "closed", False))
 
 
 def _has_loaded_native_code(preloaded: Collection[str]) -> bool:
@@ -78,8 +89,7 @@ def exit_fast_if_safe(preloaded: Collection[str]) -> None:
     is_profiled = any(name in os.environ for name in _PROFILER_VARIABLES)
     if not is_warm() or has_threads or is_profiled or _has_loaded_native_code(preloaded):
         return
-    # The fork server has called `gc.freeze()`, so this walks only the objects that the rank has made.
-    if any(map(_needs_finalizing, gc.get_objects())):
+    if _has_objects_to_finalize():
         return
     atexit._run_exitfuncs()
     sys.stdout.flush()

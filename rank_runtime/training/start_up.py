@@ -269,7 +269,7 @@ class RankLifecycle:
         return timedelta(seconds=max(_MIN_COLLECTIVE_TIMEOUT_S, 2 * hang_timeout_s))
 
     def _rendezvous(self) -> dist.Store:
-        if "MASTER_ADDR" not in os.environ:  # That is a script with `plain`, which has one rank.
+        if self._place.world_size == 1:
             return dist.HashStore()
         if self._job.shape(for_reducer=self._is_reducer).distributed_init_method == "file":
             return process_group.file_store(self._place, self._attempt.folder.rendezvous)

@@ -34,7 +34,7 @@ _SCRIPT_ARGUMENTS = {
 
 
 class StoolOptions(Section):
-    """The keys of stool's command line. docs/stool.md explains each."""
+    """The keys of stool's command line. docs/how-to/stool.md explains each."""
 
     config: str
     nodes: PositiveInt

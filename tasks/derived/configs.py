@@ -12,13 +12,14 @@ from typing import Any
 
 from prefect_reprise.tasks.config.overrides import parse_override
 from prefect_reprise.tasks.config.relaunch import request_of
-from prefect_reprise.tasks.config.request import Request, read_configs
+from prefect_reprise.tasks.config.request import Request, is_placement_key, read_configs
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import SECTIONS
 from prefect_reprise.tasks.plan import locate_in_copy, make_resolver
 from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record
 from rank_runtime.config.elements import Change, Config, Configs, changes_from, with_changes
+from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 
@@ -28,8 +29,7 @@ class DerivedConfigs:
     """The new run's configs, and what the user should know of them."""
 
     configs: Configs
-    not_taken: list[str]
-    """The keys that have another value in today's config file, and keep the parent's."""
+    warnings: list[str]
 
 
 def is_job_override(text: str) -> bool:
@@ -45,32 +45,56 @@ def derive_configs(
     reducer follow that config, since its code expects them.
     """
     overrides = [text for text in origin.overrides if not is_job_override(text)]
-    configs, not_taken = {index: stored.of(index) for index in elements}, set[str]()
+    configs, warnings = {index: stored.of(index) for index in elements}, list[str]()
     if stored.first.get("script", {}).get("hydra"):
         overrides = list(map(_in_hydra_config, overrides))
     elif origin.overrides or today:
         with tempfile.TemporaryDirectory(prefix="reprise-parent-") as scratch:
-            read = _Reader(record, elements, Path(scratch)).read
-            try:
-                old = read(None, ())
-            except (
-                BadInput
-            ):  # A file or a variable that it had is gone, so only the stored values can change.
-                old = None
-            if old and today and (new := read(today, ())):
-                not_taken = _apply(configs, old, new, _is_needed_by_new_code)
-                old = new
-            if old and origin.overrides and (new := read(today, origin.overrides)):
-                _apply(configs, old, new, lambda *_: True)
+            reader = _Reader(record, elements, Path(scratch))
+            if _follow_files(configs, reader, origin.overrides, today, warnings):
                 # A rerun's own overrides are in no file, so these keys may differ though the files show no change.
                 keys = {key for key, _ in dotted(configs[elements[0]])}
                 overrides = [
                     text for text in overrides if text.partition("=")[0] in keys and "${" not in text
                 ]
-                not_taken -= {parse_override(text).key for text in origin.overrides}
+    if job_of(configs[elements[0]]).scheduler.num_array_jobs != record.folder.facts.num_elements:
+        raise BadInput("job.scheduler.num_array_jobs cannot change, since the elements are the parent's.")
     is_whole = stored.changes is None and len(elements) == len(list(stored.indices))
     chosen = Configs(configs[elements[0]]) if is_whole else Configs.from_elements(configs.items())
-    return DerivedConfigs(replace(origin, overrides=overrides).resolve_configs(chosen, {}), sorted(not_taken))
+    return DerivedConfigs(replace(origin, overrides=overrides).resolve_configs(chosen, {}), warnings)
+
+
+def _follow_files(
+    configs: dict[int, Config],
+    reader: "_Reader",
+    overrides: Sequence[str],
+    today: Path | None,
+    warnings: list[str],
+) -> bool:
+    """Change `configs` as the config files would have it. Return whether the overrides have been applied so."""
+    try:
+        old = reader.read(None, ())
+    except BadInput as error:
+        if today:
+            raise BadInput(
+                f"Today's config cannot be compared with the parent's, which gives: {error}"
+            ) from None
+        warnings.append(
+            f"An override changes only its own key, since the parent's config cannot be read again: {error}"
+        )
+        return False
+    if old and today and (new := reader.read(today, ())):
+        left = _apply(configs, old, new, _is_needed_by_new_code) - {
+            parse_override(each).key for each in overrides
+        }
+        if keys := ", ".join(sorted(key for key in left if not is_placement_key(key))[:5]):
+            warnings.append(
+                f"Today's config has another {keys}. The run keeps its parent's, unless you override it."
+            )
+        old = new
+    if old and overrides and (new := reader.read(today, overrides)):
+        _apply(configs, old, new, lambda *_: True)
+    return old is not None
 
 
 def _in_hydra_config(text: str) -> str:
@@ -111,6 +135,8 @@ def _resolve(request: Request, locate: Callable[[str], Path]) -> Configs:
 
 def _is_needed_by_new_code(change: Change, old: Config) -> bool:
     *sections, key = change["path"]
+    if sections[:1] == ["job"] and sections[:2] != ["job", "env"]:
+        return False
     is_new = key not in _node(old, sections)
     return is_new or "value" not in change or key == "_target_" or change["path"][0] == "reducer"
 
@@ -124,12 +150,10 @@ def _node(config: Any, path: Sequence[Any]) -> Any:
 def _apply(
     configs: dict[int, Config], old: Configs, new: Configs, is_wanted: Callable[[Change, Config], bool]
 ) -> set[str]:
-    """Make the wanted changes from `old` to `new` outside `job`, and return the keys of the unwanted ones."""
+    """Make the wanted changes from `old` to `new` and return the keys of the unwanted ones."""
     left = set()
     for index, config in configs.items():
-        before, after = (
-            {key: each.of(index)[key] for key in each.of(index) if key != "job"} for each in (old, new)
-        )
+        before, after = old.of(index), new.of(index)
         for change in changes_from(before, after, by_key=True):
             *sections, key = change["path"]
             if not is_wanted(change, before):

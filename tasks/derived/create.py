@@ -33,10 +33,6 @@ def open_parent(origin: Origin, wanted: Callable[[str], bool]) -> Iterator[tuple
     with_job_overrides = replace(origin, overrides=list(filter(is_job_override, origin.overrides)))
     try:
         with with_job_overrides.open(wanted) as (record, configs):
-            if job_of(configs.first).scheduler.num_array_jobs != record.folder.facts.num_elements:
-                raise BadInput(
-                    "job.scheduler.num_array_jobs cannot change, since the elements are the parent's."
-                )
             yield record, configs
     except Unverifiable as error:  # There is no verdict to give here, so it is a refusal.
         raise BadInput(str(error).replace("a rerun", "the new run")) from None
@@ -77,13 +73,8 @@ def create_child(
             places = ", ".join(list(own_places)[:5])
             text = f"So that its parent stays as it is, the run has its own {places} in {run.outside}."
             add_note(run, "own-places", text, is_warning=False)
-        if derived.not_taken:
-            keys = ", ".join(derived.not_taken[:5])
-            add_note(
-                run,
-                "not-taken",
-                f"Today's config has another {keys}. The run keeps its parent's; only an override changes that.",
-            )
+        for number, text in enumerate(derived.warnings):
+            add_note(run, f"derived-{number}", text)
         if parent.base_config_file.exists():
             shutil.copyfile(parent.base_config_file, run.base_config_file)
         return inherit(run, own_places) | {

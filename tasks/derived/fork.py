@@ -10,8 +10,10 @@ from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.request import with_script_args
 from prefect_reprise.tasks.derived.configs import derive_configs
 from prefect_reprise.tasks.derived.create import create_child, open_parent, todays_project
+from prefect_reprise.tasks.outputs import locations
 from prefect_reprise.tasks.reruns.origin import Origin, link_checkpoint
 from prefect_reprise.tasks.reruns.records import Record, StoredRecord, is_address
+from prefect_reprise.tasks.reruns.rerun import check_takes_its_folder
 from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
@@ -39,6 +41,7 @@ def create_fork(
     with open_parent(origin, is_wanted) as (record, stored):
         parent, today = record.folder, todays_project(origin, record) if new_code else None
         control.check_elements(parent, elements)
+        check_takes_its_folder(origin.name, record, stored)
         starts = {
             index: _start_of(parent, index, from_step) for index in sorted(set(elements)) or parent.elements
         }
@@ -61,7 +64,7 @@ def create_fork(
             has_new_code=new_code,
         )
 
-        def inherit(run: RunFolder, _own_places: dict[str, str]) -> dict[str, Any]:
+        def inherit(run: RunFolder, own_places: dict[str, str]) -> dict[str, Any]:
             for index, (step, folder) in starts.items():
                 try:
                     link_checkpoint(folder, run.checkpoints(index).of_parent)
@@ -69,6 +72,8 @@ def create_fork(
                     raise BadInput(f"The checkpoint of step {step} cannot be taken: {error}") from None
             steps = " to ".join(map(str, sorted({min(fork.steps.values()), max(fork.steps.values())})))
             add_note(run, "fork", f"It starts from step {steps} of {parent.facts.run_id}.", is_warning=False)
+            if record.summary["state"] != "succeeded":
+                _warn_of_shared_folders(run, parent, derived.configs, own_places)
             return {"fork": fork}
 
         options = [f"--element={index}" for index in elements] + ["--new-code"] * new_code
@@ -96,6 +101,24 @@ def _start_of(parent: RunFolder, element: int, step: int | None) -> tuple[int, P
             "Name one of them; job.recovery.keep says how many a run keeps."
         )
     return step, found[step]
+
+
+def _warn_of_shared_folders(
+    run: RunFolder, parent: RunFolder, configs: Configs, own_places: dict[str, str]
+) -> None:
+    """A folder that the parent writes to only at its end cannot yet be told from one that it reads."""
+    inputs = set(map(locations.real_path, locations.of_inputs(parent)))
+    named = (
+        each for each in locations.in_config(parent) if each not in own_places and each in repr(configs.first)
+    )
+    if shared := [
+        each for each in named if (path := locations.real_path(each)).is_dir() and path not in inputs
+    ]:
+        text = (
+            f"The fork shares {', '.join(shared[:5])} with its parent, which has not finished. If the code writes "
+            "there at its end, they overwrite each other's files. To avoid that, fork with another path."
+        )
+        add_note(run, "shared", text)
 
 
 def _fetch(origin: Origin, record: Record, checkpoints: list[Path], configs: Configs) -> None:

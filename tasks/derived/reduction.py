@@ -53,7 +53,7 @@ def create_reduction(origin: Origin) -> RunFolder:
                 add_note(run, "partial", text)
             return {"is_reduction": True}
 
-        derived = replace(derived, configs=configs, not_taken=[])
+        derived = replace(derived, configs=configs, warnings=[])
         run = create_child(origin, record, derived, origin.command("reduce"), today, inherit)
         ledger = Ledger(run)
         for index, row in finished.items():
@@ -73,12 +73,13 @@ def _copy_outputs(record: Record, run: RunFolder, elements: list[int], own_place
         ]
     copies = {run.root / path.relative_to(parent.root): path for path in files}
     for output in outputs_of(parent, record.end, {}).outputs:
-        for name in output.files if output.place in own_places else ():
+        own = own_places.get(output.place, output.path.replace(parent.facts.run_id, run.root.name))
+        for name in output.files if own != output.path else ():
             if not (path := output.intact(name)):
                 raise BadInput(
                     f"{output.path}{name}, which the run wrote, has since been changed or deleted."
                 )
-            copies[Path(own_places[output.place] + name)] = path
+            copies[Path(own + name)] = path
     size, free = sum(path.stat().st_size for path in copies.values()), shutil.disk_usage(run.root).free
     if size > free:
         raise BadInput(

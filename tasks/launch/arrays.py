@@ -125,7 +125,9 @@ class ArrayScaler(JobScaler):
         is_alone = all(
             each.submission == allocation.number for each in self._own(self.ledger.working_allocations())
         )
-        if size > 1 and is_alone and SUBMIT_LIMIT.search(str(error)):
+        # Without `scontrol`, this refusal is the only way to learn of the site's MaxArraySize.
+        is_too_long = "Invalid job array" in str(error) or (is_alone and SUBMIT_LIMIT.search(str(error)))
+        if size > 1 and is_too_long:
             self._end_rejected(allocation)
             # The site's limit, or what other runs leave of it, is less than this array.
             while self._largest >> self._num_halvings >= size:

@@ -43,14 +43,16 @@ def headline(report: dict[str, Any]) -> str:
     if report["became_baseline_at"]:
         return "No baseline yet, so this run becomes it."
     return (
-        report["problem"] or "No baseline yet, and a run with other overrides does not become it by itself."
+        report["problem"]
+        or "No baseline yet for runs of this name. A run with overrides becomes it only if you accept it."
     )
 
 
 def describe(report: dict[str, Any], run_id: str) -> str:
     """The whole report: how far each value has moved, where the runs first differ, what changed, and what to do."""
-    lines = [headline(report), *(f"  {each['text']}" for each in report["metrics"][:_MAX_METRICS])]
-    if (rest := len(report["metrics"]) - _MAX_METRICS) > 0:
+    metrics = [] if report["verdict"] == NO_BASELINE else report["metrics"]
+    lines = [headline(report), *(f"  {each['text']}" for each in metrics[:_MAX_METRICS])]
+    if (rest := len(metrics) - _MAX_METRICS) > 0:
         lines.append(f"  and {rest} more, none of them worse; see `reprise status --json`")
     if report["same_bits"] is False:
         lines.append(f"First difference: {report['first_difference']}")

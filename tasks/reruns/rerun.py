@@ -105,6 +105,11 @@ def check_repeatable(name: str, record: Record, configs: Configs) -> None:
         raise BadInput(
             f"{name} has only reduced {record.folder.facts.parent}. Rerun that, or reduce it again."
         )
+    check_takes_its_folder(name, record, configs)
+
+
+def check_takes_its_folder(name: str, record: Record, configs: Configs) -> None:
+    """Refuse a script for stool that cannot be told to write elsewhere than it did."""
     if record.folder.facts.dump_dir and "dump_dir=" not in repr(configs.first["script"]["args"]):
         raise Unverifiable(
             f"The script of {name} takes its folder from its config, so a rerun would write into the "

@@ -12,7 +12,7 @@ from prefect_reprise.tasks.runs import find_run, look_up_run
 from prefect_reprise.tasks.status.summary import status
 from rank_runtime.record.contents import CONFIG_NAME
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.rows import as_number, read_rows, without_superseded
+from rank_runtime.record.rows import as_number, current_rows
 
 
 class RunReader:
@@ -53,7 +53,7 @@ class RunReader:
         """Return a flat row for each element and step, with all that rank 0 has logged there."""
         run, rows = self.record.folder, dict[tuple[Any, ...], dict[str, Any]]()
         for element in run.elements_and_reducer:
-            for row in without_superseded(read_rows(run.metrics(element, 0))):
+            for row in current_rows(run.metrics(element, 0)):
                 place = {
                     "run_id": self.run_id,
                     "element": "reducer" if element == REDUCER else element,

@@ -15,7 +15,7 @@ from rank_runtime.config.schema import ELEMENT_NUMBER_PATH, job_of
 from rank_runtime.config.trees import map_strings
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.rows import as_number, read_rows, storable_number, without_superseded
+from rank_runtime.record.rows import as_number, current_rows, storable_number
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|(^|[\W_])(err|error|ppl|nll|r?mse|mae|[wc]er|fid|kl|bits|bp[bc]|norm|dist|distance)($|[\W_\d])"
@@ -72,7 +72,7 @@ class Results:
     def _metrics_of(self, run: RunFolder, element: int) -> tuple[dict[str, Any], dict[str, float]]:
         last: dict[str, Any] = {}
         ranges: dict[str, tuple[float, float]] = {}
-        for row in without_superseded(read_rows(run.metrics(element, 0))):
+        for row in current_rows(run.metrics(element, 0)):
             for name, stored in row["values"].items():
                 value = last[name] = as_number(stored)
                 if type(value) in (int, float) and math.isfinite(value):

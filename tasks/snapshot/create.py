@@ -41,6 +41,7 @@ from rank_runtime.record.files import (
     FORMAT_VERSION,
     digest_of,
     digest_of_file,
+    files_under,
     with_version,
     write_atomically,
     write_yaml,
@@ -232,6 +233,8 @@ def _record_address(run: RunFolder, job: Job) -> str | None:
 
 
 def _warn_if_large(run: RunFolder) -> None:
-    if (size_mb := run.code_archive.stat().st_size >> 20) > _LARGE_SNAPSHOT_MB:
-        advice = "Every element gets a copy. Name data in job.inputs, and the rest in job.code.exclude."
-        add_note(run, "large", f"The snapshot packs to {size_mb} MB. {advice}")
+    sizes = {path: path.lstat().st_size for path in files_under(run.code)}
+    if (size_mb := sum(sizes.values()) // 10**6) >= _LARGE_SNAPSHOT_MB:
+        largest = max(sizes, key=sizes.__getitem__).relative_to(run.code)
+        advice = "Each job gets a copy. Name data in job.inputs, and the rest in job.code.exclude."
+        add_note(run, "large", f"The snapshot has {size_mb} MB, and its largest file is {largest}. {advice}")

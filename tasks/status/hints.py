@@ -28,7 +28,7 @@ def next_step(ledger: Ledger, reason: str | None) -> str:
         and ledger.skipped
         and not ledger.is_cancelled
     ):
-        numbers = " ".join(map(str, sorted(ledger.skipped)))
+        numbers = ",".join(map(str, sorted(ledger.skipped)))
         reduce = f" `reprise reduce {run.facts.run_id}` reduces the others." if run.facts.has_reducer else ""
         return f"`reprise resume {run.facts.run_id} --element {numbers}` goes on with what was cancelled.{reduce}"
     if reason and _FULL_DISK.search(reason):

@@ -10,7 +10,7 @@ from typing import Any
 from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.logs import tail
-from rank_runtime.record.rows import position, read_rows, without_superseded
+from rank_runtime.record.rows import current_rows, position, read_rows
 
 Curve = list[tuple[float, float]]
 _MAX_LABEL = 80
@@ -98,12 +98,13 @@ def main_metric(run: RunFolder) -> str | None:
 
 def curve_of(run: RunFolder, element: int, name: str, rank: int = 0) -> Curve:
     """A metric's steps and values, thinned to a few hundred points."""
-    rows = without_superseded(read_rows(run.metrics(element, rank)))
-    points = [
-        (step, value)
-        for row in rows
-        if (step := position(row)) is not None
-        and type(value := row["values"].get(name)) in (int, float)
-        and math.isfinite(value)
-    ]
-    return [*points[: -1 : len(points) // _MAX_POINTS + 1], *points[-1:]]
+    points: Curve = []
+    last, count, stride = points[:], 0, 1
+    for row in current_rows(run.metrics(element, rank)):
+        step, value = position(row), row["values"].get(name)
+        if step is not None and type(value) in (int, float) and math.isfinite(value):
+            points += last if (count - 1) % stride == 0 else ()
+            last, count = [(step, value)], count + 1
+            if len(points) > _MAX_POINTS:
+                points, stride = points[::2], 2 * stride
+    return points + last

@@ -13,7 +13,8 @@ from prefect_reprise.tasks.verify.comparison import Comparison
 from prefect_reprise.tasks.verify.files import compare_own_files
 from prefect_reprise.tasks.verify.normalize import Normalizer
 from prefect_reprise.tasks.verify.shared_files import compare_shared_files, pair_up_outputs
-from prefect_reprise.tasks.verify.steps import StepRange, compare_steps
+from prefect_reprise.tasks.verify.step_rows import StepRange
+from prefect_reprise.tasks.verify.steps import compare_steps
 from prefect_reprise.tasks.verify.values import ValueComparer
 from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
 from rank_runtime.config.ignore_patterns import FRAMEWORK_PATTERNS, is_system_metric

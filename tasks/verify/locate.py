@@ -41,7 +41,7 @@ def _first_difference_of_each_rank(
         old, new = (
             {
                 row["step"]: row["trace"]
-                for row in read_rows(run.fingerprints(element, rank))
+                for row in read_rows(run.fingerprints(element, rank), b'"trace"')
                 if "trace" in row
             }
             for run in (first, second)

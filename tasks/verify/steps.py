@@ -1,62 +1,22 @@
 """Comparing what the ranks of one element logged and fingerprinted, step by step."""
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_reprise.tasks.verify.comparison import Comparison
+from prefect_reprise.tasks.verify.step_rows import OUTSIDE_THE_LOOP, Step, StepRange, empty_step, paired_steps
 from prefect_reprise.tasks.verify.values import Mismatch, ValueComparer, only_in
 from prefect_reprise.tasks.verify.verdict import OTHER_VALUES, Divergence
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import (
-    DEVICE_DIGEST_PREFIX,
-    has_own_step,
-    position,
-    read_rows,
-    without_superseded,
-)
+from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX
 
 # After one all-reduce every rank's tensors differ, while a rank's own values still show where it began.
 _ORDER_IN_A_STEP = ("metric", "generator", "tensor", "state", "step")
-_OUTSIDE_THE_LOOP = math.inf
 _NORM_TOLERANCE = 1e-3
-Step = dict[str, dict[str, Any]]
 _Check = tuple[str, str, Mismatch | None]
 """The kind and the name of something that was compared, and how it differs, if it does."""
-
-
-@dataclass(frozen=True)
-class StepRange:
-    """The steps to compare, from `first` up to but not including `end`."""
-
-    first: int = 0
-    end: float = math.inf
-    is_whole: bool = True
-    """True if both runs went from start to finish, so that what lies outside their loops counts too."""
-    has_every_step: bool = True
-    """True if neither run was cut off, so that a step which only one of them has is a difference."""
-
-
-def _empty_step() -> Step:
-    return {"values": {}, "generators": {}, "tensors": {}}
-
-
-def _read_steps(run: RunFolder, element: int, rank: int, step_range: StepRange) -> dict[float, Step]:
-    steps: dict[float, Step] = defaultdict(_empty_step)
-    fingerprints = list(read_rows(run.fingerprints(element, rank)))
-    has_loop = any("generators" in row for row in fingerprints)
-    for row in [*without_superseded(read_rows(run.metrics(element, rank))), *fingerprints]:
-        at = None if has_loop and has_own_step(row) else position(row)
-        number = _OUTSIDE_THE_LOOP if at is None else at
-        if step_range.first <= max(0, number) and (step_range.is_whole or number < step_range.end):
-            step = steps[number]
-            for name, value in row.get("values", {}).items():
-                step["values"].setdefault(name, []).append(value)
-            for kind in row.keys() & {"generators", "tensors", "state"}:
-                step[kind] = step.get(kind, {}) | row[kind]
-    return dict(steps)
 
 
 def compare_steps(
@@ -67,18 +27,19 @@ def compare_steps(
     step_range: StepRange,
     comparison: Comparison,
 ) -> set[float]:
-    """Record the first difference of each metric, generator and tensor. Returns the steps that both runs have."""
+    """Record the first difference of each metric, generator and tensor. Returns the first and last shared steps."""
     found: list[Divergence] = []
     shared: set[float] = set()
     for rank in range(num_ranks):
-        old, new = (_read_steps(run, element, rank, step_range) for run in (before, after))
-        shared |= old.keys() & new.keys()
-        found += _RankComparison(comparison, step_range, element, rank).first_differences(old, new)
+        steps = paired_steps((before, after), element, rank, step_range)
+        of_rank = _RankComparison(comparison, step_range, element, rank)
+        found += of_rank.first_differences(steps)
+        shared.update(of_rank.shared_ends)
     firsts: dict[tuple[str, str], Divergence] = {}
     for each in _root_cause_first(found):
         firsts.setdefault((each.kind, each.name), each)
     comparison.differences += firsts.values()
-    return shared - {_OUTSIDE_THE_LOOP}
+    return shared
 
 
 @dataclass(frozen=True)
@@ -89,17 +50,19 @@ class _RankComparison:
     step_range: StepRange
     element: int
     rank: int
+    shared_ends: list[int] = field(default_factory=list)
+    """The first and the last step that both runs have."""
 
-    def first_differences(self, old: dict[float, Step], new: dict[float, Step]) -> list[Divergence]:
+    def first_differences(self, steps: Iterator[tuple[float, Step | None, Step | None]]) -> list[Divergence]:
         found: dict[tuple[str, str], Divergence] = {}
         equal_at: dict[tuple[str, str], int | None] = {}
-        for number in sorted(
-            old.keys() | new.keys() if self.step_range.has_every_step else old.keys() & new.keys()
-        ):
-            step = None if number == _OUTSIDE_THE_LOOP else int(number)
-            for kind, name, mismatch in self._checks(
-                old.get(number, _empty_step()), new.get(number, _empty_step()), step
-            ):
+        for number, old, new in steps:
+            step = None if number == OUTSIDE_THE_LOOP else int(number)
+            if not (old and new) and not self.step_range.has_every_step:
+                continue
+            if old and new and step is not None:
+                self.shared_ends[1:] = [step]
+            for kind, name, mismatch in self._checks(old or empty_step(), new or empty_step(), step):
                 if not mismatch:
                     equal_at[kind, name] = step
                 elif (kind, name) not in found:
@@ -224,7 +187,7 @@ def _root_cause_first(found: list[Divergence]) -> list[Divergence]:
     return sorted(
         found,
         key=lambda each: (
-            _OUTSIDE_THE_LOOP if each.step is None else each.step,
+            OUTSIDE_THE_LOOP if each.step is None else each.step,
             (each.step, each.rank) not in drew_differently,
             _ORDER_IN_A_STEP.index(each.kind),
             spread[each.step, each.kind, each.name],

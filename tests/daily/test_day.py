@@ -29,7 +29,7 @@ def test_sweep_stop_some_elements_reduce_the_rest_rank_fork_and_clean(shell, slu
     command = shell.start("reprise", "run", "-m", "config.yaml", "+runner.lr=5,4,3,2,1", "+runner.hold=true")
     run = Run.appearing_in(project / "runs")
     run.wait_for_step(2)
-    shell.reprise("cancel", "last", "--element", 0, 2)
+    shell.reprise("cancel", "last", "--element", "0,2")
     run.wait_for_step(2, element=1)
     slurm.call("scancel", run.ledger.job_id(run.ledger.last_claim(1).allocation))
 

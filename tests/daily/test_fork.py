@@ -60,7 +60,7 @@ def test_a_new_rate_and_decay_take_effect_as_if_they_had_always_held(parent):
 
     assert logged(run, "lr") == pytest.approx({step: 0.02 * 0.1 ** (step // 4) for step in range(5, 12)})
     assert logged(run, "noise").items() <= logged(parent, "noise").items()
-    assert "optimizer/0/lr is 0.002, not 0.005" in notes_of(run)
+    assert "optimizer/0/lr changes from 0.005 to 0.002" in notes_of(run)
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_a_new_rate_and_decay_take_effect_as_if_they_had_always_held(parent):
     [
         ("runner.patience=50", "rt.state/patience starts at 50 in the fork and started at 100"),
         ("runner.scale=2.0", "builds model/0.weight with other values"),
-        ("runner.width=7", "undo a change|size mismatch"),
+        ("runner.heat=2.0", "builds model/heat with other values"),
     ],
 )
 def test_a_change_that_the_checkpoint_would_undo_is_refused(parent, override, message):
     run = fork(parent, override, from_step=5, expect="failed")
 
-    assert any(each in describe_failure(run.ledger) for each in message.split("|"))
+    assert message in describe_failure(run.ledger)
     assert ([outcome.ending for outcome in run.outcomes()], run.metrics()) == (["refused"], [])
 
 
@@ -96,7 +96,7 @@ def test_on_three_ranks_it_reads_the_rest_of_the_epoch_and_says_what_became_of_t
 
 
 def test_a_new_seed_takes_effect_and_no_step_left_is_said(parent):
-    reseeded, idle = fork(parent, "job.seed=1", from_step=10), fork(parent)
+    reseeded, idle = fork(parent, "seed=1", from_step=10), fork(parent)
 
     assert set(logged(reseeded, "noise").values()).isdisjoint(logged(parent, "noise").values())
     assert "only the code after it runs" in warnings_of(idle)

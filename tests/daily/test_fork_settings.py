@@ -65,3 +65,13 @@ def test_a_rate_that_depends_on_the_loss_is_scaled():
     restore(parent, child)
 
     assert (child[0]["optimizer"].param_groups[0]["lr"], child[0]["schedule"].best) == (0.1, 1)
+
+
+def test_a_later_group_and_an_object_without_a_state_yet_are_left_alone():
+    parent, child = build(SCHEDULES["none"]), build(SCHEDULES["none"], lr=0.2)
+    for objects, settings in (parent, child):
+        settings.add({"callback": object()})
+        objects["optimizer"].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 5})
+    restore(parent, child)
+
+    assert [group["lr"] for group in child[0]["optimizer"].param_groups] == [0.2, 5]

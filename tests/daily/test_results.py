@@ -107,7 +107,7 @@ print(run.status()["state"], len(run.results()), len(run.metrics()), {"prefect",
     assert open_run(run.root).results()[1].items() >= (place | {"runner.lr": 2, "loss_best": 2.0}).items()
 
 
-def test_last_and_a_part_of_an_id_stand_for_a_run_and_history_filters(project, ask, tmp_path):
+def test_last_and_a_part_of_an_id_stand_for_a_run_and_history_filters(project, ask, tmp_path, monkeypatch):
     finished(project, "job.timestamp_id=first-try", "job.tags=[mine]")
     finished(project, "job.timestamp_id=second-try", losses=[()])
     write_files(tmp_path / "other", {"mine.py": "", "config.yaml": to_yaml(CONFIG)})
@@ -118,6 +118,8 @@ def test_last_and_a_part_of_an_id_stand_for_a_run_and_history_filters(project, a
         "first-try",
         "elsewhere",
     ]
+    monkeypatch.chdir(tmp_path)
+    assert "there is none" in ask("clean", "last", "--yes", code=2)["error"]
     assert "2 runs have try in their id" in ask("status", "try", code=2)["error"]
     for options, names in ((["--state", "failed"], ["second-try"]), (["--tag", "mine"], ["first-try"])):
         assert [entry["run_id"] for entry in ask("history", *options)["runs"]] == names

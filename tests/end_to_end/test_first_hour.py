@@ -74,7 +74,7 @@ def test_from_an_empty_folder_to_a_nightly_run_on_nodes_that_are_other_hosts(
         "way to Dask",
     } < found.keys()
     assert (run.ledger.run_state(), run.ledger.get(Note, "route")) == ("succeeded", None)
-    assert run.metrics(rank=1)[-1]["values"]["loss"] < 0.05
+    assert run.metrics(rank=1)[-1]["values"]["val_loss"] < 0.05
 
 
 def test_doctor_names_each_fault_with_its_fix(slurm, shell, s3):

@@ -69,7 +69,8 @@ def test_the_deployment_trains_on_two_nodes_and_leaves_its_record_in_the_bucket(
         "element 0": {"snapshot code"},
         "element 1": {"snapshot code"},
         "reduce": {"snapshot code", "element 0", "element 1"},
-        "publish": {"snapshot code", "upload snapshot", "reduce"},
+        "check regression": {"snapshot code", "upload snapshot", "reduce"},
+        "publish": {"snapshot code", "upload snapshot", "reduce", "check regression"},
     }
     deployed.assert_graph(flow_run, graph)
     # Each task spans its work, so the edges are the order in which things happened.

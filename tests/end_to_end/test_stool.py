@@ -57,7 +57,10 @@ def test_a_script_that_requeues_itself(slurm, shell, project):
         "LAUNCH_WITH": "SBATCH",
         "DUMP_DIR": str(dump),
     }
-    assert {"--mem=0", "--signal=USR2@120", "--time=240"} <= set((dump / "submit.slurm").read_text().split())
+    assert {"--mem=0", "--signal=USR2@120"} <= set((dump / "submit.slurm").read_text().split())
+    assert (
+        slurm.job(*run.job_ids())["TimeLimit"] == "04:00:00"
+    )  # The partition is hidden, so Slurm has chosen.
     assert ((dump / "code").resolve(), (dump / "logs").resolve()) == (run.folder.code, run.folder.logs)
 
 

@@ -60,3 +60,26 @@ def test_a_pause_of_the_parent_saves_and_stops_the_training(member, project, dep
     assert history(run) == [("interrupted", "cancel", "stop")]
     assert deployed.flow_run(parent)["state_name"] == "Suspended"
     wait_for(lambda: "reprise-elements" in deployed.artifacts(subflow["id"]), "the table")
+
+
+@pytest.mark.long
+def test_a_cancel_that_comes_as_the_flow_ends_does_not_stay_for_ever(member, project):
+    code = """
+    from prefect import flow, get_client, runtime, states
+    from prefect_reprise.flows.decorators import entry_point
+
+    @flow
+    @entry_point
+    def late():
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_state(runtime.flow_run.id, states.Cancelling())
+        return states.Completed(message="It succeeded.")
+
+    print((state := late(return_state=True)).name, state.message)
+    """
+    write_files(project, {"late.py": code})
+
+    assert (
+        member.call("python", "late.py").stdout
+        == "Cancelled Cancel came too late to stop anything. It succeeded.\n"
+    )

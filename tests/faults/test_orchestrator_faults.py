@@ -84,6 +84,7 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     trial.crawl()
     run = trial.trigger(deployed)
     run.wait_for_step(CRAWLING)
+    trial.hold_at(50)  # However long the server takes to come back.
     daemon(deployed, "server").kill()
     try:
         run.wait_for_step(run.heartbeat().step + 25)  # Each takes 1.5 s, and a worker gives up after 33.
@@ -91,6 +92,8 @@ def test_the_server_is_down_for_a_while_and_cancel_and_retry_still_work(clean, t
     finally:
         trial.shell.reprise("up")
     deployed.cancel(trial.flow_run)
+    wait_for(lambda: run.heartbeat().signal, "the signal")
+    trial.hold_at(60)
 
     assert deployed.final_state(trial.flow_run)["type"] == "CANCELLED"
     wait_for(lambda: not slurm.queue() and not run.flows(), "the job and the flow to end")

@@ -126,3 +126,14 @@ def test_an_array_that_the_site_finds_too_long_is_halved(slurm, shell):
     wait_for(lambda: len(slurm.queue()) == 2, "two arrays")
 
     assert [each.elements for each in run.ledger.working_allocations()] == [[0], [1]]
+
+
+def test_without_scontrol_an_array_past_the_sites_size_is_split(slurm, shell):
+    trial = Trial(shell)
+    trial.wrap("scontrol", "exit 127")
+    size = f"job.scheduler.num_array_jobs={MAX_ARRAY + 1}"
+    run = trial.start(SBATCH[0], *SMALL, size, "job.scheduler.slurm.additional_parameters={hold:true}")
+    wait_for(lambda: len(slurm.queue()) == MAX_ARRAY + 1, "all members")
+
+    assert trial.shell.json("cancel", run.root)["state"] == "cancelled"
+    trial.finish(code=1)

@@ -61,7 +61,7 @@ def test_the_first_day_in_an_empty_folder(closed_default_account, slurm, shell):
         with pytest.raises(BlockingIOError):
             proxy.accept()
     assert [each.nodes for each in run.ledger.all(Started)] == ["n[1-2]"]
-    assert run.metrics(rank=1)[-1]["values"]["loss"] < 0.05
+    assert run.metrics(rank=1)[-1]["values"]["val_loss"] < 0.05
 
 
 @pytest.mark.long

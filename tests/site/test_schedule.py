@@ -54,10 +54,10 @@ def test_two_nights_end_in_a_verdict_and_reach_prefect_later(slurm, shell, proje
         flow_runs = api.request("POST", "/flow_runs/filter", {})
         assert sorted(each["state_type"] for each in flow_runs) == ["COMPLETED", "COMPLETED", "FAILED"]
         assert (len(facts["reported"]), shell.json("up")["reported"]) == (3, [])
-        assert [each["paused"] for each in api.request("POST", "/deployments/filter")] == [True, True]
+        assert [each["paused"] for each in api.request("POST", "/deployments/filter")] == [True] * 3
         shell.reprise("schedule", "--off")
         shell.reprise("up")
-        assert [each["paused"] for each in api.request("POST", "/deployments/filter")] == [False, False]
+        assert [each["paused"] for each in api.request("POST", "/deployments/filter")] == [False] * 3
         assert slurm.queue() == {}
     finally:
         shell.reprise("down")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -109,4 +110,5 @@ class Run:
         return json.loads((self.folder.results / name).read_text())
 
     def log(self, rank=0, element=0, attempt=0):
-        return self.folder.attempt(element, attempt).log(rank).read_text()
+        text = self.folder.attempt(element, attempt).log(rank).read_text()
+        return re.sub(r"\[Gloo\] Rank \d+ is connected.*\n", "", text)  # Torch 2.9 prints that for each group.

@@ -11,7 +11,7 @@ from rank_runtime.training.exchange import Exchange
 @pytest.fixture
 def exchange():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield Exchange()
+    yield Exchange(dist.group.WORLD)
     dist.destroy_process_group()
 
 

@@ -5,6 +5,7 @@ import pytest
 from rank_runtime.record.entries import Allocation, Claim
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.start_command import start_command
+from rank_runtime.supervisor.working_folder import WorkingFolders
 from tests.support.without_prefect import prepare, train, write_project
 
 CACHE = "TORCHINDUCTOR_CACHE_DIR"
@@ -15,7 +16,7 @@ def variables(project, *overrides):
     ledger = prepare(project, *overrides).ledger
     ledger.add(Allocation(number=0, generation=0, for_reducer=False))
     claim = Claim(element=0, attempt=0, allocation=0, restart=0)
-    return start_command(ledger, claim, Backend(), lane=0)["env"]
+    return start_command(ledger, claim, Backend(), WorkingFolders(ledger.run, reuses=False), lane=0)["env"]
 
 
 def test_deterministic_mode_fixes_nccls_algorithm_unless_the_user_has(project, monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from docs import make_reference
 from docs.make_schema import TARGET, config_schema
 from prefect_reprise.tasks.config.validation import job_defaults
 from prefect_reprise.tasks.config.yaml_files import parse_yaml
@@ -14,7 +15,10 @@ from tests.support.user import REPOSITORY
 
 def test_the_config_reference_has_exactly_the_schemas_keys():
     section = (
-        (REPOSITORY / "docs/config.md").read_text().partition("## Keys of `job`")[2].partition("\n## ")[0]
+        (REPOSITORY / "docs/reference/config.md")
+        .read_text()
+        .partition("## Keys of `job`")[2]
+        .partition("\n## ")[0]
     )
     first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     documented = {key for cell in first_cells for key in re.findall("`(.*?)`", cell)}
@@ -27,7 +31,7 @@ def test_the_config_reference_has_exactly_the_schemas_keys():
 
 
 def test_links_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
@@ -41,7 +45,21 @@ def test_links_lead_somewhere():
 
 
 def test_the_shipped_json_schema_is_current():
-    assert TARGET.read_text() == config_schema(), "run `make schema`"
+    assert TARGET.read_text() == config_schema(), "run `make docs`"
+
+
+def test_the_reference_of_the_commands_is_current():
+    assert make_reference.TARGET.read_text() == make_reference.command_reference(), "run `make docs`"
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    folders = ("flows", "tasks", "rank_runtime", "prefect_reprise/cli", "prefect_reprise/services")
+    source = "".join(path.read_text() for folder in folders for path in (REPOSITORY / folder).rglob("*.py"))
+    joined = re.sub(r'"\s+f?"', "", source)
+    quoted = re.findall(r"^\| `(.*?)`", (REPOSITORY / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+
+    assert len(quoted) > 20
+    assert [text for text in quoted if text not in joined] == []
 
 
 def problems(text):

@@ -29,7 +29,7 @@ def fork(
     overrides
         Changes to its config. What follows -- is added to a script's arguments.
     element
-        Fork only these elements.
+        Fork only these elements, as in 2,5.
     from_step
         Start from the checkpoint of this step, and not from the newest.
     new_code

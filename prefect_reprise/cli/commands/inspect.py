@@ -17,12 +17,11 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     run
         A run folder, a run id or the record's s3:// address.
     """
-    from prefect_reprise.cli.tables import elements_table, survived_faults
+    from prefect_reprise.cli.tables import elements_table, queued_jobs, survived_faults, warnings
     from prefect_reprise.tasks.regression.report import describe
     from prefect_reprise.tasks.runs import find_run, look_up_run
     from prefect_reprise.tasks.status import summary as report
     from prefect_reprise.tasks.status.timing import describe_time
-    from rank_runtime.slurm.reasons import explain_pending
 
     output = Output(as_json)
     summary: dict[str, Any]
@@ -43,7 +42,9 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
     run_id = summary["run_id"]
     if summary["reason"]:
         output.say(summary["reason"])
-    output.say(f"Run {run_id} of {summary['job_path']}: {summary['state']}\nFolder: {summary['run_dir']}")
+    has_regressed = (summary.get("regression") or {}).get("verdict") == "regressed"
+    state = summary["state"] + ", but has regressed" * has_regressed
+    output.say(f"Run {run_id} of {summary['job_path']}: {state}\nFolder: {summary['run_dir']}")
     output.say(f"Record: {summary['record'] or 'local only'}")
     output.console.print(elements_table(summary), soft_wrap=False)
     if summary["time"]:
@@ -54,13 +55,8 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
     if summary.get("regression"):
         output.say(describe(summary["regression"], run_id))
-    for job in summary["jobs"]:
-        if job["state"] == "PENDING":
-            output.say(f"Slurm job {job['job_id']} is queued: {explain_pending(job['reason'])}")
-    for line in survived_faults(summary):
+    for line in [*queued_jobs(summary), *survived_faults(summary), *warnings(summary)]:
         output.say(line)
-    for warning in summary["warnings"]:
-        output.say(f"warning: {warning}")
     if unsynced := summary["unsynced"]:
         output.say(
             f"Not on S3 yet: {len(unsynced)} file(s), such as {unsynced[0]}. `reprise sync {run_id}` sends them."
@@ -122,8 +118,8 @@ def logs(
     backoff = Backoff(0.3, 5)
     while True:
         is_finished = ledger.get(Outcome, index, attempt) is not None
-        for line in log.new_lines(is_finished=is_finished or not follow):
-            print(line, flush=True)
+        while lines := log.new_lines(is_finished=is_finished or not follow):
+            print("\n".join(lines), flush=True)
             backoff.reset()
         if is_finished and ledger.num_attempts(index) > attempt + 1:
             attempt += 1
@@ -144,7 +140,7 @@ def cancel(run: str, /, *, element: ElementsOption = None, as_json: JsonFlag = F
     run
         A run folder or a run id.
     element
-        Cancel only these elements. The others go on.
+        Cancel only these elements, as in 2,5. The others go on.
     """
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.runs import find_run

@@ -71,7 +71,11 @@ class ForkStart:
             self.is_reseeded = self._has_new_world or any(self._exchange.gather(is_new_seed))
             if self._has_new_world:
                 self._check_ranks_were_alike(tracked)
-            elif parents and not self.is_reseeded and parents["device"] == own["device"]:
+            elif (
+                parents
+                and not self.is_reseeded
+                and all(self._exchange.gather(parents["device"] == own["device"]))
+            ):
                 self._check_initial_tensors(parents["tensors"], own["tensors"], is_ignored)
             generators = generator_states(tracked.device), [each.get_state() for each in tracked.generators()]
             with nullcontext() if parents else checking_overrides_survive(self._fork.changed, tracked):

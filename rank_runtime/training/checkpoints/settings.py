@@ -8,6 +8,7 @@ import copy
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import digest_of
+from rank_runtime.training.randomness import preserving_generators
 from rank_runtime.training.trees import leaves, map_leaves
 
 _MAX_LISTED_ITEMS = 1000
@@ -31,10 +33,16 @@ class Settings:
         self._built: dict[str, Any] = {}
 
     def add(self, objects: dict[str, Any]) -> None:
-        # accelerate wraps a scheduler in an object that is none.
-        objects = {name: _unwrapped(each) for name, each in objects.items() if name not in self._objects}
-        self._objects |= objects
-        self._built |= {name: _state_of(each) for name, each in objects.items()}
+        """Note the state of each object whose name is new."""
+        for name in [name for name in objects if name not in self._objects]:
+            # A callback may have no state yet, and a loader may draw random numbers to find its own.
+            with suppress(Exception), preserving_generators():
+                self._built[name] = _state_of(each := _unwrapped(objects[name]))
+                self._objects[name] = each
+
+    def clear(self) -> None:
+        """Let go of the first state, whose tensors may be as large as the model."""
+        self._objects, self._built = {}, {}
 
     def as_built(self) -> dict[str, Any]:
         """Return what a checkpoint records, as JSON data."""
@@ -54,7 +62,8 @@ class Settings:
                 if (state := _merged(name, old, built, restored[name], is_ignored)) is not restored[name]:
                     each.load_state_dict(state)
                 continue
-            for index, (group, values) in enumerate(zip(each.param_groups, scheduled[name], strict=True)):
+            # Groups that were added during the training stay as they are.
+            for index, (group, values) in enumerate(zip(each.param_groups, scheduled[name], strict=False)):
                 own = {key: value for key, value in built[index].items() if key not in values}
                 group.update(
                     _merged(f"{name}/{index}", old[index], own, restored[name][index], is_ignored) | values
@@ -76,7 +85,12 @@ class Settings:
             }
             scheduled[name] = list(map(_scaled_rate, parents[name], self._built[name], restored[name]))
             key = next(iter(schedulers), "")
-            if len(schedulers) == 1 and not isinstance(schedulers[key], ReduceLROnPlateau):
+            has_its_first_groups = len(scheduled[name]) == len(restored[name])
+            if (
+                has_its_first_groups
+                and len(schedulers) == 1
+                and not isinstance(schedulers[key], ReduceLROnPlateau)
+            ):
                 has_changed = any(scheduled[name]) or not _is_same(parents[key], _plain(self._built[key]))
                 # A LambdaLR's function, which often holds the number of steps, is no part of its state.
                 if has_changed or "lr_lambdas" in repr(parents[key]):
@@ -89,6 +103,7 @@ class Settings:
 
 
 def _unwrapped(each: Any) -> Any:
+    """Return the scheduler that accelerate has wrapped, or else the object itself."""
     inner = getattr(each, "scheduler", None)
     return inner if type(each).__name__ == "AcceleratedScheduler" else each
 
@@ -133,7 +148,11 @@ def _merged(path: str, old: Any, built: Any, restored: Any, is_ignored: Callable
     if _is_same(old, new) or _is_same(saved, new) or is_ignored(path):
         return restored
     arrays = (leaf for leaf in leaves(restored).values() if isinstance(leaf, torch.Tensor | np.ndarray))
-    if _is_same(saved, old) and all(map(_is_scalar_tensor, arrays)) and (type(built) is not dict or isinstance(old, str)):
+    if (
+        _is_same(saved, old)
+        and all(map(_is_scalar_tensor, arrays))
+        and (type(built) is not dict or isinstance(old, str))
+    ):
         return built
     if all(isinstance(each, dict) for each in (old, new, restored)):
         result = copy.copy(restored)
@@ -188,4 +207,4 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]
     old = leaves(_plain(before))
     for path, value in leaves(_plain(after)).items():
         if not _is_same(old.get(path), value):
-            yield f"{path} is {value!r:.40}, not {old.get(path)!r:.40}"
+            yield f"{path} changes from {old.get(path)!r:.40} to {value!r:.40}"

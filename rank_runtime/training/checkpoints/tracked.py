@@ -6,14 +6,23 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from rank_runtime.training.checkpoints.replicas import array_digest
 from rank_runtime.training.checkpoints.settings import Settings
 from rank_runtime.training.fingerprints.tensors import start_fingerprints
 from rank_runtime.training.randomness import generator_states, set_generator_states
 from rank_runtime.training.tensor_access import is_sharded
-from rank_runtime.training.trees import map_leaves, storable, tensors_in, with_left_out, without_unstorable
+from rank_runtime.training.trees import (
+    leaves,
+    map_leaves,
+    storable,
+    tensors_in,
+    with_left_out,
+    without_unstorable,
+)
 
 
 class TrackedState:
@@ -57,7 +66,7 @@ class TrackedState:
 
     def clear(self) -> None:
         """Let go of a framework's objects once its training has ended."""
-        self._objects, self._uncompared, self.settings = {}, None, Settings()
+        self._objects, self._uncompared = {}, None
         self.has_gradients, self._is_frameworks, self.has_loop_started = True, False, False
 
     def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
@@ -120,17 +129,22 @@ class TrackedState:
         }
         values = SimpleNamespace(state_dict=self.values, load_state_dict=self.values().update)
         self.settings.add(others | {"rt.state": values})
-        # Single numbers are settings, and a lazy module has no values yet.
+        found = leaves(self.compared_states() | {"rt.state": self.values()})
+        in_modules = tuple(f"{name}/" for name in self.root_modules())
+        # A single number outside a module is a setting, and a lazy module has no values yet.
         tensors = {
             path: tensor
-            for path, tensor in tensors_in(self.compared_states() | {"rt.state": self.values()}).items()
-            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.ndim == 0)
+            for path, tensor in tensors_in(found).items()
+            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+            and (tensor.ndim or path.startswith(in_modules))
         }
+        digests = {path: each["digest"] for path, each in start_fingerprints(tensors)().items()}
+        digests |= {path: array_digest(each) for path, each in found.items() if isinstance(each, np.ndarray)}
         built = {
             "seed": torch.initial_seed(),
             "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
             "settings": self.settings.as_built(),
-            "tensors": {path: each["digest"] for path, each in start_fingerprints(tensors)().items()},
+            "tensors": digests,
         }
         self.built = json.dumps(built)
 

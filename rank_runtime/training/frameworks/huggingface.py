@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
@@ -24,6 +24,7 @@ from rank_runtime.training.checkpoints.fork_start import ForkStart
 from rank_runtime.training.data_parallel import fix_buckets
 from rank_runtime.training.frameworks.module_state import Trainability, extra_state, load_extra_state
 from rank_runtime.training.frameworks.trainer_loop import TrainerLoop, give_own_generator
+from rank_runtime.training.randomness import generator_states, set_generator_states
 from rank_runtime.training.tensor_access import is_sharded
 from rank_runtime.training.trees import with_left_out
 
@@ -55,6 +56,8 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         """The sum of the losses since the Trainer last logged their mean."""
         self._is_loss_carried_over = False
         self._output: TrainOutput | None = None
+        self._generators_at_stop: dict[str, Any] | None = None
+        """The generators before a closing evaluation, which a longer training would not have had at that step."""
 
     def obstacle(self) -> str | None:
         trainer = self._trainer
@@ -120,8 +123,10 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 yield None
                 return
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="reprise-trainer-"))
-            settings = {name: getattr(self._trainer.args, name) for name in _SETTINGS}
-            Path(folder, "trainer_state.json").write_text(json.dumps(settings | self._own_state(saved)))
+            state = (
+                self._fresh_state() | self._own_state(saved) if self._loop.fork else self._own_state(saved)
+            )
+            Path(folder, "trainer_state.json").write_text(json.dumps(state, default=_as_plain))
             # It would look for weights in that folder, evaluate the untrained model, or lose its place in the epoch.
             self._until_first_step.enter_context(
                 _replaced(self._trainer, _load_from_checkpoint=lambda *_: None)
@@ -130,6 +135,16 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 _replaced(self._trainer.args, eval_on_start=False, ignore_data_skip=False)
             )
             yield folder
+
+    def _fresh_state(self) -> dict[str, Any]:
+        """Return the `TrainerState` with which a new training would start."""
+        trainer = self._trainer
+        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+        state = TrainerState(
+            stateful_callbacks=[each for each in callbacks if isinstance(each, ExportableState)],
+            **{name: getattr(trainer.args, name) for name in _SETTINGS},
+        )
+        return dataclasses.asdict(state)
 
     def _own_state(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Return the saved fields of the `TrainerState` that hold for this run."""
@@ -152,6 +167,14 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         if self._loop.has_started:
             self._epoch, self._num_taken, self._batches = self._epoch + 1, 0, None
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        is_due = {
+            "steps": bool(state.eval_steps) and state.global_step % state.eval_steps == 0,
+            "epoch": self._num_taken == self._num_batches,
+        }
+        if control.should_training_stop and not is_due.get(args.eval_strategy):
+            self._generators_at_stop = generator_states(args.device)
+
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         self._loop.beat()
 
@@ -167,6 +190,9 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         if not self._loop.has_started:
             self._until_first_step.close()
             self._start()
+        # After a resume in mid-epoch, version 4 asks for more steps than that epoch has left.
+        elif self._num_taken == self._num_batches:
+            return iter(())
         # The Trainer asks again in the same step once a stream has ended.
         elif self._trainer.state.global_step != self._step_at_boundary:
             self._log_step()
@@ -202,6 +228,9 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         state = vars(trainer.state) | (self._own_state(self._loop.saved) if self._loop.saved else {})
         self._loop.settings.add({"is_trainable": Trainability(trainer.model)})
         self._loop.start(objects, self._get_state, self._set_state, num_steps=state["max_steps"])
+        generators, self._generators_at_stop = self._generators_at_stop, None
+        if generators and self._loop.fork and not (self._loop.fork.is_reseeded or self._loop.has_finished):
+            set_generator_states(generators, trainer.args.device)
 
     def _callbacks(self) -> dict[str, Any]:
         callbacks = [each for each in self._trainer.callback_handler.callbacks if each is not self]
@@ -221,6 +250,7 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 if isinstance(each, ExportableState)
             },
             "module": extra_state(trainer.model, trainer.model_wrapped),
+            "generators_at_stop": self._generators_at_stop,
             "output": self._output and tuple(self._output),
         }
 
@@ -229,7 +259,10 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         vars(trainer.state).update(self._own_state(saved))
         vars(trainer).update(saved["totals"])
         self._epoch, self._num_taken = saved["position"]
-        self._unlogged_loss = saved["unlogged_loss"]
+        self._unlogged_loss, self._generators_at_stop = (
+            saved["unlogged_loss"],
+            saved.get("generators_at_stop"),
+        )
         if self._loop.fork:
             self._go_on_from_parent(self._loop.fork)
         self._is_loss_carried_over = self._unlogged_loss is not None

@@ -58,7 +58,7 @@ class TrainerState:
         return int(count) if 0 < count < math.inf else None
 
     def with_settings(self) -> dict[str, Any]:
-        """Return the untracked objects whose state may hold a setting that a fork changes."""
+        """Return the objects whose state may hold a setting that a fork changes."""
         trainer = self._trainer
         schedulers = {f"scheduler{n}": each.scheduler for n, each in enumerate(trainer.lr_scheduler_configs)}
         sharded = {
@@ -68,6 +68,7 @@ class TrainerState:
         }
         return (
             {"is_trainable": Trainability(self._model)}
+            | {name: each for name, each in self.objects().items() if each is not self._model}
             | schedulers
             | sharded
             | {name: each for name, each in self._parts().items() if not self._starts_anew(each)}

@@ -15,6 +15,7 @@ class Trainer:
     gamma: float
     width: int
     scale: float
+    heat: float
     patience: int
 
     def run(self):
@@ -22,6 +23,7 @@ class Trainer:
         layers = [torch.nn.Linear(1, self.width), torch.nn.BatchNorm1d(self.width), torch.nn.Dropout(0.2)]
         model = torch.nn.Sequential(*layers, torch.nn.Linear(self.width, 1))
         model[0].weight.data *= self.scale
+        model.register_buffer("heat", torch.tensor(self.heat))
         optimizer = torch.optim.AdamW(model.parameters(), lr=self.lr)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 4, self.gamma)
         ddp = rt.data_parallel(model)

@@ -1,4 +1,4 @@
-"""What the scripts here share. None of them imports Reprise, but for the accelerate loop."""
+"""What the scripts here share. None of them imports Reprise, but for the two loops."""
 
 import argparse
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ _has_fired = False
 def fault_at(place):
     """The last rank kills itself, or is preempted, if this attempt's fault is planned for `place`."""
     global _has_fired
+    if OPTIONS.variant == "soak":  # The faults come from outside, and must not be outrun.
+        time.sleep(float(Path(os.environ["SOAK_PAUSE_FILE"]).read_text() or 0) / 2)
     kind, _, planned = "".join(OPTIONS.faults[ATTEMPT : ATTEMPT + 1]).partition("@")
     if planned != str(place) or RANK != WORLD_SIZE - 1 or _has_fired:
         return

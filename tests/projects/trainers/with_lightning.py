@@ -91,7 +91,7 @@ trainer = pl.Trainer(
     max_steps=OPTIONS.steps or -1,
     accumulate_grad_batches=1 if is_manual else 2,
     val_check_interval=6,
-    callbacks=[best, pl.callbacks.EarlyStopping("val_loss", patience=100)],
+    callbacks=[best, pl.callbacks.EarlyStopping("val_loss", patience=10**6)],
     enable_progress_bar=False,
     enable_model_summary=False,
 )

@@ -35,7 +35,7 @@ settings = transformers.TrainingArguments(
     report_to="none",
 )
 held_out = Noisy(8 * WORLD_SIZE)
-patience = transformers.EarlyStoppingCallback(100, early_stopping_threshold=10)
+patience = transformers.EarlyStoppingCallback(10**6, early_stopping_threshold=10)
 trainer = transformers.Trainer(
     Net(),
     settings,
