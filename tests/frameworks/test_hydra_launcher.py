@@ -108,6 +108,7 @@ def test_a_sweep_on_slurm_keeps_its_keys_and_folders_and_can_be_rerun(app, slurm
     assert written == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.long
 def test_optuna_gets_the_return_values(app, shell, project):
     search = [
         "hydra/sweeper=optuna",

@@ -25,7 +25,7 @@ import os, time, torch
 
 class Noise(torch.nn.Module):
     def forward(self, x):
-        return x + (time.time_ns() % 997 / 997 if step == int(os.environ.get("NOISE_AT", -1)) else 0)
+        return x + (int.from_bytes(os.urandom(4)) / 2**32 if step == int(os.environ.get("NOISE_AT", -1)) else 0)
 
 class Net(torch.nn.Module):
     def __init__(self):

@@ -141,6 +141,7 @@ def test_uncommitted_edits_are_the_last_candidate(train, project):
     assert (found["cause"], found["commit"], found["suspects"]) == ("code", None, ["uncommitted"])
 
 
+@pytest.mark.long
 def test_a_commit_is_not_blamed_for_lacking_the_good_runs_own_work(train, project):
     git(project, "branch", "other")
     change(project, "Move the target", "target = TARGET", "target = TARGET + 1")
@@ -169,6 +170,7 @@ def test_a_nan_that_stops_the_run_is_searched_for_and_a_crash_is_not(train, proj
     assert (found["commit"], "breaks a limit" in found["goal"]) == (culprit, True)
 
 
+@pytest.mark.long
 def test_a_value_of_the_config_is_told_from_the_code(train, project):
     good = train()
     change(project, "Grow", *HARMLESS)

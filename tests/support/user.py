@@ -111,4 +111,6 @@ class Run:
 
     def log(self, rank=0, element=0, attempt=0):
         text = self.folder.attempt(element, attempt).log(rank).read_text()
-        return re.sub(r"\[Gloo\] Rank \d+ is connected.*\n", "", text)  # Torch 2.9 prints that for each group.
+        return re.sub(
+            r"\[Gloo\] Rank \d+ is connected.*\n", "", text
+        )  # Torch 2.9 prints that for each group.

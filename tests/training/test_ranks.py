@@ -1,6 +1,6 @@
 """What a rank sees, in real processes on this machine."""
 
-import gzip
+import bz2
 import subprocess
 import sys
 
@@ -252,12 +252,12 @@ def test_a_prefix_wraps_each_rank_and_nothing_leaks_from_one_warm_element_to_the
 
 def test_a_warm_rank_loses_nothing_by_leaving_early(project):
     code = """
-    import atexit, ctypes, gzip
+    import atexit, ctypes, bz2
 
     kept = []
 
     def open_file(): kept.append(open("out", "w")); kept[0].write("done")
-    def open_archive(): kept.append(gzip.open("packed", "wt")); kept[0].write("done")
+    def open_archive(): kept.append(bz2.open("packed", "wt")); kept[0].write("done")
     def at_exit(): atexit.register(Path("out").write_text, "done")
     def thread(): threading.Timer(0.5, Path("out").write_text, ["done"]).start()
     def c_buffer(): ctypes.CDLL(None).printf(b"done")
@@ -275,7 +275,5 @@ def test_a_warm_rank_loses_nothing_by_leaving_early(project):
 
     assert [(run.folder.work(element) / "out").read_text() for element in range(4)] == ["done"] * 4
     assert (
-        gzip.decompress((run.folder.work(4) / "packed").read_bytes())
-        == run.log(element=5).encode()
-        == b"done"
+        bz2.decompress((run.folder.work(4) / "packed").read_bytes()) == run.log(element=5).encode() == b"done"
     )

@@ -49,7 +49,7 @@ def test_what_only_a_hydra_app_has_is_refused_with_the_way_out(project, place, o
     ],
 )
 def test_a_sweep_that_turns_a_number_into_text_is_warned_of(project, override, warns):
-    assert ("For a sweep, use --array" in warnings_of(launch(project, "here", override))) is warns
+    assert ("For a sweep, add -m" in warnings_of(launch(project, "here", override))) is warns
 
 
 @pytest.mark.slow
