@@ -28,6 +28,7 @@ Settings = dict[str, Any]
 """What the UI can edit. Each parameter has a key of its own, as in `parameters.config`."""
 _FIELDS = {"paused", "description", "tags", "job_variables"}
 _PARAMETER = "parameters."
+_PAUSED_FOR = "paused_for_project"
 
 
 def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
@@ -36,6 +37,11 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
     `paused` counts as if the file had paused every deployment.
     """
     before = {each.id: _settings_of(each) for each in _all_deployments()}
+    for deployment_id in () if paused else before:
+        # `prefect deploy` keeps a pause that the file does not mention, so ours has to be lifted first.
+        if (_last_deployed(deployment_id) or {}).get(_PAUSED_FOR) == str(project):
+            with get_client(sync_client=True) as client:
+                client.resume_deployment(deployment_id)
     done = subprocess.run(
         [*PREFECT, "--no-prompt", "deploy", "--all"],
         cwd=project,
@@ -49,12 +55,13 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
     for deployment in (each for each in _all_deployments() if str(each.id) in done.stdout):
         deployed = _settings_of(deployment)
         from_file = deployed | ({"paused": True} if paused else {})
-        path = reprise_home() / "services" / "deployed" / f"{deployment.id}.json"
-        last = read_json(path) if path.exists() else None
+        last = _last_deployed(deployment.id)
         merged, said = merge_settings(last, from_file, before.get(deployment.id, from_file))
         if merged != deployed:
             _store(deployment.id, merged)
-        write_json(path, from_file, mode=0o600)
+        write_json(
+            _file_of(deployment.id), from_file | {_PAUSED_FOR: str(project) if paused else None}, mode=0o600
+        )
         notices += (redact(f"{_name_of(deployment)}: {sentence}") for sentence in said)
     if done.returncode != 0 or "Deployment '" not in done.stdout:
         ending = (done.stdout + done.stderr).strip().splitlines()[-8:]
@@ -62,6 +69,14 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
             "\n".join([f"Prefect could not deploy {project / 'prefect.yaml'}:", *ending, *notices])
         )
     return notices
+
+
+def _file_of(deployment_id: UUID) -> Path:
+    return reprise_home() / "services" / "deployed" / f"{deployment_id}.json"
+
+
+def _last_deployed(deployment_id: UUID) -> Settings | None:
+    return read_json(path) if (path := _file_of(deployment_id)).exists() else None
 
 
 def merge_settings(

@@ -5,7 +5,7 @@ The parent's config files are therefore read again, with and without the change,
 """
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,9 @@ def derive_configs(
     """
     overrides = [text for text in origin.overrides if not is_job_override(text)]
     configs, warnings = {index: stored.of(index) for index in elements}, list[str]()
-    if stored.first.get("script", {}).get("hydra"):
-        overrides = list(map(_in_hydra_config, overrides))
+    if hydra_job := stored.first.get("script", {}).get("hydra"):
+        groups = hydra_job["settings"]["runtime"]["choices"]
+        overrides = [_in_hydra_config(text, groups) for text in overrides]
     elif origin.overrides or today:
         with tempfile.TemporaryDirectory(prefix="reprise-parent-") as scratch:
             reader = _Reader(record, elements, Path(scratch))
@@ -97,9 +98,14 @@ def _follow_files(
     return old is not None
 
 
-def _in_hydra_config(text: str) -> str:
+def _in_hydra_config(text: str, groups: Collection[str]) -> str:
     """A Hydra app's user writes `lr=1`, and the record has that key below `script.hydra.config`."""
     override = parse_override(text)
+    if override.key in groups and isinstance(override.value, str) and override.prefix != "~":
+        raise BadInput(
+            f"{text}: the parent's config is already composed, so it cannot take another option of the group "
+            f"{override.key}. Override single values in it instead."
+        )
     if override.key.partition(".")[0] in SECTIONS:
         return text
     return f"{override.prefix}script.hydra.config.{text.removeprefix(override.prefix)}"

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 import torch
 
+from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_yaml
 from tests.support.user import REPOSITORY, Run
-from tests.support.without_prefect import write_files
+from tests.support.without_prefect import fork, write_files
 
 LAUNCH = ["app.py", "-m", "hydra/launcher=reprise", "hydra.launcher.array_parallelism=1"]
 LOCAL = "+hydra.launcher.job.scheduler.mode=local"
@@ -49,6 +50,30 @@ def main(config):
     seen = [model.kind.value, Path(hydra.utils.to_absolute_path(model.data)).read_text(), config.stamp, job.num]
     seen += [len(config.token), OmegaConf.is_missing(config, "unused"), hydra.compose("config", ["x=9"]).x]
     Path("seen.json").write_text(json.dumps(seen))
+
+main()
+"""
+RESUMABLE = """
+from pathlib import Path
+
+import hydra, torch
+import rank_runtime as rt
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+OmegaConf.register_new_resolver("times", lambda left, right: left * right)
+
+@hydra.main(config_path="conf", config_name="config", version_base="1.3")
+def main(config):
+    model = torch.nn.Linear(4, 1)
+    optimizer = hydra.utils.instantiate(config.optimizer, model.parameters())
+    rt.track(model=model, optimizer=optimizer)
+    for _ in rt.steps(config.num_steps):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        rt.log(lr=optimizer.param_groups[0]["lr"])
+    torch.save(model.state_dict(), Path(HydraConfig.get().runtime.output_dir, "model.pt"))
 
 main()
 """
@@ -145,6 +170,21 @@ def test_structured_configs_ignored_data_a_secret_a_crash_and_a_failure(shell, p
     assert (folder / "x3/seen.json").read_text() == f'[2, "1 2", "{folder.name}", 2, 36, true, 9]'
     assert not (run.folder.code / "data").exists()
     assert not any(token.encode() in path.read_bytes() for path in run.root.rglob("*") if path.is_file())
+
+
+def test_a_fork_takes_the_apps_own_keys_and_leaves_the_sweeps_folder_alone(app, shell, project):
+    write_files(project, {"app.py": RESUMABLE})
+    shell.call("python", *LAUNCH, LOCAL, "epochs=1")
+    (parent,), (weights,) = runs_in(project), project.glob("multirun/*/*/0/model.pt")
+    before = weights.read_bytes()
+
+    run = fork(parent, "epochs=2", "lr=0.5")
+
+    assert {row["step"]: row["values"]["lr"] for row in run.metrics()} == dict.fromkeys(range(10, 20), 0.5)
+    (own,) = run.folder.outside.rglob("model.pt")
+    assert own.read_bytes() != weights.read_bytes() == before
+    with pytest.raises(BadInput, match="cannot take another option of the group optimizer"):
+        fork(parent, "optimizer=adamw")
 
 
 def test_a_bad_key_is_refused_before_anything_is_queued(app, shell, project):
