@@ -15,6 +15,7 @@ from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record, open_record
 from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
 from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.environment import numerics_variables
 from rank_runtime.record.files import digest_of, files_under
 from tests.released.record import STORE
 from tests.support.user import Run
@@ -153,7 +154,10 @@ def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, pr
 
     assert_holds(verdict, answers["rerun"], with_values=False)
     assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
-    assert not [change for change in verdict["changes"] if change.startswith(("config", "variable"))]
+    # The machine may set variables that the release's did not, such as OPENBLAS_CORETYPE. Only those may differ.
+    changed = (change for change in verdict["changes"] if change.startswith(("config", "variable")))
+    names = {change.partition(":")[0].split()[-1].removeprefix("job.env.") for change in changed}
+    assert names <= numerics_variables().keys()
     rerun = Run(verdict["run_dir"]).folder
     assert (rerun.facts.runtime_version, rerun.config["job"]["fill_uninitialized_memory"]) == (1, True)
 
