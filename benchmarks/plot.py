@@ -5,7 +5,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from benchmarks.rows import Row
+from benchmarks.rows import Row, rounded
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -19,7 +19,7 @@ def draw(rows: list[Row], path: Path) -> None:
         whiskers = [[abs(extreme(each) - median(each)) for each in values] for extreme in (min, max)]
         places = [number + offset for number in range(len(rows))]
         bars = axes.barh(places, middles, 0.38, xerr=whiskers, color=color, label=label)
-        axes.bar_label(bars, [f"{each:.3g}" for each in middles], padding=4, fontsize=8)
+        axes.bar_label(bars, list(map(rounded, middles)), padding=4, fontsize=8)
     axes.set_yticks(range(len(rows)), [f"{row.work}\n(peer: {row.peer_name})" for row in rows], fontsize=9)
     axes.set(xscale="log", xlabel="seconds: median, least and most (shorter is better)")
     axes.margins(x=0.12)

@@ -13,9 +13,13 @@ class Row:
     peer: list[float] | None = None
 
 
+def rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _spread(values: list[float], unit: str) -> str:
-    extremes = f" ({min(values):.3g} to {max(values):.3g}, n={len(values)})" if len(values) > 1 else ""
-    return f"{median(values):.{4 if median(values) >= 1000 else 3}g} {unit}{extremes}"
+    extremes = f" ({rounded(min(values))} to {rounded(max(values))}, n={len(values)})"
+    return f"{rounded(median(values))} {unit}{extremes if len(values) > 1 else ''}"
 
 
 def line(row: Row) -> str:
