@@ -6,6 +6,7 @@ Each batch depends only on the seed, the epoch and its position, and not on what
 import itertools
 import multiprocessing
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -50,7 +51,7 @@ def is_map_style(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-class BatchSource:
+class BatchSource(ABC):
     """The base of all ways to read a loader.
 
     It seeds the loader's generators and, with `sets_epoch`, sets its epoch.
@@ -69,9 +70,9 @@ class BatchSource:
         generators = (getattr(part, "generator", None) for part in self._parts)
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
 
+    @abstractmethod
     def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
         """Return the batches of an epoch that follow the first `num_taken`."""
-        raise NotImplementedError
 
     def base_seed(self) -> int:
         """Return the seed that the user set last, so that ranks share a shuffle only if they would without Reprise."""
@@ -97,8 +98,8 @@ class BatchSource:
                 return
             yield item
 
-    def close(self) -> None:
-        pass
+    def close(self) -> None:  # noqa: B027
+        """End the worker processes that this source started. By default it has none."""
 
 
 class _MapStyleSource(BatchSource):
