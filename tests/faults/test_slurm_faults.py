@@ -19,7 +19,7 @@ def saved_where_it_stopped(run, attempt=0):
 
 @pytest.mark.long
 def test_the_time_limit_several_times(clean, trial, slurm):
-    trial.crawl()
+    trial.crawl(step_s=5)  # The training must outlast two whole allocations, however late Slurm warns.
     run = trial.start(
         "job.scheduler.slurm.time=2",
         "job.scheduler.slurm.signal_lead_s=62",

@@ -57,8 +57,8 @@ class Trial:
         (folder / command).chmod(0o755)
         self.shell = self.shell.with_(PATH=f"{folder}:{os.environ['PATH']}")
 
-    def crawl(self):
-        (self.control / "crawl").touch()
+    def crawl(self, step_s=1.5):
+        write_atomically(self.control / "crawl", str(step_s))
 
     def hold_at(self, step):
         write_atomically(self.control / "hold", str(step))

@@ -16,7 +16,7 @@ BREAK_AT_STEP = 15
 
 
 class Faults:
-    """While `folder` holds a file named `crawl`, steps are slow, which leaves a test the time to act.
+    """While `folder` holds a file named `crawl`, a step takes the seconds in it, so a test has time to act.
 
     A file named `hold` names a step that must not begin yet.
     """
@@ -34,8 +34,9 @@ class Faults:
             fired = self.folder / f"fired-{number}"
             if is_here and not fired.exists():
                 getattr(self, fault.kind)(lambda fired=fired: fired.write_text(str(time.time())))
-        if step >= CRAWL_FROM_STEP and ctx.element in self.crawl_in and (self.folder / "crawl").exists():
-            time.sleep(1.5)
+        if step >= CRAWL_FROM_STEP and ctx.element in self.crawl_in:
+            with suppress(FileNotFoundError):
+                time.sleep(float((self.folder / "crawl").read_text()))
         with suppress(FileNotFoundError):
             while step >= int((self.folder / "hold").read_text()):
                 time.sleep(0.3)
