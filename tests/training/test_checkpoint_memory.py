@@ -9,6 +9,7 @@ import torch
 from rank_runtime.record.entries import Note
 from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
 from rank_runtime.training.checkpoints.staging import RankPart
+from rank_runtime.training.checkpoints.tracked import TrackedState
 from rank_runtime.training.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
 
@@ -85,6 +86,28 @@ class TestFourRanks:
             unbroken, resumed = (run.folder.fingerprints(element, rank).read_text() for element in (0, 1))
             assert unbroken == resumed
             assert run.result(f"1-{rank}.json") == {"made": [], "table": sum(range(2**17)), "maps": False}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_load_straight_from_the_file_and_do_not_stay_mapped_from_it(tmp_path, assign):
+    class Model(torch.nn.Linear):
+        def load_state_dict(self, state):
+            self.address_given = state["weight"].data_ptr()
+            super().load_state_dict(state, assign=assign)
+
+    def tracking(model):
+        state = TrackedState(torch.device("cpu"))
+        state.add({"model": model})
+        return state
+
+    original, resumed = Model(4, 4), Model(4, 4)
+    torch.save(RankPart(tracking(original).capture()).in_place().state, tmp_path / "state.pt")
+    saved = map_leaves(from_storable, torch.load(tmp_path / "state.pt", mmap=True))
+    tracking(resumed).restore(saved)
+
+    assert resumed.address_given == saved["tracked"]["model"]["weight"].data_ptr()
+    assert resumed.weight.data_ptr() != resumed.address_given
+    assert resumed.weight.equal(original.weight)
 
 
 def test_a_staged_tensor_keeps_its_memory_format():

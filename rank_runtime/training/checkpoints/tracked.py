@@ -170,12 +170,17 @@ class TrackedState:
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
                 f"{sorted(self._objects)}. Track the same objects in every attempt."
             )
+        mapped = leaves(saved)
         saved = self._moved_to_devices(saved)
         for name, each in self._objects.items():
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
             state = saved["tracked"][name]
             has_gaps = self._is_frameworks and name != self._uncompared
             load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
+        for path, weight in self._cpu_weights().items():
+            # A module that loads with `assign=True` has kept the file's memory, and the file is deleted later.
+            if isinstance(source := mapped.get(path), torch.Tensor) and weight.is_set_to(source):
+                weight.data = weight.data.clone()
         vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
         for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
@@ -183,9 +188,18 @@ class TrackedState:
             module.training = is_training
         set_generator_states(saved["generators"], self.device)
 
+    def _cpu_weights(self) -> dict[str, torch.Tensor]:
+        """Return the modules' ordinary parameters on the CPU, by their paths in a checkpoint."""
+        return {
+            f"tracked/{name}/{key}": each
+            for name, module in self.root_modules().items()
+            for key, each in module.named_parameters(remove_duplicate=False)
+            if type(each) is torch.nn.Parameter and each.is_cpu and each.layout is torch.strided
+        }
+
     def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
         """Copy the saved tensors to their devices. None may stay mapped from the file, which is deleted later."""
-        on_device = set(saved["on_device"])
+        on_device, cpu_weights = set(saved["on_device"]), self._cpu_weights()
         # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
         moved_later = (
             "gradients/",
@@ -198,7 +212,8 @@ class TrackedState:
         )
 
         def place(path: str, leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or is_sharded(leaf):
+            # A module copies its weights as it loads them, so a clone of those would only double their memory.
+            if not isinstance(leaf, torch.Tensor) or is_sharded(leaf) or path in cpu_weights:
                 return leaf
             if path not in on_device:
                 return leaf.clone()
