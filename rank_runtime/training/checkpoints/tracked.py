@@ -178,7 +178,7 @@ class TrackedState:
             has_gaps = self._is_frameworks and name != self._uncompared
             load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
         for path, weight in self._cpu_weights().items():
-            # A module that loads with `assign=True` has kept the file's memory, and the file is deleted later.
+            # With `assign=True`, a module keeps the memory-mapped tensor itself, whose file is deleted later.
             if isinstance(source := mapped.get(path), torch.Tensor) and weight.is_set_to(source):
                 weight.data = weight.data.clone()
         vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
@@ -198,7 +198,7 @@ class TrackedState:
         }
 
     def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
-        """Copy the saved tensors to their devices. None may stay mapped from the file, which is deleted later."""
+        """Copy the saved tensors out of the memory-mapped file, except those that loading copies anyway."""
         on_device, cpu_weights = set(saved["on_device"]), self._cpu_weights()
         # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
         moved_later = (
