@@ -23,16 +23,32 @@ from tests.support.waiting import wait_for
 STORE = f"s3://{BUCKET}/released"
 
 
+def cancel_halfway(shell, name, *arguments):
+    slow = shell.with_(STEP_S="2").start("reprise", "run", *arguments, f"job.timestamp_id={name}")
+    run = Run(shell.cwd / "runs" / name)
+    wait_for(run.folder.facts_file.exists, "the run folder")
+    run.wait_for_step(5)
+    answer = shell.json("cancel", run.root)
+    finish(slow, 1)
+    return answer
+
+
+def launch_scripts(shell):
+    local = ["job.scheduler.mode=local", f"job.store.url={STORE}"]
+    for name in ("lightning", "transformers"):
+        shell.json("run", f"with_{name}.py", *local, f"job.timestamp_id=finished-{name}")
+        cancel_halfway(shell, f"cancelled-{name}", f"with_{name}.py", *local)
+    shell = shell.with_(SCRATCH=str(shell.cwd.with_name("scratch")))
+    out = shell.cwd.with_name("out")
+    finish(shell.start("reprise", "run", "outside.py", *local, "job.timestamp_id=outside-run", "--", out), 0)
+    shell.json("rerun", "outside-run")
+
+
 def launch_runs(shell, slurm):
     """Returns what each command printed."""
     answers = {"run": shell.json("run", "train.yaml", "job.timestamp_id=finished-run")}
-
-    slow = shell.with_(STEP_S="2").start("reprise", "run", "train.yaml", "job.timestamp_id=cancelled-run")
-    run = Run(shell.cwd / "runs/cancelled-run")
-    wait_for(run.folder.facts_file.exists, "the run folder")
-    run.wait_for_step(5)
-    answers["cancel"] = shell.json("cancel", run.root)
-    finish(slow, 1)
+    answers["cancel"] = cancel_halfway(shell, "cancelled-run", "train.yaml")
+    launch_scripts(shell)
 
     sweep = ["job.scheduler.mode=slurm", "+reducer._target_=trainer.Reducer", "--array", "sweep.yaml"]
     shell.with_(**slurm.env).json("run", "train.yaml", "job.timestamp_id=sweep-run", *sweep)
@@ -62,7 +78,7 @@ def pack(folder, s3):
 
     with tarfile.open(folder / f"format-{FORMAT_VERSION}.tar.gz", "w:gz") as archive:
         archive.add(folder / "project/runs", "runs", filter=without_keys)
-        for name in ("bucket", "answers.json"):
+        for name in ("bucket", "answers.json", "out", "scratch"):
             archive.add(folder / name, name)
 
 
