@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from rank_runtime.record.files import digest_of, digest_of_file
 
 MAX_BYTES_TO_DIGEST = 1 << 30
 MAX_FILES_TO_LIST = 100_000
+IsOutput = Callable[[str, os.stat_result], bool]
+"""Says, by a file's real path and status, that a run has written it there, so that it is no part of the input."""
 
 
 def locate_inputs(names: list[str], project_dir: Path) -> dict[str, Path]:
@@ -39,9 +41,9 @@ def input_links(paths: dict[str, Path], start_folder: str) -> dict[str, str]:
     }
 
 
-def describe_input(path: Path) -> dict[str, Any]:
+def describe_input(path: Path, is_output: IsOutput = lambda _place, _found: False) -> dict[str, Any]:
     """Return what is recorded of an input: its size and digest, or its size and mtime if it is too large to read."""
-    files = list(itertools.islice(_files_of(path), MAX_FILES_TO_LIST + 1))
+    files = list(itertools.islice(_files_of(path, is_output), MAX_FILES_TO_LIST + 1))
     stats = [file.stat() for file in files]
     facts = {"path": str(path), "num_files": len(files), "size": sum(stat.st_size for stat in stats)}
     if len(files) > MAX_FILES_TO_LIST or sum(stat.st_size for stat in stats) > MAX_BYTES_TO_DIGEST:
@@ -50,7 +52,7 @@ def describe_input(path: Path) -> dict[str, Any]:
     return facts | {"digest": digest_of(b"\0".join(listing))}
 
 
-def _files_of(path: Path) -> Iterator[Path]:
+def _files_of(path: Path, is_output: IsOutput) -> Iterator[Path]:
     if path.is_file():
         yield path
     seen = set()
@@ -61,4 +63,5 @@ def _files_of(path: Path) -> Iterator[Path]:
         seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
         files = (Path(folder, name) for name in sorted(names))
-        yield from (file for file in files if file.is_file() and os.access(file, os.R_OK))
+        readable = (file for file in files if file.is_file() and os.access(file, os.R_OK))
+        yield from (file for file in readable if not is_output(f"{real}/{file.name}", file.stat()))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents, space
@@ -35,9 +34,8 @@ def begin_record(run: RunFolder) -> None:
 
 
 def finish_record(run: RunFolder) -> None:
-    """Record what the run wrote outside its folder, and complete the S3 copy. A failure leaves a warning."""
+    """Complete the S3 copy. A failure leaves a warning."""
     space.release_reserve(run)
-    record_outputs(run)
     if run.facts.record:
         with _warn_on_store_error(run):
             publish(run)

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rank_runtime.record import dump
 from rank_runtime.record.files import DRAFT_PREFIX, files_under
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import OUTSIDE
+from rank_runtime.record.outputs import all_outputs, shared_files, written_by
 
 CONFIG_NAME = "config.yaml"
 
 
 def name_in_record(run: RunFolder, path: Path) -> str:
+    if not path.is_relative_to(run.root):
+        return f"{OUTSIDE}{path}"
     return CONFIG_NAME if path == run.config_file else str(path.relative_to(run.root))
 
 
@@ -38,7 +41,7 @@ def outputs(run: RunFolder, element: int) -> list[Path]:
 
 def results(run: RunFolder) -> list[Path]:
     """Return the files that all elements share: those of the results folder and the dump folder."""
-    return list(_regular_files([*files_under(run.results), *dump.files(run)]))
+    return list(_regular_files(shared_files(run)))
 
 
 def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
@@ -48,10 +51,8 @@ def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
 def launch_files(run: RunFolder) -> list[Path]:
     """Return the files that exist before anything is queued."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
-    return [
-        *files,
-        *_regular_files([run.sweep_file, run.base_config_file, *run.ready_made.values(), run.facts_file]),
-    ]
+    optional = [run.sweep_file, run.base_config_file, run.earlier_file, *run.ready_made.values()]
+    return [*files, *_regular_files([*optional, run.facts_file])]
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:
@@ -66,6 +67,7 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
         run.metrics(element, 0).parent,
         run.fingerprints(element, 0).parent,
         run.element_logs(element),
+        run.writes(element),
     ]
     found = [path for folder in folders for path in files_under(folder)]
     found += [preemption, checkpoints.preemption_pointer] if preemption else []
@@ -73,12 +75,18 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
     return [*_regular_files(found), *outputs(run, element)]
 
 
+def journaled_files(run: RunFolder, element: int) -> list[Path]:
+    """Return what the element has written to the results and outside the run folder."""
+    return list(_regular_files(each.path for each in written_by(run, element) if each.path))
+
+
 def all_files(run: RunFolder) -> list[Path]:
     of_elements = (path for element in run.elements_and_reducer for path in element_files(run, element))
     return [
         *launch_files(run),
         *of_elements,
-        *results(run),
+        *_regular_files({each.path: None for each in all_outputs(run) if each.path}),
+        *files_under(run.removals),
         *_regular_files([run.verdict_file, run.regression_file, run.outside_file]),
     ]
 

@@ -27,7 +27,7 @@ class Rerun:
     changed: dict[str, list[Any]] = field(default_factory=dict)
     """The old and the new value of each overridden key, which the checkpoint of `first_step` must not undo."""
     own_places: dict[str, str] = field(default_factory=dict)
-    """Maps each path that the original wrote outside its folder to the path that this run uses instead."""
+    """Format 2 only: the path that this run uses for each that the original wrote outside its folder."""
     not_rebuilt: list[str] = field(default_factory=list)
     """What `--rebuild` could not bring back."""
 
@@ -98,10 +98,17 @@ class RunFacts:
     """True if the run has taken its finished elements from its parent, and only runs a reducer."""
     own_places: dict[str, str] = field(default_factory=dict)
     """In a fork or a reduction, what the field of that name is in a rerun."""
+    has_journals: bool = False
+    """True if the ranks have recorded their writes from the first attempt on, as they do since format 3."""
+
+    @property
+    def is_fenced(self) -> bool:
+        """True if the run is made from another, and so may change nothing outside its own folder."""
+        return bool(self.rerun or self.fork or self.is_reduction)
 
     @property
     def redirects(self) -> dict[str, str]:
-        """The run's own path for each that its original or its parent wrote outside its folder."""
+        """The paths that a run of format 2 has in its config in place of its original's. It needs them to resume."""
         return self.rerun.own_places if self.rerun else self.own_places
 
     @property

@@ -20,7 +20,7 @@ import yaml
 
 from rank_runtime.errors import BadInput
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DRAFT_PREFIX = ".draft-"
 WEIGHT_SUFFIXES = frozenset(
     {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".npz", ".npy", ".pkl", ".msgpack", ".onnx"}
@@ -163,6 +163,11 @@ def digest_of_file(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def version_of(found: os.stat_result) -> list[int]:
+    """Return what tells one content of a file from the next without reading it."""
+    return [found.st_size, found.st_mtime_ns]
 
 
 def files_under(folder: Path) -> Iterator[Path]:

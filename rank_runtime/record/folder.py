@@ -14,6 +14,7 @@ from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import (
+    DRAFT_PREFIX,
     check_version,
     files_under,
     read_json,
@@ -175,6 +176,11 @@ class RunFolder:
         self.packages_file = root / "packages.json"
         self.outside_file = root / "outside.json"
         self.outside = root / "outside"
+        self.earlier_file = root / "earlier.json"
+        self.removals = root / "removals"
+        self.owners = root / "owners"
+        self.all_kept = root / "kept"
+        self.all_writes = root / "writes"
         self.original = root / "original"
         self.replays = root / "replays"
         self.ledger = root / "ledger"
@@ -187,11 +193,29 @@ class RunFolder:
         self.pid_folder = root / "presence"
         self.private = root / "private"
         self.reserve = self.private / "reserve"
-        self.absent_places_file = self.private / "absent_places.json"
         self.dask_connection_file = self.private / "dask.json"
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.root)!r})"
+
+    def is_in_layout(self, name: str) -> bool:
+        """Whether a path relative to the root is one of ours, or lies in an element's working folder."""
+        top, *below = name.split("/")
+        if top == "work":
+            return len(below) > 1 and (below[1] == "project" or below[1].startswith("before-attempt-"))
+        return top in self._top_names or top.startswith(DRAFT_PREFIX)
+
+    @cached_property
+    def _top_names(self) -> set[str]:
+        of_elements = (
+            self.attempt(0, 0).scratch,
+            self.metrics(0, 0),
+            self.fingerprints(0, 0),
+            self.telemetry(0),
+        )
+        more = self.wandb(0), self.cluster_env(0, 0), self.own_copies, *self.ready_made.values()
+        paths = (each for each in (*vars(self).values(), *of_elements, *more) if isinstance(each, Path))
+        return {path.relative_to(self.root).parts[0] for path in paths if path != self.root}
 
     def make(self) -> None:
         self.root.mkdir(parents=True)
@@ -310,6 +334,24 @@ class RunFolder:
 
     def code_of(self, element: int) -> Path:
         return Path(self.facts.live_root) if self.facts.is_live else self.work(element)
+
+    @property
+    def own_copies(self) -> Path:
+        """Where a fenced run has what it wrote outside its folder, each file below its absolute path."""
+        # Format 2 has filled `outside` with links to the originals, which cannot stand for those.
+        return self.root / "outside-2" if self.facts.redirects else self.outside
+
+    def writes(self, element: int) -> Path:
+        """The folder of the element's journals, of which each host has one."""
+        return self.all_writes / _element_folder(element)
+
+    def outputs_file(self, element: int) -> Path:
+        """How the element has left its files outside the run folder. It exists once the element has succeeded."""
+        return self.writes(element) / "outputs.json"
+
+    def kept(self, element: int) -> Path:
+        """The element's own versions of the files that other elements have written too."""
+        return self.all_kept / _element_folder(element)
 
     def telemetry(self, element: int) -> Path:
         return self.root / "telemetry" / ("" if element == 0 else _element_folder(element))

@@ -31,7 +31,10 @@ class UploadCheck(Enum):
 
 
 def _receipt_path(run: RunFolder, path: Path) -> Path:
-    return run.receipts / f"{digest_of(bytes(path.relative_to(run.root)))}.json"
+    return (
+        run.receipts
+        / f"{digest_of(bytes(path.relative_to(run.root) if path.is_relative_to(run.root) else path))}.json"
+    )
 
 
 def _version(path: Path) -> list[int]:
@@ -101,7 +104,8 @@ class Mirror:
         run = self._run
         # The launch files cost nothing once they have arrived, and without them no record can be resumed.
         results = contents.results(run) if self._sends_results(element) else []
-        return [*contents.launch_files(run), *contents.element_files(run, element), *results]
+        written = dict.fromkeys([*results, *contents.journaled_files(run, element)])
+        return [*contents.launch_files(run), *contents.element_files(run, element), *written]
 
     def _sends_results(self, element: int) -> bool:
         """False in a large array, where each element would otherwise scan the shared results of all the others."""
@@ -119,7 +123,7 @@ class Mirror:
         own = {
             name: digest
             for name, digest in digests.items()
-            if not name.startswith(("results/", "dump/", "logs/"))
+            if not name.startswith(("results/", "dump/", "logs/", "outside/"))
         }
         self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from rank_runtime.record.contents import name_in_record
 from rank_runtime.record.files import only_grows
 from rank_runtime.record.folder import RunFolder
 
@@ -28,8 +29,11 @@ def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[
 
 
 def _is_user_file(run: RunFolder, path: Path) -> bool:
-    parts = path.relative_to(run.root).parts
-    return parts[0] in ("work", "results", "dump") or (parts[0] == "checkpoints" and parts[2] == "runner")
+    top, *below = name_in_record(run, path).split("/")
+    return top in ("work", "results", "dump", "outside", "kept") or (top, *below[1:2]) == (
+        "checkpoints",
+        "runner",
+    )
 
 
 def _open_for_writing() -> set[str]:

@@ -205,15 +205,15 @@ class JobStore:
     Addresses may begin with s3://rundir/ for the job's prefix, or s3://timestamps_rundir/ for the run's.
     """
 
-    def __init__(self, store: Store, record_url: str, *, is_rerun: bool = False) -> None:
+    def __init__(self, store: Store, record_url: str, *, is_fenced: bool = False) -> None:
         self.store = store
-        self._record_url, self._is_rerun = record_url, is_rerun
+        self._record_url, self._is_fenced = record_url, is_fenced
         self._aliases = {"s3://rundir": job_url(record_url), "s3://timestamps_rundir": record_url}
 
     @classmethod
     def of(cls, run: RunFolder, credentials_file: str | None) -> Self | None:
         address = run.facts.record or (run.facts.rerun and run.facts.rerun.store_address)
-        return cls(Store(credentials_file), address, is_rerun=bool(run.facts.rerun)) if address else None
+        return cls(Store(credentials_file), address, is_fenced=run.facts.is_fenced) if address else None
 
     def put(self, url: str, content: bytes | str | Path) -> None:
         """Store bytes, text, or the file at a Path."""
@@ -231,13 +231,13 @@ class JobStore:
         return self.store.digest(self._read_url(url)) is not None
 
     def _write_url(self, url: str) -> str:
-        """Return where to write. A rerun writes only below its own record, so that its original's objects survive."""
+        """Return where to write. A fenced run writes only below its own record, so that its original's survive."""
         url = self._expand(url)
-        is_shared = self._is_rerun and not url.startswith(f"{self._record_url}/")
+        is_shared = self._is_fenced and not url.startswith(f"{self._record_url}/")
         return f"{self._record_url}/outside/{url.removeprefix('s3://')}" if is_shared else url
 
     def _read_url(self, url: str) -> str:
-        """Return where to read: a rerun's own copy if it has written one, and otherwise the shared object."""
+        """Return where to read: a fenced run's own copy if it has written one, and otherwise the shared object."""
         own, shared = self._write_url(url), self._expand(url)
         return own if own == shared or self.store.digest(own) is not None else shared
 

@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import runpy
 import sys
 import weakref
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 _WARM_UP_REQUEST = "REPRISE_WARM_UP"
 FORKED_SLOTS = "REPRISE_FORKED_SLOTS"
 """Names the variable that lists, for each slot to fork, the descriptors of its commands and its events."""
+HOOKS = ("rank_runtime.hooks.native_files:install", "rank_runtime.hooks.file_functions:install")
+"""They come before all imports, or a library could take a function by name before the hook is on it."""
 PRELOADED = (
+    "rank_runtime.hooks.writes",
     *(f"rank_runtime.training.{name}" for name in ("start_up", "api", "failures", "imports")),
     *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
 )
@@ -47,6 +51,7 @@ def warm_up_variables(command: dict[str, Any], more_modules: Iterable[str]) -> d
     """Return the environment variables that make a slot warm up for ranks like those that `command` starts."""
     request = {
         "env": _start_up_variables(command["env"]),
+        "hooks": HOOKS if command["has_stand_ins"] else HOOKS[:1],
         "modules": [*PRELOADED, *more_modules],
         "ranks_per_node": command["ranks_per_node"],
     }
@@ -109,6 +114,8 @@ def warm_up() -> ForkServer | None:
     request = json.loads(os.environ.pop(_WARM_UP_REQUEST))
     gc.disable()
     try:
+        for hook in request["hooks"]:
+            pkgutil.resolve_name(hook)()
         for module in request["modules"]:
             importlib.import_module(module)
     except Exception as error:

@@ -1,16 +1,52 @@
 """Recording an attempt's outcome, which closes its claim."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
+from rank_runtime.fence.refusals import explain, find_refusals
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config, element_script
 from rank_runtime.record.entries import Action, BadNode, Cause, Claim, Ending, Failure, Outcome, Started
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.files import files_under
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import place_of
+from rank_runtime.record.ledger import Ledger, add_note, read_note
 from rank_runtime.record.logs import tail
+from rank_runtime.record.outputs import seal_outputs
 from rank_runtime.slurm import cluster
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
+
+
+def account_for_writes(
+    ledger: Ledger, claim: Claim, ending: Ending, failure: Failure | None
+) -> tuple[Ending, Failure | None]:
+    """Seal the outputs of a success. Returns the ending and the failure, corrected if the fence has caused it."""
+    run = ledger.run
+    with suppress(OSError):  # On a full disk the journal still says what was written.
+        shared_paths = run.config["job"]["verify"].get("shared_paths", [])
+        refused = (
+            find_refusals(run, claim.element, claim.attempt, shared_paths) if run.facts.is_fenced else []
+        )
+        if refused and failure and ending is Ending.CRASHED:
+            return Ending.REFUSED, replace(failure, message=explain(refused[-1]))
+        if refused:
+            add_note(run, "refused-write", f"{explain(refused[0])}.")
+        if ending is Ending.SUCCEEDED and seal_outputs(run, claim.element) and len(run.elements) > 1:
+            _note_kept_files(run)
+    return ending, failure
+
+
+def _note_kept_files(run: RunFolder) -> None:
+    if not read_note(run, "kept") and (path := next(files_under(run.all_kept), None)):
+        name = path.relative_to(run.all_kept).as_posix().partition("/")[2]
+        add_note(
+            run,
+            "kept",
+            f"Several elements write {place_of(name) or name}, which can hold only one's. The others' are kept: "
+            f"`reprise outputs {run.facts.run_id}` lists them.",
+        )
 
 
 def close_claim(

@@ -13,6 +13,7 @@ from typing import IO, Any, NoReturn
 import psutil
 
 from rank_runtime import signals
+from rank_runtime.fence.temporary import TEMPORARY_VARIABLE, TemporaryFolder
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.secrets import StreamRedactor, secret_values
@@ -41,6 +42,10 @@ class RankProcess:
         self._scheduler_signals_ranks: bool = command["scheduler_signals_ranks"]
         self._has_sent_script_signal = False
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
+        self._temporary = None
+        if command["is_fenced"]:
+            self._temporary = TemporaryFolder(command["scratch"], {**os.environ, **env})
+            env |= dict.fromkeys(["TMPDIR", TEMPORARY_VARIABLE], self._temporary.path)
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
         self.output, output_writer = os.pipe()
@@ -163,6 +168,8 @@ class RankProcess:
         self._write(b"")
         self._log.close()
         os.close(self.output)
+        if self._temporary:
+            self._temporary.release()
         if self._heartbeat_file:
             self._heartbeat_file.close()
         with suppress(OSError):

@@ -39,6 +39,7 @@ def start_command(
     is_local = run.facts.launcher == "local"
     ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
     dump.link_to_run(run)
+    run.outputs_file(claim.element).unlink(missing_ok=True)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
     cwd = folders.prepare(claim.element)
@@ -65,6 +66,8 @@ def start_command(
         "scheduler_signals_ranks": bool(script and script.signal and backend.signals_ranks),
         "prefix": shape.rank_prefix,
         "echo": job.echo,
+        "is_fenced": run.facts.is_fenced,
+        "has_stand_ins": run.facts.is_fenced or len(run.elements) > 1,
         "arguments": [str(run.root), str(claim.element), str(claim.attempt)],
         "cwd": str(cwd),
         "env": {name: str(value) for name, value in env.items()},

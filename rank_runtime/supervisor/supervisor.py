@@ -57,7 +57,7 @@ from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.channels import Slots
 from rank_runtime.supervisor.monitor import AttemptMonitor
-from rank_runtime.supervisor.outcomes import close_claim
+from rank_runtime.supervisor.outcomes import account_for_writes, close_claim
 from rank_runtime.supervisor.policy import cause_of
 from rank_runtime.supervisor.start_command import start_command
 from rank_runtime.supervisor.stop_request import StopRequest
@@ -194,6 +194,7 @@ class Supervisor:
             self._was_superseded = True
             return Action.STOP
         ending, cause = self._find_cause(claim, ending)
+        ending, failure = account_for_writes(ledger, claim, ending, failure)
         outcome = close_claim(ledger, claim, ending, cause, failure)
         if self._shape.mpi:  # MPI can be initialised only once per job step, so each attempt needs new slots.
             self._close_slots()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import time
 import traceback
 from pathlib import Path
@@ -57,7 +58,8 @@ def _users_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and _FRAMEWORK_FILES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    said = error.stderr if isinstance(error, subprocess.CalledProcessError) else None
+    return "".join([*traceback.format_exception(type(error), error, frames), os.fsdecode(said or "")[-2000:]])
 
 
 def _missing_input_hint(error: BaseException, run: RunFolder) -> str:

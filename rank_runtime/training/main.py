@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime import signals
+from rank_runtime.hooks.writes import watch_writes
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rank_exit import RankExit
@@ -33,6 +34,7 @@ def main(attempt: Attempt) -> None:
     """Run the rank, write how it ended for the supervisor, and exit."""
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = attempt.folder
+    watch_writes(attempt.run, attempt.element, attempt.run.config["job"]["verify"].get("shared_paths", []))
     heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
     stack_descriptor = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666)

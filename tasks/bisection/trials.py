@@ -10,16 +10,14 @@ from prefect_reprise.tasks.bisection.configs import ElementConfigs
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.environments.description import Environment
 from prefect_reprise.tasks.git import GitFacts
-from prefect_reprise.tasks.outputs.outputs import outputs_of
-from prefect_reprise.tasks.outputs.redirect import redirect_outputs
 from prefect_reprise.tasks.publish import finish_record
+from prefect_reprise.tasks.reruns.earlier_files import earlier_files
 from prefect_reprise.tasks.reruns.environment import in_environment, rebuild_environment
-from prefect_reprise.tasks.reruns.origin import complete_derived_run, moved_inputs
+from prefect_reprise.tasks.reruns.origin import complete_derived_run
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.runs import new_run_folder
 from prefect_reprise.tasks.status.summary import describe_failure
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.facts import Rerun
@@ -88,9 +86,9 @@ def create_trial(case: Case, candidate: Candidate) -> RunFolder:
             only_element=case.goal.only_element,
             replay=number,
             store_address=bad.record and f"{job_url(bad.record)}/job_runs/{run.root.name}",
-            own_places=_redirect_outputs(run, case),
             not_rebuilt=rebuilt.shortfalls,
         )
+        earlier_files(run, [case.good.record, case.bad.record], configs, inputs).store(run)
         complete_derived_run(
             run,
             own.record,
@@ -103,22 +101,6 @@ def create_trial(case: Case, candidate: Candidate) -> RunFolder:
             runtime_version=bad.runtime_version,
         )
     return run
-
-
-def _redirect_outputs(run: RunFolder, case: Case) -> dict[str, str]:
-    """A trial may have either run's config, so it must be kept from the outputs of both."""
-    sides = (case.good, case.bad)
-    moves = {old: new for side in sides for old, new in moved_inputs(side.record, side.inputs).items()}
-    scans = (outputs_of(side.record.folder, side.record.end, moves) for side in sides)
-    outputs = {output.place: output for scan in scans for output in scan.outputs}
-    return redirect_outputs(
-        run,
-        [side.record.folder for side in sides],
-        list(outputs.values()),
-        inputs=[path for side in sides for path in side.inputs.values()],
-        moves=moves,
-        shared_paths=job_of(case.bad.configs.first).verify.shared_paths,
-    )
 
 
 def judge_trial(case: Case, name: str) -> Trial:

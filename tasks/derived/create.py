@@ -12,9 +12,9 @@ from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.derived.configs import DerivedConfigs, is_job_override
 from prefect_reprise.tasks.plan import Plan, check_code_exists
+from prefect_reprise.tasks.reruns.earlier_files import earlier_files
 from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs
 from prefect_reprise.tasks.reruns.records import Record, is_address
-from prefect_reprise.tasks.reruns.rerun import redirect_outputs_of
 from prefect_reprise.tasks.runs import new_run_folder
 from prefect_reprise.tasks.snapshot.create import create_run
 from rank_runtime.config.elements import Configs
@@ -22,6 +22,7 @@ from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, Unverifiable
+from rank_runtime.fence.earlier import Earlier
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
@@ -56,11 +57,11 @@ def create_child(
     derived: DerivedConfigs,
     command: str,
     today: Path | None,
-    inherit: Callable[[RunFolder, dict[str, str]], dict[str, Any]],
+    inherit: Callable[[RunFolder, Earlier], dict[str, Any]],
 ) -> RunFolder:
     """Create the run, with the code in `today` or else the parent's.
 
-    `inherit` gets the new folder and its redirected outputs, adds the parent's files, and returns fields of RunFacts.
+    `inherit` gets the new folder and its view of the outside, adds the parent's files, and returns more facts.
     """
     parent, configs = record.folder, derived.configs
     inputs = find_inputs(record, job_of(configs.first), origin, BadInput)
@@ -69,18 +70,15 @@ def create_child(
     launch["args_override"] = [*launch["args_override"], *map(redact_argument, origin.overrides)]
 
     def inherit_all(run: RunFolder) -> dict[str, Any]:
-        if own_places := redirect_outputs_of(run, record, configs, inputs):
-            places = ", ".join(list(own_places)[:5])
-            text = f"So that its parent stays as it is, the run has its own {places} in {run.outside}."
-            add_note(run, "own-places", text, is_warning=False)
         for number, text in enumerate(derived.warnings):
             add_note(run, f"derived-{number}", text)
         if parent.base_config_file.exists():
             shutil.copyfile(parent.base_config_file, run.base_config_file)
-        return inherit(run, own_places) | {
+        facts = inherit(run, earlier := earlier_files(run, [record], configs, inputs))
+        earlier.store(run)
+        return facts | {
             "parent": origin.name if is_address(origin.name) else str(parent.root),
             "launch_info": launch,
-            "own_places": own_places,
             "runtime_version": parent.facts.runtime_version,
         }
 

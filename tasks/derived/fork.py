@@ -10,7 +10,6 @@ from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.request import with_script_args
 from prefect_reprise.tasks.derived.configs import derive_configs
 from prefect_reprise.tasks.derived.create import create_child, open_parent, todays_project
-from prefect_reprise.tasks.outputs import locations
 from prefect_reprise.tasks.reruns.origin import Origin, link_checkpoint
 from prefect_reprise.tasks.reruns.records import Record, StoredRecord, is_address
 from prefect_reprise.tasks.reruns.rerun import check_takes_its_folder
@@ -18,6 +17,7 @@ from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
+from rank_runtime.fence.earlier import Earlier
 from rank_runtime.record.facts import Fork
 from rank_runtime.record.folder import CheckpointFolder, RunFolder, element_label
 from rank_runtime.record.ledger import add_note
@@ -34,9 +34,8 @@ def create_fork(
     """Create the folder of a fork. The keyword arguments are the options of `reprise fork`."""
 
     def is_wanted(name: str) -> bool:
-        return (
-            "/" not in name or name.startswith("compile_cache/") or name.endswith(CheckpointFolder.MANIFEST)
-        )
+        is_small = "/" not in name or name.startswith(("compile_cache/", "writes/"))
+        return is_small or name.endswith(CheckpointFolder.MANIFEST)
 
     with open_parent(origin, is_wanted) as (record, stored):
         parent, today = record.folder, todays_project(origin, record) if new_code else None
@@ -64,7 +63,7 @@ def create_fork(
             has_new_code=new_code,
         )
 
-        def inherit(run: RunFolder, own_places: dict[str, str]) -> dict[str, Any]:
+        def inherit(run: RunFolder, _earlier: Earlier) -> dict[str, Any]:
             for index, (step, folder) in starts.items():
                 try:
                     link_checkpoint(folder, run.checkpoints(index).of_parent)
@@ -72,8 +71,6 @@ def create_fork(
                     raise BadInput(f"The checkpoint of step {step} cannot be taken: {error}") from None
             steps = " to ".join(map(str, sorted({min(fork.steps.values()), max(fork.steps.values())})))
             add_note(run, "fork", f"It starts from step {steps} of {parent.facts.run_id}.", is_warning=False)
-            if record.summary["state"] != "succeeded":
-                _warn_of_shared_folders(run, parent, derived.configs, own_places)
             return {"fork": fork}
 
         options = [f"--element={index}" for index in elements] + ["--new-code"] * new_code
@@ -101,24 +98,6 @@ def _start_of(parent: RunFolder, element: int, step: int | None) -> tuple[int, P
             "Name one of them; job.recovery.keep says how many a run keeps."
         )
     return step, found[step]
-
-
-def _warn_of_shared_folders(
-    run: RunFolder, parent: RunFolder, configs: Configs, own_places: dict[str, str]
-) -> None:
-    """A folder that the parent writes to only at its end cannot yet be told from one that it reads."""
-    inputs = set(map(locations.real_path, locations.of_inputs(parent)))
-    named = (
-        each for each in locations.in_config(parent) if each not in own_places and each in repr(configs.first)
-    )
-    if shared := [
-        each for each in named if (path := locations.real_path(each)).is_dir() and path not in inputs
-    ]:
-        text = (
-            f"The fork shares {', '.join(shared[:5])} with its parent, which has not finished. If the code writes "
-            "there at its end, they overwrite each other's files. To avoid that, fork with another path."
-        )
-        add_note(run, "shared", text)
 
 
 def _fetch(origin: Origin, record: Record, checkpoints: list[Path], configs: Configs) -> None:

@@ -1,25 +1,31 @@
 """Continuations: new runs that resume from a record on S3, on a machine that never had the run's folder."""
 
+import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.config.overrides import parse_override
+from prefect_reprise.tasks.reruns.earlier_files import earlier_files
 from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs
 from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import redirect_outputs_of
 from prefect_reprise.tasks.runs import new_run_folder
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
+from rank_runtime.fence.owners import Owners
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome, Skip
+from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.journal import place_of
 from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.outputs import all_outputs
 
 # More may change than in a plain resume, since another machine has other paths and another scheduler.
 _CHANGEABLE_PREFIXES = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.", "job.store.")
 _CHANGEABLE_KEYS = ("job.run_dir", "job.inputs", "job.scheduler.mode", "job.scheduler.max_parallel")
-_CARRIED_OVER_FOLDERS = ("checkpoints", "metrics", "fingerprints", "cluster_env", "results", "dump")
+_CARRIED_OVER_FOLDERS = ("checkpoints", "metrics", "fingerprints", "cluster_env", "writes", "removals")
 _NO_ALLOCATION = -1
 
 
@@ -38,17 +44,9 @@ def create_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunFolde
         is_reduction = record.folder.facts.is_reduction
         inputs = find_inputs(record, job_of(configs.first), origin, BadInput)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
-            own_places = (
-                redirect_outputs_of(run, record, configs, inputs) if record.folder.facts.own_places else {}
-            )
-            for name in _CARRIED_OVER_FOLDERS:
-                if (record.folder.root / name).is_dir():
-                    shutil.copytree(
-                        record.folder.root / name,
-                        run.root / name,
-                        copy_function=shutil.move,
-                        dirs_exist_ok=True,
-                    )
+            if record.folder.facts.is_fenced:
+                earlier_files(run, [record], configs, inputs).store(run)
+            _move_files(record.folder, run)
             complete_derived_run(
                 run,
                 record,
@@ -57,13 +55,36 @@ def create_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunFolde
                 origin.command("resume"),
                 parent=origin.name,
                 is_reduction=is_reduction,
-                own_places=own_places,
+                has_journals=record.folder.facts.has_journals,
             )
             _carry_over_elements(record, run)
+            _put_outputs_back(run)
             for row in record.summary["elements"]:
                 if row.get("is_skipped") and row["index"] not in revived:
                     Ledger(run).add(Skip(element=row["index"], generation=0))
     return run
+
+
+def _move_files(fetched: RunFolder, run: RunFolder) -> None:
+    paths = {
+        each.path for each in all_outputs(fetched) if each.path and each.path.is_relative_to(fetched.root)
+    }
+    for path in paths.union(*(files_under(fetched.root / name) for name in _CARRIED_OVER_FOLDERS)):
+        (new := run.root / path.relative_to(fetched.root)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, new)
+
+
+def _put_outputs_back(run: RunFolder) -> None:
+    """Give this machine the outside files that it lacks, and each element its claim on those that it wrote."""
+    for output in all_outputs(run):
+        if output.path != run.root / output.name:
+            continue
+        if output.element not in (None, REDUCER) and len(run.elements) > 1:
+            Owners(run, output.element).claim(output.name)
+        if (place := place_of(output.name)) and not run.facts.is_fenced and not os.path.lexists(place):
+            with suppress(OSError):
+                os.makedirs(os.path.dirname(place), exist_ok=True)
+                shutil.copy2(output.path, place)
 
 
 def _warn_of_damaged_checkpoints(record: Record, run: RunFolder, element: int) -> bool:

@@ -106,9 +106,7 @@ def find_inputs(record: Record, job: Job, origin: Origin, missing: type[RepriseE
 
     An override of `job.inputs` gives their new paths, in the recorded order.
     """
-    recorded = {
-        name: Path(facts["path"]) for name, facts in read_yaml(record.folder.job_env_file)["inputs"].items()
-    }
+    recorded = {name: Path(facts["path"]) for name, facts in record.inputs.items()}
     if job.inputs != job_of(record.folder.config).inputs:
         if len(job.inputs) != len(recorded):
             raise BadInput(
@@ -197,9 +195,8 @@ def moved_inputs(record: Record, inputs: dict[str, Path]) -> dict[str, str]:
 
     The config may name an input by its absolute path, which must then be rewritten.
     """
-    recorded = read_yaml(record.folder.job_env_file)["inputs"]
     return {
         facts["path"]: str(inputs[name])
-        for name, facts in recorded.items()
+        for name, facts in record.inputs.items()
         if facts["path"] != str(inputs[name])
     }

@@ -13,13 +13,20 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_reprise.tasks.outputs.outputs import end_time_of
 from prefect_reprise.tasks.runs import find_run
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
+from rank_runtime.record.entries import Outcome
 from rank_runtime.record.facts import RunFacts
-from rank_runtime.record.files import check_version, digest_of, digest_of_file, read_json, write_json
+from rank_runtime.record.files import (
+    check_version,
+    digest_of,
+    digest_of_file,
+    read_json,
+    read_yaml,
+    write_json,
+)
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.s3.mirror import MANIFEST
@@ -46,9 +53,17 @@ class Record:
     @property
     def end(self) -> float:
         """A time at or after the run's end, or infinity if that is not known."""
+        if not self.folder.ledger.exists():
+            return self.summary.get("end") or math.inf
+        ledger = Ledger(self.folder)
         return (
-            end_time_of(self.folder) if self.folder.ledger.exists() else self.summary.get("end") or math.inf
+            math.inf if ledger.open_claims() else max((each.time for each in ledger.all(Outcome)), default=0)
         )
+
+    @cached_property
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        """What was recorded of each input, by its name."""
+        return dict(read_yaml(self.folder.job_env_file)["inputs"])
 
     def check(self) -> None:
         """Raise BadInput if a file that was written at launch is missing or has changed."""

@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.outputs.outputs import outputs_of
-from prefect_reprise.tasks.outputs.redirect import redirect_outputs
+from prefect_reprise.tasks.reruns.earlier_files import earlier_files
 from prefect_reprise.tasks.reruns.environment import in_environment, rebuild_environment
 from prefect_reprise.tasks.reruns.origin import (
     Origin,
     complete_derived_run,
     find_inputs,
     link_checkpoint,
-    moved_inputs,
 )
 from prefect_reprise.tasks.reruns.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs import new_run_folder
@@ -82,7 +80,7 @@ def create_rerun(
             configs, rerun = in_environment(configs, rebuilt), replace(rerun, not_rebuilt=rebuilt.shortfalls)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             _copy_checkpoints(record, run, first_step, record.folder.elements, configs)
-            rerun = replace(rerun, own_places=redirect_outputs_of(run, record, configs, inputs))
+            earlier_files(run, [record], configs, inputs).store(run)
             complete_derived_run(run, record, configs, inputs, origin.command("rerun", flags), rerun=rerun)
             _note_differences(run, rerun)
             if rebuilt:
@@ -117,26 +115,7 @@ def check_takes_its_folder(name: str, record: Record, configs: Configs) -> None:
         )
 
 
-def redirect_outputs_of(
-    run: RunFolder, original: Record, configs: Configs, inputs: dict[str, Path]
-) -> dict[str, str]:
-    """Give `run` its own copy of each place that the original wrote outside its folder. Return their paths."""
-    moves = moved_inputs(original, inputs)
-    return redirect_outputs(
-        run,
-        [original.folder],
-        outputs_of(original.folder, original.end, moves).outputs,
-        inputs=inputs.values(),
-        moves=moves,
-        shared_paths=job_of(configs.first).verify.shared_paths,
-    )
-
-
 def _note_differences(run: RunFolder, rerun: Rerun) -> None:
-    if rerun.own_places:
-        locations = ", ".join(list(rerun.own_places)[:5])
-        text = f"So that the original stays as it is, the rerun has its own {locations} in {run.outside}."
-        add_note(run, "own-places", text, is_warning=False)
     for number, text in enumerate(rerun.not_rebuilt):
         add_note(run, f"not-rebuilt-{number}", f"Not rebuilt: {text}")
     if rerun.changed:
@@ -200,13 +179,14 @@ def create_replay(rerun: RunFolder, number: int, element: int, last_step: int) -
         trace_from=max(first_step, last_step + 1 - _STEPS_TO_TRACE),
         only_element=element,
         replay=number,
+        own_places={},
         store_address=rerun.facts.record and f"{rerun.facts.record}/replays/{number}",
     )
     inputs = {name: Path(facts["path"]) for name, facts in read_yaml(rerun.job_env_file)["inputs"].items()}
     with new_run_folder(rerun.replays) as run:
         original = original_of(rerun)
         _copy_checkpoints(original, run, first_step, [element], rerun.configs)
-        window = replace(window, own_places=redirect_outputs_of(run, original, rerun.configs, inputs))
+        earlier_files(run, [original], rerun.configs, inputs).store(run)
         complete_derived_run(
             run, record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], rerun=window
         )

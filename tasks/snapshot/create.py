@@ -17,7 +17,6 @@ from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
 from prefect_reprise.tasks.environments.installed import inspect_environment
 from prefect_reprise.tasks.inputs import describe_input, input_links, locate_inputs
-from prefect_reprise.tasks.outputs.outputs import record_absent_paths
 from prefect_reprise.tasks.plan import Plan
 from prefect_reprise.tasks.runs import new_run_folder, user_name
 from prefect_reprise.tasks.snapshot.files import (
@@ -31,9 +30,9 @@ from prefect_reprise.tasks.snapshot.files import (
 from prefect_reprise.tasks.snapshot.repository import write_git_directory
 from rank_runtime import environment
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.paths import remap_paths
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput
+from rank_runtime.fence.earlier import Earlier
 from rank_runtime.record import dump, space
 from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
@@ -127,7 +126,7 @@ def write_run_records(
     """Write the records that complete a run folder whose code is in place. `facts` are further fields of RunFacts."""
     job, indices = job_of(configs.first), list(configs.indices)
     rerun: Rerun | None = facts.get("rerun")
-    redirects = rerun.own_places if rerun else facts.get("own_places", {})
+    earlier = Earlier.load(run)
     record = None if rerun and rerun.replay else _record_address(run, job)
     installed = inspect_environment(job.scheduler.environment, Path(facts["live_root"]))
     job_env = {
@@ -141,10 +140,7 @@ def write_run_records(
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": environment.packages(),
         "environment": installed.environment.as_record(),
-        "inputs": {
-            name: describe_input(Path(remap_paths(str(path), redirects))) | {"path": str(path)}
-            for name, path in inputs.items()
-        },
+        "inputs": {name: describe_input(path, earlier.hides) for name, path in inputs.items()},
     }
     space.require_space(run)
     if not facts.get("is_live"):
@@ -170,11 +166,11 @@ def write_run_records(
             commit=git_facts.commit,
             dump_dir=str(run.dump.resolve()) if run.base_config_file.exists() else None,
             job_label=job.timestamp_id and f"{job.timestamp_id}-{secrets.token_hex(3)}",
+            has_journals=facts.pop("has_journals", True),
             **facts,
         )
     )
     save_inline_secrets(run, configs)
-    record_absent_paths(run)
     dump.link_to_run(run)
 
 

@@ -5,20 +5,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prefect_reprise.tasks.outputs.outputs import OutputScan, is_shared, outputs_of
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.causes import likely_cause, summary_rows
 from prefect_reprise.tasks.verify.changes import find_changes
 from prefect_reprise.tasks.verify.comparison import Comparison
 from prefect_reprise.tasks.verify.files import compare_own_files
 from prefect_reprise.tasks.verify.normalize import Normalizer
-from prefect_reprise.tasks.verify.shared_files import compare_shared_files, pair_up_outputs
+from prefect_reprise.tasks.verify.shared_files import add_changed_paths, compare_shared_files
 from prefect_reprise.tasks.verify.step_rows import StepRange
 from prefect_reprise.tasks.verify.steps import compare_steps
 from prefect_reprise.tasks.verify.values import ValueComparer
 from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
 from rank_runtime.config.ignore_patterns import FRAMEWORK_PATTERNS, is_system_metric
-from rank_runtime.config.paths import remap_paths
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import REDUCER, RunFolder
@@ -52,12 +50,7 @@ def compare(
     )
     step_range = _step_range(first, second)
     shared_paths = list(dict.fromkeys(place for job in jobs for place in job.verify.shared_paths))
-    outsides = OutputScan([], []), OutputScan([], [])
-    if not only_training:
-        outsides = _outside_outputs(first, shared_paths), _outside_outputs(second, shared_paths)
-    for old, new in pair_up_outputs(*outsides):
-        comparison.normalizer.add(old.path, new.path)
-        comparison.normalizer.add(_path_seen_by_code(old.place, before), _path_seen_by_code(new.place, after))
+    add_changed_paths(before, after, comparison.normalizer)
     in_both = set(before.elements_and_reducer)
     elements = [element for element in after.elements_and_reducer if element in in_both]
     steps: set[float] = set()
@@ -72,7 +65,7 @@ def compare(
         if has_files:
             compare_own_files(before, after, element, comparison)
     if has_files:
-        compare_shared_files(before, after, outsides, comparison)
+        compare_shared_files(first, second, shared_paths, comparison)
     for place in shared_paths:
         comparison.ignored["job.verify.shared_paths"].add(place)
 
@@ -112,17 +105,6 @@ def _framework_patterns(*runs: RunFolder) -> list[str]:
     paths = (run.cluster_env(run.elements[0], 0) for run in runs)
     names = {read_yaml(path).get("framework") for path in paths if path.exists()}
     return [pattern for name in FRAMEWORK_PATTERNS if name in names for pattern in FRAMEWORK_PATTERNS[name]]
-
-
-def _outside_outputs(record: Record, shared_paths: list[str]) -> OutputScan:
-    found = outputs_of(record.folder, record.end, {})
-    return OutputScan(
-        [each for each in found.outputs if not is_shared(each.place, shared_paths)], found.too_large
-    )
-
-
-def _path_seen_by_code(place: str, run: RunFolder) -> str:
-    return remap_paths(place, run.facts.redirects)
 
 
 def _is_timing(found: Divergence) -> bool:
@@ -200,7 +182,7 @@ def _why_unverifiable(
             if without_evidence and comparison.compared.total()
             else ""
         )
-        return f"there is nothing to compare{where}. Use rt.log or rt.track, or write results that name their element"
+        return f"there is nothing to compare{where}. Use rt.log or rt.track, or write a file"
     if (
         None not in comparison.elements_with_weights
         and comparison.elements_with_unpaired_weights - comparison.elements_with_weights

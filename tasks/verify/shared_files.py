@@ -1,171 +1,204 @@
 """Comparing the files that any element may have written: the results, and the outputs outside the run folder."""
 
-import re
-from collections.abc import Iterator
+import filecmp
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_reprise.tasks.outputs.outputs import MAX_FILES, OutputLocation, OutputScan
-from prefect_reprise.tasks.status.values import value_at, varying_paths
+from prefect_reprise.tasks.reruns.earlier_files import changed_paths
+from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.verify.comparison import Comparison
-from prefect_reprise.tasks.verify.files import FilePair, by_relative_name, compare_pair, pair_up
-from rank_runtime.record import contents
-from rank_runtime.record.entries import Claim
-from rank_runtime.record.files import digest_of_file
-from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger
+from prefect_reprise.tasks.verify.files import FilePair, compare_pair, pair_up
+from prefect_reprise.tasks.verify.normalize import Normalizer
+from prefect_reprise.tasks.verify.verdict import Divergence
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.fence.places import shared_places
+from rank_runtime.record.files import digest_of_file, files_under
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import OUTSIDE, Event, Kind, is_within, names_of, place_of, read_events
+from rank_runtime.record.outputs import Output, all_outputs
+from rank_runtime.secrets import is_secret_file
 
 _MAX_APPENDED_FILE = 256 << 20
 
 
-class FileAttribution:
-    """Works out which element wrote a shared file, so that the file counts as evidence for that element.
+@dataclass(frozen=True)
+class _Match:
+    """One file in both runs. A side is None if that run has not written it."""
 
-    It is the only element that was running when the file was written, or else the one that the file's name
-    identifies.
-    """
+    files: FilePair
+    before: Output | None
+    after: Output | None
 
-    def __init__(self, run: RunFolder, comparison: Comparison) -> None:
-        self._run, self._comparison = run, comparison
-        self._is_needed = bool(set(run.elements) - comparison.elements_with_evidence)
-        self._spans: dict[int, tuple[float, float]] = {}
-        if self._is_needed and run.ledger.exists():  # A record fetched from S3 has no ledger.
-            ledger = Ledger(run)
-            for element in run.elements_and_reducer:
-                if (first := ledger.get(Claim, element, 0)) and (outcomes := ledger.outcomes(element)):
-                    self._spans[element] = first.time, outcomes[-1].time
-
-    def attribute(self, name: str, written_at: float) -> None:
-        if not self._is_needed:
-            return
-        running = [element for element, (start, end) in self._spans.items() if start <= written_at <= end]
-        candidates = running or list(self._run.elements)
-        if len(candidates) > 1:
-            name = name.replace(self._run.facts.run_id, "") if len(self._run.facts.run_id) > 3 else name
-            candidates = self._by_values(name, candidates) or self._by_index(name, candidates)
-        if len(candidates) == 1:
-            self._comparison.elements_with_evidence.add(candidates[0])
-
-    def _by_values(self, name: str, candidates: list[int]) -> list[int]:
-        paths = [path for path in varying_paths(self._run) if path != ("job", "tags")]
-
-        def is_named(element: int) -> bool:
-            config = self._run.configs.of(element)
-            words = (re.escape(value_at(config, path).rpartition("/")[2]) for path in paths)
-            return all(re.search(rf"(?<![\d.]){word}(?!\.?\d)", name) for word in words)
-
-        return (
-            [element for element in candidates if element != REDUCER and is_named(element)] if paths else []
+    @property
+    def element(self) -> int | None:
+        return next(
+            (each.element for each in (self.after, self.before) if each and each.element is not None), None
         )
 
-    def _by_index(self, name: str, candidates: list[int]) -> list[int]:
-        return [
-            number
-            for number in map(int, re.findall(r"(?<![\d.])\d{1,9}(?!\.?\d)", name))
-            if number in candidates
-        ][:1]
 
-
-def pair_up_outputs(before: OutputScan, after: OutputScan) -> Iterator[tuple[OutputLocation, OutputLocation]]:
-    """Pair two runs' outside outputs by the path in their configs, and the remaining ones by their order."""
-    old, new = ({each.place: each for each in outside.outputs} for outside in (before, after))
-    yield from ((old[place], new[place]) for place in old if place in new)
-    firsts, seconds = (
-        [each for place, each in one.items() if place not in other] for one, other in ((old, new), (new, old))
-    )
-    if len(firsts) == len(seconds):
-        yield from zip(firsts, seconds, strict=True)
-    else:
-        yield from ((each, OutputLocation(each.place, each.path)) for each in firsts)
-        yield from ((OutputLocation(each.place, each.path), each) for each in seconds)
+def add_changed_paths(before: RunFolder, after: RunFolder, normalizer: Normalizer) -> None:
+    """Let a path in one run's config stand for the path that the other has under the same key."""
+    for old, new in changed_paths(before.configs, after.configs):
+        if os.path.isabs(old):
+            normalizer.add(old.rstrip("/"), new.rstrip("/"))
+            normalizer.add(os.path.realpath(old), os.path.realpath(new))
+    for place in before.facts.redirects | after.facts.redirects:
+        normalizer.add(*(remap_paths(place, run.facts.redirects) for run in (before, after)))
 
 
 def compare_shared_files(
-    before: RunFolder, after: RunFolder, outsides: tuple[OutputScan, OutputScan], comparison: Comparison
+    first: Record, second: Record, shared_paths: list[str], comparison: Comparison
 ) -> None:
-    # Attribution needs a ledger and the files' times, which a record fetched from S3 does not have.
-    timed_run = before if before.ledger.exists() and not after.ledger.exists() else after
-    attribution = FileAttribution(timed_run, comparison)
-    for pair in pair_up(
-        comparison, *(by_relative_name(run.root, contents.results(run)) for run in (before, after))
-    ):
-        if compare_pair(pair, None, comparison) and (
-            path := pair.after if timed_run is after else pair.before
-        ):
-            attribution.attribute(str(path.relative_to(timed_run.root)), path.stat().st_mtime)
-    done: set[Path] = set()  # One place may lie within another.
-    for old, new in pair_up_outputs(*outsides):
-        output = new if timed_run is after else old
-        for name in _compare_outputs(old, new, done, comparison, of_first=output is old):
-            attribution.attribute(Path(output.path).name + name, output.files[name][1] / 1e9)
-    for place in {*outsides[0].too_large, *outsides[1].too_large}:
-        comparison.add_unseen(f"whether a run wrote to {place}, beyond its newest {MAX_FILES:,} files")
-
-
-def _compare_outputs(
-    old: OutputLocation, new: OutputLocation, done: set[Path], comparison: Comparison, *, of_first: bool
-) -> Iterator[str]:
-    """Compare the files of one outside output, and yield the names of those that had content to compare."""
-    label = old.place
-    files = ({label + name: Path(each.path + name) for name in each.files} for each in (old, new))
-    pairs = [
-        pair
-        for pair in pair_up(comparison, *files)
-        if not done & {pair.before, pair.after}
-        and not comparison.ignores(pair.name, is_weight=pair.holds_weights)
-    ]
-    done |= {path for pair in pairs for path in (pair.before, pair.after) if path}
-    unpaired = [pair for pair in pairs if not pair.before or not pair.after]
-    for pair in unpaired:
-        name = pair.name.removeprefix(label)
-        owner, other = (old, new) if pair.before else (new, old)
-        if name in other.changed_later:
-            text = f"{old.place}{name}, which has been overwritten since"
-            comparison.add_unseen(text, blocks_identical=True, is_trained_state=pair.holds_weights)
-        elif len({bool(each.before) for each in unpaired}) > 1 or (owner.is_private and other.files):
-            compare_pair(pair, None, comparison)
-        else:  # Some other program may have written it meanwhile.
-            text = f"{old.place}{name}, which was written while only one of the runs ran"
-            matters = pair.holds_weights or (
-                len(unpaired) == len(pairs) and not comparison.elements_with_weights
+    runs = first.folder, second.folder
+    events = [event for run in runs for event in read_events(run, *run.elements_and_reducer)]
+    shared = {OUTSIDE + place for run in runs for place in shared_places(run, shared_paths)}
+    temporary = set(names_of(Kind.TEMPORARY, events))
+    old, new = ([each for each in _outputs_of(run) if not is_within(each.name, shared)] for run in runs)
+    for output in (each for each in (*old, *new) if is_within(each.name, temporary)):
+        comparison.add_unseen(f"{output.label}, which is a temporary file in one run")
+    old, new = ([each for each in side if not is_within(each.name, temporary)] for side in (old, new))
+    done: dict[tuple[Path | None, Path | None], bool] = {}
+    for match in sorted(_matches(old, new, comparison), key=lambda match: not match.files.holds_weights):
+        if (paths := (match.files.before, match.files.after)) not in done or not all(paths):
+            done[paths] = _compare(match, first, second, comparison)
+        is_alone = len(second.folder.elements_and_reducer) == 1
+        if done[paths] and (match.element is not None or is_alone):
+            comparison.elements_with_evidence.add(
+                second.folder.elements[0] if is_alone else match.element or 0
             )
-            comparison.add_unseen(text, blocks_identical=matters, is_trained_state=pair.holds_weights)
-    for pair in (pair for pair in pairs if pair.before and pair.after):
-        first, second = str(pair.before).removeprefix(old.path), str(pair.after).removeprefix(new.path)
-        if _compare_output(pair, (old, first), (new, second), comparison):
-            yield first if of_first else second
+    add_unseen_writes(events, comparison)
 
 
-def _was_appended_to(pair: FilePair, old: OutputLocation, new: OutputLocation) -> bool:
-    """True if the original appended to a file of earlier runs what the rerun, which starts without it, wrote."""
-    if not pair.before or not pair.after or old.is_private or not new.is_private:
+def add_unseen_writes(events: list[Event], comparison: Comparison) -> None:
+    """Say which writes the journals cannot have."""
+    for name in names_of(Kind.REFUSED, events):
+        text = f"{place_of(name) or name}, since the write there was stopped. See job.verify.shared_paths"
+        comparison.add_unseen(text, blocks_identical=True)
+    if where := names_of(Kind.NO_KERNEL_FENCE, events):
+        comparison.add_unseen(
+            "what other programs and native libraries wrote outside the run folder, which the kernel could not "
+            f"stop {where[0]}"
+        )
+    elif programs := sorted(names_of(Kind.STARTED, events)):
+        comparison.add_unseen(
+            f"what {', '.join(programs)} would have written outside the run folder, if anything"
+        )
+
+
+def _outputs_of(run: RunFolder) -> list[Output]:
+    """The run's own copies include what the programs that it started have written there."""
+    outputs = all_outputs(run)
+    known = {each.name for each in outputs}
+    for path in files_under(run.own_copies) if run.facts.is_fenced else ():
+        name = f"{OUTSIDE}/{path.relative_to(run.own_copies)}"
+        if name not in known and not is_secret_file(name):
+            outputs.append(Output(None, name, path, path.lstat().st_size, is_link=path.is_symlink()))
+    return outputs
+
+
+def _pair_up(old: Iterable[Output], new: Iterable[Output], comparison: Comparison) -> Iterator[_Match]:
+    # A file that is gone has a path only so that it can be paired.
+    sides = [{each.path or Path(os.devnull, each.name): each for each in side} for side in (old, new)]
+    for pair in pair_up(comparison, *({each.label: path for path, each in side.items()} for side in sides)):
+        yield _Match(pair, sides[0].get(pair.before or Path()), sides[1].get(pair.after or Path()))
+
+
+def _matches(old: list[Output], new: list[Output], comparison: Comparison) -> Iterator[_Match]:
+    """Pair each element's files, and then the rest by name, since whichever element comes first may write a file."""
+    by_element: dict[int | None, tuple[list[Output], list[Output]]] = {None: ([], [])}
+    for index, outputs in enumerate((old, new)):
+        for output in outputs:
+            by_element.setdefault(output.element, ([], []))[index].append(output)
+    rest = by_element.pop(None)
+    for own in by_element.values():
+        for match in _pair_up(*own, comparison):
+            if match.before and match.after:
+                yield match
+            else:
+                rest[not match.before].extend(filter(None, [match.before, match.after]))
+    names = {each.name for side in rest for each in side}
+    for side, outputs in zip(rest, (old, new), strict=True):
+        versions: dict[str, Path | None] = {}
+        for output in (each for each in side if versions.setdefault(each.name, each.path) != each.path):
+            text = f"{output.label}, of which several elements have a version, and the other run does not say whose"
+            comparison.add_unseen(text, blocks_identical=True)
+        side.extend(each for each in outputs if each.name in names and each.name not in versions)
+    yield from _pair_up(*rest, comparison)
+
+
+def _compare(match: _Match, first: Record, second: Record, comparison: Comparison) -> bool:
+    """Record how the two files differ. Returns True if they are evidence."""
+    files, old, new = match.files, match.before, match.after
+    element = match.element if len(second.folder.elements) > 1 else None
+    if comparison.ignores(files.name, is_weight=files.holds_weights):
+        return False
+    if any(each.is_link for each in (old, new) if each):
+        _compare_links(match, element, first.folder, second.folder, comparison)
+        return False
+    if old and new and not (old.path and new.path):
+        digests = {each.digest or (each.path and digest_of_file(each.path)) for each in (old, new)}
+        if len(digests) == 1 and None not in digests:
+            comparison.count("files", element, old.size > 0, is_trained_state=files.holds_weights)
+            return old.size > 0
+        return _cannot_compare(files, "which has been overwritten or removed since", comparison)
+    if (only := None if old and new else old or new) and place_of(only.name):
+        own, other = (first, second) if old else (second, first)
+        if only.element is None and not own.folder.facts.has_journals:  # Anybody may have written it.
+            matters = files.holds_weights or not comparison.elements_with_weights
+            text = f"{files.name}, which was written while only one of the runs ran"
+            comparison.add_unseen(text, blocks_identical=matters, is_trained_state=files.holds_weights)
+            return False
+        if not other.folder.facts.has_journals or (only.element is None and not other.folder.facts.is_fenced):
+            return _compare_with_its_place(only, files, own, other, element, comparison)
+    if not first.folder.facts.has_journals and _was_appended_to(files, comparison):
+        return False
+    return compare_pair(files, element, comparison)
+
+
+def _cannot_compare(files: FilePair, why: str, comparison: Comparison) -> bool:
+    comparison.add_unseen(f"{files.name}, {why}", blocks_identical=True, is_trained_state=files.holds_weights)
+    return False
+
+
+def _compare_links(
+    match: _Match, element: int | None, before: RunFolder, after: RunFolder, comparison: Comparison
+) -> None:
+    """A record on S3 has no links, and one without a journal has only some."""
+    if all(run.facts.has_journals and run.ledger.exists() for run in (before, after)):
+        old, new = (
+            os.readlink(each.path) if each and each.path and each.is_link else None
+            for each in (match.before, match.after)
+        )
+        is_gone = any(each and not each.path for each in (match.before, match.after))
+        if not is_gone and comparison.mismatch(old, new):
+            detail = f"it is a link to {old or 'nothing'} in the first run, and to {new or 'nothing'} in the second"
+            comparison.differences.append(Divergence(match.files.name, "file", detail, element=element))
+
+
+def _compare_with_its_place(
+    output: Output, files: FilePair, own: Record, other: Record, element: int | None, comparison: Comparison
+) -> bool:
+    """The `other` run may have written the file unseen. It is taken for that run's if it dates from its time."""
+    facts = other.folder.facts
+    place = Path(output.label.replace(own.folder.facts.run_id, facts.run_id))
+    with suppress(OSError):
+        if output.path and output.path != place and facts.created <= place.stat().st_mtime <= other.end:
+            pair = FilePair(files.name, *((output.path, place) if files.before else (place, output.path)))
+            return not _was_appended_to(pair, comparison) and compare_pair(pair, element, comparison)
+        if output.path and output.element is None and filecmp.cmp(place, output.path, shallow=False):
+            return False  # It was copied only to change its mode or its times.
+    return _cannot_compare(files, "of which the other run has no record", comparison)
+
+
+def _was_appended_to(pair: FilePair, comparison: Comparison) -> bool:
+    """True if the first run appended to an older file what the second, which began without it, has written."""
+    if not pair.before or not pair.after or not pair.name.startswith("/"):
         return False
     if not 0 < pair.after.stat().st_size < pair.before.stat().st_size < _MAX_APPENDED_FILE:
         return False
-    return pair.before.read_bytes().endswith(b"\n" + pair.after.read_bytes())
-
-
-def _compare_output(
-    pair: FilePair,
-    first: tuple[OutputLocation, str],
-    second: tuple[OutputLocation, str],
-    comparison: Comparison,
-) -> bool:
-    """Compare one outside file, by its recorded digest if it has changed since. Returns True if it is evidence."""
-    if pair.before != pair.after and OutputLocation.intact(*first) and OutputLocation.intact(*second):
-        if _was_appended_to(pair, first[0], second[0]):
-            comparison.ignored["what a file held before the run"].add(pair.name)
-            return False
-        return compare_pair(pair, None, comparison)
-    digests = {
-        output.digests.get(name) or ((path := output.intact(name)) and digest_of_file(path))
-        for output, name in (first, second)
-    }
-    output, name = first
-    is_one_file = pair.before == pair.after and output.files[name] == second[0].files[second[1]]
-    if len(digests) > 1 or None in digests or is_one_file:
-        text = f"{output.place}{name}, which has been overwritten or removed since"
-        comparison.add_unseen(text, blocks_identical=True, is_trained_state=pair.holds_weights)
-        return False
-    is_evidence = output.files[name][0] > 0
-    comparison.count("files", None, is_evidence, is_trained_state=pair.holds_weights)
-    return is_evidence
+    if is_appended := pair.before.read_bytes().endswith(b"\n" + pair.after.read_bytes()):
+        comparison.ignored["what a file held before the run"].add(pair.name)
+    return is_appended

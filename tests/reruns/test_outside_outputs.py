@@ -1,218 +1,313 @@
-"""A rerun leaves all that its original wrote as it is. The test plays the part of the code where it can."""
+"""What a run writes outside its folder is recorded, and a run that is made from it leaves all that as it is."""
 
 import os
-import time
-from pathlib import Path
 
 import pytest
-from omegaconf import OmegaConf
+import torch
 
-from prefect_reprise.tasks.outputs import outputs, redirect
-from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import Unverifiable
-from rank_runtime.record.binding import attempt_config
-from rank_runtime.record.entries import Allocation, Cause, Claim, Ending
-from rank_runtime.record.files import files_under
-from rank_runtime.supervisor.outcomes import close_claim
-from tests.support.waiting import wait_for
+from rank_runtime.record.contents import all_files
+from rank_runtime.record.journal import read_events
+from rank_runtime.record.outputs import all_outputs
+from tests.support.disk import WITHOUT_LANDLOCK, needs_landlock, state_of
+from tests.support.s3 import BUCKET
 from tests.support.without_prefect import (
     carry_out,
-    prepare,
+    fork,
     prepare_rerun,
+    prepare_script,
+    train,
     verdict_on,
+    warnings_of,
     write_files,
-    write_project,
 )
 
-
-def contents_of(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files_under(folder)}
-
-
-def wait_for_the_file_clock(folder):
-    """It lags by a tick."""
-    now, probe = time.time(), folder / "clock"
-    wait_for(lambda: probe.touch() or probe.stat().st_mtime > now, "a tick", every_s=0.002)
-
-
-def play(run, code, *, is_noted=True):
-    """`code` gets the `runner` section as a rank would."""
-    ledger, claim = run.ledger, Claim(element=0, attempt=0, allocation=0, restart=0)
-    ledger.add(Allocation(number=0, generation=0, for_reducer=False))
-    ledger.add(claim)
-    wait_for_the_file_clock(run.folder.private)
-    write_files(run.folder.results, {"constant": "1"})
-    code(OmegaConf.create(attempt_config(ledger, 0, 0)).runner)
-    close_claim(ledger, claim, Ending.SUCCEEDED, Cause.NONE, None)
-    if is_noted:
-        record_outputs(run.folder)
-    wait_for_the_file_clock(run.folder.private)
-    return run
+pytestmark = pytest.mark.slow
+PREAMBLE = """\
+import os, random, shutil, subprocess, sys, tempfile
+from pathlib import Path
+import numpy as np, torch
+OUT = Path(os.environ["SCRATCH"] + "/out")
+"""
 
 
 @pytest.fixture
-def out(project, tmp_path):
-    write_project(project, "")
-    write_files(tmp_path, {"out/older.txt": "older"})
-    return tmp_path / "out"
+def out(tmp_path, monkeypatch):
+    write_files(tmp_path, {"scratch/out/notes.txt": "the user's"})
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    return tmp_path / "scratch/out"
 
 
-@pytest.mark.slow
-def test_a_script_that_writes_to_its_argument_its_input_and_through_a_link(project, out, tmp_path):
-    script = """
-        import os, sys
-        open(sys.argv[1].removeprefix("--out="), "wb").write(os.urandom(16))
-        open("data/cache", "x").write(open("data/raw").read())
-        open("linked/notes", "a").write("once")
-        open("constant", "w").write("1")
-    """
-    config = f"job: {{inputs: [data]}}\nscript: {{file: train.py, args: [--out={out}/model]}}"
-    write_files(project, {"train.py": script, "config.yaml": config, "data/raw": "raw"})
-    (project / "linked").symlink_to(out)
-    original = carry_out(prepare(project))
-    before = contents_of(out), contents_of(project / "data")
-    verdict = verdict_on(carry_out(prepare_rerun(original)))
+@pytest.fixture
+def launch(project, out):
+    def launch(source, *overrides, arguments=()):
+        write_files(project, {"train.py": source})
+        (project / "train.py").write_text(PREAMBLE + (project / "train.py").read_text())
+        return carry_out(prepare_script(project, *overrides, arguments=arguments))
 
-    assert (contents_of(out), contents_of(project / "data")) == before
-    assert [found.name for found in verdict.differences] == [f"{out}/model"]
-    assert (verdict.compared, verdict.changes) == ({"files": 4}, [])
+    return launch
 
 
-@pytest.mark.parametrize("is_noted", [True, False], ids=["format 2", "format 1"])
-@pytest.mark.parametrize(
-    ("value", "path_of"),
-    [
-        ("{out}", lambda value: f"{value}/model.pt"),
-        ("{out}/with space/", lambda value: f"{value}model.pt"),
-        ("{out}/prefix", lambda value: f"{value}.pt"),
-        ("{out}/older.txt", lambda value: f"{value}.pt"),
-        ("{out}/${{job.timestamp_id}}", lambda value: f"{value}/model.pt"),
-        ("{out}/model-%d.pt", lambda value: value % 7),
-        ("--lr 1 --to {out}/model.pt", lambda value: value.split()[-1]),
-        ("sqlite:///{out}/study.db", lambda value: value.removeprefix("sqlite:///")),
-        ("~/out/model.pt", os.path.expanduser),
-    ],
-)
-def test_a_rerun_and_its_rerun_get_their_own(project, out, monkeypatch, value, path_of, is_noted):
-    def writing(content):
-        def code(runner):
-            path = Path(path_of(runner["out"]))
-            assert not path.exists()
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(content)
+def rerun(run, out, *overrides, expect="succeeded"):
+    before = state_of(out.parent)
+    again = carry_out(prepare_rerun(run, *overrides), expect)
+    assert state_of(out.parent) == before
+    return again
 
-        return code
 
-    monkeypatch.setenv("HOME", str(out.parent))
-    original = play(
-        prepare(project, f"+runner.out='{value.format(out=out)}'"), writing("a"), is_noted=is_noted
+def labels(run):
+    return sorted(output.label for output in all_outputs(run.folder))
+
+
+def test_each_way_to_save_gets_its_own_copy_and_reads_it_back(launch, out):
+    original = launch("""
+        import sqlite3, tarfile, safetensors.torch, tokenizers
+        value = torch.rand(3)
+        torch.save(value, OUT / "model.pt")
+        assert torch.load(OUT / "model.pt").equal(value) and torch.load(OUT / "model.pt", mmap=True).equal(value)
+        safetensors.torch.save_file({"w": value}, OUT / "model.safetensors")
+        assert safetensors.torch.load_file(OUT / "model.safetensors")["w"].equal(value)
+        torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), OUT / "traced.pt")
+        torch.jit.load(OUT / "traced.pt")
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(OUT / "tokenizer.json"))
+        tokenizers.Tokenizer.from_file(str(OUT / "tokenizer.json"))
+        np.savetxt(OUT / "values.txt", value.numpy())
+        assert np.allclose(np.loadtxt(OUT / "values.txt"), value)
+        with sqlite3.connect(OUT / "study.db") as database:
+            database.execute("create table trials (loss)")
+        with tempfile.NamedTemporaryFile(dir=OUT) as file, open(OUT / "README.md", "w") as readme:
+            assert readme.name == str(OUT / "README.md") and os.path.exists(file.name)
+            readme.write("constant")
+        os.close(os.open("marker", os.O_WRONLY | os.O_CREAT, dir_fd=os.open(OUT, os.O_RDONLY)))
+        with tarfile.open(OUT / "all.tar", "w") as archive:
+            archive.add(OUT / "README.md", "README.md")
+        Path(tempfile.mkdtemp(), "left-behind").write_bytes(os.urandom(4))
+    """)
+    names = "README.md all.tar marker model.pt model.safetensors study.db tokenizer.json traced.pt values.txt"
+    assert labels(original) == [str(out / name) for name in names.split()]
+
+    same = rerun(original, out)
+    assert (verdict_on(same).answer, verdict_on(same).compared) == ("identical", {"files": 8})
+    other = verdict_on(rerun(same, out, "job.seed=1"))
+    assert {each.name.split("/out/")[1].split("/")[0] for each in other.differences} == {
+        *("model.pt", "model.safetensors", "traced.pt", "values.txt")
+    }
+
+
+def test_a_rerun_finds_the_disk_as_its_original_did(launch, out, project):
+    write_files(out, {"all.csv": "an earlier run\n", "best.txt": "an earlier best", "cleared/old": ""})
+    write_files(project, {"data/raw": "raw"})
+    original = launch(
+        """
+        os.makedirs(OUT / "new/deep")
+        assert sorted(os.listdir(OUT)) == ["all.csv", "best.txt", "cleared", "new", "notes.txt"]
+        shutil.rmtree(OUT / "cleared")
+        os.mkdir(OUT / "cleared")
+        with open(OUT / "all.csv", "a") as file:
+            print("this run", file=file)
+        os.rename(OUT / "best.txt", OUT / "best.bak")
+        (OUT / "new/deep/model").write_text((OUT / "best.bak").read_text())
+        os.rename(OUT / "new/deep", OUT / "new/final")
+        (OUT / "latest").symlink_to("new/final")
+        open("data/cache", "x").write((OUT / "latest/model").read_text())
+        assert [path.name for path in OUT.rglob("model")] == ["model"]
+        """,
+        "job.inputs=[data]",
     )
-    before = contents_of(out)
-    same = play(prepare_rerun(original), writing("a"))
-    other = play(prepare_rerun(same), writing("b"))
+    write_files(out, {"cleared/later-notes": "the user's"})
+    verdict = verdict_on(rerun(original, out))
 
-    assert before.items() <= contents_of(out).items()
-    assert len(contents_of(out)) == len(before) + 2 * ("timestamp_id" in value)
-    assert (verdict_on(same).answer, verdict_on(same).compared) == ("identical", {"files": 2})
-    assert verdict_on(other).answer == "diverged"
+    assert (verdict.answer, verdict.compared, verdict.changes) == ("identical", {"files": 4}, [])
+    assert (verdict.unseen, verdict.ignored) == ([], {})
 
 
-@pytest.mark.parametrize(("is_noted", "answer"), [(True, "identical"), (False, "unverifiable")])
-def test_an_output_that_a_later_run_has_overwritten(project, out, is_noted, answer):
-    def code(runner):
-        Path(runner["out"], "model.pt").write_text("first")
+def test_a_spawned_process_is_fenced_too(launch, out):
+    original = launch("""
+        import multiprocessing
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=torch.save, args=(random.random(), OUT / "m"))
+            child.start()
+            child.join()
+    """)
+    assert verdict_on(rerun(original, out, "job.seed=1")).first_divergence.name == str(out / "m")
 
-    original = play(prepare(project, f"+runner.out={out}"), code, is_noted=is_noted)
-    (out / "model.pt").write_text("of a later run")
 
-    assert verdict_on(play(prepare_rerun(original), code)).answer == answer
-    assert (out / "model.pt").read_text() == "of a later run"
+@needs_landlock
+@pytest.mark.parametrize("check", [True, False], ids=["checked", "unchecked"])
+def test_the_kernel_stops_a_program_and_the_message_names_the_path(launch, out, check):
+    original = launch(f"""
+        subprocess.run('echo $$ > "$SCRATCH/out/model"', shell=True, check={check}, capture_output={check})
+        Path("constant").write_text("1")
+    """)
+    stopped = rerun(original, out, expect="failed" if check else "succeeded")
+
+    message = describe_failure(stopped.ledger) if check else warnings_of(stopped)
+    assert f"job.verify.shared_paths=[{out}/model]" in message
+    assert (len(stopped.outcomes()), verdict_on(stopped).answer) == (1, "unverifiable")
+    shared = verdict_on(carry_out(prepare_rerun(original, f"job.verify.shared_paths=[{out}/model]")))
+    assert (shared.answer, shared.ignored) == ("identical", {"job.verify.shared_paths": [f"{out}/model"]})
 
 
-def test_what_is_only_read_stays_shared_and_what_is_large_is_linked(project, out, tmp_path, monkeypatch):
-    def code(runner):
-        assert Path(runner["out"], "older.txt").read_text() == "older"
-        Path(runner["out"], "new").write_text(runner["data"])
+def test_a_program_is_given_the_runs_own_folder(launch, out):
+    original = launch("""
+        (OUT / "new").mkdir()
+        (OUT / "new/a").write_text(str(random.random()))
+        subprocess.run(["cp", OUT / "new/a", OUT / "new/b"], check=True)
+    """)
+    assert verdict_on(rerun(original, out)).compared == {"files": 2}
+    assert len(verdict_on(rerun(original, out, "job.seed=1")).differences) == 2
 
-    write_files(tmp_path, {f"data/{number}": "" for number in range(9)})
-    monkeypatch.setattr(redirect, "_MAX_BYTES_TO_COPY", 1)
-    monkeypatch.setattr(outputs, "MAX_FILES", 5)
-    rerun = play(
-        prepare_rerun(play(prepare(project, f"+runner.out={out}", f"+runner.data={tmp_path}/data"), code)),
-        code,
+
+def test_without_the_kernel_python_is_fenced_and_the_verdict_says_what_is_not(launch, out):
+    original = launch("""
+        import io
+        torch.save(torch.rand(1), OUT / "model.pt")
+        if "RAW" in os.environ:
+            io.FileIO(OUT / "model.pt", "w")
+    """)
+    verdict = verdict_on(rerun(original, out, WITHOUT_LANDLOCK))
+    assert verdict.answer == "identical" and "the kernel could not stop" in verdict.unseen[0]
+
+    refused = rerun(original, out, WITHOUT_LANDLOCK, "+job.env.RAW=1", expect="failed")
+    assert f"A write to {out}/model.pt was stopped" in describe_failure(refused.ledger)
+
+
+def test_a_client_of_its_own_cannot_replace_an_object(launch, out, s3, monkeypatch):
+    for name, value in s3.variables().items():
+        monkeypatch.setenv(name, value)
+    original = launch(
+        """
+        import boto3
+        boto3.client("s3").put_object(Bucket="runs", Key="own-client/model", Body=os.urandom(8))
+    """.replace("runs", BUCKET)
     )
+    content = s3.read(address := f"s3://{BUCKET}/own-client/model")
 
-    (own,) = rerun.folder.facts.rerun.own_places.values()
-    assert Path(own, "older.txt").is_symlink()
-    verdict = verdict_on(rerun)
-    assert verdict.answer == "identical"
-    assert verdict.unseen[0].startswith(f"whether a run wrote to {tmp_path}/data")
-
-
-@pytest.mark.parametrize("name", ["tool.py", "run.sh", "conf/train.yaml"])
-def test_a_path_in_the_code_is_refused_unless_it_may_be_shared(project, out, name):
-    write_files(project, {name: f"out: '{out}/model.pt'"})
-    original = play(
-        prepare(project, f"+runner.data={out}"), lambda _: (out / "model.pt").write_text("weights")
+    assert f"A write to {address} was stopped" in describe_failure(
+        rerun(original, out, expect="failed").ledger
     )
-    with pytest.raises(Unverifiable, match=f"{name} names {out}/model.pt, so a rerun would overwrite it"):
-        prepare_rerun(original)
-
-    assert list(original.root.parent.iterdir()) == [original.root]
-    rerun = play(prepare_rerun(original, f"job.verify.shared_paths=[{out}]"), lambda _: None)
-    assert verdict_on(rerun).answer == "identical"
-    assert verdict_on(rerun).ignored == {"job.verify.shared_paths": [str(out)]}
+    assert s3.read(address) == content
 
 
-def test_an_input_that_was_overwritten_is_refused(project, out):
-    original = play(
-        prepare(project, f"job.inputs=[{out}/older.txt]"), lambda _: (out / "older.txt").write_text("new")
-    )
+def test_an_output_that_has_been_overwritten_since_is_compared_by_its_digest(launch, out):
+    original = launch("(OUT / 'model').write_text(str(random.random()))")
+    (out / "model").write_text("of a later run")
+
+    assert verdict_on(rerun(original, out)).answer == "identical"
+    verdict = verdict_on(rerun(original, out, "job.seed=1"))
+    assert (verdict.answer, "overwritten or removed since" in verdict.reason) == ("unverifiable", True)
+
+
+def test_a_file_that_only_one_run_writes_is_a_difference_and_other_peoples_are_none(launch, out):
+    original = launch(f"""
+        # {out}/notes.txt
+        (OUT / "model").write_text("1")
+        if "MORE" in os.environ:
+            (OUT / "more").touch()
+        if not (OUT / "theirs").exists():
+            subprocess.run('touch "$SCRATCH/out/theirs"', shell=True)
+    """)
+    assert verdict_on(rerun(original, out)).answer == "identical"
+    assert verdict_on(rerun(original, out, "+job.env.MORE=1")).reason.endswith("only the second run has it")
+
+
+def test_runs_with_other_folders_are_compared(launch, out):
+    source = "os.mkdir(sys.argv[2]); Path(sys.argv[2], 'model').write_text(sys.argv[2] + ' ' + str(random.random()))"
+    runs = [launch(source, arguments=["--out", f"{out}/{name}"]) for name in "ab"]
+
+    assert compare(*(Record(run.folder) for run in runs)).answer == "identical"
+
+
+@pytest.mark.parametrize("name", ["../out", "../../out", "../../../out"])
+def test_a_path_above_the_working_folder_is_an_output(launch, out, name):
+    original = launch("Path(sys.argv[1]).write_bytes(os.urandom(8))", arguments=[name])
+
+    assert verdict_on(rerun(original, out)).answer == "diverged"
+    assert (original.folder.work(0) / name).resolve() in all_files(original.folder)
+
+
+def test_reading_records_and_copies_nothing(launch, out):
+    write_files(out, {f"data/{number}": "1" for number in range(20)})
+    original = launch("Path('sum').write_text(''.join(path.read_text() for path in OUT.glob('data/*')))")
+    again = rerun(original, out)
+
+    assert verdict_on(again).answer == "identical"
+    assert read_events(original.folder, 0) == [] and not again.folder.outside.exists()
+
+
+def test_an_input_that_was_overwritten_is_refused(launch, out):
+    original = launch("(OUT / 'notes.txt').write_text('new')", f"job.inputs=[{out}/notes.txt]")
     with pytest.raises(Unverifiable, match="has overwritten its input"):
         prepare_rerun(original)
 
 
-def test_a_variable_of_a_setup_line_is_refused_and_edits_to_the_project_are_no_output(project, out):
-    write_files(project, {"tool.py": f"sys.path.append('{project}')"})
-    edited = play(prepare(project, f"+runner.prompt=/{'a' * 300}"), lambda _: (project / "notes.md").touch())
-    assert prepare_rerun(edited).folder.facts.rerun.own_places == {}
+def test_a_fork_leaves_older_files_alone_and_can_read_what_it_is_pointed_to(project, out):
+    source = """
+        class Runner:
+            def __init__(self, steps, start_from=None):
+                self.steps, self.text = steps, Path(start_from).read_text() if start_from else ""
 
-    setup = f"job.scheduler.slurm.setup=['export EXP_HOME={out}']"
-    with pytest.raises(Unverifiable, match=r"job\.scheduler\.slurm\.setup names"):
-        prepare_rerun(play(prepare(project, setup), lambda _: (out / "model.pt").touch()))
+            def run(self):
+                rt.track(model=torch.nn.Linear(1, 1))
+                for step in rt.steps(self.steps):
+                    pass
+                Path(os.environ["SCRATCH"], f"out/model_{self.steps}.txt").write_text(self.text + "trained")
+    """
+    write_files(out, {"model_20.txt": "older"})
+    parent = train(project, source, "+runner.steps=10")
+    before = state_of(out)
+    child = fork(parent, "runner.steps=20", f"+runner.start_from={out}/model_10.txt")
 
-
-def test_links_to_the_newest_folder_and_a_file_that_runs_append_to(project, out):
-    def code(runner):
-        write_files(Path(runner["out"]), {"step-10/model.pt": "weights"})
-        for name in ("latest", "best", "a", "z"):
-            Path(runner["out"], name).symlink_to("step-10")
-        with open(f"{runner['out']}/all.csv", "a") as file:
-            print("this run", file=file)
-
-    write_files(out, {"all.csv": "an earlier run\n"})
-    original = play(prepare(project, f"+runner.out={out}"), code)
-    before = contents_of(out / "step-10")
-    rerun = play(prepare_rerun(original), code)
-
-    assert (contents_of(out / "step-10"), verdict_on(rerun).answer) == (before, "identical")
-    more = play(prepare_rerun(original), lambda runner: (code(runner), Path(runner["out"], "more").touch()))
-    assert verdict_on(more).first_divergence.detail == "only the second run has it"
+    assert state_of(out) == before
+    assert [each.path.read_text() for each in all_outputs(child.folder)] == ["trainedtrained"]
 
 
-@pytest.mark.parametrize(("name", "answer"), [("crashed-once", "identical"), ("best.pt", "unverifiable")])
-def test_a_file_that_appeared_in_a_shared_folder_during_one_run_is_listed(project, out, name, answer):
-    runs = [
-        play(prepare(project, f"+runner.out={out}"), code)
-        for code in (lambda _: None, lambda _: (out / name).touch())
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_elements_that_write_to_one_place_keep_their_files(project, out, parallel):
+    source = f"""
+        from filelock import FileLock
+        class Runner:
+            def run(self):
+                ctx, out = rt.context(), Path(os.environ["SCRATCH"], "out")
+                for path in (out / "model.pt", ctx.results_dir / "model.pt"):
+                    torch.save(ctx.element, path)
+                with FileLock(out / "lock"), open(out / "started", "a") as file:
+                    (out / "inside").mkdir()
+                    file.write("x")
+                    time.sleep(0.05)
+                    (out / "inside").rmdir()
+                while (out / "started").stat().st_size < {parallel}:
+                    time.sleep(0.01)
+                assert torch.load(out / "model.pt") == torch.load(ctx.results_dir / "model.pt") == ctx.element
+    """
+    original = train(project, source, scheduler={"num_array_jobs": 3, "max_parallel": parallel})
+    again = rerun(original, out)
+
+    for run in (original, again):
+        models = [each for each in all_outputs(run.folder) if each.name.endswith("model.pt")]
+        assert [(each.element, torch.load(each.path)) for each in models] == sorted(
+            [(0, 0), (1, 1), (2, 2)] * 2
+        )
+    assert "Several elements write" in warnings_of(original)
+    assert (out / "started").read_text() == "xxx" and verdict_on(again).answer == "identical"
+
+
+def test_an_element_that_clears_the_folder_keeps_the_others_files(project, out):
+    source = """
+        import shutil
+        class Runner:
+            def run(self):
+                shutil.rmtree(out := Path(os.environ["SCRATCH"], "out"))
+                out.mkdir()
+                (out / f"model-{rt.context().element}").write_text("trained")
+    """
+    run = train(project, source, scheduler={"num_array_jobs": 2, "max_parallel": 1})
+
+    assert [(each.element, each.path.read_text()) for each in all_outputs(run.folder)] == [
+        (0, "trained"),
+        (1, "trained"),
     ]
-    for run in runs:
-        write_files(run.folder.results, {"model.pt": "weights"})
-    verdict = compare(*(Record(run.folder) for run in runs))
-
-    assert (verdict.answer, verdict.unseen) == (
-        answer,
-        [f"{out / name}, which was written while only one of the runs ran"],
-    )
+    assert os.listdir(out) == ["model-1"]

@@ -9,7 +9,6 @@ from prefect_reprise.tasks.bisection.trials import create_trial, judge_trial
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.derived.fork import create_fork
 from prefect_reprise.tasks.launch.scaler import JobScaler
-from prefect_reprise.tasks.outputs.outputs import record_outputs
 from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record
@@ -78,7 +77,6 @@ def carry_out(run, expect="succeeded"):
         if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
             for _ in JobScaler(SharedTorchLauncher(run.folder, for_reducer=for_reducer)).submit_and_poll():
                 pass
-    record_outputs(run.folder)
     assert expect in (None, run.ledger.run_state()), describe_failure(run.ledger)
     return run
 

@@ -5,6 +5,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import re
 import select
 import shutil
@@ -74,6 +75,8 @@ def become_slot(connection):
 
 if __name__ == "__main__":
     gc.disable()
+    for hook in fork_server.HOOKS:
+        pkgutil.resolve_name(hook)()
     for module in [*fork_server.PRELOADED, *sys.argv[1:]]:
         importlib.import_module(module)
     gc.freeze()

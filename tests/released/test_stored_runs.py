@@ -1,10 +1,6 @@
-"""Runs that commit 9ce27ac wrote, in their folders and on S3. `record.py` says how they were made."""
+"""Runs that the releases wrote, in their folders and on S3. `record.py` says how they were made."""
 
-import json
 import shutil
-import tarfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,69 +9,13 @@ from prefect_reprise.cli.app import main
 from prefect_reprise.tasks.reruns.continuation import create_continuation
 from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record, open_record
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.environment import numerics_variables
-from rank_runtime.record.files import digest_of, files_under
-from tests.released.record import STORE
+from tests.released.stored import HERE, JOB, WHOLE_RUN, assert_holds, verdict_of_rerun
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out, fork
 
-HERE = Path(__file__).parent
-JOB = f"{STORE}/demo/default/train"
-WHOLE_RUN = "the whole run: steps 0 to 11 of 1 element(s); 72 logged values, 162 tensor digests, 1 files"
-
-
-@pytest.fixture
-def answers(project, monkeypatch):
-    """Unpacks the runs into the current folder, and returns what the release said about them."""
-    with tarfile.open(HERE / "format-1.tar.gz") as archive:
-        archive.extractall(project, filter="data")
-    monkeypatch.chdir(project)
-    return json.loads((project / "answers.json").read_text().replace("/tmp/format-1/project", str(project)))
-
-
-@pytest.fixture
-def bucket(answers, project, s3, monkeypatch):
-    def upload(path):
-        content = path.read_bytes()
-        url = f"{STORE}/{path.relative_to(project / 'bucket')}"
-        s3.write(url, content, Metadata={"xxh3-128": digest_of(content)})
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(s3.delete, (f"{STORE}/{name}" for name in s3.listing(STORE))))
-        list(pool.map(upload, files_under(project / "bucket")))
-    for name, value in s3.variables().items():
-        monkeypatch.setenv(name, value)
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(*arguments, code=0):
-        assert main([*map(str, arguments), "--json"]) == code
-        return json.loads(capsys.readouterr().out)
-
-    return ask
-
-
-def assert_holds(answer, released, *, with_values=True):
-    """Keys may be added at any depth."""
-    if isinstance(released, dict):
-        for key, value in released.items():
-            assert_holds(answer[key], value, with_values=with_values)
-    elif isinstance(released, list) and (with_values or any(isinstance(each, dict) for each in released)):
-        assert (len(answer) == len(released)) if with_values else answer
-        for pair in zip(answer, released, strict=False):
-            assert_holds(*pair, with_values=with_values)
-    elif with_values:
-        assert answer == released
-
-
-def verdict_of_rerun(name, *overrides, from_step=None):
-    origin = Origin(name, ["job.store.url=null", *overrides])
-    rerun = create_rerun(origin, steps=None, from_step=from_step, tolerance=None, locate=False)
-    carry_out(Run(rerun.root))
-    return compare(original_of(rerun), Record(rerun))
+pytestmark = pytest.mark.parametrize("version", [1, 2], ids="format {}".format)
 
 
 def test_status_history_and_compare_answer_as_the_release_did(answers, ask, project, monkeypatch):
@@ -148,7 +88,7 @@ def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
     assert compare(finished, Record(run.folder)).answer == "identical"
 
 
-def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, project):
+def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, project, version):
     shutil.rmtree(project / "runs")
     verdict = shell.json("rerun", f"{JOB}/job_runs/finished-run")
 
@@ -159,7 +99,10 @@ def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, pr
     names = {change.partition(":")[0].split()[-1].removeprefix("job.env.") for change in changed}
     assert names <= numerics_variables().keys()
     rerun = Run(verdict["run_dir"]).folder
-    assert (rerun.facts.runtime_version, rerun.config["job"]["fill_uninitialized_memory"]) == (1, True)
+    assert (rerun.facts.runtime_version, rerun.config["job"]["fill_uninitialized_memory"]) == (
+        version,
+        version == 1,
+    )
 
 
 @pytest.mark.slow

@@ -1,0 +1,69 @@
+"""Keeping each element's file when several elements of a sweep write to one place.
+
+The first to write owns the place. While it runs, each of the others gets a file of its own in `kept`. Once it has
+succeeded, its file moves there, and the next takes the place over. Elements that run one after another so find
+what they would find without Reprise. Appending destroys nothing, and always goes to the place itself.
+"""
+
+import os
+import posix
+import uuid
+from contextlib import suppress
+
+from rank_runtime.fence.walk import copy_once, make_folders, status_of
+from rank_runtime.record.files import digest_of
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import place_of
+
+
+class Owners:
+    """One element's dealings with the others. A claim is a link, which only one process can make, also on NFS."""
+
+    def __init__(self, run: RunFolder, element: int) -> None:
+        self._run, self._element = run, element
+        self.kept = os.path.realpath(run.kept(element))
+        self._claims, self._drafts = str(run.owners), str(run.private / "drafts")
+        self._owned: set[str] = set()
+
+    def has_copies(self) -> bool:
+        return status_of(self.kept) is not None
+
+    def own_path(self, name: str) -> str:
+        return _make_room(self.kept, name)
+
+    def _claim(self, name: str, suffix: str = "") -> int:
+        """Claim `name` unless an element has, and return the one that holds it."""
+        link = f"{self._claims}/{digest_of(os.fsencode(name))}{suffix}"
+        make_folders(self._claims, "")
+        with suppress(FileExistsError):
+            posix.symlink(str(self._element), link)
+        return int(posix.readlink(link))
+
+    def claim(self, name: str) -> int:
+        """Return the owner of `name`, which is this element if no other has written there."""
+        if name not in self._owned and (owner := self._claim(name)) != self._element:
+            return owner
+        self._owned.add(name)
+        return self._element
+
+    def take_over(self, name: str, path: str) -> bool:
+        """Make it safe to destroy the file at `path`. Returns False if an element that may still run needs it."""
+        if (owner := self.claim(name)) == self._element:
+            return True
+        has_succeeded = self._run.outputs_file(owner).name in posix.listdir(self._run.writes(owner))
+        if not has_succeeded or self._claim(name, f"-after-{owner}") != self._element:
+            return False
+        if (found := status_of(path)) and found.st_size:
+            copy_once(path, _make_room(str(self._run.kept(owner)), name), self._drafts)
+        posix.symlink(str(self._element), draft := f"{self._claims}/{uuid.uuid4().hex}")
+        posix.rename(draft, f"{self._claims}/{digest_of(os.fsencode(name))}")
+        return True
+
+
+def _make_room(kept: str, name: str) -> str:
+    path, place = f"{kept}/{name}", place_of(name) or ""
+    if place:
+        make_folders(path.removesuffix(place), place.rpartition("/")[0])
+    else:
+        make_folders(path.rpartition("/")[0], "")
+    return path

@@ -1,0 +1,95 @@
+"""Which places are written directly by every run, and what the others are called in the journal."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from rank_runtime.config.paths import absolute
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import OUTSIDE
+
+DEVICES = ("/dev", "/proc", "/sys")
+_IN_DEVICES = tuple(f"{place}/" for place in DEVICES)
+# These are libraries' own folders, and not all of ~/.cache, where some programs keep their models. A cache that
+# is missing here is fenced like any other folder, so nothing is lost by that.
+_CACHES = {
+    "HF_HUB_CACHE": "{hf}/hub",
+    "HF_DATASETS_CACHE": "{hf}/datasets",
+    "HF_MODULES_CACHE": "{hf}/modules",
+    "HF_XET_CACHE": "{hf}/xet",
+    "TORCH_HOME": "{cache}/torch",
+    "TORCH_EXTENSIONS_DIR": "{cache}/torch_extensions",
+    "TORCHINDUCTOR_CACHE_DIR": None,
+    "TRITON_CACHE_DIR": "~/.triton",
+    "CUDA_CACHE_PATH": "~/.nv",
+    "MIOPEN_CUSTOM_CACHE_DIR": "{cache}/miopen",
+    "MIOPEN_USER_DB_PATH": "~/.config/miopen",
+    "MPLCONFIGDIR": "{cache}/matplotlib",
+    "NUMBA_CACHE_DIR": None,
+    "WANDB_CACHE_DIR": "{cache}/wandb",
+    "WANDB_CONFIG_DIR": "~/.config/wandb",
+    "WANDB_DATA_DIR": "~/.local/share/wandb",
+    "PMIX_SERVER_TMPDIR": None,
+    "SLURM_TMPDIR": None,
+}
+
+
+def _real(paths: Iterable[str | Path]) -> list[str]:
+    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
+
+
+def caches(run: RunFolder) -> list[str]:
+    """Return the libraries' caches, and the folders that last only as long as the job."""
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    hf = os.environ.get("HF_HOME") or f"{cache}/huggingface"
+    found = [
+        os.environ.get(variable) or (default and default.format(cache=cache, hf=hf))
+        for variable, default in _CACHES.items()
+    ]
+    if (
+        (job_id := os.environ.get("SLURM_JOB_ID"))
+        and len(job_id) > 3
+        and job_id in os.environ.get("TMPDIR", "")
+    ):
+        found.append(os.environ["TMPDIR"])
+    # A variable may name a folder that holds far more than a cache.
+    precious = [Path(each) for each in _real([run.root, run.facts.live_root, "~", "/tmp"])]
+    return [each for each in _real(filter(None, found)) if not any(p.is_relative_to(each) for p in precious)]
+
+
+def shared_places(run: RunFolder, shared_paths: Iterable[str]) -> list[str]:
+    """Return the places of `job.verify.shared_paths`, without its S3 addresses."""
+    project = Path(run.facts.live_root, run.facts.start_folder)
+    return _real(absolute(path, project) for path in shared_paths if "://" not in path)
+
+
+class Places:
+    """Sorts places into those of the run, those that runs share, and the rest. It asks the disk only once."""
+
+    def __init__(self, run: RunFolder, shared: Iterable[str]) -> None:
+        self.root, results, dump = _real([run.root, run.results, run.dump])
+        self._run, self.shared = run, list(shared)
+        self._shared = tuple(f"{place.rstrip('/')}/" for place in self.shared)
+        self._named = {f"{results}/": "results/", f"{dump}/": "dump/"}
+        if run.facts.redirects:
+            self._named[f"{self.root}/{OUTSIDE}/"] = f"{OUTSIDE}/"
+
+    def is_own(self, place: str) -> bool:
+        return f"{place}/".startswith(f"{self.root}/")
+
+    def is_shared(self, place: str) -> bool:
+        # People keep their work in /dev/shm too. Python's own shared memory there begins with `pym-`.
+        is_work = f"{place}/".startswith("/dev/shm/") and not place.startswith("/dev/shm/pym-")
+        return f"{place}/".startswith(self._shared) or (f"{place}/".startswith(_IN_DEVICES) and not is_work)
+
+    def name_of(self, place: str) -> str | None:
+        """Return the name in the journal, or None for a place whose writes are not recorded."""
+        if (self.is_shared(place) and not self.is_own(place)) or "/__pycache__/" in f"{place}/":
+            return None
+        for folder, name in self._named.items():
+            if place.startswith(folder) and self.is_own(place) == self.is_own(folder):
+                return name + place.removeprefix(folder)
+        if not self.is_own(place):
+            return OUTSIDE + place
+        name = place.removeprefix(self.root)[1:]
+        return None if not name or self._run.is_in_layout(name) else name

@@ -1,0 +1,220 @@
+"""The file system as one element's code sees it. Each method stands for a system call, and records its write."""
+
+import errno
+import os
+import posix
+from collections.abc import Callable
+from contextlib import suppress
+
+from rank_runtime.fence.overlay import Overlay
+from rank_runtime.fence.owners import Owners
+from rank_runtime.fence.places import Places
+from rank_runtime.fence.walk import Entry, copy_over, look_up_on_disk, os_error, status_of, walk
+from rank_runtime.record.journal import Journal, Kind, place_of
+
+
+def kind_of_open(flags: int) -> Kind | None:
+    """Return what opening a file with `flags` does to it, or None if it is only read."""
+    if flags & os.O_TRUNC and not flags & os.O_EXCL:
+        return Kind.REPLACED
+    if not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        return None
+    return Kind.APPENDED if flags & os.O_APPEND else Kind.UPDATED
+
+
+class View:
+    """Leads from places to paths. With neither an overlay nor owners the two are the same, and it only records."""
+
+    def __init__(
+        self, places: Places, journal: Journal, overlay: Overlay | None = None, owners: Owners | None = None
+    ) -> None:
+        self.places, self.journal, self.overlay, self.owners = places, journal, overlay, owners
+        self._spared: set[str] = set()
+        """The folders that the code believes it has emptied, and which hold another element's file."""
+
+    @property
+    def redirects_reads(self) -> bool:
+        return bool(self.overlay or (self.owners and self.owners.has_copies()))
+
+    def resolve(self, path: str, *, follows: bool = True) -> tuple[Entry, Entry]:
+        """Return the parent and the entry of an absolute path."""
+        # The working folder or a descriptor may lie among the copies, and so give away their path.
+        is_copy = self.overlay is not None and f"{path}/".startswith(f"{self.overlay.copies}/")
+        place = path.removeprefix(self.overlay.copies) if self.overlay and is_copy else path
+        parent, entry = walk(place, self._look_up, follows=follows or path.endswith("/"))
+        return parent, entry._replace(is_direct=False) if is_copy else entry
+
+    def _look_up(self, parent: Entry, name: str) -> Entry:
+        entry = self._look_up_shared(parent, name)
+        if self.owners and not entry.is_folder and (known_as := self.places.name_of(entry.place)):
+            own = Entry(entry.place, path := f"{self.owners.kept}/{known_as}", status_of(path))
+            return own if own.found and not own.is_folder else entry
+        return entry
+
+    def _look_up_shared(self, parent: Entry, name: str) -> Entry:
+        return self.overlay.look_up(parent, name) if self.overlay else look_up_on_disk(parent, name)
+
+    def _is_kept(self, path: str) -> bool:
+        return self.owners is not None and path.startswith(f"{self.owners.kept}/")
+
+    def _overlay_of(self, entry: Entry) -> Overlay | None:
+        is_covered = self.overlay and self.overlay.covers(entry.place) and not self._is_kept(entry.path)
+        return self.overlay if is_covered else None
+
+    def record(self, kind: Kind, entry: Entry) -> str | None:
+        """Add a write to the journal, and return the name under which it stands there, if it does."""
+        if name := self.places.name_of(entry.place):
+            self.journal.add(kind, name, entry.version)
+        return name
+
+    def path_to_write(self, parent: Entry, entry: Entry, kind: Kind) -> str:
+        """Return the path at which to open, make or replace `entry`."""
+        if entry.found and not entry.is_file and not entry.is_link:  # A folder, a pipe or a device.
+            return entry.path
+        if overlay := self._overlay_of(entry):
+            overlay.check_writable(parent if entry.found is None else entry)
+        name = self.record(kind, entry)
+        path = overlay.own_path(entry, 0 if kind is Kind.REPLACED else None) if overlay else entry.path
+        if self.owners and name and not self._is_kept(path):
+            if kind is not Kind.REPLACED:
+                self.owners.claim(name)
+            elif not self.owners.take_over(name, path):
+                return self.owners.own_path(name)
+        return path
+
+    def path_to_change(self, entry: Entry) -> str:
+        """Return the path at which to change the mode or the times of `entry`."""
+        overlay = self._overlay_of(entry)
+        return overlay.own_path(entry) if overlay and entry.found else entry.path
+
+    def make(self, parent: Entry, entry: Entry, call: Callable[[str], None]) -> None:
+        """Make a folder, a link or a pipe, by calling `call` with its path."""
+        overlay = self._overlay_of(entry)
+        if entry.place in self._spared:
+            self._spared.remove(entry.place)
+        elif overlay and overlay.may_make_again(entry):
+            overlay.own_path(entry)
+        elif entry.found:
+            raise os_error(errno.EEXIST)
+        else:
+            call(self.path_to_write(parent, entry, Kind.UPDATED))
+
+    def listing(self, folder: Entry) -> dict[str, Entry] | None:
+        """Return what a folder holds, or None if that is what the disk lists at its path."""
+        has_changed = self.overlay and self.overlay.has_changed(folder)
+        kept: list[str] = []
+        if self.owners and (known_as := self.places.name_of(f"{folder.place}/")):
+            with suppress(OSError):
+                kept = posix.listdir(f"{self.owners.kept}/{known_as}")
+        if not folder.is_folder or not (has_changed or kept):
+            return None
+        names = (
+            self.overlay.candidates(folder) if self.overlay and has_changed else posix.listdir(folder.path)
+        )
+        return {name: entry for name in (*names, *kept) if (entry := self._look_up(folder, name)).found}
+
+    def _children(self, folder: Entry) -> dict[str, Entry]:
+        if (listing := self.listing(folder)) is not None:
+            return listing
+        return {name: self._look_up(folder, name) for name in posix.listdir(folder.path)}
+
+    def _may_remove(self, entry: Entry) -> bool:
+        name = self.record(Kind.REMOVED, entry)
+        if not self.owners or not name or entry.is_folder or self._is_kept(entry.path):
+            return True
+        if self.owners.take_over(name, entry.path):
+            return True
+        self._spared.add(entry.place.rpartition("/")[0])
+        return False
+
+    def remove(self, entry: Entry, *, as_folder: bool) -> None:
+        if not entry.found or entry.is_folder != as_folder:
+            raise os_error(errno.ENOENT if not entry.found else errno.ENOTDIR if as_folder else errno.EISDIR)
+        if entry.place in self._spared:
+            self._spared.add(entry.place.rpartition("/")[0])
+        elif as_folder and self._children(entry):
+            raise os_error(errno.ENOTEMPTY)
+        elif self._may_remove(entry):
+            if overlay := self._overlay_of(entry):
+                overlay.remove(entry)
+            else:
+                (posix.rmdir if as_folder else posix.unlink)(entry.path)
+
+    def rename(self, source: Entry, parent: Entry, target: Entry) -> None:
+        if not source.found:
+            raise os_error(errno.ENOENT)
+        if target.found and source.is_folder != target.is_folder:
+            raise os_error(errno.ENOTDIR if source.is_folder else errno.EISDIR)
+        if source.place == target.place:
+            return
+        if source.is_folder:
+            self._rename_folder(source, parent, target)
+            return
+        path = self.path_to_write(parent, target, Kind.REPLACED)
+        if not self._may_remove(source):
+            copy_over(source.path, path)
+        elif not self._move(source, self.path_to_change(source), target, path):
+            copy_over(self.path_to_change(source), path)
+            self.remove(self.resolve(source.place, follows=False)[1], as_folder=False)
+
+    def _move(self, source: Entry, from_path: str, target: Entry, to_path: str) -> bool:
+        """Returns False if the paths lie on two file systems, which the places need not."""
+        try:
+            posix.rename(from_path, to_path)
+        except OSError as error:
+            if error.errno != errno.EXDEV or (from_path, to_path) == (source.place, target.place):
+                raise
+            return False
+        if overlay := self._overlay_of(source):
+            overlay.mark_removed(source)
+        return True
+
+    def _rename_folder(self, source: Entry, parent: Entry, target: Entry) -> None:
+        assert source.found is not None
+        if target.place.startswith(f"{source.place}/"):
+            raise os_error(errno.EINVAL)
+        if target.found:
+            self.remove(target, as_folder=True)
+            parent, target = self.resolve(target.place, follows=False)
+        if not target.found and self._can_move_whole(source, source.path, target):
+            path = self.path_to_write(parent, target, Kind.UPDATED)
+            if self._move(source, source.path, target, path):
+                return
+        mode = source.found.st_mode & 0o777 | 0o700
+        self.make(parent, target, lambda path: posix.mkdir(path, mode))
+        made = self.resolve(target.place)[1]
+        for name, child in self._children(source).items():
+            self.rename(child, made, self._look_up(made, name))
+        self.remove(self.resolve(source.place)[1], as_folder=True)
+
+    def _can_move_whole(self, source: Entry, path: str, target: Entry) -> bool:
+        """Whether all that `source` holds lies at `path` and is this element's to move. It records the move."""
+        overlay = self._overlay_of(source)
+        if source.path != path or (overlay and path != overlay.copies + source.place):
+            return False
+        if not self._may_remove(source):
+            return False
+        name = self.record(Kind.REPLACED, target)
+        if not source.is_folder:
+            return not self.owners or not name or self.owners.take_over(name, target.path)
+        return all(
+            self._can_move_whole(child, f"{path}/{name}", Entry(f"{target.place}/{name}", "", None))
+            for name, child in self._children(source).items()
+        )
+
+    def record_rename(self, source: Entry, target: Entry) -> None:
+        """Record a rename that the disk carries out by itself."""
+        if source.found and any(self.places.name_of(each.place) for each in (source, target)):
+            self.record(Kind.REMOVED, source)
+            self.record(Kind.REPLACED, target)
+            for name in posix.listdir(source.path) if source.is_folder else ():
+                self.record_rename(look_up_on_disk(source, name), look_up_on_disk(target, name))
+
+    def shared_in_place_of(self, path: str) -> str | None:
+        """Give up an empty file of the element's own, and return the path that the other elements use."""
+        if not self.owners or not self._is_kept(path) or not (found := status_of(path)) or found.st_size:
+            return None
+        posix.unlink(path)
+        name = path.removeprefix(f"{self.owners.kept}/")
+        place = place_of(name) or f"{self.places.root}/{name}"
+        return self.path_to_write(*self.resolve(place), Kind.UPDATED)

@@ -1,0 +1,85 @@
+"""Setting a rank up to record its writes and, in a run that is made from another, to keep them in its folder."""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import wrapt
+
+from rank_runtime.fence import landlock
+from rank_runtime.fence.overlay import Overlay
+from rank_runtime.fence.owners import Owners
+from rank_runtime.fence.places import DEVICES, Places, caches, shared_places
+from rank_runtime.fence.temporary import TEMPORARY_VARIABLE
+from rank_runtime.fence.view import View
+from rank_runtime.hooks import calls, file_functions, native_files, programs, s3_clients
+from rank_runtime.hooks.audit import Auditor
+from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.journal import Journal, Kind
+
+
+def watch_writes(run: RunFolder, element: int, shared_paths: list[str], *, is_child: bool = False) -> None:
+    """Call it before any thread starts. A child that `multiprocessing` has spawned inherits the kernel's fence."""
+    if calls.view:  # A child of a fork server may have inherited all.
+        return
+    facts, journal = run.facts, Journal(run, element)
+    own_temporary = os.environ[TEMPORARY_VARIABLE] if facts.is_fenced else None
+    shared = shared_places(run, shared_paths)
+    places = Places(run, [*shared, *caches(run), *filter(None, [own_temporary])])
+    overlay = Overlay(run, places) if facts.is_fenced else None
+    owners = Owners(run, element) if len(run.elements) > 1 and element != REDUCER else None
+    if overlay:
+        tempfile.tempdir = None  # A warm rank has the slot's.
+        if not is_child:
+            _raise_kernel_fence(run, places, shared, journal)
+        addresses = [facts.record, facts.rerun.store_address if facts.rerun else None, *shared_paths]
+        s3_clients.install(journal, list(filter(None, addresses)))
+        programs.install()
+    native_files.install()
+    (file_functions.install if overlay or owners else file_functions.install_for_recording)()
+    child = _WatchedChild(run, element, shared_paths)
+    wrapt.wrap_function_wrapper("multiprocessing.spawn", "get_preparation_data", child.add_to)
+    calls.view = View(places, journal, overlay, owners)
+    handlers = Auditor(calls.view, own_temporary).handlers
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in handlers:
+            handlers[event](*arguments)
+
+    sys.addaudithook(on_event)
+
+
+def _raise_kernel_fence(run: RunFolder, places: Places, shared: list[str], journal: Journal) -> None:
+    source = run.facts.rerun.original if run.facts.rerun else run.facts.parent or ""
+    # The kernel can only allow what exists. Where the original ran, it has made the caches that the code needs.
+    missing = [
+        place
+        for place in (places.shared if source.startswith("s3://") else shared)
+        if not os.path.exists(place)
+    ]
+    folders = [os.path.dirname(place) for place in missing if os.path.splitext(place)[1]]
+    for folder in [*folders, *(place for place in missing if not os.path.splitext(place)[1])]:
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+    if not landlock.restrict_writes([places.root, *DEVICES, *places.shared, *folders]):
+        journal.add(Kind.NO_KERNEL_FENCE, f"on {socket.gethostname()}")
+    for folder in folders:
+        journal.add(Kind.NO_KERNEL_FENCE, f"in {folder}, where a shared file was to be made")
+
+
+class _WatchedChild:
+    """A process that `multiprocessing` spawns unpickles this before all else, and so gets the hooks too."""
+
+    def __init__(self, run: RunFolder, element: int, shared_paths: list[str]) -> None:
+        self._call = partial(watch_writes, RunFolder(run.root), element, shared_paths, is_child=True)
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return self._call, ()
+
+    def add_to(self, get_data: Callable[..., dict[str, Any]], _: object, arguments: Any, options: Any) -> Any:
+        return get_data(*arguments, **options) | {"reprise": self}
