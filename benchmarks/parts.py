@@ -16,6 +16,7 @@ from benchmarks.rows import Row
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.snapshot.create import create_run
+from rank_runtime.s3.content import Content
 from rank_runtime.s3.store import Store
 from tests.support.s3 import BUCKET
 from tests.support.user import Run, finish
@@ -105,7 +106,7 @@ def upload(lab: Lab) -> Iterator[Row]:
     path, store = lab.folder / "large.bin", Store(str(lab.s3.credentials))
     path.write_bytes(os.urandom(2**30))
     ours, peer = in_turn(
-        lambda: seconds(lambda: store.put_file(f"s3://{BUCKET}/large", path)),
+        lambda: seconds(lambda: store.put_content(f"s3://{BUCKET}/large", Content(path))),
         lambda: seconds(lambda: lab.s3.client.upload_file(str(path), BUCKET, "large")),
         3,
     )

@@ -6,9 +6,10 @@ on Prefect's loggers. A config holds references in place of secrets. S3, W&B and
 what has already been stored in these ways.
 """
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -28,9 +29,12 @@ _NAMES_A_SETTING = re.compile(
     re.IGNORECASE,
 )
 # The token formats of Hugging Face, GitHub, GitLab, OpenAI, Anthropic, Slack, Prefect, W&B and AWS.
-_ISSUED_TOKEN = re.compile(
-    r"(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|pn[ub]_|wandb_v1_)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}"
-)
+_ISSUERS = ("hf_", "gh[pousr]_", "github_pat_", "glpat-", "sk-", "xox[abp]-", "pn[ub]_", "wandb_v1_")
+# Each has a pattern of its own, since one that starts with fixed characters is searched for many times as fast.
+_ISSUED_TOKENS = [re.compile(rf"{start}[\w-]{{20,}}", re.ASCII) for start in _ISSUERS]
+_ISSUED_TOKENS += [re.compile(rf"{start}[A-Z0-9]{{16}}\b") for start in ("AKIA", "ASIA")]
+# DATASET_KEY and EOS_TOKEN are named like secrets, and only their values can tell.
+_WEAK_NAME = re.compile(r"(?<!API)(?<!ACCESS)_(KEY|TOKEN)$", re.IGNORECASE)
 # After the colon comes a password, which may hold anything, unless it is a port.
 _URL_LOGIN = re.compile(
     r"://(?:[^/\s:@\[]*+:(?!\d+/)[^\s@'\"]++@|(?:(?<=http://)|(?<=https://))[^/\s@]++@)(?:[^/\s@]*+@)*",
@@ -45,7 +49,12 @@ _URL_PARAMETERS = {
     )
     for start in "?&"
 }
-_SECRET_FILE = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc|\.netrc|\.git-credentials)$")
+_ENV_FILE = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc)$")
+_SECRET_FILE = re.compile(
+    rf"{_ENV_FILE.pattern}|(^|/)\.(ssh|aws|gnupg|kube|docker|azure|kaggle|config/(gcloud|gh|rclone))/"
+    r"|(^|/)(\.(netrc|git-credentials|pypirc|npmrc|pgpass|s3cfg|boto)|kaggle\.json|credentials(\.json)?"
+    r"|huggingface/(stored_)?tokens?|id_(rsa|dsa|ecdsa|ed25519))$"
+)
 _LAST_WORD = re.compile(r"\S*", re.ASCII)
 _MAX_URL = 4096
 
@@ -64,15 +73,33 @@ def looks_random(value: str) -> bool:
 
 
 def is_issued_token(value: str) -> bool:
-    return bool(_ISSUED_TOKEN.fullmatch(value)) and looks_random(value)
+    return any(pattern.fullmatch(value) for pattern in _ISSUED_TOKENS) and looks_random(value)
+
+
+def issued_tokens_in(text: str) -> list[str]:
+    """Return the tokens that stand in `text` as words of their own."""
+    matches = (match for pattern in _ISSUED_TOKENS for match in pattern.finditer(text))
+    words = (match[0] for match in matches if not re.match(r"[\w-]", text[match.start() - 1 : match.start()]))
+    return list(filter(looks_random, words))
+
+
+def may_be_a_setting(name: str, value: str) -> bool:
+    """True for a variable that is named like a secret, and may as well be an ordinary word of the run's."""
+    return bool(_WEAK_NAME.search(name)) and not re.search("SECRET|PASS", name) and not looks_random(value)
+
+
+def is_unmistakable(value: str) -> bool:
+    """True for a secret that no data holds by chance, as it might hold `password`."""
+    return looks_random(value) or len(value) >= 2 * MIN_SECRET_LENGTH
 
 
 def is_secret(name: str, value: str) -> bool:
     """True if a variable is a secret, judging by both its name and its value."""
     may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
     is_one_word = len(value) >= MIN_SECRET_LENGTH and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
+    is_word = may_be_a_setting(name, value) and name.upper().endswith("KEY") and not is_unmistakable(value)
     return (
-        names_a_secret(name)
+        (names_a_secret(name) and not is_word)
         or bool(may_be_one and is_one_word)
         or is_issued_token(value)
         or has_url_login(value)
@@ -81,6 +108,10 @@ def is_secret(name: str, value: str) -> bool:
 
 def is_secret_file(name: str) -> bool:
     return bool(_SECRET_FILE.search(name))
+
+
+def is_env_file(name: str) -> bool:
+    return bool(_ENV_FILE.search(name))
 
 
 def has_url_login(text: str) -> bool:
@@ -117,10 +148,36 @@ def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[tuple[str, st
     return sorted(found, key=lambda item: -len(item[1]))
 
 
-def _without_values(text: str, secrets: Mapping[str, str]) -> str:
-    for name, value in secrets.items():
-        text = text.replace(value, f"<{name}>")
+def unmistakable_secrets() -> list[bytes]:
+    """Return this process's secrets that can be masked in any file."""
+    return [os.fsencode(text) for text in _spellings(secret_values()) if is_unmistakable(text)]
+
+
+def _spellings(secrets: Mapping[str, str]) -> dict[str, str]:
+    """Return the name for each way to write a secret. `repr` and JSON escape a backslash, a quote or a newline."""
+    return {
+        text: name
+        for name, value in secrets.items()
+        for text in (json.dumps(value)[1:-1], repr(value)[1:-1], repr(f'"{value}')[2:-1], value)
+    }
+
+
+def mask(data: bytes, secrets: Iterable[bytes]) -> bytes:
+    """Overwrite each secret with stars. The length stays, so that a pickle can still be read."""
+    for secret in secrets:
+        data = data.replace(secret, b"*" * len(secret))
+    return data
+
+
+def _without_values(text: str, spellings: Mapping[str, str]) -> str:
+    for spelling, name in spellings.items():
+        text = text.replace(spelling, f"<{name}>")
     return text
+
+
+def _without_tokens(text: str) -> str:
+    """Remove what is known for a secret by its form alone."""
+    return without_url_login(_without_values(text, dict.fromkeys(issued_tokens_in(text), "secret")))
 
 
 def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
@@ -128,7 +185,7 @@ def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
 
     By default, the secrets are those in this process's environment.
     """
-    return without_url_login(_without_values(text, secret_values() if secrets is None else secrets))
+    return _without_tokens(_without_values(text, _spellings(secret_values() if secrets is None else secrets)))
 
 
 def redact_all(tree: Any) -> Any:
@@ -145,7 +202,9 @@ class StreamRedactor:
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
         # Latin-1 maps each byte to one character, which costs no time and cannot fail.
-        self._secrets = {name: os.fsencode(value).decode("latin-1") for name, value in secrets.items()}
+        self._secrets = {
+            os.fsencode(text).decode("latin-1"): name for text, name in _spellings(secrets).items()
+        }
         self._held = ""
 
     def feed(self, piece: bytes) -> bytes:
@@ -153,11 +212,11 @@ class StreamRedactor:
         text = _without_values(self._held + piece.decode("latin-1"), self._secrets)
         cut = self._start_of_unfinished(text) if piece else len(text)
         self._held = text[cut:]
-        return without_url_login(text[:cut]).encode("latin-1", "replace")
+        return _without_tokens(text[:cut]).encode("latin-1", "replace")
 
     def _start_of_unfinished(self, text: str) -> int:
         """Return the index from which to hold text back, since a word or a secret may continue in the next piece."""
-        starts = (value[:length] for value in self._secrets.values() for length in range(1, len(value)))
+        starts = (value[:length] for value in self._secrets for length in range(1, len(value)))
         cut = len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
         word = _LAST_WORD.match(text[max(0, cut - _MAX_URL) : cut][::-1])
         return cut - (word.end() if word else 0)

@@ -8,12 +8,14 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from prefect_reprise.tasks import bad_nodes
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Allocation, Retired
+from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger, PartialLedger, State
+from rank_runtime.record.ledger import Ledger, PartialLedger, State, add_note
 from rank_runtime.record.pid_files import is_alive_now
 from rank_runtime.slurm import commands
 from rank_runtime.supervisor.backlog import Backlog
@@ -27,6 +29,8 @@ def main(run_folder: str, submission: str, *companion_command: str) -> int:
     if _has_landed_on_a_bad_node(allocation):
         has_left_work = ledger.add(Retired(allocation=allocation.number))
     else:
+        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and ledger.run.config["job"]["inputs"]:
+            _warn_of_changed_inputs(ledger.run)
         has_left_work = supervise(ledger, allocation, companion_command).has_left_work
     bad_nodes.remember(ledger, since=began)
     ledger.refresh()
@@ -41,6 +45,16 @@ def main(run_folder: str, submission: str, *companion_command: str) -> int:
     if not (elements := [REDUCER] if allocation.for_reducer else allocation.elements):
         return 0
     return 0 if ledger.load_element(elements[0]) is State.SUCCEEDED else 1
+
+
+def _warn_of_changed_inputs(run: RunFolder) -> None:
+    """Nobody is there to ask after a requeue, and only the user stops training."""
+    from prefect_reprise.tasks.inputs import changed_inputs
+
+    with suppress(OSError):
+        for name in changed_inputs(run):
+            text = f"The input {name} changed while the run waited in the queue, so it has trained on both versions."
+            add_note(run, f"input-{digest_of(os.fsencode(name))}", text)
 
 
 def _has_landed_on_a_bad_node(allocation: Allocation) -> bool:

@@ -13,6 +13,7 @@ from prefect_reprise.tasks.config.inline_secrets import (
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import validate_job
+from prefect_reprise.tasks.inputs import changed_inputs
 from prefect_reprise.tasks.jobs import stop_jobs
 from prefect_reprise.tasks.launch.batch_script import check_options
 from prefect_reprise.tasks.launch.reaper import reap
@@ -89,11 +90,23 @@ def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int]
     changes = _checked_changes(ledger, overrides)
     if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
         return
+    recovery = merged(current_job_config(ledger).model_dump(), changes.get("job", {}))["recovery"]
     space.require_space(run)
     with suppress(SlurmError):
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
+    if recovery["check_inputs"] and not ledger.open_claims() and not ledger.array_has_succeeded:
+        refuse_changed_inputs(run.facts.run_id, changed_inputs(run))
     while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes, revived=list(revived))):
         ledger.refresh()
+
+
+def refuse_changed_inputs(run_name: str, changed: list[str]) -> None:
+    if changed:
+        raise BadInput(
+            f"The input {', '.join(changed)} has changed since the launch, so this would not be the same run. Put it "
+            f"back, or go on with the new data in a new run: `reprise fork {run_name}`. If the change does not "
+            f"matter, use `reprise resume {run_name} job.recovery.check_inputs=false`."
+        )
 
 
 def _take_secrets_out(run: RunFolder, changes: dict[str, Any]) -> None:

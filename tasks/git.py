@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +83,19 @@ def is_edited(path: Path) -> bool:
     """
     committed = _git_output(path.parent, "rev-parse", "--verify", "-q", f"HEAD:./{path.name}")
     return committed is None or committed != _git_output(path.parent, "hash-object", "--", path.name)
+
+
+def uncommitted(root: Path, names: Collection[str]) -> set[str]:
+    """Return those of `names` that are not in HEAD as they are now. Outside a repository that is all."""
+    changed = _git_output(root, "diff", "--name-only", "--no-renames", "--relative", "-z", "HEAD")
+    if changed is None or not work_tree(root):
+        return set(names)
+    # The letter H marks a file whose changes git looks for.
+    watched = {
+        line[2:] for line in list_files(root, "--cached", "-v", "--recurse-submodules") if line[0] == "H"
+    }
+    tops = tuple(f"{name}/" for name in changed.split("\0") if name)  # A submodule is listed as one name.
+    return {name for name in names if name not in watched or f"{name}/".startswith(tops)}
 
 
 @dataclass(frozen=True)

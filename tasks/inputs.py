@@ -8,7 +8,10 @@ from typing import Any
 
 from rank_runtime.config.paths import absolute
 from rank_runtime.errors import BadInput
-from rank_runtime.record.files import digest_of, digest_of_file
+from rank_runtime.fence.earlier import Earlier
+from rank_runtime.record.files import digest_of, digest_of_file, read_yaml
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import by_name, is_within, place_of, read_events
 
 MAX_BYTES_TO_DIGEST = 1 << 30
 MAX_FILES_TO_LIST = 100_000
@@ -50,6 +53,32 @@ def describe_input(path: Path, is_output: IsOutput = lambda _place, _found: Fals
         return facts | {"modified": max(stat.st_mtime for stat in stats)}
     listing = (bytes(file.relative_to(path)) + digest_of_file(file).encode() for file in files)
     return facts | {"digest": digest_of(b"\0".join(listing))}
+
+
+def changed_inputs(run: RunFolder, paths: dict[str, Path] | None = None) -> list[str]:
+    """Return those of `job.inputs` that differ from the launch's, but for what the run has written there.
+
+    Give `paths` for inputs that were copied to this machine, and so have other times.
+    """
+    recorded = read_yaml(run.job_env_file)["inputs"]
+    events = {} if run.facts.is_fenced else by_name(read_events(run, *run.elements_and_reducer))
+    written = {place: each[0].before for name, each in events.items() if (place := place_of(name))}
+    earlier, changed = Earlier.load(run), []
+
+    def is_output(place: str, found: os.stat_result) -> bool:
+        may_be_unrecorded = not run.facts.has_journals and not paths and found.st_mtime > run.facts.created
+        return place in written or earlier.hides(place, found) or may_be_unrecorded
+
+    for name in (name for name in recorded if name in run.config["job"]["inputs"]):
+        path = (paths or {}).get(name) or Path(recorded[name]["path"])
+        if any(before and is_within(place, {os.path.realpath(path)}) for place, before in written.items()):
+            continue  # The run itself has changed what it found there.
+        now = describe_input(path, is_output)
+        if any(
+            now.get(key) != recorded[name].get(key) for key in ("size", "digest", *["modified"] * (not paths))
+        ):
+            changed.append(name)
+    return changed
 
 
 def _files_of(path: Path, is_output: IsOutput) -> Iterator[Path]:

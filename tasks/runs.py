@@ -1,5 +1,6 @@
 """Creating run folders, and finding them again by name."""
 
+import glob
 import os
 import pwd
 import secrets
@@ -9,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rank_runtime.errors import BadInput
+from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record import space
+from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
 
 _MAX_NAMED = 5
@@ -48,28 +51,66 @@ def new_run_folder(run_dir: Path, run_id: str | None = None) -> Iterator[RunFold
         ) from None
     try:
         yield run
-    except BaseException:
+    except BaseException as error:
         shutil.rmtree(run.root, ignore_errors=True)
+        if isinstance(error, OSError) and space.is_out_of_space(error):
+            raise RepriseError(
+                f"{space.describe_no_space(run, error.errno)}. Make room there first."
+            ) from None
         raise
     add_to_index(run)
 
 
 def add_to_index(run: RunFolder) -> None:
-    """Make a run findable by its id. The link of an existing run with the same id stays."""
+    """Make a run findable by its id. A later run with the same id gets a link of another name."""
     with suppress(OSError):  # The index only saves typing.
         _index().mkdir(parents=True, exist_ok=True)
-        if not (_index() / run.root.name).exists():
-            (_index() / run.root.name).unlink(missing_ok=True)
-        (_index() / run.root.name).symlink_to(run.root)
+        link = _index() / run.root.name
+        if link.exists() and link.resolve() != run.root:
+            link = link.with_name(f"{link.name}~{digest_of(bytes(run.root))[:8]}")
+        if not link.exists():
+            link.unlink(missing_ok=True)
+            link.symlink_to(run.root)
+
+
+def _links_for(run_id: str) -> list[Path]:
+    return (
+        [_index() / run_id, *_index().glob(f"{glob.escape(run_id)}~*")]
+        if run_id and "/" not in run_id
+        else []
+    )
+
+
+def _runs_with_id(run_id: str) -> list[RunFolder]:
+    """Return the runs that have this id, those of the current project first."""
+    roots = dict.fromkeys(path.resolve() for path in (Path("runs", run_id), *_links_for(run_id)))
+    runs = [run for run in map(RunFolder, roots) if os.path.isfile(run.facts_file)]
+    return sorted(runs, key=lambda run: not is_of_this_project(run)) if len(runs) > 1 else runs
+
+
+def find_run_exactly(name: str) -> RunFolder:
+    """Return the run that a folder or a whole id names beyond doubt, as deleting it takes."""
+    if "/" in name and (run := look_up_run(name)):
+        return run
+    runs = _runs_with_id(name) or [
+        run for run in [RunFolder(Path(name).resolve())] if run.facts_file.is_file()
+    ]
+    if not runs:
+        meant = find_run(name)
+        raise BadInput(f"{name} is no whole run id. If you mean {meant.root}, write {meant.facts.run_id}.")
+    # An id that the user chose may also be that of a run which this machine has not heard of.
+    if len(runs) > 1 or (runs[0].facts.job_label and not is_of_this_project(runs[0])):
+        folders = " or ".join(str(run.root) for run in runs)
+        raise BadInput(f"The id {name} may be that of another project's run. Name the folder: {folders}.")
+    return runs[0]
 
 
 def look_up_run(name: str) -> RunFolder | None:
     """Return the run on this machine that a folder, a run id or an s3:// address names, or None."""
     is_address = name.startswith("s3://")
     run_id = name.rstrip("/").rpartition("/")[2] if is_address else name
-    candidates = [] if is_address else [Path(name).expanduser(), Path("runs", name)]
-    for candidate in [*candidates, _index() / run_id]:
-        run = RunFolder(candidate.resolve())
+    by_path = [] if is_address else [RunFolder(Path(name).expanduser().resolve())]
+    for run in [*by_path, *_runs_with_id(run_id)]:
         if run.facts_file.is_file() and (not is_address or run.facts.record == name.rstrip("/")):
             return run
     return None
@@ -115,8 +156,9 @@ def is_of_this_project(run: RunFolder) -> bool:
 
 def remove_from_index(run: RunFolder) -> None:
     """Forget a run that has been deleted."""
-    if (link := _index() / run.root.name).is_symlink() and not link.exists():
-        link.unlink()
+    for link in _links_for(run.root.name):
+        if link.is_symlink() and not link.exists():
+            link.unlink()
 
 
 def runs_in(*folders: Path) -> list[RunFolder]:

@@ -13,6 +13,7 @@ from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.regression import report
+from prefect_reprise.tasks.results.outputs import describe_outputs
 from prefect_reprise.tasks.status.summary import (
     describe_failure,
     describe_interruption,
@@ -180,6 +181,8 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
         output.say(line)
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
     output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
+    for line in describe_outputs(run) if state is State.SUCCEEDED and not run.facts.rerun else ():
+        output.say(line)
     if run.facts.record:
         output.say(
             f"Record: {run.facts.record}"

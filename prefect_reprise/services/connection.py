@@ -8,8 +8,6 @@ from dataclasses import dataclass
 import httpx
 from prefect import get_client
 from prefect.settings import (
-    PREFECT_API_AUTH_STRING,
-    PREFECT_API_URL,
     get_current_settings,
     temporary_settings,
 )
@@ -52,7 +50,7 @@ def connected() -> Iterator[Connection]:
         profile.activate(server)
     where = f" on {server.other_host}" if server.other_host else ""
     notice = f"{verb} private Prefect server{where} at {server.ui_url} (its password is in {server.password_file})."
-    with temporary_settings({PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password}):
+    with temporary_settings(profile.settings_for(server)):
         yield Connection(server.api_url, server, notice)
 
 

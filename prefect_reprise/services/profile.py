@@ -1,9 +1,11 @@
 """The Prefect profile through which a plain `prefect` command finds the private server."""
 
 from pathlib import Path
+from typing import Any
 
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
+    PREFECT_API_SSL_CERT_FILE,
     PREFECT_API_URL,
     Profile,
     get_current_settings,
@@ -30,6 +32,12 @@ def url_in_profile() -> str | None:
     return profiles[NAME].settings.get(PREFECT_API_URL) if is_ours else None
 
 
+def settings_for(server: PrivateServer) -> dict[Any, str]:
+    """Return the settings with which a client reaches the server."""
+    trusted = {PREFECT_API_SSL_CERT_FILE: file} if (file := server.certificate_file) else {}
+    return {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password, **trusted}
+
+
 def activate(server: PrivateServer) -> None:
     """Write the profile, make it the active one, and remember which one was.
 
@@ -42,11 +50,11 @@ def activate(server: PrivateServer) -> None:
     if profiles.active_name != NAME or not _earlier_file().exists():
         write_atomically(_earlier_file(), "" if profiles.active_name == NAME else profiles.active_name or "")
     kept = profiles.active_profile.settings if profiles.active_profile else {}
-    ours = {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: server.password}
+    kept = {setting: value for setting, value in kept.items() if setting != PREFECT_API_SSL_CERT_FILE}
     if NAME in profiles.names:
         profiles.remove_profile(NAME)
     path = get_current_settings().profiles_path
-    profiles.add_profile(Profile(name=NAME, settings={**kept, **ours}, source=path))
+    profiles.add_profile(Profile(name=NAME, settings={**kept, **settings_for(server)}, source=path))
     profiles.set_active(NAME)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(mode=0o600)

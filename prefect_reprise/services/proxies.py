@@ -21,5 +21,5 @@ def bypass_proxy(url: str) -> None:
 def export_to_bypass_proxy(url: str) -> str | None:
     """The line that the user's shell needs, if any, so that a plain `prefect` command goes to `url` directly."""
     hosts, host = _hosts(_NO_PROXY_AT_START), urlsplit(url).hostname or ""
-    is_proxied = getproxies().keys() & {"http", "all"} and not {host, "*"} & set(hosts)
+    is_proxied = getproxies().keys() & {urlsplit(url).scheme, "all"} and not {host, "*"} & set(hosts)
     return f"export no_proxy={','.join([*hosts, host])}" if is_proxied else None

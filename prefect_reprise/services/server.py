@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import ssl
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -47,13 +48,24 @@ class PrivateServer:
         return f"http://{LOOPBACK}:{self.port}"
 
     @property
+    def _route(self) -> str | None:
+        """The address for other hosts. One without TLS is from a sidecar that began before an upgrade."""
+        route = self._file("route").read_text() if is_listed(self._file("route")) else ""
+        return route if route.startswith("https://") else None
+
+    @property
     def ui_url(self) -> str:
-        """Once there is a route for other hosts, all use it, since they also share Prefect's profile."""
-        return self._file("route").read_text() if is_listed(self._file("route")) else self.loopback_url
+        return (self.other_host and self._route) or self.loopback_url
 
     @property
     def api_url(self) -> str:
-        return f"{self.ui_url}/api"
+        """Once there is a route for other hosts, all use it, since they also share Prefect's profile."""
+        return f"{self._route or self.loopback_url}/api"
+
+    @property
+    def certificate_file(self) -> str | None:
+        """What a client must trust, if `api_url` is the route."""
+        return self._route and str(self._file("route.pem"))
 
     def ensure_running(self) -> bool:
         """Start the server unless it runs, here or on a login node within reach. Returns whether it was started."""
@@ -86,7 +98,7 @@ class PrivateServer:
         return False
 
     def _has_a_route(self) -> bool:
-        return is_listed(self._file("route")) and self._is_healthy()
+        return bool(self._route) and self._is_healthy()
 
     def _start(self) -> None:
         self._file("route").unlink(missing_ok=True)
@@ -127,8 +139,9 @@ class PrivateServer:
         }
 
     def _is_healthy(self) -> bool:
-        with suppress(httpx.HTTPError):
-            return httpx.get(f"{self.api_url}/health", timeout=5, trust_env=False).is_success
+        with suppress(httpx.HTTPError, OSError):
+            trusted = ssl.create_default_context(cafile=self.certificate_file) if self._route else False
+            return httpx.get(f"{self.api_url}/health", timeout=5, trust_env=False, verify=trusted).is_success
         return False
 
 

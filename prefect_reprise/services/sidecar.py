@@ -31,8 +31,8 @@ _SHARE_OF_TIME_FOR_SAVES = 0.02
 def _open_route() -> None:
     """Until another host asks, the server can be reached only on loopback."""
     address = address_facing(cluster.peer_addresses())
-    port = open_relay(address, int((services_folder() / "port").read_text()))
-    write_atomically(services_folder() / "route", f"http://{address}:{port}")
+    port = open_relay(address, int((services_folder() / "port").read_text()), services_folder() / "route.pem")
+    write_atomically(services_folder() / "route", f"https://{address}:{port}")
 
 
 def _is_running(process: psutil.Process) -> bool:

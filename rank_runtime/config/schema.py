@@ -182,6 +182,7 @@ class Recovery(Section):
     checkpoint_every_s: PositiveFloat | None = 900
     keep: PositiveInt = 2
     on_nan: Annotated[Literal["warn", "stop"], AnyCase] = "warn"
+    check_inputs: bool = True
 
 
 class GitSource(Section):

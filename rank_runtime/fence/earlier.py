@@ -5,6 +5,7 @@ Code may refuse to start if its folder exists, or resume from a model that it fi
 
 import os
 import stat
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,6 +17,8 @@ from rank_runtime.record.files import check_version, read_json, version_of, with
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.journal import Kind, by_name, is_within, place_of, read_events
 from rank_runtime.record.outputs import scanned_locations
+
+_PYTHONS = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)}
 
 
 @dataclass
@@ -47,7 +50,9 @@ class Earlier:
             self.folders |= inherited.folders
             self.spans += inherited.spans
             return
-        if not original.facts.has_journals:
+        if not original.ledger.exists():  # S3 only tells when the record was last repaired.
+            end = read_json(original.outside_file)["end"] if original.outside_file.exists() else 0
+        if not original.facts.has_journals and end:
             self.spans.append((original.facts.created, end))
         for location in scanned_locations(original):
             self.hidden |= {location["stands_for"] + suffix for suffix in location["files"]}
@@ -85,7 +90,9 @@ class Earlier:
 
     def hides(self, place: str, found: os.stat_result | None) -> bool:
         is_file = found is not None and not stat.S_ISDIR(found.st_mode)
-        return place in self.hidden or (is_file and self.is_from_a_span(found))
+        return place in self.hidden or (
+            is_file and self.is_from_a_span(found) and not is_within(place, _PYTHONS)
+        )
 
     def is_from_a_span(self, found: os.stat_result | None) -> bool:
         return found is not None and any(start <= found.st_mtime <= end for start, end in self.spans)

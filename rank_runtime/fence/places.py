@@ -29,6 +29,7 @@ _CACHES = {
     "WANDB_CACHE_DIR": "{cache}/wandb",
     "WANDB_CONFIG_DIR": "~/.config/wandb",
     "WANDB_DATA_DIR": "~/.local/share/wandb",
+    "PYTHONPYCACHEPREFIX": None,
     "PMIX_SERVER_TMPDIR": None,
     "SLURM_TMPDIR": None,
 }

@@ -68,4 +68,6 @@ def to_change(path: Any, dir_fd: int | None = None, *, follows: bool = True) -> 
     """Return the argument with which to change the mode, the owner or the times of `path`."""
     if not view or not (found := resolve(path, dir_fd, follows=follows)):
         return path
+    if not found[1].found:
+        raise os_error(errno.ENOENT)
     return argument_for(path, found[1], view.path_to_change(found[1]))

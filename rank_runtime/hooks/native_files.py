@@ -67,11 +67,10 @@ def _call(opener: _Opener, function: Callable[..., Any], _: object, arguments: A
 def _redirected(opener: _Opener, path: Any) -> Any:
     try:
         return opener.redirect(path)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        if not calls.view or not calls.view.overlay:  # The library has its own words for that.
-            return path
-        error.filename = os.fspath(path)
-        raise
+    except OSError:
+        # The library has its own error for a missing folder. The disk may have one that the run must not find.
+        overlay = calls.view and calls.view.overlay
+        return f"{overlay.copies}-missing/{os.fsdecode(path).replace('..', '')}" if overlay else path
 
 
 def _wrap(module: ModuleType) -> None:

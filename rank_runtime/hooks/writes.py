@@ -17,7 +17,7 @@ from rank_runtime.fence.owners import Owners
 from rank_runtime.fence.places import DEVICES, Places, caches, shared_places
 from rank_runtime.fence.temporary import TEMPORARY_VARIABLE
 from rank_runtime.fence.view import View
-from rank_runtime.hooks import calls, file_functions, native_files, programs, s3_clients
+from rank_runtime.hooks import calls, file_functions, native_files, programs, s3_clients, variables
 from rank_runtime.hooks.audit import Auditor
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.journal import Journal, Kind
@@ -40,6 +40,7 @@ def watch_writes(run: RunFolder, element: int, shared_paths: list[str], *, is_ch
         addresses = [facts.record, facts.rerun.store_address if facts.rerun else None, *shared_paths]
         s3_clients.install(journal, list(filter(None, addresses)))
         programs.install()
+    variables.install(journal, f"{run.code_of(element)}/")
     native_files.install()
     (file_functions.install if overlay or owners else file_functions.install_for_recording)()
     child = _WatchedChild(run, element, shared_paths)

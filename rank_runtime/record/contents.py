@@ -7,6 +7,7 @@ from rank_runtime.record.files import DRAFT_PREFIX, files_under
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.journal import OUTSIDE
 from rank_runtime.record.outputs import all_outputs, shared_files, written_by
+from rank_runtime.secrets import is_secret_file
 
 CONFIG_NAME = "config.yaml"
 
@@ -36,7 +37,9 @@ def is_from_snapshot(run: RunFolder, element: int, path: Path) -> bool:
 def outputs(run: RunFolder, element: int) -> list[Path]:
     """Return the files that the element has created or changed in its working folder."""
     made = (path for path in files_under(run.work(element)) if not is_from_snapshot(run, element, path))
-    return [path for path in made if not path.is_symlink()]
+    return [
+        path for path in made if not path.is_symlink() and not is_secret_file(str(path.relative_to(run.root)))
+    ]
 
 
 def results(run: RunFolder) -> list[Path]:

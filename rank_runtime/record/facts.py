@@ -98,6 +98,10 @@ class RunFacts:
     """True if the run has taken its finished elements from its parent, and only runs a reducer."""
     own_places: dict[str, str] = field(default_factory=dict)
     """In a fork or a reduction, what the field of that name is in a rerun."""
+    private_links: dict[str, str] = field(default_factory=dict)
+    """Maps each file of credentials, as a path relative to the snapshot, to its real path."""
+    secret_variables: list[str] = field(default_factory=list)
+    """The variables whose values the archive has placeholders for."""
     has_journals: bool = False
     """True if the ranks have recorded their writes from the first attempt on, as they do since format 3."""
 

@@ -182,6 +182,7 @@ class RunFolder:
         self.all_kept = root / "kept"
         self.all_writes = root / "writes"
         self.original = root / "original"
+        self.replaced = root / "replaced"
         self.replays = root / "replays"
         self.ledger = root / "ledger"
         self.logs = root / "logs"
@@ -193,10 +194,19 @@ class RunFolder:
         self.pid_folder = root / "presence"
         self.private = root / "private"
         self.reserve = self.private / "reserve"
+        self.variables_file = self.private / "variables.json"
         self.dask_connection_file = self.private / "dask.json"
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.root)!r})"
+
+    def restrict_to(self, mode: int) -> None:
+        """Take from the folder, and from the files that hold its code, each right that `mode` does not give."""
+        for path in filter(
+            Path.exists, [self.root, self.code_archive, self.git_diff_file, self.job_env_file]
+        ):
+            with suppress(PermissionError):  # Some file systems have no modes.
+                path.chmod(path.stat().st_mode & (mode | 0o7700))
 
     def is_in_layout(self, name: str) -> bool:
         """Whether a path relative to the root is one of ours, or lies in an element's working folder."""

@@ -34,7 +34,9 @@ class Kind(StrEnum):
     STARTED = "started"
     """The name is that of a program, whose own writes are not seen."""
     NO_KERNEL_FENCE = "no kernel fence"
-    """The name is that of a host."""
+    """The name says where."""
+    READ_VARIABLE = "read variable"
+    """The name is `NAME=value`, or `NAME` if the variable was not set."""
 
 
 WRITES = frozenset({Kind.REPLACED, Kind.APPENDED, Kind.UPDATED})

@@ -376,12 +376,24 @@ def read_note(run: RunFolder, topic: str) -> str | None:
     return None
 
 
+_unsaved_notes: dict[Path, tuple[RunFolder, Note]] = {}
+
+
 def add_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
     """Leave a message for the user, once per topic. It never raises, since the message may be that the disk is full."""
     note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
-    try:
-        if not run.is_gone:
-            write_once(run.ledger / _name(Note, note.key), json.dumps(asdict(note)))
-    except OSError:
+    if (path := run.ledger / _name(Note, note.key)) not in _unsaved_notes:
+        _unsaved_notes[path] = run, note
+    save_notes()
+    if path in _unsaved_notes:
         with suppress(OSError):
             print(note.text, flush=True)
+
+
+def save_notes() -> None:
+    """Write the notes for which there was no room. A rank calls it now and then, and as it ends."""
+    for path, (run, note) in list(_unsaved_notes.items()):
+        with suppress(OSError):
+            if not run.is_gone:
+                write_once(path, json.dumps(asdict(note)))
+            _unsaved_notes.pop(path, None)

@@ -1,20 +1,30 @@
-"""Uploading a run folder to S3. Each uploaded file gets a receipt in the folder, so that it is sent only once."""
+"""Uploading a run folder to S3. A file that differs from its recorded digest is never sent."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record import contents
-from rank_runtime.record.files import digest_of, only_grows, read_json, with_version, write_json
+from rank_runtime.record import contents, digests
+from rank_runtime.record.files import (
+    digest_of,
+    files_under,
+    only_grows,
+    version_of,
+    with_version,
+    write_atomically,
+    write_json,
+)
 from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
-from rank_runtime.s3.open_files import being_written
+from rank_runtime.s3.content import BLOCK_BYTES, Content
+from rank_runtime.s3.open_files import being_written, is_user_file
+from rank_runtime.s3.receipts import MANIFEST, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import Store
+from rank_runtime.secrets import unmistakable_secrets
 
-MANIFEST = "manifest.json"
 MAX_ELEMENTS_THAT_SEND_RESULTS = 500
 _NUM_THREADS = 8
 
@@ -30,50 +40,34 @@ class UploadCheck(Enum):
     """Download the object and hash it."""
 
 
-def _receipt_path(run: RunFolder, path: Path) -> Path:
-    return (
-        run.receipts
-        / f"{digest_of(bytes(path.relative_to(run.root) if path.is_relative_to(run.root) else path))}.json"
-    )
-
-
-def _version(path: Path) -> list[int]:
-    stat = path.stat()
-    return [stat.st_size, stat.st_mtime_ns]
-
-
-def synced_digest(run: RunFolder, path: Path) -> str | None:
-    """Return the file's digest if its current version has been uploaded, and otherwise None."""
-    with suppress(FileNotFoundError):
-        receipt = read_json(_receipt_path(run, path))
-        if receipt["version"] == _version(path):
-            return str(receipt["digest"])
-    return None
-
-
-def unsynced(run: RunFolder) -> list[str]:
-    """Return the names of the files that have yet to be uploaded."""
-    names = [
-        contents.name_in_record(run, path) for path in contents.all_files(run) if not synced_digest(run, path)
-    ]
-    return names or ([] if (run.receipts / MANIFEST).exists() else [MANIFEST])
+def content_of(run: RunFolder, path: Path) -> Content:
+    """Return the file as it goes to S3. The user's code may have written a key into it, with its arguments."""
+    return Content(path, unmistakable_secrets() if is_user_file(run, path) else ())
 
 
 class Mirror:
     """Keeps a run's copy on S3 up to date with its folder."""
 
-    def __init__(self, run: RunFolder, store: Store, check: UploadCheck = UploadCheck.RECEIPT) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        store: Store,
+        check: UploadCheck = UploadCheck.RECEIPT,
+        final: Mapping[str, str] | None = None,
+    ) -> None:
+        """`final` has the digests of files that will not be written again, beyond those of the launch."""
         assert run.facts.record is not None
         self.repaired: list[str] = []
         """Objects that had arrived once, and were found missing or damaged."""
-        self._check = check
-        self._run = run
-        self._store = store
-        self._url = run.facts.record
+        self.damaged: list[str] = []
+        """Files that were not sent, since they differ from their recorded digests."""
+        self._check, self._run, self._store, self._url = check, run, store, run.facts.record
+        self._final = {**(final or {}), **run.facts.digests}
+        self._uploads = run.receipts / "uploads"
 
     def send(self, paths: Iterable[Path]) -> dict[str, str]:
         """Upload the files that have changed, and return the digests of all, by name. It stops at the first failure."""
-        digests: dict[str, str] = {}
+        sent: dict[str, str] = {}
         files: list[Path] = []
         markers: list[Path] = []
         for path in paths:
@@ -81,13 +75,12 @@ class Mirror:
         pool = ThreadPoolExecutor(_NUM_THREADS)
         try:
             for batch in (files, markers):
-                sent = pool.map(self._send_one, batch)
-                digests |= {
-                    self._name(path): digest for path, digest in zip(batch, sent, strict=True) if digest
-                }
+                whole = [path for path in batch if batch is files or self._may_commit(path, sent)]
+                results = zip(whole, pool.map(self._send_one, whole), strict=True)
+                sent |= {self._name(path): digest for path, digest in results if digest}
         finally:
             pool.shutdown(cancel_futures=True)
-        return digests
+        return sent
 
     def send_stable_files(self, paths: list[Path], quiet_s: float) -> dict[str, str]:
         """Like `send`, but skip files that the user's code is still writing. Half a file would replace a whole one."""
@@ -98,7 +91,9 @@ class Mirror:
     def send_element(self, element: int, quiet_s: float) -> None:
         """Upload an element's files while it runs, and delete the checkpoints on S3 that the folder no longer has."""
         self.reopen()
-        self._delete_old_checkpoints(element, self.send_stable_files(self._files_of(element), quiet_s))
+        self._uploads = self._run.receipts / "uploads" / str(element)
+        self._abort_uploads()
+        self._delete(self._old_names(element, self.send_stable_files(self._files_of(element), quiet_s)))
 
     def _files_of(self, element: int) -> list[Path]:
         run = self._run
@@ -117,41 +112,72 @@ class Mirror:
         Only the supervisor calls it, after recording the element's success. A rank cannot know of that
         success.
         """
-        if not self._sends_results(element):
-            return
-        digests = self.send(self._files_of(element))
-        own = {
-            name: digest
-            for name, digest in digests.items()
-            if not name.startswith(("results/", "dump/", "logs/", "outside/"))
-        }
-        self._put_json(self._name(self._run.finished_marker(element)), {"digests": own})
+        if self._sends_results(element):
+            sent = self.send(self._files_of(element))
+            own = {
+                name
+                for path in contents.element_files(self._run, element)
+                if (name := self._name(path)) in sent
+            }
+            listing = {"digests": {name: sent[name] for name in sorted(own) if not name.startswith("logs/")}}
+            self._put_listing(self._name(self._run.finished_marker(element)), listing)
 
     def complete(self, summary: dict[str, Any]) -> None:
         """Upload all that is missing, and then the manifest. Call it when the run is over."""
         self.reopen()
-        digests = self.send(contents.all_files(self._run))
-        self._put_json(MANIFEST, {**summary, "digests": digests})
+        self._abort_uploads()
+        sent = self.send(contents.all_files(self._run))
+        dropped = {
+            name for element in self._run.elements_and_reducer for name in self._old_names(element, sent)
+        }
+        # What the folder has lost stays in the record, from which `sync` brings it back.
+        missing = {
+            name: digest for name, digest in self._final.items() if name not in sent and name not in dropped
+        }
+        kept = {
+            name: digest
+            for name, digest in missing.items()
+            if self._store.digest(self._address(name)) == digest
+        }
+        self._put_listing(MANIFEST, {**summary, "digests": sent | kept})
         write_json(self._run.receipts / MANIFEST, summary)
-        for element in self._run.elements_and_reducer:
-            self._delete_old_checkpoints(element, digests)
+        self._delete(dropped)
 
     def reopen(self) -> None:
         """Delete the manifest. Call it before a resumed run changes the files that the manifest lists."""
         if (receipt := self._run.receipts / MANIFEST).exists():
-            self._store.delete(f"{self._url}/{MANIFEST}")
+            self._store.delete(self._address(MANIFEST))
             receipt.unlink(missing_ok=True)
 
     def _name(self, path: Path) -> str:
         return contents.name_in_record(self._run, path)
 
-    def _put_json(self, name: str, data: dict[str, Any]) -> None:
-        self._store.put_bytes(f"{self._url}/{name}", json.dumps(with_version(data), indent=1).encode())
+    def _address(self, name: str) -> str:
+        return f"{self._url}/{name}"
+
+    def _put_listing(self, name: str, listing: dict[str, Any]) -> None:
+        self._store.put_bytes(self._address(name), json.dumps(with_version(listing), indent=1).encode())
+        remember(self._run, name, listing)
 
     def _is_commit_marker(self, path: Path) -> bool:
         """True for a file whose presence says that others are complete, so it must be uploaded after them."""
         is_marker = path.name in (CheckpointFolder.MANIFEST, CheckpointFolder.PREEMPTION_POINTER)
         return path == self._run.facts_file or (is_marker and path.is_relative_to(self._run.all_checkpoints))
+
+    def _may_commit(self, marker: Path, sent: dict[str, str]) -> bool:
+        """False for the manifest of a checkpoint that has not arrived whole."""
+        if not (folder := digests.CHECKPOINT.match(self._name(marker))):
+            return True
+        listed = digests.of_checkpoint(marker.parent) or {}
+        return bool(listed) and all(
+            sent.get(f"{folder[0]}/{name}") == digest for name, digest in listed.items()
+        )
+
+    def _expected_digest(self, name: str) -> str | None:
+        if folder := digests.CHECKPOINT.match(name):
+            listed = digests.of_checkpoint(self._run.root / folder[0])
+            return "unknown" if listed is None else listed.get(name[folder.end() + 1 :])
+        return self._final.get(name)
 
     def _is_on_s3(self, url: str, digest: str) -> bool:
         if self._check is UploadCheck.CONTENT:
@@ -159,29 +185,63 @@ class Mirror:
         return self._check is UploadCheck.RECEIPT or self._store.digest(url) == digest
 
     def _send_one(self, path: Path) -> str | None:
-        url = f"{self._url}/{self._name(path)}"
-        if digest := synced_digest(self._run, path):
-            if self._is_on_s3(url, digest):
-                return digest
-            self.repaired.append(self._name(path))
+        url = self._address(name := self._name(path))
+        if (known := synced_digest(self._run, path)) and self._is_on_s3(url, known):
+            return known
         try:
-            version = _version(path)
-            digest = self._store.put_file(url, path)
-            if _version(path) != version and not only_grows(path):  # It changed during the upload.
-                self._store.delete(url)
+            version, content = version_of(path.stat()), content_of(self._run, path)
+            if (known or self._expected_digest(name) or content.digest) != content.digest:
+                self.damaged += [name] if path.exists() else []
+                return None
+            if version_of(path.stat()) != version and not only_grows(path):
+                return None
+            with self._noting_upload(url, content.size):
+                self._store.put_content(url, content)
+            if content.size >= BLOCK_BYTES and version_of(path.stat()) != version and not only_grows(path):
+                self._store.delete(url)  # It changed during the upload, and so holds neither version.
                 return None
         except FileNotFoundError:  # An old checkpoint was deleted meanwhile.
             return None
-        write_json(_receipt_path(self._run, path), {"version": version, "digest": digest})
-        return digest
+        self.repaired += [name] if known else []
+        write_receipt(self._run, path, version, content.digest)
+        return content.digest
 
-    def _delete_old_checkpoints(self, element: int, sent: dict[str, str]) -> None:
+    @contextmanager
+    def _noting_upload(self, url: str, size: int) -> Iterator[None]:
+        """The parts of an upload whose process is killed stay on S3, unlisted and billed, until it is aborted."""
+        note = self._uploads / digest_of(url.encode(errors="surrogateescape"))
+        if size >= BLOCK_BYTES:
+            write_atomically(note, url)
+        yield
+        if size >= BLOCK_BYTES:
+            note.unlink(missing_ok=True)
+
+    def _abort_uploads(self) -> None:
+        for note in files_under(self._uploads):
+            self._store.abort_uploads(note.read_text(errors="surrogateescape"))
+            note.unlink(missing_ok=True)
+
+    def _old_names(self, element: int, sent: dict[str, str]) -> list[str]:
+        """Return the objects of the checkpoints that the folder has given up, once a newer one has arrived whole."""
         checkpoints = self._run.checkpoints(element)
         steps = checkpoints.steps()
         if not steps or self._name(checkpoints.at(steps[-1]) / checkpoints.MANIFEST) not in sent:
-            return  # Until a newer one has arrived, the old ones are all that the store has.
+            return []
         folder = self._name(checkpoints.root)
-        stored = (name for name in self._store.list(f"{self._url}/{folder}") if name.startswith("step-"))
-        stale = [name for name in stored if not (checkpoints.root / name).exists()]
-        for name in sorted(stale, key=lambda name: not name.endswith(checkpoints.MANIFEST)):
-            self._store.delete(f"{self._url}/{folder}/{name}")
+        stored = (name for name in self._store.list(self._address(folder)) if name.startswith("step-"))
+        return [
+            f"{folder}/{name}" for name in stored if is_given_up(self._run, element, name.partition("/")[0])
+        ]
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in sorted(names, key=lambda name: not name.endswith(CheckpointFolder.MANIFEST)):
+            self._store.delete(self._address(name))
+
+
+def is_given_up(run: RunFolder, element: int, folder: str) -> bool:
+    """Whether a checkpoint's folder is gone on purpose: a newer one has replaced it, or its script has started over."""
+    checkpoints = run.checkpoints(element)
+    if (checkpoints.root / folder).exists() or not folder.startswith("step-"):
+        return False
+    is_older = any(checkpoints.at(step).name > folder for step in checkpoints.steps())
+    return is_older or any(run.work(element).parent.glob(f"*/{folder}"))

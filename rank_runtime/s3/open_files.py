@@ -18,7 +18,7 @@ MIN_UNCHANGED_S = 10
 
 def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[Path]:
     """Return the user's files in `paths` that are open for writing here, or changed in the last `quiet_s`."""
-    user_files = {path for path in paths if _is_user_file(run, path) and not only_grows(path)}
+    user_files = {path for path in paths if is_user_file(run, path) and not only_grows(path)}
     open_files = _open_for_writing() if user_files else set()
     found = {path for path in user_files if os.path.realpath(path) in open_files}
     for path in user_files - found if quiet_s else ():
@@ -28,7 +28,7 @@ def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[
     return found
 
 
-def _is_user_file(run: RunFolder, path: Path) -> bool:
+def is_user_file(run: RunFolder, path: Path) -> bool:
     top, *below = name_in_record(run, path).split("/")
     return top in ("work", "results", "dump", "outside", "kept") or (top, *below[1:2]) == (
         "checkpoints",

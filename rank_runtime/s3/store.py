@@ -12,8 +12,9 @@ from typing import Any, Self
 import xxhash
 
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.files import digest_of, digest_of_file, only_grows
+from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.s3.content import BLOCK_BYTES, Content
 
 _CREDENTIAL_KEYS = {
     "aws_access_key_id",
@@ -23,7 +24,6 @@ _CREDENTIAL_KEYS = {
     "region_name",
 }
 _DIGEST_KEY = "xxh3-128"
-_READ_WHOLE_BELOW = 64 << 20
 _RETRY_DELAYS_S = (0.2, 1.0, 2.0)
 # These come with status 400, although the request was sound: it was too slow, or was damaged on its way.
 _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
@@ -119,14 +119,25 @@ class Store:
             self._client.put_object(**_split(url), Body=content, Metadata={_DIGEST_KEY: digest})
         return digest
 
-    def put_file(self, url: str, path: Path) -> str:
-        # A file that grows is read only once, so that the digest matches the bytes that are sent.
-        if path.stat().st_size < _READ_WHOLE_BELOW or only_grows(path):
-            return self.put_bytes(url, path.read_bytes())
-        digest = digest_of_file(path)
+    def put_content(self, url: str, content: Content) -> None:
+        from boto3.s3.transfer import TransferConfig
+
+        metadata = {"Metadata": {_DIGEST_KEY: content.digest}}
         with _as_store_error(url):
-            self._client.upload_file(str(path), **_split(url), ExtraArgs={"Metadata": {_DIGEST_KEY: digest}})
-        return digest
+            if content.size < BLOCK_BYTES:
+                self._client.put_object(**_split(url), Body=content.read(), **metadata)
+                return
+            # An upload may have 10,000 parts.
+            parts = TransferConfig(multipart_chunksize=max(BLOCK_BYTES, content.size // 9000))
+            self._client.upload_fileobj(content, **_split(url), ExtraArgs=metadata, Config=parts)
+
+    def abort_uploads(self, url: str) -> None:
+        """Delete the parts of each upload to `url` that has not ended."""
+        bucket, key = _split(url).values()
+        with suppress(StoreError), _as_store_error(url):  # Not every key may list them.
+            for upload in self._client.list_multipart_uploads(Bucket=bucket, Prefix=key).get("Uploads", []):
+                if upload["Key"] == key:
+                    self._client.abort_multipart_upload(**_split(url), UploadId=upload["UploadId"])
 
     def get_bytes(self, url: str) -> bytes:
         with _as_store_error(url):
@@ -149,6 +160,13 @@ class Store:
                 return _stored_digest(self._client.head_object(**_split(url)))
         except NoSuchObject:
             return None
+
+    def has(self, url: str, digest: str, size: int) -> bool:
+        """True if the object is there with this size, and was stored with this digest."""
+        with suppress(NoSuchObject), _as_store_error(url):
+            response = self._client.head_object(**_split(url))
+            return (_stored_digest(response), response["ContentLength"]) == (digest, size)
+        return False
 
     def time_of(self, url: str) -> float:
         with _as_store_error(url):
@@ -218,7 +236,7 @@ class JobStore:
     def put(self, url: str, content: bytes | str | Path) -> None:
         """Store bytes, text, or the file at a Path."""
         if isinstance(content, Path):
-            self.store.put_file(self._write_url(url), content)
+            self.store.put_content(self._write_url(url), Content(content))
         else:
             self.store.put_bytes(
                 self._write_url(url), content.encode() if isinstance(content, str) else content

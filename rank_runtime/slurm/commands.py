@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -68,6 +69,7 @@ def run_slurm(*argv: str, env: Mapping[str, str] | None = None, timeout_s: float
     try:
         done = subprocess.run(
             argv,
+            executable=shutil.which(argv[0]),  # `env` may have the PATH of a launch long ago.
             env=without_job_variables() if env is None else env,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -22,6 +22,11 @@ _JOB_RESOURCES = {
 _CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_PMIX_DIRECT_CONN")
 
 
+def is_of_the_job(name: str) -> bool:
+    """True for a variable that Slurm, a launcher or a flow sets, or that names a job's own devices."""
+    return name.startswith(_PREFIXES) or name in _RANK_VARIABLES or name in _JOB_RESOURCES
+
+
 def without_job_variables(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Return `env` without the variables of an enclosing Slurm job, rank or flow."""
     return {

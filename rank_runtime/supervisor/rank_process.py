@@ -22,6 +22,7 @@ from rank_runtime.supervisor.fork_server import BecomeRank, rank_variables
 RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
 _PR_SET_PDEATHSIG = 1
+_MAX_UNLOGGED_BYTES = 16 << 20
 _BLOCKED_DURING_START_UP = {*signals.STOP_SIGNALS, signals.DUMP_STACKS}
 
 
@@ -48,6 +49,7 @@ class RankProcess:
             env |= dict.fromkeys(["TMPDIR", TEMPORARY_VARIABLE], self._temporary.path)
         self._redactor = StreamRedactor(secret_values({**os.environ, **env}))
         self._log = self.folder.log(rank).open("ab", buffering=0)
+        self._unlogged = bytearray()
         self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
         # The mask survives fork and exec, so a signal during the rank's start-up waits for its handlers.
@@ -98,10 +100,17 @@ class RankProcess:
         return bool(chunk)
 
     def _write(self, chunk: bytes) -> None:
-        with suppress(OSError):  # A full disk costs lines of the log, not the training.
-            text = self._redactor.feed(chunk)
-            self._log.write(text)
-            if self._echoes:
+        text = self._redactor.feed(chunk)
+        self._unlogged += text
+        with suppress(OSError):  # On a full disk the lines wait for room, and the training goes on.
+            while self._unlogged:
+                del self._unlogged[: self._log.write(self._unlogged)]
+        if len(self._unlogged) > _MAX_UNLOGGED_BYTES:
+            self._unlogged[: -_MAX_UNLOGGED_BYTES // 2] = (
+                b"\nreprise: the disk was full, and lines are missing here.\n"
+            )
+        if self._echoes:
+            with suppress(OSError):
                 os.write(2, text)
 
     def heartbeat(self) -> Heartbeat:

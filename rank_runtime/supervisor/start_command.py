@@ -14,6 +14,7 @@ from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import to_yaml, write_scratch
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.variables import variables_read, with_launch_variables
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.working_folder import WorkingFolders
@@ -44,6 +45,7 @@ def start_command(
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
     cwd = folders.prepare(claim.element)
     env = {
+        **(_variables_read_before(run) if run.facts.launcher == "external" else {}),
         **_start_up_variables(job, run),
         **_compile_cache_variables(run),
         **(_gpu_variables(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
@@ -74,6 +76,16 @@ def start_command(
         "logs": str(folder.logs),
         "scratch": str(folder.scratch),
         "ranks_per_node": ranks_per_node,
+    }
+
+
+def _variables_read_before(run: RunFolder) -> dict[str, object]:
+    """Ranks that torchrun or mpirun starts have that command's variables, and no launcher can give them the run's."""
+    at_launch = with_launch_variables(run)
+    return {
+        name: at_launch[name]
+        for name in variables_read(run)
+        if at_launch.get(name, os.environ.get(name)) != os.environ.get(name)
     }
 
 

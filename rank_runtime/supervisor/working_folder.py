@@ -58,7 +58,10 @@ class WorkingFolders:
         if run.git.is_dir():
             with suppress(FileExistsError):
                 (work / ".git").symlink_to(os.path.relpath(run.git, work))
-        for place, target in run.facts.input_links.items():
+        private = {
+            place: target for place, target in run.facts.private_links.items() if os.path.exists(target)
+        }
+        for place, target in (private | run.facts.input_links).items():
             link = Path(os.path.normpath(work / place))
             link.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
@@ -114,9 +117,9 @@ class WorkingFolders:
 
     def _is_output(self, element: int, path: Path) -> bool:
         # Links to secret files are none, or a copy of the run folder that follows links would hold the keys.
-        return not is_from_snapshot(self._run, element, path) and not (
-            path.is_symlink() and is_secret_file(path.name)
-        )
+        name = str(path.relative_to(self._run.work(element)))
+        is_private = path.is_symlink() and (name in self._run.facts.private_links or is_secret_file(name))
+        return not is_private and not is_from_snapshot(self._run, element, path)
 
     def _remove_copies(self, element: int) -> None:
         work = self._run.work(element)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.record.files import write_atomically
+from rank_runtime.record.ledger import save_notes
 from rank_runtime.record.rows import Row, current_rows, encode_row, has_own_step, position, read_rows
 
 _FLUSH_EVERY_S = 1.0
@@ -97,3 +98,4 @@ class RowWriter:
             # The rows stay queued, so a lasting error is raised when the training thread flushes.
             with suppress(OSError, RuntimeError):
                 self.flush()
+            save_notes()

@@ -16,6 +16,7 @@ from rank_runtime import signals
 from rank_runtime.hooks.writes import watch_writes
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import save_notes
 from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
@@ -65,6 +66,7 @@ def main(attempt: Attempt) -> None:
     # Python's shutdown would replace our handler with the default one, and a late signal would kill the rank.
     for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    save_notes()
     with suppress(OSError):
         rank_exit.write(folder.rank_exit(rank))
     if rank_exit.ending is not Ending.SUCCEEDED or is_uploading():

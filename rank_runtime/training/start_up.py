@@ -133,7 +133,14 @@ class RankLifecycle:
             ),
             self._logging_to_wandb(),
         ):
-            seed_everything(self._job.seed)
+            # Under torchrun, the ranks of a script that does not seed itself draw different numbers.
+            is_own = (
+                rank
+                and "script" in self._config
+                and not self._is_reducer
+                and attempt.run.facts.runtime_version > 2
+            )
+            seed_everything(derive_seed(self._job.seed, rank) if is_own else self._job.seed)
             if self._job.deterministic:
                 make_deterministic(fills_memory=self._job.fill_uninitialized_memory)
             self._heartbeat_writer.heartbeat.work_began_at = time.time()

@@ -21,7 +21,9 @@ from rank_runtime.secrets import (
     MIN_SECRET_LENGTH,
     is_issued_token,
     is_secret,
+    issued_tokens_in,
     looks_random,
+    may_be_a_setting,
     names_a_secret,
     secret_values,
 )
@@ -35,6 +37,8 @@ _SECRET_KEY = re.compile(
 _TOKEN_KEY = re.compile(r"(^|_)(token|jwt|pat)(_|$)|(wandb|auth|private|license)_key$", re.IGNORECASE)
 _ARGUMENT = re.compile(r"[-+]*([\w.-]+)=(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$`\\]*)"|'([^']*)'|([^\s;&|$`"'\\()<>~]+))(?=[\s;&|]|$)""")
+_SETTING = re.compile(r"""\b(\w++)["']?[ \t]*+[=:][ \t]*+(?:"([^"\n]*)"|'([^'\n]*)'|([^\s"',;()]++)(?!\())""")
+_MAY_SET_A_SECRET = re.compile("key|secret|pass|token|jwt|pat", re.IGNORECASE)
 
 
 class InlineSecrets:
@@ -68,13 +72,9 @@ class InlineSecrets:
                 shape["slurm"]["setup"] = [_ASSIGNMENT.sub(rewritten, str(line)) for line in lines]
 
     def _variable_for(self, value: str, name: str, where: str, safe_form: str | None) -> str:
-        """Return the name of a variable that holds `value`, and set a new one if none does."""
+        """Like `variable_for`, with a warning."""
         name = _as_variable_name(name)
-        variable = next((each for each, known in secret_values().items() if known == value), None)
-        if variable is None:
-            choices = (f"{_PREFIX}{name}{f'_{number}' if number > 1 else ''}" for number in count(1))
-            variable = next(choice for choice in choices if choice not in os.environ)
-            os.environ[variable] = value
+        variable = variable_for(value, name)
         if variable.startswith(_PREFIX):
             advice = (
                 f"write {safe_form} in its place"
@@ -82,10 +82,40 @@ class InlineSecrets:
                 else "leave that line out: jobs inherit the variable"
             )
             self.warnings[where] = (
-                f"{where} holds a secret. The stored config names ${variable} instead, but a file of the project "
-                f"is stored as it is. To be safe, export {name} in your shell, and {advice}."
+                f"{where} holds a secret. What is stored names ${variable} instead, which only this "
+                f"machine knows. To use the record elsewhere, export {name} in your shell, and {advice}."
             )
         return variable
+
+
+def variable_for(value: str, name: str) -> str:
+    """Return the name of a variable that holds `value`, and set a new one if none does.
+
+    A variable that may be a setting does not count, since the next shell could give it another value.
+    """
+    for known, its_value in secret_values().items():
+        if its_value == value and not may_be_a_setting(known, value):
+            return known
+    name = _as_variable_name(name)
+    choices = (f"{_PREFIX}{name}{f'_{number}' if number > 1 else ''}" for number in count(1))
+    os.environ[variable := next(choice for choice in choices if choice not in os.environ)] = value
+    return variable
+
+
+def secrets_in_text(text: str, *, is_env: bool) -> Iterator[tuple[str, str]]:
+    """Yield a name and the value of each secret in a file of variables, or else in code or a config."""
+    for name, *values in _SETTING.findall(text) if is_env or _MAY_SET_A_SECRET.search(text) else ():
+        value, variable = "".join(values), _as_variable_name(name)
+        is_named = _SECRET_KEY.search(variable) or _TOKEN_KEY.search(variable)
+        is_key = (
+            is_named
+            and re.fullmatch(r"[\w+/=.~-]{16,}", value)
+            and re.search(r"\d", value)
+            and looks_random(value)
+        )
+        if _may_be_secret(value) and (is_secret(name, value) if is_env else is_key):
+            yield name, value
+    yield from (("token", token) for token in issued_tokens_in(text))
 
 
 def _as_variable_name(name: str) -> str:
@@ -113,6 +143,8 @@ def _find_secrets(config: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
                 name = flag
         if _may_be_secret(value) and (is_issued_token(value) or _is_named_like_a_secret(key, name, value)):
             yield key, "token" if name.isdecimal() else name, value
+        elif isinstance(value, str) and "://" not in value:  # As in `Authorization: Bearer ...`.
+            yield from ((key, "token", token) for token in issued_tokens_in(value))
 
 
 def _is_named_like_a_secret(key: str, name: str, value: str) -> bool:

@@ -72,6 +72,7 @@ def create_child(
     def inherit_all(run: RunFolder) -> dict[str, Any]:
         for number, text in enumerate(derived.warnings):
             add_note(run, f"derived-{number}", text)
+        run.restrict_to(parent.root.stat().st_mode if parent.ledger.exists() else 0o700)
         if parent.base_config_file.exists():
             shutil.copyfile(parent.base_config_file, run.base_config_file)
         facts = inherit(run, earlier := earlier_files(run, [record], configs, inputs))

@@ -19,6 +19,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.logs import LogFollower
 from rank_runtime.record.pid_files import write_pid_file
+from rank_runtime.record.variables import with_launch_variables
 from rank_runtime.slurm import cluster, commands
 from rank_runtime.slurm.environment import allocation_variables, without_job_variables
 from rank_runtime.slurm.network import address_facing
@@ -63,7 +64,7 @@ class LocalLauncher(Launcher):
         return min(max(1, self._num_gpus // shape.world_size), shape.max_parallel or shape.num_array_jobs)
 
     def _environment(self) -> dict[str, str]:
-        return without_job_variables()
+        return without_job_variables(with_launch_variables(self.run))
 
     def start(self, allocation: Allocation, job: Job) -> str:
         self._children = [child for child in self._children if child.poll() is None]
@@ -90,7 +91,7 @@ class BashLauncher(LocalLauncher):
         return min(fitting, job.scheduler.max_parallel or fitting)
 
     def _environment(self) -> dict[str, str]:
-        return without_job_variables() | allocation_variables()
+        return super()._environment() | allocation_variables()
 
     def start(self, allocation: Allocation, job: Job) -> str:
         check_interactive_job(job.shape(for_reducer=allocation.for_reducer))
@@ -126,7 +127,7 @@ class SlurmLauncher(Launcher):
     def submit(self, allocation: Allocation, script: str) -> str:
         path = self.run.batch_script(allocation.number)
         write_atomically(path, script)
-        return commands.submit(path, batch_script.submit_environment(script))
+        return commands.submit(path, batch_script.submit_environment(script, with_launch_variables(self.run)))
 
     def start(self, allocation: Allocation, job: Job) -> str:
         return self.submit(allocation, self.script(allocation, job))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.config.overrides import parse_override
+from prefect_reprise.tasks.inputs import changed_inputs
 from prefect_reprise.tasks.reruns.earlier_files import earlier_files
 from prefect_reprise.tasks.reruns.origin import Origin, complete_derived_run, find_inputs
 from prefect_reprise.tasks.reruns.records import Record
@@ -21,6 +22,7 @@ from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.journal import place_of
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.record.outputs import all_outputs
+from rank_runtime.record.variables import HIDDEN, as_recorded, store_variables, variables_read
 
 # More may change than in a plain resume, since another machine has other paths and another scheduler.
 _CHANGEABLE_PREFIXES = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.", "job.store.")
@@ -43,6 +45,9 @@ def create_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunFolde
         control.check_elements(record.folder, revived)
         is_reduction = record.folder.facts.is_reduction
         inputs = find_inputs(record, job_of(configs.first), origin, BadInput)
+        if job_of(configs.first).recovery.check_inputs:
+            control.refuse_changed_inputs(origin.name, changed_inputs(record.folder, inputs))
+        variables = _variables_of(record)
         with new_run_folder(Path(job_of(configs.first).run_dir)) as run:
             if record.folder.facts.is_fenced:
                 earlier_files(run, [record], configs, inputs).store(run)
@@ -57,12 +62,32 @@ def create_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunFolde
                 is_reduction=is_reduction,
                 has_journals=record.folder.facts.has_journals,
             )
+            store_variables(run, variables)
             _carry_over_elements(record, run)
             _put_outputs_back(run)
             for row in record.summary["elements"]:
                 if row.get("is_skipped") and row["index"] not in revived:
                     Ledger(run).add(Skip(element=row["index"], generation=0))
     return run
+
+
+def _variables_of(record: Record) -> dict[str, str]:
+    """Return this shell's variables, with those that the code has read as they were. A path may be this machine's."""
+    env = dict(os.environ)
+    for name, value in variables_read(record.folder).items():
+        if name in job_of(record.folder.config).env or (
+            env.get(name, "").startswith("/") and "/" in (value or "")
+        ):
+            continue
+        if value is None:
+            env.pop(name, None)
+        elif not value.startswith(HIDDEN):
+            env[name] = value
+        elif as_recorded(env.get(name, "")) != value and not env.get(name, "").startswith("/"):
+            raise BadInput(
+                f"The code reads ${name}, whose value the record does not hold. Set it as it was at the launch."
+            )
+    return env
 
 
 def _move_files(fetched: RunFolder, run: RunFolder) -> None:

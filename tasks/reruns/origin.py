@@ -28,6 +28,7 @@ from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.ledger import add_note
 
 
 @dataclass(frozen=True)
@@ -146,8 +147,16 @@ def complete_derived_run(
     With `other_code`, the folder has its code already. `more_links` are links to inputs that the record lacks.
     """
     source, job_env = record.folder, read_yaml(record.folder.job_env_file)
+    run.restrict_to(source.root.stat().st_mode if source.ledger.exists() else 0o700)
+    variables = source.facts.secret_variables
+    for name in sorted(set(variables) - os.environ.keys()):
+        add_note(
+            run,
+            f"secret-{name}",
+            f"The code had a secret that its record does not hold. Set {name} to give it back.",
+        )
     if other_code:
-        write_archive(run.code, run.code_archive)
+        variables = write_archive(run.code, run.code_archive)
         write_atomically(run.git_diff_file, other_code.diff)
     else:
         record.unpack_code(run.code)
@@ -176,6 +185,8 @@ def complete_derived_run(
         live_root=source.facts.live_root,
         start_folder=source.facts.start_folder,
         input_links={link: str(by_link[link]) for link in [*source.facts.input_links, *more_links]},
+        private_links=source.facts.private_links,
+        secret_variables=variables,
         runtime_version=runtime_version or source.facts.runtime_version,
         **lineage,
     )

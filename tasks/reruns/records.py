@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import tarfile
@@ -14,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from prefect_reprise.tasks.runs import find_run
+from prefect_reprise.tasks.snapshot.private import reveal_secrets
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
@@ -29,7 +31,7 @@ from rank_runtime.record.files import (
 )
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.s3.mirror import MANIFEST
+from rank_runtime.s3.receipts import MANIFEST
 from rank_runtime.s3.store import NoSuchObject, Store
 
 _SUMMARY = "summary.json"
@@ -73,13 +75,16 @@ class Record:
                 raise _damaged(self.folder.facts.run_id, name, "is missing or differs from what was recorded")
 
     def unpack_code(self, into: Path) -> None:
-        """Extract the snapshot. Raise BadInput if the archive is damaged, or would write outside `into`."""
+        """Extract what `into` lacks of the snapshot. Raise BadInput if the archive is damaged, or leads out."""
         try:
             with tarfile.open(self.folder.code_archive) as archive:
                 for member in archive:
                     if member.name.startswith("/"):  # The filter would quietly make it relative.
                         raise tarfile.AbsolutePathError(member)
-                archive.extractall(into, filter="data")
+                missing = [member for member in archive if not os.path.lexists(into / member.name)]
+                archive.extractall(into, missing, filter="data")
+            if self.folder.facts.secret_variables:
+                reveal_secrets(into / member.name for member in missing)
         except (tarfile.TarError, EOFError, zlib.error) as error:
             raise _damaged(
                 self.folder.facts.run_id, self.folder.code_archive.name, f"is refused: {error}"

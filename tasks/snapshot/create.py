@@ -21,12 +21,12 @@ from prefect_reprise.tasks.plan import Plan
 from prefect_reprise.tasks.runs import new_run_folder, user_name
 from prefect_reprise.tasks.snapshot.files import (
     copy_files,
-    edited_secret_files,
     is_environment_or_run,
     private_file_filter,
     select_files,
     write_archive,
 )
+from prefect_reprise.tasks.snapshot.private import private_files, readers_of
 from prefect_reprise.tasks.snapshot.repository import write_git_directory
 from rank_runtime import environment
 from rank_runtime.config.elements import Configs
@@ -38,7 +38,6 @@ from rank_runtime.record.contents import launch_files, name_in_record
 from rank_runtime.record.facts import Rerun, RunFacts
 from rank_runtime.record.files import (
     FORMAT_VERSION,
-    digest_of,
     digest_of_file,
     files_under,
     with_version,
@@ -48,9 +47,11 @@ from rank_runtime.record.files import (
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.sweep_file import write_sweep
+from rank_runtime.record.variables import store_variables
 from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
 
 _LARGE_SNAPSHOT_MB = 500
+_MAX_NAMED = 10
 
 
 def create_run(plan: Plan, inherit: Callable[[RunFolder], dict[str, Any]] = lambda _run: {}) -> RunFolder:
@@ -69,26 +70,25 @@ def create_run(plan: Plan, inherit: Callable[[RunFolder], dict[str, Any]] = lamb
         left_out = _paths_left_out(plan, links)
         plan.request.add_files(run)
         names = [] if job.code.live else select_files(plan.tree, job.code, left_out)
-        edited = edited_secret_files(plan.tree, names)
-        external_links = copy_files(plan.tree, (name for name in names if name not in edited), run.code)
-        for name in edited:
-            external_links[name] = str(plan.tree / name)
-            text = (
-                f"{name} differs from the commit and may hold secrets, so it is linked in, and is not stored."
-            )
-            add_note(run, f"private-{digest_of(os.fsencode(name))}", text)
+        private = [] if job.code.live else _private_files(run, plan, names, left_out)
+        names = sorted(set(names).difference(private))
+        run.restrict_to(readers_of(plan.tree, names, run.root.stat().st_gid) if not plan.checkout else 0o700)
+        external_links = copy_files(plan.tree, names, run.code)
         external_links = {
             name: path for name, path in external_links.items() if _is_data(Path(path), left_out)
         }
         inputs |= {
             os.path.relpath(name, plan.start_folder): Path(path) for name, path in external_links.items()
         }
-        write_archive(run.code, run.code_archive)
+        secret_variables = _archive(run)
         _warn_if_large(run)
         for name, kept in run.ready_made.items():
             if (plan.tree / name).is_file() and not git.work_tree(plan.tree):
                 shutil.copyfile(plan.tree / name, kept)
-        facts = git.read_facts(plan.tree, private_file_filter(plan.tree, job.code, left_out))
+        facts = git.read_facts(
+            plan.tree,
+            private_file_filter(plan.tree, job.code, {*left_out, *(plan.tree / name for name in private)}),
+        )
         write_atomically(run.git_diff_file, facts.diff)
         defaults: dict[str, Any] = {
             "launch_info": plan.request.launch_info(),
@@ -103,6 +103,8 @@ def create_run(plan: Plan, inherit: Callable[[RunFolder], dict[str, Any]] = lamb
             live_root=str(plan.live_root),
             start_folder=plan.start_folder,
             input_links=external_links | links,
+            private_links={name: str(plan.tree / name) for name in private},
+            secret_variables=secret_variables,
             is_live=job.code.live,
             is_external=plan.request.world is not None,
             **defaults | inherit(run),
@@ -110,6 +112,23 @@ def create_run(plan: Plan, inherit: Callable[[RunFolder], dict[str, Any]] = lamb
     if plan.checkout:
         plan.checkout.cleanup()
     return run
+
+
+def _private_files(run: RunFolder, plan: Plan, names: list[str], left_out: set[Path]) -> list[str]:
+    found = private_files(plan.tree, plan.start_folder, names)
+    private = [name for name in found if plan.tree / name not in left_out]
+    if named := sorted(set(private).intersection(names)):
+        rest = f" and {len(named) - _MAX_NAMED} more" * (len(named) > _MAX_NAMED)
+        text = f"These may hold credentials, so they are linked in, and are not stored: {', '.join(named[:_MAX_NAMED])}"
+        add_note(run, "private", f"{text}{rest}.")
+    return private
+
+
+def _archive(run: RunFolder) -> list[str]:
+    if variables := write_archive(run.code, run.code_archive):
+        text = f"The project's files hold a secret. The archive and the diff name ${', $'.join(variables)} instead."
+        add_note(run, "secret-in-code", text)
+    return variables
 
 
 def write_run_records(
@@ -150,6 +169,8 @@ def write_run_records(
         write_sweep(run.sweep_file, configs.changes)
     write_yaml(run.job_env_file, with_version(job_env))
     write_yaml(run.launch_info_file, with_version(launch_info))
+    store_variables(run)
+    run.restrict_to(run.root.stat().st_mode)
     run.seal(
         RunFacts(
             run_id=run.root.name,
@@ -170,7 +191,9 @@ def write_run_records(
             **facts,
         )
     )
-    save_inline_secrets(run, configs)
+    save_inline_secrets(
+        run, [configs, list(os.environ) if run.facts.private_links else run.facts.secret_variables]
+    )
     dump.link_to_run(run)
 
 

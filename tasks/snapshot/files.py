@@ -1,5 +1,6 @@
 """Choosing the files of the snapshot, copying them, and archiving the copy."""
 
+import io
 import os
 import shutil
 import stat
@@ -11,6 +12,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from prefect_reprise.tasks import git
+from prefect_reprise.tasks.snapshot.private import MAX_BYTES_TO_SEARCH, hide_secrets, secrets_to_hide
 from rank_runtime.config.schema import Code
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import is_secret_file
@@ -51,10 +53,10 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
                 yield from walk(name)
 
     if git.work_tree(root):
-        tracked, names = _known_to_git(root, "")
+        names = _known_to_git(root, "")
     else:
         ignored = GitIgnoreSpec.from_lines(_lines(root / ".gitignore"))
-        tracked, names = set(), {name for name in walk("") if not ignored.match_file(name)}
+        names = {name for name in walk("") if not ignored.match_file(name)}
     if code.include:
         names.update(GitIgnoreSpec.from_lines(code.include).match_files(walk("")))
     excluded = GitIgnoreSpec.from_lines(code.exclude)
@@ -65,21 +67,7 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
         if is_wanted(os.path.dirname(name))
         and os.path.basename(name) != ".git"
         and not excluded.match_file(name)
-        and (name in tracked or not is_secret_file(name))
     )
-
-
-def edited_secret_files(root: Path, names: Collection[str]) -> list[str]:
-    """Return those of `names` that are secret files and differ from the commit.
-
-    A tracked `.env` is usually a template, which each user fills in and never commits.
-    """
-    paths = {name: root / name for name in names if is_secret_file(name)}
-    return [
-        name
-        for name, path in paths.items()
-        if path.is_file() and not path.is_symlink() and git.is_edited(path)
-    ]
 
 
 def private_file_filter(root: Path, code: Code, left_out: Collection[Path]) -> Callable[[str], bool]:
@@ -127,29 +115,35 @@ def copy_files(root: Path, names: Iterable[str], into: Path) -> dict[str, str]:
     return external_links
 
 
-def write_archive(folder: Path, archive: Path) -> None:
+def write_archive(folder: Path, archive: Path) -> list[str]:
+    """Archive the snapshot with placeholders for the secrets in it, and return the variables that hold those."""
+    secrets, used = secrets_to_hide(), set[str]()
     with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-        for entry in sorted(folder.iterdir()):
-            tar.add(entry, entry.name)
+        for path in sorted(folder.rglob("*")):
+            member = tar.gettarinfo(path, str(path.relative_to(folder)))
+            if not secrets or not member.isfile() or member.size > MAX_BYTES_TO_SEARCH:
+                tar.add(path, member.name, recursive=False)
+                continue
+            content, found = hide_secrets(path.read_bytes(), secrets)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+            if found:
+                used.update(found)
+                path.chmod(member.mode & 0o700)
+    return sorted(used)
 
 
-def _known_to_git(root: Path, folder: str) -> tuple[set[str], set[str]]:
-    """Return the names that git tracks, and those together with the untracked ones that it does not ignore.
+def _known_to_git(root: Path, folder: str) -> set[str]:
+    """Return the names that git tracks, and the untracked ones that it does not ignore.
 
     Git lists a nested repository as one name, so each is asked in turn.
     """
-    tracked = {os.path.join(folder, name) for name in git.list_files(root / folder, "--cached")}
-    new = {
-        os.path.join(folder, name) for name in git.list_files(root / folder, "--others", "--exclude-standard")
-    }
-    names = tracked | new
-    for name in [
+    listed = git.list_files(root / folder, "--cached", "--others", "--exclude-standard")
+    names = {os.path.join(folder, name) for name in listed}
+    nested = [
         name for name in names if os.path.exists(f"{root}/{name}/.git") and not (root / name).is_symlink()
-    ]:
-        inner_tracked, inner_names = _known_to_git(root, name)
-        tracked |= inner_tracked
-        names |= inner_names
-    return tracked, names
+    ]
+    return names.union(*(_known_to_git(root, name) for name in nested))
 
 
 def _lines(path: Path) -> list[str]:

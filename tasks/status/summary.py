@@ -19,7 +19,7 @@ from rank_runtime.record.folder import REDUCER, RunFolder, element_label
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.pid_files import is_alive, local_process
-from rank_runtime.s3 import mirror
+from rank_runtime.s3 import receipts
 from rank_runtime.slurm.commands import JobStatus, SlurmError
 
 
@@ -196,5 +196,5 @@ def status(run: RunFolder) -> dict[str, Any]:
         ],
         "has_flow": has_flow,
         "needs_resume": needs_resume,
-        "unsynced": mirror.unsynced(run) if run.facts.record else [],
+        "unsynced": receipts.unsynced(run) if run.facts.record else [],
     }

@@ -13,6 +13,7 @@ from rank_runtime.config.trees import dotted
 from rank_runtime.environment import changes_between, differences
 from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.variables import variables_read
 
 _IRRELEVANT_KEYS = (
     "job.run_dir",
@@ -35,6 +36,7 @@ def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     kinds = (
         environment_changes(before, after),
         _config(before, after),
+        _variables(before, after),
         code_changes(before, after),
         input_changes(before, after),
     )
@@ -76,6 +78,14 @@ def _config(before: RunFolder, after: RunFolder) -> Iterator[str]:
     is_sweep = before.configs.changes or after.configs.changes
     for element in sorted({*before.elements} & {*after.elements}) if is_sweep else [0]:
         yield from differences("config", *(values(run.configs.of(element)) for run in (before, after)))
+
+
+def _variables(before: RunFolder, after: RunFolder) -> Iterator[str]:
+    """Compare those that the code has read in both runs, unless the config sets them, where they show already."""
+    old, new = variables_read(before), variables_read(after)
+    names = old.keys() & new.keys() - {name for run in (before, after) for name in run.config["job"]["env"]}
+    values = ({name: read[name] for name in sorted(names) if read[name] is not None} for read in (old, new))
+    return differences("variable", *values)
 
 
 def code_changes(before: RunFolder, after: RunFolder) -> Iterator[str]:

@@ -16,6 +16,7 @@ from prefect_reprise.tasks.verify.values import Mismatch, only_in
 from prefect_reprise.tasks.verify.verdict import Divergence
 from rank_runtime.record import contents
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.secrets import mask, unmistakable_secrets
 
 _LARGE_BYTES = 256 << 20
 Files = dict[str, Path]
@@ -129,7 +130,8 @@ def _is_weight(part: Any, *, may_be_weights: bool) -> bool:
 
 
 def _parts(pair: FilePair, path: Path, comparison: Comparison, *, is_first: bool) -> dict[str, Any]:
-    name, data, normalizer = pair.name, path.read_bytes(), comparison.normalizer
+    name, normalizer = pair.name, comparison.normalizer
+    data = mask(path.read_bytes(), unmistakable_secrets())  # A record from S3 has it so.
     if name.endswith(".log"):
         comparison.ignored["the times in a log"].add(name)
         text = normalizer.apply(data.decode(errors="surrogateescape"), is_first=is_first)

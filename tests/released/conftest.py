@@ -17,7 +17,7 @@ def answers(project, monkeypatch, version):
         archive.extractall(project, filter="data")
     monkeypatch.chdir(project)
     return json.loads(
-        (project / "answers.json").read_text().replace(f"/tmp/format-{version}/project", str(project))
+        (project / "answers.json").read_text().replace(f"/tmp/format-{version}/project/", f"{project}/")
     )
 
 

@@ -25,7 +25,7 @@ def assert_holds(answer, released, *, with_values=True):
         for pair in zip(answer, released, strict=False):
             assert_holds(*pair, with_values=with_values)
     elif with_values:
-        assert answer == released
+        assert answer == released, (answer, released)
 
 
 def verdict_of_rerun(name, *overrides, from_step=None):

@@ -38,7 +38,8 @@ def test_status_history_and_compare_answer_as_the_release_did(answers, ask, proj
 
 def test_logs(answers, capsys):
     assert main(["logs", "sweep-run", "--element", "1", "--rank", "2"]) == 0
-    assert capsys.readouterr().out.splitlines()[-12:] == [f"step {step}" for step in range(12)]
+    steps = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+    assert steps == [f"step {step}" for step in range(12)]
     assert main(["logs", "script-run"]) == 0
     assert capsys.readouterr().out == "drew 5\n"
 

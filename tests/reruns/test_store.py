@@ -25,6 +25,7 @@ from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
+from rank_runtime.s3.content import Content
 from rank_runtime.s3.history import add_entry, history_entry
 from rank_runtime.s3.mirror import Mirror, UploadCheck
 from rank_runtime.s3.store import JobStore, Store, StoreError, job_url
@@ -294,7 +295,8 @@ def test_the_store_refuses_what_is_damaged_on_the_way_and_gets_it_again(s3, tmp_
     store._client.meta.events.register("before-send.s3", damage_once)
     (tmp_path / "file").write_bytes(b"x" * size)
 
-    assert store.holds(url, store.put_file(url, tmp_path / "file"))
+    store.put_content(url, content := Content(tmp_path / "file"))
+    assert store.holds(url, content.digest)
     assert damaged
 
 

@@ -1,11 +1,12 @@
-"""The commands that look across runs: list them, rank their elements, and free their disk space."""
+"""The commands that look across runs: list them and their files, rank their elements, and free their disk space."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+from prefect_reprise.cli.output import CredentialsOption, ElementsOption, JsonFlag, Output
 from rank_runtime.errors import BadInput
 
 StateName = Literal["pending", "running", "succeeded", "failed", "cancelled"]
@@ -102,6 +103,59 @@ def results(
     return 0
 
 
+def outputs(
+    run: str,
+    /,
+    *,
+    element: ElementsOption = None,
+    best: str | None = None,
+    to: Path | None = None,
+    credentials: CredentialsOption = None,
+    as_json: JsonFlag = False,
+) -> int:
+    """List the files that a run has written, wherever they lie, or copy them.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id, or with --to a record's s3:// address.
+    element
+        Only these elements' files, as in 2,5.
+    best
+        Only those of the element that is best by this metric, such as loss or loss_best.
+    to
+        Copy them into this folder.
+    """
+    from rich.filesize import decimal
+
+    from prefect_reprise.cli.tables import table
+    from prefect_reprise.tasks import control
+    from prefect_reprise.tasks.results.outputs import best_element, copy_files, files_of, record_with_outputs
+
+    output = Output(as_json)
+    if element and best:
+        raise BadInput("Pass --element or --best, but not both.")
+    with record_with_outputs(run, credentials, to) as record:
+        control.check_elements(record.folder, element or ())
+        found = files_of(record.folder, [best_element(record, best)] if best else element or ())
+        files, gone = [file for file in found if file.path], [file for file in found if not file.path]
+        files = copy_files(files, to.absolute()) if to else files
+    listed = [file.as_json() for file in files]
+    output.result({"files": listed, "gone": [file.as_json() for file in gone]})
+    if files and not as_json:
+        rows = (
+            ["" if (e := each["element"]) is None else str(e), decimal(each["bytes"]), str(each["path"])]
+            for each in listed
+        )
+        output.console.print(table(["element", "size", "file"], rows), soft_wrap=False)
+    elif not found:
+        output.say("It has written no file. Reprise's own checkpoints are not listed here.")
+    for file in gone:
+        cure = f" `reprise sync {run}` brings it back." if record.folder.facts.record else ""
+        output.say(f"{file.name} has been changed or deleted since.{cure}")
+    return 0
+
+
 def clean(
     *runs: Annotated[str, Parameter(name="RUN")],
     all_projects: bool = False,
@@ -113,7 +167,7 @@ def clean(
     Parameters
     ----------
     runs
-        Delete the whole folders of these runs instead. Their records on S3 stay.
+        Delete these runs' folders instead, each named by its path or its whole id. Their records on S3 stay.
     all_projects
         Look at all your runs, and not only at this project's.
     yes

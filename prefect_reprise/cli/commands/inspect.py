@@ -168,25 +168,35 @@ def cancel(run: str, /, *, element: ElementsOption = None, as_json: JsonFlag = F
 
 
 def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
-    """Repair the S3 copy of a run: read each object back, and send what differs from the folder.
+    """Repair a run's folder and its S3 copy, each from the other, by the recorded digests.
 
     Parameters
     ----------
     run
         A run folder or a run id.
     quick
-        Trust the digests that are stored with the objects, and download nothing.
+        Trust the digests that are stored with the objects, and read none back.
     """
-    from prefect_reprise.tasks.publish import publish
+    from prefect_reprise.tasks import repair
     from prefect_reprise.tasks.runs import find_run
     from prefect_reprise.tasks.status import summary as report
     from rank_runtime.s3.mirror import UploadCheck
 
     output, folder = Output(as_json), find_run(run)
-    repaired = publish(folder, UploadCheck.STORED_DIGEST if quick else UploadCheck.CONTENT)
-    summary = report.status(folder) | {"repaired": repaired}
-    if repaired:
-        output.say(f"Repaired {len(repaired)} missing or damaged object(s): {', '.join(repaired[:5])}")
+    repairs = repair.sync(folder, UploadCheck.STORED_DIGEST if quick else UploadCheck.CONTENT)
+    summary = report.status(find_run(str(folder.root))) | vars(repairs)
+    for names, text in (
+        (repairs.restored, "Restored {} missing or damaged file(s) from S3"),
+        (repairs.repaired, "Repaired {} missing or damaged object(s)"),
+        (repairs.lost, "Neither the folder nor S3 has {} file(s) as recorded"),
+    ):
+        if names:
+            output.say(f"{text.format(len(names))}: {', '.join(names[:5])}")
+    if repairs.restored and folder.replaced.exists():
+        output.say(f"What stood in their place is in {folder.replaced}.")
+    if repairs.lost:
+        output.result(summary)
+        return 1
     if summary["state"] in ("pending", "running"):
         output.say(
             f"{folder.facts.record} has what the run has written so far, but for files that are in use."

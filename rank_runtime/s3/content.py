@@ -1,0 +1,50 @@
+"""A file as it goes to S3: as long as it was when the upload began, and without the secrets in it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from rank_runtime.secrets import mask
+
+BLOCK_BYTES = 8 << 20
+"""A file of this size or more is read, and uploaded, in parts."""
+
+
+class Content:
+    """It is read twice, once for the digest and once for the upload, so that it need not fit in memory."""
+
+    def __init__(self, path: Path, secrets: Sequence[bytes] = ()) -> None:
+        self.path, self.size, self._secrets = path, path.stat().st_size, secrets
+        self._whole = b"".join(self._blocks()) if self.size < BLOCK_BYTES else None
+        self._unread, self._left = self.blocks(), bytearray()
+
+    def _blocks(self) -> Iterator[bytes]:
+        overlap, held, left = max(map(len, self._secrets), default=0), b"", self.size
+        with self.path.open("rb") as file:
+            while block := file.read(min(left, BLOCK_BYTES)):
+                left -= len(block)
+                masked = mask(held + block, self._secrets)
+                cut = max(0, len(masked) - overlap)  # A secret may go on in the next block.
+                yield masked[:cut]
+                held = masked[cut:]
+        yield held
+
+    def blocks(self) -> Iterator[bytes]:
+        return self._blocks() if self._whole is None else iter([self._whole])
+
+    @cached_property
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for block in self.blocks():
+            digest.update(block)
+        return digest.hexdigest()
+
+    def read(self, size: int = -1) -> bytes:
+        """As a file's, for boto3."""
+        while (size < 0 or len(self._left) < size) and (block := next(self._unread, None)) is not None:
+            self._left += block
+        part = bytes(self._left if size < 0 else self._left[:size])
+        del self._left[: len(part)]
+        return part
