@@ -33,8 +33,8 @@ _ISSUERS = ("hf_", "gh[pousr]_", "github_pat_", "glpat-", "sk-", "xox[abp]-", "p
 # Each has a pattern of its own, since one that starts with fixed characters is searched for many times as fast.
 _ISSUED_TOKENS = [re.compile(rf"{start}[\w-]{{20,}}", re.ASCII) for start in _ISSUERS]
 _ISSUED_TOKENS += [re.compile(rf"{start}[A-Z0-9]{{16}}\b") for start in ("AKIA", "ASIA")]
-# DATASET_KEY and EOS_TOKEN are named like secrets, and only their values can tell.
-_WEAK_NAME = re.compile(r"(?<!API)(?<!ACCESS)_(KEY|TOKEN)$", re.IGNORECASE)
+# DATASET_KEY is named like a secret, and only its value can tell.
+_WEAK_NAME = re.compile(r"(?<!API)(?<!ACCESS)_KEY$", re.IGNORECASE)
 # After the colon comes a password, which may hold anything, unless it is a port.
 _URL_LOGIN = re.compile(
     r"://(?:[^/\s:@\[]*+:(?!\d+/)[^\s@'\"]++@|(?:(?<=http://)|(?<=https://))[^/\s@]++@)(?:[^/\s@]*+@)*",
@@ -97,7 +97,7 @@ def is_secret(name: str, value: str) -> bool:
     """True if a variable is a secret, judging by both its name and its value."""
     may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
     is_one_word = len(value) >= MIN_SECRET_LENGTH and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
-    is_word = may_be_a_setting(name, value) and name.upper().endswith("KEY") and not is_unmistakable(value)
+    is_word = may_be_a_setting(name, value) and not is_unmistakable(value)
     return (
         (names_a_secret(name) and not is_word)
         or bool(may_be_one and is_one_word)
