@@ -6,22 +6,32 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from prefect_reprise import open_run
 from prefect_reprise.cli.app import main
 from prefect_reprise.tasks.derived.reduction import create_reduction
 from prefect_reprise.tasks.regression.accept import accept
 from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.results.outputs import describe_outputs
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Ended, Ending
-from rank_runtime.record.files import digest_of_file, files_under, to_yaml, write_atomically, write_json
+from rank_runtime.record.files import (
+    digest_of,
+    digest_of_file,
+    files_under,
+    to_yaml,
+    write_atomically,
+    write_json,
+)
 from rank_runtime.record.pid_files import write_pid_file
 from rank_runtime.record.rows import encode_row
 from tests.support.by_hand import end
 from tests.support.user import Run
-from tests.support.without_prefect import carry_out, prepare, prepare_rerun, warnings_of, write_files
+from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, warnings_of, write_files
 
 CONFIG = {
     "job": {"scheduler": {"mode": "local"}},
@@ -55,7 +65,8 @@ def finished(project, *overrides, losses=((1.0,),), steps=()):
         write_atomically(run.folder.metrics(element, 0), b"".join(map(encode_row, rows)))
         end(run, Ending.SUCCEEDED if values else Ending.REFUSED, element)
     for step in steps:
-        write_json(run.folder.checkpoints(0).at(step) / "complete.json", {})
+        manifest = {"digests_by_rank": [{"rank-000000.pt": digest_of(bytes(1000))}]}
+        write_json(run.folder.checkpoints(0).at(step) / "complete.json", manifest)
         write_atomically(run.folder.checkpoints(0).at(step) / "rank-000000.pt", bytes(1000))
     run.ledger.add(Ended(allocation=0, generation=0, state="COMPLETED"))
     return run
@@ -149,15 +160,78 @@ def test_clean_lists_then_frees_old_checkpoints_and_spares_what_is_needed(projec
     def steps():
         return [each.folder.checkpoints(0).steps() for each in (plain, baseline, watched, failed, rerun)]
 
-    assert ask("clean")["freed_bytes"] == 2 * 1003 + 3
+    size = 2 * (1000 + (plain.folder.checkpoints(0).at(1) / "complete.json").stat().st_size) + 3
+    assert ask("clean")["freed_bytes"] == size
     assert steps() == [[1, 2, 3], [1, 2, 3], [1, 2, 3], [1, 2], [3]]
-    assert ask("clean", "--yes")["freed_bytes"] == 2 * 1003 + 3
+    assert ask("clean", "--yes")["freed_bytes"] == size
     assert steps() == [[3], [1, 2, 3], [1, 2, 3], [1, 2], []]
 
     assert "may still be running" in ask("clean", baseline.root, watched.root, "--yes", code=2)["error"]
     assert "There is no run" in ask("clean", baseline.root, "nothing", "--yes", code=2)["error"]
     assert "its job's baseline" in ask("clean", baseline.root, "--yes")["items"][0]["what"]
     assert (baseline.root.exists(), watched.root.exists()) == (False, True)
+
+
+def test_clean_deletes_only_by_a_whole_id_that_one_run_has(project, ask, tmp_path, monkeypatch):
+    other = tmp_path / "other"
+    write_files(other, {"mine.py": "", "config.yaml": to_yaml(CONFIG)})
+    first = finished(project, "job.timestamp_id=exp1")
+    monkeypatch.chdir(other)
+    assert "another project's" in ask("clean", "exp1", "--yes", code=2)["error"]
+    second = finished(other, "job.timestamp_id=exp1", f"job.run_dir={tmp_path}/scratch")
+
+    assert f"{second.root} or {first.root}" in ask("clean", "exp1", "--yes", code=2)["error"]
+    assert ask("status", "exp1")["run_dir"] == str(second.root)
+    ask("clean", second.root, "--yes")
+    monkeypatch.chdir(project)
+    for part in ("xp1", "last"):
+        assert "is no whole run id" in ask("clean", part, "--yes", code=2)["error"]
+    assert (first.root.exists(), second.root.exists()) == (True, False)
+    assert ask("clean", "exp1", "--yes")["is_deleted"] and not first.root.exists()
+
+
+def test_clean_spares_what_a_live_run_reads_and_the_fallback_of_a_damaged_checkpoint(project, ask):
+    read, repeated, damaged = (finished(project, f"job.run_name={name}", steps=[1, 2, 3]) for name in "abc")
+    (damaged.folder.checkpoints(0).at(3) / "rank-000000.pt").write_text("cut off")
+    for live in (
+        prepare(project, f"job.inputs=[{read.folder.checkpoints(0).at(1)}]"),
+        prepare_rerun(repeated),
+    ):
+        write_pid_file(live.folder.flow_pid_file("live"), os.getpid())
+    ask("clean", "--yes")
+
+    assert [run.folder.checkpoints(0).steps() for run in (read, repeated, damaged)] == [
+        [1, 3],
+        *[[1, 2, 3]] * 2,
+    ]
+    for run in (read, repeated):
+        assert "is still going, and reads from" in ask("clean", run.root, "--yes", code=2)["error"]
+
+
+@pytest.mark.slow
+def test_outputs_lists_and_copies_each_elements_files(project, ask, tmp_path):
+    source = f"""
+        class Runner:
+            def run(self):
+                element = rt.context().element
+                rt.log(loss=abs(element - 1))
+                torch.save(torch.tensor(element), "{tmp_path}/model.pt")
+                Path("notes.txt").write_text("x" * 5000)
+    """
+    run = train(project, source, scheduler={"num_array_jobs": 3})
+    files = ask("outputs", run.root)["files"]
+
+    assert [(each["element"], Path(each["path"]).stat().st_size) for each in files] == [
+        (index // 2, each["bytes"]) for index, each in enumerate(files)
+    ]
+    assert ask("outputs", run.root, "--element", "2")["files"] == files[4:]
+    ask("outputs", run.root, "--best", "loss", "--to", "best")
+    assert (sorted(os.listdir("best")), torch.load("best/model.pt")) == (["model.pt", "notes.txt"], 1)
+    assert "has other content" in ask("outputs", run.root, "-e", "0", "--to", "best", code=2)["error"]
+    ask("outputs", run.root, "--to", "all")
+    assert [torch.load(f"all/element-{index}/model.pt") for index in range(3)] == [0, 1, 2]
+    assert "has logged loss" in ask("outputs", run.root, "--best", "accuracy", code=2)["error"]
+    assert all("model.pt" in line for line in describe_outputs(run.folder)[:3])
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
+from rank_runtime.record.journal import Journal, Kind
 from tests.support.by_hand import end
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
@@ -340,16 +341,14 @@ def test_only_a_deliberate_pattern_hides_a_weight(record, pattern, answer):
 
 
 @pytest.mark.parametrize(
-    ("names", "answer"),
-    [
-        (["all.txt"], "unverifiable"),
-        (["0-a", "0-b", "0-c"], "unverifiable"),
-        (["m-0", "m-1", "2/m"], "identical"),
-    ],
+    ("writers", "answer"), [([], "unverifiable"), ([0, 0, 1], "unverifiable"), ([2, 0, 1], "identical")]
 )
-def test_a_result_is_evidence_only_of_the_element_that_wrote_it(record, names, answer):
+def test_a_result_is_evidence_only_of_the_element_that_wrote_it(record, writers, answer):
+    names = ["m-0", "m-1", "m-2"]
     runs = [record("job.scheduler.num_array_jobs=3", files=dict.fromkeys(names, "1")) for _ in range(2)]
     for run in runs:
+        for element, name in zip(writers, names, strict=False):
+            Journal(run.folder, element).add(Kind.REPLACED, f"results/{name}")
         for element in (1, 2):
             end(Run(run.folder.root), element=element)
 
