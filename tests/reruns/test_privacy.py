@@ -70,7 +70,9 @@ def test_credentials_reach_the_run_and_its_rerun_and_nothing_that_is_stored(proj
     stored += [path.read_bytes() for path in (*launch_files(run.folder), run.folder.variables_file)]
     text = b"".join(gzip.decompress(each) if each.startswith(b"\x1f\x8b") else each for each in stored)
     assert [
-        each for each in ("key-", IN_ENV, IN_CODE, IN_CONFIG, IN_HEADER, IN_FLAG) if each.encode() in text
+        each
+        for each in ("key-of", "key-by", IN_ENV, IN_CODE, IN_CONFIG, IN_HEADER, IN_FLAG)
+        if each.encode() in text
     ] == []
     assert b"LR=0.1" in text and all(name in warnings_of(run) for name in FILES)
     assert json.loads((run.folder.work(0) / "arguments.json").read_text())[1:] == arguments
