@@ -19,7 +19,7 @@ BENCHMARKS = {
         *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
         *(launches.restart, launches.first_step),
         *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
-        *(parts.snapshot, parts.upload, parts.commands),
+        *(parts.files, parts.snapshot, parts.upload, parts.commands),
         *(growth.long_runs, growth.long_logs, growth.large_array),
         *(launches.scaling, gpu.gpu, gpu.gpu_long),
     )

@@ -6,8 +6,10 @@ import shutil
 import signal
 import statistics
 import subprocess
+import sys
 import sysconfig
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,11 +18,12 @@ from benchmarks.rows import Row
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.snapshot.create import create_run
+from rank_runtime.record.files import read_json
 from rank_runtime.s3.content import Content
 from rank_runtime.s3.store import Store
 from tests.support.s3 import BUCKET
 from tests.support.user import Run, finish
-from tests.support.without_prefect import carry_out, prepare
+from tests.support.without_prefect import carry_out, prepare, prepare_rerun, prepare_script
 
 
 def _figures(lab: Lab, runner: str, *overrides: str, num_ranks: int = 1) -> dict[str, list[float]]:
@@ -39,6 +42,22 @@ def steps(lab: Lab) -> Iterator[Row]:
         yield Row(
             f"{work}, share of the example's step", "%", [100 * each / example_s for each in figures["ours"]]
         )
+
+
+def files(lab: Lab) -> Iterator[Row]:
+    project = lab.project().cwd
+    (scratch := project.with_name("scratch")).mkdir()
+    (scratch / "data").write_text("sample")
+    shutil.copy(project / "files.py", project / "train.py")
+    more: dict[str, list[float]] = defaultdict(list)
+    for _ in range(5):
+        subprocess.run([sys.executable, "train.py", scratch], cwd=project, check=True)
+        bare = read_json(project / "figures.json")
+        run = carry_out(prepare_script(project, "job.scheduler.warm=false", arguments=[str(scratch)]))
+        for kind, each in (("a run", run), ("a rerun", carry_out(prepare_rerun(run)))):
+            for call, time_us in read_json(each.folder.work(0) / "figures.json").items():
+                more[f"to {call} a file in {kind}, over plain Python"].append(time_us - bare[call])
+    yield from (Row(work, "µs", figures) for work, figures in more.items())
 
 
 def signals(lab: Lab) -> Iterator[Row]:

@@ -238,3 +238,17 @@ def test_a_file_of_the_reducer_is_followed_too_and_both_runs_keep_their_outputs(
 
     assert bisect(same, bad)["commit"] == culprit
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.txt")} == written
+
+
+def test_a_commit_that_saves_to_a_path_of_its_own_leaves_that_file_alone(train, project, tmp_path):
+    (precious := tmp_path / "model.pt").write_text("the user's")
+    saving = "        target = TARGET", f"        target = TARGET; torch.save(1, '{precious}')"
+    good = train()
+    culprit = change(project, "Harm", *HARMFUL)
+    change(project, "Save", *saving)
+    change(project, "Wait")
+    change(project, "Stop saving", *reversed(saving))
+    result = bisect(good, train())
+
+    assert result["commit"].startswith(culprit[:7]) and precious.read_text() == "the user's"
+    assert any(list(trial.folder.outside.rglob("model.pt")) for trial in trials_of(result, project))

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from prefect_reprise.tasks.derived.reduction import create_reduction
+from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.records import Record
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
@@ -14,6 +16,7 @@ from rank_runtime.record.journal import read_events
 from rank_runtime.record.outputs import all_outputs
 from tests.support.disk import WITHOUT_LANDLOCK, needs_landlock, state_of
 from tests.support.s3 import BUCKET
+from tests.support.user import Run
 from tests.support.without_prefect import (
     carry_out,
     fork,
@@ -23,6 +26,7 @@ from tests.support.without_prefect import (
     verdict_on,
     warnings_of,
     write_files,
+    write_project,
 )
 
 pytestmark = pytest.mark.slow
@@ -311,3 +315,28 @@ def test_an_element_that_clears_the_folder_keeps_the_others_files(project, out):
         (1, "trained"),
     ]
     assert os.listdir(out) == ["model-1"]
+
+
+def test_a_reduction_reads_the_elements_files_and_changes_none(project, out):
+    source = """
+        OUT = Path(os.environ["SCRATCH"], "out/made")
+        class Runner:
+            def run(self):
+                OUT.mkdir(exist_ok=True)
+                (OUT / f"{rt.context().element}.part").write_text("a")
+        class Reducer:
+            def reduce(self):
+                with open(OUT / "all", "x") as file:
+                    for part in sorted(OUT.glob("*.part")):
+                        file.write(part.read_text())
+                        part.write_text("b")
+    """
+    parent = train(
+        project, source.replace('part.write_text("b")', "pass"), reducer=True, scheduler={"num_array_jobs": 2}
+    )
+    write_project(project, source, reducer=True, scheduler={"num_array_jobs": 2})
+    before = state_of(out)
+    reduction = carry_out(Run(create_reduction(Origin(str(parent.root), project_dir=str(project))).root))
+
+    assert state_of(out) == before
+    assert sorted(each.path.read_text() for each in all_outputs(reduction.folder)) == ["aa", "b", "b"]

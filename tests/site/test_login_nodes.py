@@ -3,12 +3,18 @@
 import os
 import signal
 import sqlite3
+import ssl
+import threading
 from contextlib import closing
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import httpx
 import psutil
 import pytest
 
 from prefect_reprise.services import database
+from prefect_reprise.services.relay import open_relay
 from rank_runtime.record.files import read_json
 from tests.support.faulty import Trial
 from tests.support.hosts import Host
@@ -48,7 +54,9 @@ def test_one_server_one_worker_and_one_history_from_either_node(two_shells, tmp_
     assert second.json("cancel", run.root.name)["state"] == "cancelled"
     trial.hurry()
     assert second.json("resume", run.root.name)["state"] == "succeeded"
-    assert (second.json("up")["worker_host"], daemons(tmp_path, "login2")) == (first_host, [])
+    facts = second.json("up")
+    assert (facts["worker_host"], daemons(tmp_path, "login2")) == (first_host, [])
+    assert facts["api_url"].startswith("https://")
     assert run.root.name in second.with_(COLUMNS="300").call("prefect", "flow-run", "ls").stdout
     assert (second.json("down")["stopped"], daemons(tmp_path)) == (["worker", "server"], [])
 
@@ -63,6 +71,21 @@ def test_one_server_one_worker_and_one_history_from_either_node(two_shells, tmp_
         os.killpg(pid, signal.SIGKILL)
     assert states(first) == ["CANCELLED", "COMPLETED"]
     assert len(daemons(tmp_path, first_host)) == 4
+
+
+def test_the_way_for_other_hosts_takes_only_tls_with_its_own_certificate(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        port = open_relay("127.0.0.1", server.server_port, certificate := tmp_path / "route.pem")
+        trusted = ssl.create_default_context(cafile=certificate)
+        trusted.verify_flags |= ssl.VERIFY_X509_STRICT  # As from Python 3.13 on.
+        answer = httpx.get(f"https://127.0.0.1:{port}/route.pem", verify=trusted, trust_env=False)
+
+        assert answer.content == certificate.read_bytes() and b"PRIVATE" not in answer.content
+        for scheme in ("http", "https"):
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"{scheme}://127.0.0.1:{port}/", trust_env=False)
+        server.shutdown()
 
 
 def rows(path):

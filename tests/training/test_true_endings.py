@@ -1,6 +1,7 @@
 """How a run has ended is what it says, and its hint is a command that helps."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -110,6 +111,33 @@ def test_a_last_checkpoint_that_does_not_fit_fails_the_run_until_there_is_room(p
     (small_disk / "other").unlink()
     control.resume(run.folder)
     assert carry_out(run).folder.checkpoints(0).steps() == [3]
+
+
+def test_a_disk_that_is_full_for_a_while_costs_no_line_and_is_named_afterwards(project, small_disk):
+    source = f"""
+    class Runner:
+        def run(self):
+            rt.track(model=torch.nn.Linear(1, 1))
+            for step in rt.steps(9):
+                if step == 1:
+                    os.system("cat /dev/zero > {small_disk}/all 2> /dev/null")
+                if step == 7:
+                    os.remove("{small_disk}/all")
+                print(f"step {{step}}", "x" * 5000)
+    """
+    run = train(project, source, run_dir=str(small_disk), recovery={"checkpoint_every_steps": 2})
+
+    assert "the checkpoint of step 2 failed, and training goes on" in warnings_of(run)
+    assert re.findall(r"^step (\d) x{5000}$", run.log(), re.MULTILINE) == list("012345678")
+
+
+def test_a_snapshot_that_does_not_fit_is_refused(project, small_disk):
+    write_project(project, "", run_dir=str(small_disk))
+    (project / "large").write_bytes(bytes(9 << 20))
+    with pytest.raises(RepriseError, match=r"No space left on device at .* Make room there first"):
+        prepare(project)
+
+    assert list(small_disk.iterdir()) == []
 
 
 def test_a_disk_that_fills_and_stays_full_is_named(project, small_disk):
