@@ -83,11 +83,6 @@ def issued_tokens_in(text: str) -> list[str]:
     return list(filter(looks_random, words))
 
 
-def may_be_a_setting(name: str, value: str) -> bool:
-    """True for a variable that is named like a secret, and may as well be an ordinary word of the run's."""
-    return bool(_WEAK_NAME.search(name)) and not re.search("SECRET|PASS", name) and not looks_random(value)
-
-
 def is_unmistakable(value: str) -> bool:
     """True for a secret that no data holds by chance, as it might hold `password`."""
     return looks_random(value) or len(value) >= 2 * MIN_SECRET_LENGTH
@@ -97,7 +92,7 @@ def is_secret(name: str, value: str) -> bool:
     """True if a variable is a secret, judging by both its name and its value."""
     may_be_one = _MAY_NAME_A_SECRET.search(name) and not _NAMES_A_SETTING.search(name)
     is_one_word = len(value) >= MIN_SECRET_LENGTH and re.fullmatch(r"(?![\d._e]+$|/)[\w+/=.~-]+", value)
-    is_word = may_be_a_setting(name, value) and not is_unmistakable(value)
+    is_word = _WEAK_NAME.search(name) and not re.search("SECRET|PASS", name) and not looks_random(value)
     return (
         (names_a_secret(name) and not is_word)
         or bool(may_be_one and is_one_word)

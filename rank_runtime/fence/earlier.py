@@ -15,7 +15,7 @@ from typing import Self
 from rank_runtime.fence.walk import make_folders, status_of
 from rank_runtime.record.files import check_version, read_json, version_of, with_version, write_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import Kind, by_name, is_within, place_of, read_events
+from rank_runtime.record.journal import Kind, by_name, is_within, names_of, place_of, read_events
 from rank_runtime.record.outputs import scanned_locations
 
 _PYTHONS = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)}
@@ -33,13 +33,21 @@ class Earlier:
     """The folders that it found and wrote to."""
     spans: list[tuple[float, float]] = field(default_factory=list)
     """When originals without a journal ran. A file from such a time is taken for theirs, and hidden."""
+    caches: set[str] = field(default_factory=set)
+    """The caches that the original's code has chosen by itself."""
 
     @classmethod
     def load(cls, run: RunFolder) -> Self:
         if not run.earlier_file.exists():
             return cls()
         fields = check_version(read_json(run.earlier_file), run.earlier_file)
-        return cls(set(fields["hidden"]), fields["restored"], set(fields["folders"]), fields["spans"])
+        return cls(
+            set(fields["hidden"]),
+            fields["restored"],
+            set(fields["folders"]),
+            fields["spans"],
+            set(fields["caches"]),
+        )
 
     def add(self, original: RunFolder, end: float) -> None:
         """Undo what `original` has done, which was over at `end`."""
@@ -49,6 +57,7 @@ class Earlier:
             self.restored |= inherited.restored
             self.folders |= inherited.folders
             self.spans += inherited.spans
+            self.caches |= inherited.caches
             return
         if not original.ledger.exists():  # S3 only tells when the record was last repaired.
             end = read_json(original.outside_file)["end"] if original.outside_file.exists() else 0
@@ -57,8 +66,9 @@ class Earlier:
         for location in scanned_locations(original):
             self.hidden |= {location["stands_for"] + suffix for suffix in location["files"]}
             self.hidden |= {location["stands_for"]} if location["was_absent"] else set()
-        events = by_name(read_events(original, *original.elements_and_reducer))
-        groups = {place: each for name, each in events.items() if (place := place_of(name))}
+        events = read_events(original, *original.elements_and_reducer)
+        self.caches.update(names_of(Kind.CACHE, events))
+        groups = {place: each for name, each in by_name(events).items() if (place := place_of(name))}
         found = {place: now for place in groups if os.path.lexists(place) and (now := status_of(place))}
         # A file keeps its inode and its time when it is moved.
         by_version = {(*version_of(now), now.st_ino): place for place, now in found.items()}
@@ -82,7 +92,7 @@ class Earlier:
 
     def store(self, run: RunFolder) -> None:
         """Write the file, and give the run those of the original's folders that this machine does not have."""
-        fields = asdict(self) | {"hidden": sorted(self.hidden), "folders": sorted(self.folders)}
+        fields = asdict(self) | {key: sorted(vars(self)[key]) for key in ("hidden", "folders", "caches")}
         write_json(run.earlier_file, with_version(fields))
         for folder in self.folders:
             if not is_within(folder, self.hidden) and not os.path.lexists(folder):

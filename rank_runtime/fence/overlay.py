@@ -5,6 +5,7 @@ import os
 import posix
 import stat
 from contextlib import suppress
+from itertools import accumulate
 
 from rank_runtime.fence.earlier import Earlier
 from rank_runtime.fence.places import Places
@@ -16,10 +17,12 @@ from rank_runtime.record.folder import RunFolder
 class Overlay:
     """Lays the run's copies over the disk. All its state is in the run folder, where every rank and attempt sees it."""
 
-    def __init__(self, run: RunFolder, places: Places) -> None:
+    def __init__(self, run: RunFolder, places: Places, earlier: Earlier) -> None:
         self.copies = os.path.realpath(run.own_copies)
         self._removals, self._drafts = str(run.removals), str(run.private / "drafts")
-        self._places, self._earlier = places, Earlier.load(run)
+        self._places, self._earlier = places, earlier
+        for place in places.shared:
+            earlier.reveal(place)
 
     def covers(self, place: str) -> bool:
         return not self._places.is_own(place) and not self._places.is_shared(place)
@@ -30,9 +33,10 @@ class Overlay:
     def look_up(self, parent: Entry, name: str) -> Entry:
         real = look_up_on_disk(parent, name)
         if not self.covers(place := real.place):
-            return real
+            return real._replace(has_own=True)  # As /dev/shm in /dev, a covered folder may lie below.
         copy = self.copies + place
         own = status_of(copy) if parent.has_own else None
+        own = None if own and self._is_pointer(place, own) else own
         is_removed = not parent.shows_place or (parent.has_own and status_of(self._marker(place)) is not None)
         if not own and not is_removed and (restored := self._restored(place)):
             return restored
@@ -41,12 +45,38 @@ class Overlay:
             return Entry(place, copy, own, shows_place, has_own=True)
         return real._replace(has_own=own is not None) if shows_place else Entry(place, copy, None, False)
 
+    def _is_pointer(self, place: str, own: os.stat_result) -> bool:
+        """True for a link that `fill_with_pointers` has made, which is no copy."""
+        return stat.S_ISLNK(own.st_mode) and posix.readlink(self.copies + place) == place
+
+    def _drop_pointers_to(self, place: str) -> None:
+        """A write through a pointer, or through one to a folder above, would reach the disk."""
+        for each in list(accumulate(place.split("/"), "{}/{}".format))[1:]:
+            if not (own := status_of(self.copies + each)):
+                return
+            if self._is_pointer(each, own):
+                with suppress(FileNotFoundError):
+                    posix.unlink(self.copies + each)
+
+    def fill_with_pointers(self, folder: Entry) -> None:
+        """Make the copy of a folder whole for a program that sees the disk, with a link to each file that it lacks."""
+        for entry in (self.look_up(folder, name) for name in set(self.candidates(folder))):
+            if entry.is_folder and (entry.has_own or self.has_changed(entry)) and self.covers(entry.place):
+                self.own_path(entry)
+                self.fill_with_pointers(entry._replace(has_own=True))
+            elif entry.found and entry.path == entry.place:
+                with suppress(FileExistsError):
+                    posix.symlink(entry.place, self.copies + entry.place)
+            elif entry.found:
+                self.own_path(entry)
+
     def _restored(self, place: str) -> Entry | None:
         source, size = self._earlier.restored.get(place, ("", 0))
         if not source or not (found := status_of(source)):
             return None
         if found.st_size == size:
             return Entry(place, source, found)
+        self._drop_pointers_to(place)
         make_folders(self.copies, place.rpartition("/")[0])
         copy_once(source, copy := self.copies + place, self._drafts, size)
         return Entry(place, copy, status_of(copy), has_own=True)
@@ -79,6 +109,7 @@ class Overlay:
     def own_path(self, entry: Entry, size: int | None = None) -> str:
         """Return the path of the run's copy. If there is none yet, it gets the entry's first `size` bytes, or all."""
         copy = self.copies + entry.place
+        self._drop_pointers_to(entry.place)
         make_folders(self.copies, entry.place if entry.is_folder else entry.place.rpartition("/")[0])
         if not entry.has_own and (entry.is_file or entry.is_link):
             copy_once(entry.path, copy, self._drafts, size)
@@ -93,6 +124,7 @@ class Overlay:
     def mark_removed(self, entry: Entry) -> None:
         """Hide for good what the disk has at the entry's place."""
         if status_of(entry.place) or entry.place in self._earlier.restored:
+            self._drop_pointers_to(entry.place)
             make_folders(self.copies, entry.place.rpartition("/")[0])
             make_folders(self._removals, "")
             posix.close(posix.open(self._marker(entry.place), os.O_WRONLY | os.O_CREAT, 0o666))

@@ -13,17 +13,16 @@ from contextlib import suppress
 from rank_runtime.fence.walk import copy_once, make_folders, status_of
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import place_of
+from rank_runtime.record.journal import Journal, Kind, place_of
 
 
 class Owners:
     """One element's dealings with the others. A claim is a link, which only one process can make, also on NFS."""
 
-    def __init__(self, run: RunFolder, element: int) -> None:
-        self._run, self._element = run, element
+    def __init__(self, run: RunFolder, element: int, journal: Journal) -> None:
+        self._run, self._element, self._journal = run, element, journal
         self.kept = os.path.realpath(run.kept(element))
         self._claims, self._drafts = str(run.owners), str(run.private / "drafts")
-        self._owned: set[str] = set()
 
     def has_copies(self) -> bool:
         return status_of(self.kept) is not None
@@ -31,32 +30,35 @@ class Owners:
     def own_path(self, name: str) -> str:
         return _make_room(self.kept, name)
 
-    def _claim(self, name: str, suffix: str = "") -> int:
-        """Claim `name` unless an element has, and return the one that holds it."""
-        link = f"{self._claims}/{digest_of(os.fsencode(name))}{suffix}"
-        make_folders(self._claims, "")
-        with suppress(FileExistsError):
-            posix.symlink(str(self._element), link)
-        return int(posix.readlink(link))
+    def _link(self, name: str) -> str:
+        return f"{self._claims}/{digest_of(os.fsencode(name))}"
 
-    def claim(self, name: str) -> int:
-        """Return the owner of `name`, which is this element if no other has written there."""
-        if name not in self._owned and (owner := self._claim(name)) != self._element:
-            return owner
-        self._owned.add(name)
-        return self._element
+    def claim(self, name: str, suffix: str = "") -> int:
+        """Claim `name` unless an element has, and return the one that holds it."""
+        while True:
+            with suppress(FileNotFoundError):
+                return int(posix.readlink(self._link(name) + suffix))
+            make_folders(self._claims, "")
+            with suppress(FileExistsError):
+                posix.symlink(str(self._element), self._link(name) + suffix)
+
+    def release(self, name: str) -> None:
+        """Give up the claim on a file that the element has removed, such as a lock."""
+        with suppress(FileNotFoundError):
+            posix.unlink(self._link(name))
 
     def take_over(self, name: str, path: str) -> bool:
         """Make it safe to destroy the file at `path`. Returns False if an element that may still run needs it."""
         if (owner := self.claim(name)) == self._element:
             return True
         has_succeeded = self._run.outputs_file(owner).name in posix.listdir(self._run.writes(owner))
-        if not has_succeeded or self._claim(name, f"-after-{owner}") != self._element:
+        if not has_succeeded or self.claim(name, f"-after-{owner}") != self._element:
             return False
         if (found := status_of(path)) and found.st_size:
-            copy_once(path, _make_room(str(self._run.kept(owner)), name), self._drafts)
+            copy_once(path, _make_room(str(kept := self._run.kept(owner)), name), self._drafts)
+            self._journal.add(Kind.SET_ASIDE, f"{kept.relative_to(self._run.root)}/{name}")
         posix.symlink(str(self._element), draft := f"{self._claims}/{uuid.uuid4().hex}")
-        posix.rename(draft, f"{self._claims}/{digest_of(os.fsencode(name))}")
+        posix.rename(draft, self._link(name))
         return True
 
 

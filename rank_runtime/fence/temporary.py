@@ -6,7 +6,10 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 
+from rank_runtime.fence.walk import make_folders
 from rank_runtime.record.files import digest_of
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.journal import OUTSIDE, by_name, place_of, read_events
 
 TEMPORARY_VARIABLE = "REPRISE_TEMPORARY_FOLDER"
 """Names the folder, as TMPDIR does until the user's code changes that."""
@@ -25,10 +28,20 @@ class TemporaryFolder:
         with suppress(OSError):  # Not every file system has locks.
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
-    def release(self) -> None:
-        """Delete the folder, unless another rank still has it."""
+    def release(self, run: RunFolder, element: int) -> None:
+        """Delete the folder, unless another rank still has it. What the code has saved under a name of its own stays."""
         with suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._keep_outputs(run, element)
             shutil.rmtree(self.path, ignore_errors=True)
         os.close(self._descriptor)
+
+    def _keep_outputs(self, run: RunFolder, element: int) -> None:
+        base = os.path.dirname(self.path)
+        for name in by_name(read_events(run, element)):
+            place = place_of(name) or ""
+            if place.startswith(f"{base}/") and os.path.isfile(path := self.path + place.removeprefix(base)):
+                root = str(run.own_copies if len(run.elements) == 1 else run.kept(element) / OUTSIDE)
+                make_folders(root, os.path.dirname(place))
+                shutil.move(path, root + place)

@@ -31,10 +31,11 @@ class View:
         self.places, self.journal, self.overlay, self.owners = places, journal, overlay, owners
         self._spared: set[str] = set()
         """The folders that the code believes it has emptied, and which hold another element's file."""
+        self._spared_files: set[str] = set()
 
     @property
     def redirects_reads(self) -> bool:
-        return bool(self.overlay or (self.owners and self.owners.has_copies()))
+        return bool(self.overlay or self._spared_files or (self.owners and self.owners.has_copies()))
 
     def resolve(self, path: str, *, follows: bool = True) -> tuple[Entry, Entry]:
         """Return the parent and the entry of an absolute path."""
@@ -48,17 +49,17 @@ class View:
         entry = self._look_up_shared(parent, name)
         if self.owners and not entry.is_folder and (known_as := self.places.name_of(entry.place)):
             own = Entry(entry.place, path := f"{self.owners.kept}/{known_as}", status_of(path))
-            return own if own.found and not own.is_folder else entry
+            return own if (own.found and not own.is_folder) or entry.place in self._spared_files else entry
         return entry
 
     def _look_up_shared(self, parent: Entry, name: str) -> Entry:
         return self.overlay.look_up(parent, name) if self.overlay else look_up_on_disk(parent, name)
 
-    def _is_kept(self, path: str) -> bool:
+    def is_kept(self, path: str) -> bool:
         return self.owners is not None and path.startswith(f"{self.owners.kept}/")
 
     def _overlay_of(self, entry: Entry) -> Overlay | None:
-        is_covered = self.overlay and self.overlay.covers(entry.place) and not self._is_kept(entry.path)
+        is_covered = self.overlay and self.overlay.covers(entry.place) and not self.is_kept(entry.path)
         return self.overlay if is_covered else None
 
     def record(self, kind: Kind, entry: Entry) -> str | None:
@@ -75,10 +76,10 @@ class View:
             overlay.check_writable(parent if entry.found is None else entry)
         name = self.record(kind, entry)
         path = overlay.own_path(entry, 0 if kind is Kind.REPLACED else None) if overlay else entry.path
-        if self.owners and name and not self._is_kept(path):
-            if kind is not Kind.REPLACED:
+        if self.owners and name and not self.places.is_shared(entry.place):
+            if kind is not Kind.REPLACED and not self.is_kept(path):
                 self.owners.claim(name)
-            elif not self.owners.take_over(name, path):
+            elif self.is_kept(path) or not self.owners.take_over(name, path):
                 return self.owners.own_path(name)
         return path
 
@@ -120,12 +121,25 @@ class View:
 
     def _may_remove(self, entry: Entry) -> bool:
         name = self.record(Kind.REMOVED, entry)
-        if not self.owners or not name or entry.is_folder or self._is_kept(entry.path):
+        if not self._is_contested(entry) or not self.owners or not name:
             return True
         if self.owners.take_over(name, entry.path):
             return True
         self._spared.add(entry.place.rpartition("/")[0])
+        self._spared_files.add(entry.place)
         return False
+
+    def _is_contested(self, entry: Entry) -> bool:
+        """True for a file that the other elements see too."""
+        return not (entry.is_folder or self.is_kept(entry.path) or self.places.is_shared(entry.place))
+
+    def _after_removal(self, entry: Entry) -> None:
+        if self.owners and (name := self.places.name_of(entry.place)):
+            if self._is_contested(entry):
+                self.owners.release(name)
+            elif self.is_kept(entry.path):  # The other element's file must not come into view.
+                self._spared.add(entry.place.rpartition("/")[0])
+                self._spared_files.add(entry.place)
 
     def remove(self, entry: Entry, *, as_folder: bool) -> None:
         if not entry.found or entry.is_folder != as_folder:
@@ -139,6 +153,7 @@ class View:
                 overlay.remove(entry)
             else:
                 (posix.rmdir if as_folder else posix.unlink)(entry.path)
+            self._after_removal(entry)
 
     def rename(self, source: Entry, parent: Entry, target: Entry) -> None:
         if not source.found:
@@ -167,6 +182,7 @@ class View:
             return False
         if overlay := self._overlay_of(source):
             overlay.mark_removed(source)
+        self._after_removal(source)
         return True
 
     def _rename_folder(self, source: Entry, parent: Entry, target: Entry) -> None:
@@ -196,7 +212,12 @@ class View:
             return False
         name = self.record(Kind.REPLACED, target)
         if not source.is_folder:
-            return not self.owners or not name or self.owners.take_over(name, target.path)
+            return (
+                not self.owners
+                or not name
+                or not self._is_contested(target)
+                or self.owners.take_over(name, target.path)
+            )
         return all(
             self._can_move_whole(child, f"{path}/{name}", Entry(f"{target.place}/{name}", "", None))
             for name, child in self._children(source).items()
@@ -212,9 +233,10 @@ class View:
 
     def shared_in_place_of(self, path: str) -> str | None:
         """Give up an empty file of the element's own, and return the path that the other elements use."""
-        if not self.owners or not self._is_kept(path) or not (found := status_of(path)) or found.st_size:
+        if not self.owners or not self.is_kept(path) or not (found := status_of(path)) or found.st_size:
             return None
         posix.unlink(path)
         name = path.removeprefix(f"{self.owners.kept}/")
         place = place_of(name) or f"{self.places.root}/{name}"
+        self._spared_files.discard(place)
         return self.path_to_write(*self.resolve(place), Kind.UPDATED)

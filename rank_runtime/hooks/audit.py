@@ -8,11 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rank_runtime.fence.places import CACHE_VARIABLES, caches
 from rank_runtime.fence.refusals import explain
 from rank_runtime.fence.view import View, kind_of_open
 from rank_runtime.fence.walk import Entry, look_up_on_disk, os_error, walk
 from rank_runtime.hooks import calls
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.journal import OUTSIDE, Kind
+from rank_runtime.secrets import redact
 
 
 class WriteRefused(PermissionError):
@@ -22,8 +25,8 @@ class WriteRefused(PermissionError):
 class Auditor:
     """Records the writes that go to the disk as they are. In a fenced run it refuses those."""
 
-    def __init__(self, view: View, own_temporary: str | None) -> None:
-        self._view, self._own_temporary = view, own_temporary
+    def __init__(self, view: View, run: RunFolder) -> None:
+        self._view, self._run = view, run
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._open,
             "os.mkdir": lambda path, _mode, dir_fd: self._write(Kind.UPDATED, path, dir_fd, is_new=True),
@@ -39,6 +42,8 @@ class Auditor:
             self.handlers |= dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn"], self._start)
             # The kernel's fence does not stop these.
             self.handlers |= dict.fromkeys(["os.chmod", "os.chown", "os.utime"], self._change)
+        else:
+            self.handlers["os.putenv"] = self._set_variable
 
     def _on_disk(self, path: Any, dir_fd: int | None = None, *, follows: bool = False) -> Entry | None:
         """Return None for a path at which the call will fail by itself."""
@@ -59,10 +64,7 @@ class Auditor:
         if kind is not Kind.REMOVED and entry.found and not entry.is_file:  # A folder, a pipe or a device.
             return
         self._refuse_if_fenced(entry)
-        if self._own_temporary and entry.place.startswith(f"{self._own_temporary}/"):
-            top = entry.place.removeprefix(self._own_temporary).split("/")[1]
-            self._view.journal.add(Kind.TEMPORARY, f"{OUTSIDE}{os.path.dirname(self._own_temporary)}/{top}")
-        elif (name := self._view.places.name_of(entry.place)) and not self._view.journal.has(kind, name):
+        if (name := self._view.places.name_of(entry.place)) and not self._view.journal.has(kind, name):
             is_allowed = posix.access(entry.place if entry.is_file else os.path.dirname(entry.place), os.W_OK)
             if is_allowed or kind is Kind.REMOVED:
                 self._view.record(kind, entry)
@@ -92,7 +94,20 @@ class Auditor:
             self._view.journal.add(Kind.TEMPORARY, name)
 
     def _start(self, program: Any, *_: Any) -> None:
-        self._view.journal.add(Kind.STARTED, os.path.basename(os.fsdecode(program).partition(" ")[0]))
+        words = (
+            word for word in os.fsdecode(program).split() if "=" not in word
+        )  # As in `TOKEN=... command`.
+        self._view.journal.add(Kind.STARTED, redact(os.path.basename(next(words, "sh"))))
+
+    def _set_variable(self, name: bytes, value: bytes) -> None:
+        """A script may choose its libraries' caches by itself. A run that is made from this one then shares them."""
+        if (variable := os.fsdecode(name)) in CACHE_VARIABLES:
+            places = self._view.places
+            for place in set(caches(self._run, {**os.environ, variable: os.fsdecode(value)})) - {
+                *places.shared
+            }:
+                places.share([place])
+                self._view.journal.add(Kind.CACHE, place)
 
     def _lock(self, descriptor: int, *_: Any) -> None:
         """A lock file is opened like an output, but only locks others out if all elements have the same one."""

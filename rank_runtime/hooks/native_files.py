@@ -23,9 +23,12 @@ class _Opener(NamedTuple):
 
 
 def _to_update(path: Any) -> Any:
-    """SQLite also takes names that are no path."""
+    """SQLite also takes names that are no path, and opens a file that it may not write to for reading."""
     is_path = not isinstance(path, str) or not path.startswith((":memory:", "file:"))
-    return calls.to_write(path, Kind.UPDATED) if is_path else path
+    if not is_path or not calls.absolute(path):
+        return path
+    is_read_only = os.path.exists(path) and not os.access(path, os.W_OK)
+    return calls.to_read(path) if is_read_only else calls.to_write(path, Kind.UPDATED)
 
 
 _to_replace = partial(calls.to_write, kind=Kind.REPLACED)
@@ -52,6 +55,7 @@ _OPENERS = {
         _Opener("connect", 0, "database", _to_update),
         _Opener("dbapi2.connect", 0, "database", _to_update),
     ),
+    "pyarrow": (_Opener("memory_map", 0, "path", calls.to_read),),
     "wandb": (_Opener("init", 2, "dir", calls.to_change),),
 }
 

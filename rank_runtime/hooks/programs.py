@@ -1,4 +1,4 @@
-"""Telling the programs that a fenced rank starts where its own copies are. They see the disk as it is."""
+"""Telling the programs that a rank starts where its own copies are. They see the disk as it is."""
 
 import os
 import re
@@ -12,17 +12,26 @@ import wrapt
 from rank_runtime.hooks import calls
 
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s='"<>])/[^\s'";|&<>()*?]+""")
+_MAX_POINTERS = 10_000
 
 
 def _own_path(path: str) -> str:
-    """Return the run's copy of `path`, if only the run has that file or its folder."""
+    """Return where a program finds what the rank finds at `path`."""
     with suppress(OSError):
-        if (found := calls.resolve(path)) and calls.view and calls.view.overlay:
-            parent, entry = found
-            if entry.path != entry.place and not entry.found:
-                calls.view.path_to_change(parent)
-            if entry.path != entry.place or parent.path != parent.place:
-                return calls.view.overlay.copies + entry.place + "/" * path.endswith("/")
+        if not (view := calls.view) or not view.redirects_reads or not (found := calls.resolve(path)):
+            return path
+        (parent, entry), end = found, "/" * path.endswith("/")
+        if not view.overlay or not view.overlay.covers(entry.place) or view.is_kept(entry.path):
+            return path if entry.is_direct else entry.path + end
+        if entry.is_folder and entry.has_own and entry.path == entry.place:
+            if not entry.place or len(view.overlay.candidates(entry)) > _MAX_POINTERS:
+                return path
+            view.overlay.fill_with_pointers(entry)
+        elif entry.path != entry.place or parent.path != parent.place:
+            view.overlay.own_path(entry)
+        else:
+            return path
+        return view.overlay.copies + entry.place + end
     return path
 
 

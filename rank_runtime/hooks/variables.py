@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+import torch
+
 from rank_runtime.record.journal import Journal, Kind
 from rank_runtime.record.variables import as_recorded, belongs_to_the_run
 
@@ -27,6 +29,8 @@ def install(journal: Journal, code_folder: str) -> None:
         return frame.f_code if frame.f_code.co_filename.startswith(code_folder) else None
 
     def get_and_note(environ: Any, name: Any) -> Any:
+        if torch.compiler.is_compiling():  # It cannot trace the rest.
+            return get(environ, name)
         code = (
             asking_code() if environ is os.environ and isinstance(name, str) and name not in noted else None
         )
@@ -39,7 +43,7 @@ def install(journal: Journal, code_folder: str) -> None:
 
     def list_and_note(environ: Any) -> Iterator[Any]:
         nonlocal has_listed
-        has_listed = has_listed or asking_code() is not None
+        has_listed = has_listed or (not torch.compiler.is_compiling() and asking_code() is not None)
         return iterate(environ)
 
     kind.__getitem__, kind.__iter__ = get_and_note, list_and_note  # type: ignore[method-assign]

@@ -12,12 +12,13 @@ from typing import Any
 import wrapt
 
 from rank_runtime.fence import landlock
+from rank_runtime.fence.earlier import Earlier
 from rank_runtime.fence.overlay import Overlay
 from rank_runtime.fence.owners import Owners
 from rank_runtime.fence.places import DEVICES, Places, caches, shared_places
 from rank_runtime.fence.temporary import TEMPORARY_VARIABLE
 from rank_runtime.fence.view import View
-from rank_runtime.hooks import calls, file_functions, native_files, programs, s3_clients, variables
+from rank_runtime.hooks import calls, file_functions, native_files, programs, s3_clients
 from rank_runtime.hooks.audit import Auditor
 from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.journal import Journal, Kind
@@ -28,25 +29,30 @@ def watch_writes(run: RunFolder, element: int, shared_paths: list[str], *, is_ch
     if calls.view:  # A child of a fork server may have inherited all.
         return
     facts, journal = run.facts, Journal(run, element)
-    own_temporary = os.environ[TEMPORARY_VARIABLE] if facts.is_fenced else None
-    shared = shared_places(run, shared_paths)
-    places = Places(run, [*shared, *caches(run), *filter(None, [own_temporary])])
-    overlay = Overlay(run, places) if facts.is_fenced else None
-    owners = Owners(run, element) if len(run.elements) > 1 and element != REDUCER else None
-    if overlay:
+    shared, overlay = shared_places(run, shared_paths), None
+    if facts.is_fenced:
+        earlier = Earlier.load(run)
+        usable = _existing_caches(run, earlier)
+        places = Places(run, [*shared, *usable], os.environ[TEMPORARY_VARIABLE])
+        overlay = Overlay(run, places, earlier)
         tempfile.tempdir = None  # A warm rank has the slot's.
         if not is_child:
-            _raise_kernel_fence(run, places, shared, journal)
+            _raise_kernel_fence(places, journal)
         addresses = [facts.record, facts.rerun.store_address if facts.rerun else None, *shared_paths]
         s3_clients.install(journal, list(filter(None, addresses)))
-        programs.install()
-    variables.install(journal, f"{run.code_of(element)}/")
+    else:
+        places = Places(run, [*shared, *caches(run)])
+    owners = Owners(run, element, journal) if len(run.elements) > 1 and element != REDUCER else None
     native_files.install()
-    (file_functions.install if overlay or owners else file_functions.install_for_recording)()
+    if overlay or owners:
+        file_functions.install()
+        programs.install()
+    else:
+        file_functions.install_for_recording()
     child = _WatchedChild(run, element, shared_paths)
     wrapt.wrap_function_wrapper("multiprocessing.spawn", "get_preparation_data", child.add_to)
     calls.view = View(places, journal, overlay, owners)
-    handlers = Auditor(calls.view, own_temporary).handlers
+    handlers = Auditor(calls.view, run).handlers
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:
@@ -55,14 +61,17 @@ def watch_writes(run: RunFolder, element: int, shared_paths: list[str], *, is_ch
     sys.addaudithook(on_event)
 
 
-def _raise_kernel_fence(run: RunFolder, places: Places, shared: list[str], journal: Journal) -> None:
+def _existing_caches(run: RunFolder, earlier: Earlier) -> list[str]:
+    """The kernel can only allow what exists. Where the original ran, it has made the default caches that it needs."""
     source = run.facts.rerun.original if run.facts.rerun else run.facts.parent or ""
-    # The kernel can only allow what exists. Where the original ran, it has made the caches that the code needs.
-    missing = [
-        place
-        for place in (places.shared if source.startswith("s3://") else shared)
-        if not os.path.exists(place)
-    ]
+    for folder in caches(run, with_defaults=source.startswith("s3://")):
+        with suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+    return list(filter(os.path.exists, [*caches(run), *earlier.caches]))
+
+
+def _raise_kernel_fence(places: Places, journal: Journal) -> None:
+    missing = [place for place in places.shared if not os.path.exists(place)]
     folders = [os.path.dirname(place) for place in missing if os.path.splitext(place)[1]]
     for folder in [*folders, *(place for place in missing if not os.path.splitext(place)[1])]:
         with suppress(OSError):

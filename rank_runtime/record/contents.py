@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rank_runtime.record.files import DRAFT_PREFIX, files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import OUTSIDE
+from rank_runtime.record.journal import OUTSIDE, Kind, names_of, read_events
 from rank_runtime.record.outputs import all_outputs, shared_files, written_by
 from rank_runtime.secrets import is_secret_file
 
@@ -79,8 +79,9 @@ def element_files(run: RunFolder, element: int) -> list[Path]:
 
 
 def journaled_files(run: RunFolder, element: int) -> list[Path]:
-    """Return what the element has written to the results and outside the run folder."""
-    return list(_regular_files(each.path for each in written_by(run, element) if each.path))
+    """Return what the element has written to the results and outside the run folder, and what had to make way."""
+    set_aside = [run.root / name for name in names_of(Kind.SET_ASIDE, read_events(run, element))]
+    return list(_regular_files([*set_aside, *(each.path for each in written_by(run, element) if each.path)]))
 
 
 def all_files(run: RunFolder) -> list[Path]:

@@ -84,7 +84,8 @@ def _was_written(path: Path, events: list[Event]) -> bool:
     kinds = {event.kind for event in events}
     with suppress(OSError):
         found = path.lstat()
-        if kinds & WRITES and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
+        is_pointer = stat.S_ISLNK(found.st_mode) and os.readlink(path) == place_of(events[0].name)
+        if kinds & WRITES and not is_pointer and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
             has_changed = Kind.REPLACED in kinds or version_of(found) != (events[0].before or [])[:2]
             return has_changed and not is_secret_file(events[0].name)
     return False

@@ -14,7 +14,7 @@ import psutil
 
 from rank_runtime import signals
 from rank_runtime.fence.temporary import TEMPORARY_VARIABLE, TemporaryFolder
-from rank_runtime.record.folder import AttemptFolder
+from rank_runtime.record.folder import AttemptFolder, RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.secrets import StreamRedactor, secret_values
 from rank_runtime.supervisor.fork_server import BecomeRank, rank_variables
@@ -43,7 +43,7 @@ class RankProcess:
         self._scheduler_signals_ranks: bool = command["scheduler_signals_ranks"]
         self._has_sent_script_signal = False
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
-        self._temporary = None
+        self._temporary, self._arguments = None, command["arguments"]
         if command["is_fenced"]:
             self._temporary = TemporaryFolder(command["scratch"], {**os.environ, **env})
             env |= dict.fromkeys(["TMPDIR", TEMPORARY_VARIABLE], self._temporary.path)
@@ -178,7 +178,7 @@ class RankProcess:
         self._log.close()
         os.close(self.output)
         if self._temporary:
-            self._temporary.release()
+            self._temporary.release(RunFolder(Path(self._arguments[0])), int(self._arguments[1]))
         if self._heartbeat_file:
             self._heartbeat_file.close()
         with suppress(OSError):

@@ -15,9 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from rank_runtime.config.per_rank import for_rank
 from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
 from rank_runtime.config.trees import map_strings, merged
+from rank_runtime.hooks import variables
 from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.record.folder import REDUCER
+from rank_runtime.record.journal import Journal
 from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
@@ -121,6 +123,7 @@ class RankLifecycle:
             if "script" in self._config and not self._is_reducer
             else self._prepare_runner()
         )
+        variables.install(Journal(attempt.run, attempt.element), f"{attempt.run.code_of(attempt.element)}/")
         record_rank(attempt, self._place, self._device)
         with (
             uploading(

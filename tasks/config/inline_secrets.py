@@ -23,7 +23,6 @@ from rank_runtime.secrets import (
     is_secret,
     issued_tokens_in,
     looks_random,
-    may_be_a_setting,
     names_a_secret,
     secret_values,
 )
@@ -38,6 +37,7 @@ _TOKEN_KEY = re.compile(r"(^|_)(token|jwt|pat)(_|$)|(wandb|auth|private|license)
 _ARGUMENT = re.compile(r"[-+]*([\w.-]+)=(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$`\\]*)"|'([^']*)'|([^\s;&|$`"'\\()<>~]+))(?=[\s;&|]|$)""")
 _SETTING = re.compile(r"""\b(\w++)["']?[ \t]*+[=:][ \t]*+(?:"([^"\n]*)"|'([^'\n]*)'|([^\s"',;()]++)(?!\())""")
+_MAX_CHARACTERS_TO_PARSE = 1 << 20
 _MAY_SET_A_SECRET = re.compile("key|secret|pass|token|jwt|pat", re.IGNORECASE)
 
 
@@ -89,12 +89,9 @@ class InlineSecrets:
 
 
 def variable_for(value: str, name: str) -> str:
-    """Return the name of a variable that holds `value`, and set a new one if none does.
-
-    A variable that may be a setting does not count, since the next shell could give it another value.
-    """
+    """Return the name of a variable that holds `value`, and set a new one if none does."""
     for known, its_value in secret_values().items():
-        if its_value == value and not may_be_a_setting(known, value):
+        if its_value == value:
             return known
     name = _as_variable_name(name)
     choices = (f"{_PREFIX}{name}{f'_{number}' if number > 1 else ''}" for number in count(1))
@@ -104,9 +101,14 @@ def variable_for(value: str, name: str) -> str:
 
 def secrets_in_text(text: str, *, is_env: bool) -> Iterator[tuple[str, str]]:
     """Yield a name and the value of each secret in a file of variables, or else in code or a config."""
-    for name, *values in _SETTING.findall(text) if is_env or _MAY_SET_A_SECRET.search(text) else ():
+    is_worth_parsing = is_env or (len(text) < _MAX_CHARACTERS_TO_PARSE and _MAY_SET_A_SECRET.search(text))
+    for name, *values in _SETTING.findall(text) if is_worth_parsing else ():
         value, variable = "".join(values), _as_variable_name(name)
-        is_named = _SECRET_KEY.search(variable) or _TOKEN_KEY.search(variable)
+        is_named = (
+            _SECRET_KEY.search(variable)
+            or _TOKEN_KEY.search(variable)
+            or (variable == "KEY" and len(value) >= 32)
+        )
         is_key = (
             is_named
             and re.fullmatch(r"[\w+/=.~-]{16,}", value)

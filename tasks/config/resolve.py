@@ -10,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.compose import first_line
-from prefect_reprise.tasks.config.inline_secrets import InlineSecrets, variable_for
+from prefect_reprise.tasks.config.inline_secrets import InlineSecrets
 from prefect_reprise.tasks.config.site_file import read_site_layer
 from prefect_reprise.tasks.config.validation import (
     SECTIONS,
@@ -25,7 +25,7 @@ from rank_runtime.config.elements import Config
 from rank_runtime.config.schema import GitSource, Job, unescape_interpolations
 from rank_runtime.config.trees import dotted, map_strings, merged
 from rank_runtime.errors import BadInput
-from rank_runtime.secrets import may_be_a_setting, secret_values, without_url_login
+from rank_runtime.secrets import secret_values, without_url_login
 
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
@@ -131,16 +131,8 @@ class Resolver:
         return resolved
 
     def _move_typed_secrets(self, sections: dict[str, Any]) -> None:
-        typed = (
-            each for each in self._secrets.items() if may_be_a_setting(*each) and each[1] in repr(sections)
-        )
-        pinned = {variable_for(value, name): value for name, value in typed}
-        if self.inline_secrets.move_from_values(sections) or pinned:
-            self._secrets = {
-                name: value
-                for name, value in secret_values().items()
-                if name in pinned or value not in pinned.values()
-            }
+        if self.inline_secrets.move_from_values(sections):
+            self._secrets = secret_values()
 
     def _hide_secrets(self, tree: Any) -> Any:
         return map_strings(lambda text: references.hide_secret_values(text, self._secrets), tree)

@@ -19,7 +19,7 @@ from rank_runtime.fence.owners import Owners
 from rank_runtime.record.entries import Action, Cause, Claim, Ending, Outcome, Skip
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import REDUCER, RunFolder, element_label
-from rank_runtime.record.journal import place_of
+from rank_runtime.record.journal import Journal, place_of
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.record.outputs import all_outputs
 from rank_runtime.record.variables import HIDDEN, as_recorded, store_variables, variables_read
@@ -105,7 +105,7 @@ def _put_outputs_back(run: RunFolder) -> None:
         if output.path != run.root / output.name:
             continue
         if output.element not in (None, REDUCER) and len(run.elements) > 1:
-            Owners(run, output.element).claim(output.name)
+            Owners(run, output.element, Journal(run, output.element)).claim(output.name)
         if (place := place_of(output.name)) and not run.facts.is_fenced and not os.path.lexists(place):
             with suppress(OSError):
                 os.makedirs(os.path.dirname(place), exist_ok=True)

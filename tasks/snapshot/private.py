@@ -11,7 +11,7 @@ from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.inline_secrets import secrets_in_text, variable_for
 from rank_runtime.secrets import is_env_file, is_secret_file, is_unmistakable, secret_values
 
-MAX_BYTES_TO_SEARCH = 1 << 20
+MAX_BYTES_TO_SEARCH = 64 << 20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\n)+[\w+/:-]{8}")
 _PLACEHOLDER = re.compile(rb"<reprise secret (\w+)>")
 
@@ -60,9 +60,9 @@ def _names(folder: Path) -> list[str]:
 
 
 def _small_text(path: Path) -> bytes:
-    with suppress(OSError):
-        if path.stat().st_size <= MAX_BYTES_TO_SEARCH and b"\0" not in (content := path.read_bytes()):
-            return content
+    with suppress(OSError), path.open("rb") as file:
+        if b"\0" not in (start := file.read(8192)) and path.stat().st_size <= MAX_BYTES_TO_SEARCH:
+            return start + file.read()
     return b""
 
 

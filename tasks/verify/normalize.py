@@ -13,7 +13,7 @@ _CLOCK = r"[0-2]\d[-:_.]?[0-5]\d(?:[-:_.]?[0-5]\d(?:[.,]\d{3,6})?)?"
 _TIMESTAMP = re.compile(
     rf"(?<!\d)(?:(?P<year>20\d\d)[-_.]?(?P<month>[01]\d)[-_.]?(?P<day>[0-3]\d)(?:[T _/-]?{_CLOCK})?"
     rf"|[A-Z][a-z]{{2}}[0-3]\d_{_CLOCK}|(?P<epoch>[12]\d{{9}}))(?!\d)"
-    r"|(?<=lightning_logs/)version_\d+"  # Lightning names this folder by the Slurm job, or by counting.
+    r"|(?<=/)version_\d+"  # Lightning names this folder by the Slurm job, or by counting.
 )
 
 

@@ -94,7 +94,8 @@ def _outputs_of(run: RunFolder) -> list[Output]:
     known = {each.name for each in outputs}
     for path in files_under(run.own_copies) if run.facts.is_fenced else ():
         name = f"{OUTSIDE}/{path.relative_to(run.own_copies)}"
-        if name not in known and not is_secret_file(name):
+        is_pointer = path.is_symlink() and os.readlink(path) == place_of(name)
+        if name not in known and not is_pointer and not is_secret_file(name):
             outputs.append(Output(None, name, path, path.lstat().st_size, is_link=path.is_symlink()))
     return outputs
 

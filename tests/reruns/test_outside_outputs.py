@@ -1,6 +1,7 @@
 """What a run writes outside its folder is recorded, and a run that is made from it leaves all that as it is."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -340,3 +341,78 @@ def test_a_reduction_reads_the_elements_files_and_changes_none(project, out):
 
     assert state_of(out) == before
     assert sorted(each.path.read_text() for each in all_outputs(reduction.folder)) == ["aa", "b", "b"]
+
+
+@pytest.mark.parametrize(
+    "folder", ["OUT", "Path(tempfile.gettempdir(), 'out')", "Path(os.environ['IN_MEMORY'])"]
+)
+def test_a_model_beside_a_cache_or_temporary_files_is_an_output(launch, out, monkeypatch, folder):
+    for name in ("TORCH_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(out.parent))
+    monkeypatch.setenv("TMPDIR", str(out.parent / "tmp"))
+    (out.parent / "tmp").mkdir()
+    (out.parent / "hub").mkdir()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        monkeypatch.setenv("IN_MEMORY", in_memory)
+        original = launch(f"""
+            (folder := {folder}).mkdir(exist_ok=True)
+            torch.save(value := torch.rand(1), folder / "model.pt")
+            assert torch.load(folder / "model.pt") == value
+        """)
+        answers = [verdict_on(rerun(original, out, f"job.seed={seed}")).answer for seed in (0, 1)]
+
+    assert answers == ["identical", "diverged"]
+
+
+def test_a_cache_that_the_script_chooses_is_shared(launch, out):
+    original = launch("""
+        os.environ["HF_HOME"] = str(OUT / "new")
+        if "OFFLINE" not in os.environ:
+            os.makedirs(OUT / "new/hub")
+            (OUT / "new/hub/weights").write_text("downloaded")
+        shutil.copy(OUT / "new/hub/weights", "copy")
+    """)
+    assert labels(original) == []
+    assert verdict_on(rerun(original, out, "+job.env.OFFLINE=1")).answer == "identical"
+
+
+def test_a_program_reads_the_runs_own_file_in_a_folder_that_was_there_before(launch, out):
+    write_files(out, {"older/notes": "the user's"})
+    original = launch("""
+        (OUT / "model").write_text(text := str(random.random()))
+        read = subprocess.check_output(["sh", "-c", 'cat "$0/model" "$0/older/notes"', OUT], text=True)
+        assert read == text + "the user's"
+        (OUT / "older/more").write_text("1")
+    """)
+    assert [each.name for each in verdict_on(rerun(original, out, "job.seed=1")).differences] == [
+        f"{out}/model"
+    ]
+
+
+def test_compiled_code_can_read_a_variable(launch):
+    run = launch("""
+        scaled = torch.compile(lambda x: x * len(os.environ.get("SCRATCH")), fullgraph=True, backend="eager")
+        Path("result").write_text(str(scaled(torch.tensor(1)).item()))
+    """)
+    assert (run.folder.work(0) / "result").read_text() == str(len(os.environ["SCRATCH"]))
+
+
+def test_live_elements_share_a_lock_replace_a_link_and_give_programs_their_own_file(project, out):
+    source = """
+        import subprocess
+        from filelock import SoftFileLock
+        class Runner:
+            def run(self):
+                own, out = str(rt.context().element), Path(os.environ["SCRATCH"], "out")
+                for _ in range(2):
+                    with SoftFileLock(out / "lock", timeout=60):
+                        (out / "latest").unlink(missing_ok=True)
+                        (out / "latest").symlink_to(own)
+                        (out / "text").write_text(own)
+                (out / f"ready-{own}").touch()
+                while len(list(out.glob("ready-*"))) < 2:
+                    time.sleep(0.01)
+                assert os.readlink(out / "latest") == subprocess.check_output(["cat", out / "text"], text=True) == own
+    """
+    train(project, source, scheduler={"num_array_jobs": 2, "max_parallel": 2})
+    assert not (out / "lock").exists()

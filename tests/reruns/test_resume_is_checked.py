@@ -83,8 +83,9 @@ def test_interrupt_at_finds_the_element_that_does_not_resume(original):
 
 def test_the_loaders_settings_are_among_the_changes(original, monkeypatch):
     monkeypatch.setenv("BATCH", "2")
-    (change,) = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
+    change, variable = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
 
+    assert variable == "variable BATCH: none -> 2"
     assert change.startswith("loader of range: num_workers=0 batch_size=1 ")
     assert "-> num_workers=0 batch_size=2 " in change
 
