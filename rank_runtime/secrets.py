@@ -150,11 +150,11 @@ def unmistakable_secrets() -> list[bytes]:
 
 def _spellings(secrets: Mapping[str, str]) -> dict[str, str]:
     """Return the name for each way to write a secret. `repr` and JSON escape a backslash, a quote or a newline."""
-    return {
-        text: name
-        for name, value in secrets.items()
-        for text in (json.dumps(value)[1:-1], repr(value)[1:-1], repr(f'"{value}')[2:-1], value)
-    }
+    spellings: dict[str, str] = {}
+    for name, value in secrets.items():
+        for text in (json.dumps(value)[1:-1], repr(value)[1:-1], repr(f'"{value}')[2:-1], value):
+            spellings.setdefault(text, name)
+    return spellings
 
 
 def mask(data: bytes, secrets: Iterable[bytes]) -> bytes:

@@ -29,7 +29,7 @@ class TemporaryFolder:
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
     def release(self, run: RunFolder, element: int) -> None:
-        """Delete the folder, unless another rank still has it. What the code has saved under a name of its own stays."""
+        """Delete the folder, unless another rank still has it. Files that the code has named itself are kept."""
         with suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

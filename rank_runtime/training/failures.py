@@ -17,6 +17,7 @@ _LOST_PEER_MESSAGES = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError|Socket Timeout"
     r"|Failed to recv|gloo/transport|NCCL communicator was aborted"
 )
+_HOOK_FILES = re.compile(r"/rank_runtime/(hooks|fence)/")
 _FRAMEWORK_FILES = re.compile(r"/(rank_runtime|hydra|importlib)/|<frozen |/runpy\.py$|/contextlib\.py$")
 
 
@@ -58,8 +59,10 @@ def _users_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and _FRAMEWORK_FILES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
+    report = traceback.TracebackException(type(error), error, frames)
+    report.stack[:] = [frame for frame in report.stack if not _HOOK_FILES.search(frame.filename)]
     said = error.stderr if isinstance(error, subprocess.CalledProcessError) else None
-    return "".join([*traceback.format_exception(type(error), error, frames), os.fsdecode(said or "")[-2000:]])
+    return "".join([*report.format(), os.fsdecode(said or "")[-2000:]])
 
 
 def _missing_input_hint(error: BaseException, run: RunFolder) -> str:

@@ -13,7 +13,7 @@ from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import Unverifiable
 from rank_runtime.record.contents import all_files
-from rank_runtime.record.journal import read_events
+from rank_runtime.record.journal import by_name, read_events
 from rank_runtime.record.outputs import all_outputs
 from tests.support.disk import WITHOUT_LANDLOCK, needs_landlock, state_of
 from tests.support.s3 import BUCKET
@@ -240,7 +240,7 @@ def test_reading_records_and_copies_nothing(launch, out):
     again = rerun(original, out)
 
     assert verdict_on(again).answer == "identical"
-    assert read_events(original.folder, 0) == [] and not again.folder.outside.exists()
+    assert by_name(read_events(original.folder, 0)) == {} and not again.folder.outside.exists()
 
 
 def test_an_input_that_was_overwritten_is_refused(launch, out):

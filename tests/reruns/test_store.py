@@ -212,7 +212,8 @@ def test_an_archive_whose_paths_leave_its_folder_is_refused(stored, s3, tmp_path
     facts = json.loads(stored.folder.facts_file.read_text())
     facts["digests"]["code.tar.gz"] = digest_of(packed.getvalue())
     stored.folder.facts_file.write_text(json.dumps(facts))
-    publish(stored.folder)
+    shutil.rmtree(stored.folder.receipts)
+    publish(Run(stored.root).folder)
 
     with pytest.raises(BadInput, match=f"code.tar.gz is refused: .*'{name}'"):
         rerun(stored, s3, tmp_path)
