@@ -37,13 +37,17 @@ class Overlay:
         copy = self.copies + place
         own = status_of(copy) if parent.has_own else None
         own = None if own and self._is_pointer(place, own) else own
-        is_removed = not parent.shows_place or (parent.has_own and status_of(self._marker(place)) is not None)
+        is_removed = not parent.shows_place or (parent.has_own and posix.access(self._marker(place), os.F_OK))
         if not own and not is_removed and (restored := self._restored(place)):
             return restored
         shows_place = not is_removed and not self._earlier.hides(place, real.found)
         if own and not (stat.S_ISDIR(own.st_mode) and shows_place and real.is_folder):
             return Entry(place, copy, own, shows_place, has_own=True)
-        return real._replace(has_own=own is not None) if shows_place else Entry(place, copy, None, False)
+        return (
+            Entry(place, place, real.found, has_own=own is not None)
+            if shows_place
+            else Entry(place, copy, None, False)
+        )
 
     def _is_pointer(self, place: str, own: os.stat_result) -> bool:
         """True for a link that `fill_with_pointers` has made, which is no copy."""
@@ -51,6 +55,8 @@ class Overlay:
 
     def _drop_pointers_to(self, place: str) -> None:
         """A write through a pointer, or through one to a folder above, would reach the disk."""
+        if not posix.access(self._marker("pointers"), os.F_OK):
+            return
         for each in list(accumulate(place.split("/"), "{}/{}".format))[1:]:
             if not (own := status_of(self.copies + each)):
                 return
@@ -60,6 +66,7 @@ class Overlay:
 
     def fill_with_pointers(self, folder: Entry) -> None:
         """Make the copy of a folder whole for a program that sees the disk, with a link to each file that it lacks."""
+        self._mark("pointers")
         for entry in (self.look_up(folder, name) for name in set(self.candidates(folder))):
             if entry.is_folder and (entry.has_own or self.has_changed(entry)) and self.covers(entry.place):
                 self.own_path(entry)
@@ -126,5 +133,8 @@ class Overlay:
         if status_of(entry.place) or entry.place in self._earlier.restored:
             self._drop_pointers_to(entry.place)
             make_folders(self.copies, entry.place.rpartition("/")[0])
-            make_folders(self._removals, "")
-            posix.close(posix.open(self._marker(entry.place), os.O_WRONLY | os.O_CREAT, 0o666))
+            self._mark(entry.place)
+
+    def _mark(self, name: str) -> None:
+        make_folders(self._removals, "")
+        posix.close(posix.open(self._marker(name), os.O_WRONLY | os.O_CREAT, 0o666))

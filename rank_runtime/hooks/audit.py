@@ -27,6 +27,7 @@ class Auditor:
 
     def __init__(self, view: View, run: RunFolder) -> None:
         self._view, self._run = view, run
+        self._own_copies = (f"{view.overlay.copies}/",) if view.overlay else ()
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._open,
             "os.mkdir": lambda path, _mode, dir_fd: self._write(Kind.UPDATED, path, dir_fd, is_new=True),
@@ -53,7 +54,8 @@ class Auditor:
         return None
 
     def _open(self, path: Any, _mode: object, flags: int) -> None:
-        if kind := kind_of_open(flags):
+        is_own_copy = isinstance(path, str) and path.startswith(self._own_copies) and ".." not in path
+        if not is_own_copy and (kind := kind_of_open(flags)):
             self._write(kind, path, follows=True, is_new=bool(flags & os.O_EXCL))
 
     def _write(

@@ -17,6 +17,8 @@ class Content:
 
     def __init__(self, path: Path, secrets: Sequence[bytes] = ()) -> None:
         self.path, self.size, self._secrets = path, path.stat().st_size, secrets
+        self.was_masked = False
+        """Whether it holds a secret. That is known once the digest is."""
         self._whole = b"".join(self._blocks()) if self.size < BLOCK_BYTES else None
         self._unread, self._left = self.blocks(), bytearray()
 
@@ -25,7 +27,8 @@ class Content:
         with self.path.open("rb") as file:
             while block := file.read(min(left, BLOCK_BYTES)):
                 left -= len(block)
-                masked = mask(held + block, self._secrets)
+                masked = mask(block := held + block, self._secrets)
+                self.was_masked |= masked != block
                 cut = max(0, len(masked) - overlap)  # A secret may go on in the next block.
                 yield masked[:cut]
                 held = masked[cut:]

@@ -12,7 +12,7 @@ from typing import Any, Self
 import xxhash
 
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.files import digest_of
+from rank_runtime.record.files import digest_of, only_grows
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.s3.content import BLOCK_BYTES, Content
 
@@ -126,6 +126,9 @@ class Store:
         with _as_store_error(url):
             if content.size < BLOCK_BYTES:
                 self._client.put_object(**_split(url), Body=content.read(), **metadata)
+                return
+            if not content.was_masked and not only_grows(content.path):
+                self._client.upload_file(str(content.path), **_split(url), ExtraArgs=metadata)
                 return
             # An upload may have 10,000 parts.
             parts = TransferConfig(multipart_chunksize=max(BLOCK_BYTES, content.size // 9000))

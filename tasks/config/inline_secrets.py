@@ -38,7 +38,11 @@ _ARGUMENT = re.compile(r"[-+]*([\w.-]+)=(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?:"([^"$`\\]*)"|'([^']*)'|([^\s;&|$`"'\\()<>~]+))(?=[\s;&|]|$)""")
 _SETTING = re.compile(r"""\b(\w++)["']?[ \t]*+[=:][ \t]*+(?:"([^"\n]*)"|'([^'\n]*)'|([^\s"',;()]++)(?!\())""")
 _MAX_CHARACTERS_TO_PARSE = 1 << 20
-_MAY_SET_A_SECRET = re.compile("key|secret|pass|token|jwt|pat", re.IGNORECASE)
+# Patterns that start with fixed characters find the few lines that are worth parsing many times as fast.
+_MAY_SET_A_SECRET = [
+    re.compile(rf"""{word}\w*+["']?[ \t]*+[=:][ \t]*+["']?[\w+/=.~-]{{16}}""")
+    for word in ("key", "secret", "pass", "token", "jwt")
+]
 
 
 class InlineSecrets:
@@ -101,8 +105,16 @@ def variable_for(value: str, name: str) -> str:
 
 def secrets_in_text(text: str, *, is_env: bool) -> Iterator[tuple[str, str]]:
     """Yield a name and the value of each secret in a file of variables, or else in code or a config."""
-    is_worth_parsing = is_env or (len(text) < _MAX_CHARACTERS_TO_PARSE and _MAY_SET_A_SECRET.search(text))
-    for name, *values in _SETTING.findall(text) if is_worth_parsing else ():
+    lower = (
+        ""
+        if is_env or len(text) > _MAX_CHARACTERS_TO_PARSE
+        else text.encode("ascii", "replace").lower().decode()
+    )
+    starts = {
+        text.rfind("\n", 0, match.start()) + 1 for word in _MAY_SET_A_SECRET for match in word.finditer(lower)
+    }
+    lines = [text] if is_env else [text[start:].partition("\n")[0] for start in sorted(starts)]
+    for name, *values in (setting for line in lines for setting in _SETTING.findall(line)):
         value, variable = "".join(values), _as_variable_name(name)
         is_named = (
             _SECRET_KEY.search(variable)

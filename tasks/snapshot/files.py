@@ -119,10 +119,13 @@ def write_archive(folder: Path, archive: Path) -> list[str]:
     """Archive the snapshot with placeholders for the secrets in it, and return the variables that hold those."""
     secrets, used = secrets_to_hide(), set[str]()
     with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-        for path in sorted(folder.rglob("*")):
-            member = tar.gettarinfo(path, str(path.relative_to(folder)))
-            if not secrets or not member.isfile() or member.size > MAX_BYTES_TO_SEARCH:
-                tar.add(path, member.name, recursive=False)
+        for path in sorted(folder.rglob("*"), key=str):
+            name = str(path).removeprefix(f"{folder}/")
+            member = (
+                tar.gettarinfo(path, name) if secrets and not path.is_symlink() and path.is_file() else None
+            )
+            if not member or member.size > MAX_BYTES_TO_SEARCH:
+                tar.add(path, name, recursive=False)
                 continue
             content, found = hide_secrets(path.read_bytes(), secrets)
             member.size = len(content)

@@ -22,7 +22,7 @@ def private_files(root: Path, start_folder: str, names: Collection[str]) -> list
     The run reaches them through links. That goes for a `.env` that git ignores too.
     """
     uncommitted = git.uncommitted(root, names)
-    modes = {name: found.st_mode for name in names if (found := _status(root / name))}
+    modes = {name: found.st_mode for name in names if (found := _status(f"{root}/{name}"))}
     modes = {name: mode for name, mode in modes.items() if stat.S_ISREG(mode)}
     # Under `umask 077` a mode says nothing about one file, since all have it.
     are_modes_meant = any(mode & 0o044 and name.endswith(".py") for name, mode in modes.items())
@@ -49,9 +49,9 @@ def private_files(root: Path, start_folder: str, names: Collection[str]) -> list
     return sorted(private)
 
 
-def _status(path: Path) -> os.stat_result | None:
+def _status(path: str) -> os.stat_result | None:
     with suppress(OSError):
-        return path.lstat()
+        return os.lstat(path)
     return None
 
 
@@ -101,8 +101,12 @@ def reveal_secrets(paths: Iterable[Path]) -> None:
 
 def readers_of(root: Path, names: Iterable[str], group: int) -> int:
     """Return the mode of a folder that lets nobody in who cannot read all these files. It belongs to `group`."""
-    files = {root / name for name in names}
-    folders = {root, *root.parents, *(folder for file in files for folder in file.parents)}
+    files = [f"{root}/{name}" for name in names]
+    folders = {
+        up
+        for folder in {str(root), *map(os.path.dirname, files)}
+        for up in (folder, *map(str, Path(folder).parents))
+    }
     mode = 0o777
     for paths, right in ((files, stat.S_IROTH), (folders, stat.S_IXOTH)):
         for found in filter(None, map(_status, paths)):
