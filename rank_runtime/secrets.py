@@ -49,9 +49,9 @@ _URL_PARAMETERS = {
     )
     for start in "?&"
 }
-_ENV_FILE = re.compile(r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc)$")
 _SECRET_FILE = re.compile(
-    rf"{_ENV_FILE.pattern}|(^|/)\.(ssh|aws|gnupg|kube|docker|azure|kaggle|config/(gcloud|gh|rclone))/"
+    r"(^|/)(\.env(\..*)?|[^/]*\.env|\.envrc)$"
+    r"|(^|/)\.(ssh|aws|gnupg|kube|docker|azure|kaggle|config/(gcloud|gh|rclone))/"
     r"|(^|/)(\.(netrc|git-credentials|pypirc|npmrc|pgpass|s3cfg|boto)|kaggle\.json|credentials(\.json)?"
     r"|huggingface/(stored_)?tokens?|id_(rsa|dsa|ecdsa|ed25519))$"
 )
@@ -103,10 +103,6 @@ def is_secret(name: str, value: str) -> bool:
 
 def is_secret_file(name: str) -> bool:
     return bool(_SECRET_FILE.search(name))
-
-
-def is_env_file(name: str) -> bool:
-    return bool(_ENV_FILE.search(name))
 
 
 def has_url_login(text: str) -> bool:

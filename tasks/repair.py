@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from rank_runtime.record.files import check_version, digest_of, digest_of_file, 
 from rank_runtime.record.folder import CheckpointFolder, RunFolder
 from rank_runtime.record.journal import place_of
 from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.outputs import sealed_times
 from rank_runtime.s3.mirror import UploadCheck, content_of, is_given_up
 from rank_runtime.s3.receipts import MANIFEST, final_digests, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import NoSuchObject
@@ -58,6 +60,12 @@ class _Restorer:
         self._ledger, self._run, self._reads_all = ledger, ledger.run, reads_all
         self._store, self._url = store_of(ledger), str(ledger.run.facts.record)
         self._aside = self._run.replaced / time.strftime("%Y%m%d-%H%M%S")
+
+    @cached_property
+    def _sealed_times(self) -> dict[tuple[str, int], int]:
+        with suppress(ValueError):  # A seal may be among what is damaged.
+            return sealed_times(self._run)
+        return {}
 
     def recorded_digests(self) -> dict[str, str]:
         """Return what the folder should have beside its launch files. A checkpoint's manifest follows its files."""
@@ -130,6 +138,8 @@ class _Restorer:
             path.parent.mkdir(parents=True, exist_ok=True)
             copy.chmod(self._run.root.stat().st_mode & 0o666)
             shutil.move(copy, path)
+        if time_ns := self._sealed_times.get((name, path.stat().st_size)):  # By that it is known again.
+            os.utime(path, ns=(time_ns, time_ns))
         write_receipt(self._run, path, version_of(path.stat()), digest)
         self.repairs.restored.append(name)
 

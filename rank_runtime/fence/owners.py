@@ -47,12 +47,28 @@ class Owners:
         with suppress(FileNotFoundError):
             posix.unlink(self._link(name))
 
+    def _has_succeeded(self, element: int) -> bool:
+        seal = self._run.outputs_file(element)
+        return status_of(str(seal.parent)) is not None and seal.name in posix.listdir(seal.parent)
+
+    def use_folder(self, name: str) -> None:
+        """Say that the element needs a folder, so that no other removes it."""
+        make_folders(users := f"{self._link(name)}-users", "")
+        with suppress(FileExistsError):
+            posix.symlink(".", f"{users}/{self._element}")
+
+    def leave_folder(self, name: str) -> bool:
+        """Say that it no longer does. Returns False if an element that may still run needs the folder."""
+        users = f"{self._link(name)}-users"
+        with suppress(FileNotFoundError):
+            posix.unlink(f"{users}/{self._element}")
+        return not status_of(users) or all(self._has_succeeded(int(each)) for each in posix.listdir(users))
+
     def take_over(self, name: str, path: str) -> bool:
         """Make it safe to destroy the file at `path`. Returns False if an element that may still run needs it."""
         if (owner := self.claim(name)) == self._element:
             return True
-        has_succeeded = self._run.outputs_file(owner).name in posix.listdir(self._run.writes(owner))
-        if not has_succeeded or self.claim(name, f"-after-{owner}") != self._element:
+        if not self._has_succeeded(owner) or self.claim(name, f"-after-{owner}") != self._element:
             return False
         if (found := status_of(path)) and found.st_size:
             copy_once(path, _make_room(str(kept := self._run.kept(owner)), name), self._drafts)

@@ -98,9 +98,13 @@ class Places:
 
     def name_of(self, place: str) -> str | None:
         """Return the name in the journal, or None for a place whose writes are not recorded."""
-        if self.temporary and place.startswith(f"{self.temporary}/") and "/__pycache__" not in place:
+        if (
+            "/__pycache__/" in f"{place}/" or "/torchinductor_" in place
+        ):  # Inductor keeps some of its cache in /tmp.
+            return None
+        if self.temporary and place.startswith(f"{self.temporary}/"):
             return OUTSIDE + os.path.dirname(self.temporary) + place.removeprefix(self.temporary)
-        if (self.is_shared(place) and not self.is_own(place)) or "/__pycache__/" in f"{place}/":
+        if self.is_shared(place) and not self.is_own(place):
             return None
         for folder, name in self._named.items():
             if place.startswith(folder) and self.is_own(place) == self.is_own(folder):

@@ -30,12 +30,11 @@ class View:
     ) -> None:
         self.places, self.journal, self.overlay, self.owners = places, journal, overlay, owners
         self._spared: set[str] = set()
-        """The folders that the code believes it has emptied, and which hold another element's file."""
-        self._spared_files: set[str] = set()
+        """What the code believes it has removed. It stays for another element, and is hidden from this one."""
 
     @property
     def redirects_reads(self) -> bool:
-        return bool(self.overlay or self._spared_files or (self.owners and self.owners.has_copies()))
+        return bool(self.overlay or self._spared or (self.owners and self.owners.has_copies()))
 
     def resolve(self, path: str, *, follows: bool = True) -> tuple[Entry, Entry]:
         """Return the parent and the entry of an absolute path."""
@@ -47,9 +46,11 @@ class View:
 
     def _look_up(self, parent: Entry, name: str) -> Entry:
         entry = self._look_up_shared(parent, name)
+        if entry.is_folder and entry.place in self._spared:
+            return Entry(entry.place, f"{entry.path}/.reprise-removed", None)
         if self.owners and not entry.is_folder and (known_as := self.places.name_of(entry.place)):
             own = Entry(entry.place, path := f"{self.owners.kept}/{known_as}", status_of(path))
-            return own if (own.found and not own.is_folder) or entry.place in self._spared_files else entry
+            return own if (own.found and not own.is_folder) or entry.place in self._spared else entry
         return entry
 
     def _look_up_shared(self, parent: Entry, name: str) -> Entry:
@@ -88,12 +89,20 @@ class View:
         overlay = self._overlay_of(entry)
         return overlay.own_path(entry) if overlay and entry.found else entry.path
 
+    def make_folder(self, entry: Entry, call: Callable[[str], None]) -> None:
+        """As `make`. In a sweep the element then needs that folder, even if another has made it."""
+        was_spared = entry.place in self._spared
+        self._spared.discard(entry.place)
+        parent, entry = self.resolve(entry.place or "/", follows=False)
+        if self.owners and (name := self.places.name_of(entry.place)):
+            self.owners.use_folder(name)
+        if not was_spared or not entry.is_folder:
+            self.make(parent, entry, call)
+
     def make(self, parent: Entry, entry: Entry, call: Callable[[str], None]) -> None:
-        """Make a folder, a link or a pipe, by calling `call` with its path."""
+        """Make a link or a pipe, by calling `call` with its path."""
         overlay = self._overlay_of(entry)
-        if entry.place in self._spared:
-            self._spared.remove(entry.place)
-        elif overlay and overlay.may_make_again(entry):
+        if overlay and overlay.may_make_again(entry):
             overlay.own_path(entry)
         elif entry.found:
             raise os_error(errno.EEXIST)
@@ -107,7 +116,8 @@ class View:
         if self.owners and (known_as := self.places.name_of(f"{folder.place}/")):
             with suppress(OSError):
                 kept = posix.listdir(f"{self.owners.kept}/{known_as}")
-        if not folder.is_folder or not (has_changed or kept):
+        has_spared = any(place.rpartition("/")[0] == folder.place for place in self._spared)
+        if not folder.is_folder or not (has_changed or kept or has_spared):
             return None
         names = (
             self.overlay.candidates(folder) if self.overlay and has_changed else posix.listdir(folder.path)
@@ -121,13 +131,13 @@ class View:
 
     def _may_remove(self, entry: Entry) -> bool:
         name = self.record(Kind.REMOVED, entry)
-        if not self._is_contested(entry) or not self.owners or not name:
+        if not self.owners or not name:
             return True
-        if self.owners.take_over(name, entry.path):
+        if entry.is_folder:
+            return self.owners.leave_folder(name)
+        if not self._is_contested(entry):
             return True
-        self._spared.add(entry.place.rpartition("/")[0])
-        self._spared_files.add(entry.place)
-        return False
+        return self.owners.take_over(name, entry.path)
 
     def _is_contested(self, entry: Entry) -> bool:
         """True for a file that the other elements see too."""
@@ -138,26 +148,33 @@ class View:
             if self._is_contested(entry):
                 self.owners.release(name)
             elif self.is_kept(entry.path):  # The other element's file must not come into view.
-                self._spared.add(entry.place.rpartition("/")[0])
-                self._spared_files.add(entry.place)
+                self._spared.add(entry.place)
 
     def remove(self, entry: Entry, *, as_folder: bool) -> None:
         if not entry.found or entry.is_folder != as_folder:
             raise os_error(errno.ENOENT if not entry.found else errno.ENOTDIR if as_folder else errno.EISDIR)
-        if entry.place in self._spared:
-            self._spared.add(entry.place.rpartition("/")[0])
-        elif as_folder and self._children(entry):
+        if as_folder and self._children(entry):
             raise os_error(errno.ENOTEMPTY)
-        elif self._may_remove(entry):
-            if overlay := self._overlay_of(entry):
-                overlay.remove(entry)
-            else:
-                (posix.rmdir if as_folder else posix.unlink)(entry.path)
-            self._after_removal(entry)
+        has_spared = as_folder and any(each.startswith(f"{entry.place}/") for each in self._spared)
+        if not self._may_remove(entry) or (has_spared and self._holds_anything(entry)):
+            self._spared.add(entry.place)
+            return
+        if overlay := self._overlay_of(entry):
+            overlay.remove(entry)
+        else:
+            (posix.rmdir if as_folder else posix.unlink)(entry.path)
+        self._after_removal(entry)
+
+    def _holds_anything(self, folder: Entry) -> bool:
+        """Whether the other elements see anything in `folder`."""
+        names = self.overlay.candidates(folder) if self.overlay else posix.listdir(folder.path)
+        return any(self._look_up_shared(folder, name).found for name in names)
 
     def rename(self, source: Entry, parent: Entry, target: Entry) -> None:
         if not source.found:
             raise os_error(errno.ENOENT)
+        if target.place.startswith(f"{source.place}/"):
+            raise os_error(errno.EINVAL)
         if target.found and source.is_folder != target.is_folder:
             raise os_error(errno.ENOTDIR if source.is_folder else errno.EISDIR)
         if source.place == target.place:
@@ -168,6 +185,7 @@ class View:
         path = self.path_to_write(parent, target, Kind.REPLACED)
         if not self._may_remove(source):
             copy_over(source.path, path)
+            self._spared.add(source.place)
         elif not self._move(source, self.path_to_change(source), target, path):
             copy_over(self.path_to_change(source), path)
             self.remove(self.resolve(source.place, follows=False)[1], as_folder=False)
@@ -187,8 +205,6 @@ class View:
 
     def _rename_folder(self, source: Entry, parent: Entry, target: Entry) -> None:
         assert source.found is not None
-        if target.place.startswith(f"{source.place}/"):
-            raise os_error(errno.EINVAL)
         if target.found:
             self.remove(target, as_folder=True)
             parent, target = self.resolve(target.place, follows=False)
@@ -197,7 +213,7 @@ class View:
             if self._move(source, source.path, target, path):
                 return
         mode = source.found.st_mode & 0o777 | 0o700
-        self.make(parent, target, lambda path: posix.mkdir(path, mode))
+        self.make_folder(target, lambda path: posix.mkdir(path, mode))
         made = self.resolve(target.place)[1]
         for name, child in self._children(source).items():
             self.rename(child, made, self._look_up(made, name))
@@ -206,11 +222,13 @@ class View:
     def _can_move_whole(self, source: Entry, path: str, target: Entry) -> bool:
         """Whether all that `source` holds lies at `path` and is this element's to move. It records the move."""
         overlay = self._overlay_of(source)
-        if source.path != path or (overlay and path != overlay.copies + source.place):
+        if self._spared or source.path != path or (overlay and path != overlay.copies + source.place):
             return False
         if not self._may_remove(source):
             return False
         name = self.record(Kind.REPLACED, target)
+        if source.is_folder and self.owners and name:
+            self.owners.use_folder(name)
         if not source.is_folder:
             return (
                 not self.owners
@@ -238,5 +256,5 @@ class View:
         posix.unlink(path)
         name = path.removeprefix(f"{self.owners.kept}/")
         place = place_of(name) or f"{self.places.root}/{name}"
-        self._spared_files.discard(place)
+        self._spared.discard(place)
         return self.path_to_write(*self.resolve(place), Kind.UPDATED)

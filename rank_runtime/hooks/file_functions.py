@@ -111,6 +111,8 @@ def _open(call: Call, file: Any, mode: str = "r", *rest: Any, **options: Any) ->
 def _make(call: Call, path: Any, *rest: Any, dir_fd: int | None = None, **options: Any) -> Any:
     if not (found := calls.resolve(path, dir_fd, follows=False)):
         return call(path, *rest, dir_fd=dir_fd, **options)
+    if call is posix.mkdir:
+        return _view().make_folder(found[1], lambda own: call(own, *rest, **options))
     return _view().make(*found, lambda own: call(own, *rest, **options))
 
 

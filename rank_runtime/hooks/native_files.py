@@ -1,6 +1,7 @@
 """Hooks for the libraries that open files in C++ or Rust, where Python's audit hook does not see it."""
 
 import os
+import posix
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -31,6 +32,15 @@ def _to_update(path: Any) -> Any:
     return calls.to_read(path) if is_read_only else calls.to_write(path, Kind.UPDATED)
 
 
+def _to_rename_onto(path: Any) -> Any:
+    """safetensors replaces a link. Its older versions write through one, which must not lead to the original."""
+    own = calls.to_write(path, Kind.REPLACED, follows=False)
+    if own is not path and os.path.islink(path):
+        with suppress(FileNotFoundError):
+            posix.unlink(own)
+    return own
+
+
 _to_replace = partial(calls.to_write, kind=Kind.REPLACED)
 _OPENERS = {
     "torch": (
@@ -44,7 +54,7 @@ _OPENERS = {
         _Opener("UntypedStorage.from_file", 0, "filename", calls.to_read),
     ),
     "safetensors": (
-        _Opener("serialize_file", 1, "filename", _to_replace),
+        _Opener("serialize_file", 1, "filename", _to_rename_onto),
         _Opener("safe_open", 0, "filename", calls.to_read),
     ),
     "tokenizers": (

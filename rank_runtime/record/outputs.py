@@ -97,7 +97,9 @@ def _is_intact(run: RunFolder, path: Path, left: dict[str, Any]) -> bool:
         if (version := version_of(path.lstat())) == left["version"]:
             return True
         if version[0] == left["version"][0] and not path.is_symlink():
-            return digest_of_file(path) == left["digest"] if left["digest"] else path.is_relative_to(run.root)
+            # A download has been checked already, and may have stars for a secret.
+            is_trusted = path.is_relative_to(run.root) and not (left["digest"] and run.ledger.exists())
+            return is_trusted or (left["digest"] is not None and digest_of_file(path) == left["digest"])
     return False
 
 
@@ -119,6 +121,14 @@ def seal_outputs(run: RunFolder, element: int) -> bool:
                 }
     write_json(run.outputs_file(element), with_version({"files": files}))
     return True
+
+
+def sealed_times(run: RunFolder) -> dict[tuple[str, int], int]:
+    """Return the modification time with which each outside file was left, by its name and its size."""
+    seals = (
+        read_json(path)["files"] for path in map(run.outputs_file, run.elements_and_reducer) if path.exists()
+    )
+    return {(name, left["version"][0]): left["version"][1] for seal in seals for name, left in seal.items()}
 
 
 def shared_files(run: RunFolder) -> list[Path]:

@@ -45,7 +45,8 @@ def _note_kept_files(run: RunFolder) -> None:
             run,
             "kept",
             f"Several elements write {place_of(name) or name}, which can hold only one's. The others' are kept: "
-            f"`reprise outputs {run.facts.run_id}` lists them.",
+            f"`reprise outputs {run.facts.run_id}` lists them. They also see each other's files there, "
+            "so a rerun may differ. A path with ${job.metadata.array_job_num} gives each its own.",
         )
 
 

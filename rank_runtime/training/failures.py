@@ -1,6 +1,7 @@
 """The report of an exception that ended a rank, in terms of the user's code."""
 
 import os
+import posix
 import re
 import subprocess
 import time
@@ -72,6 +73,11 @@ def _missing_input_hint(error: BaseException, run: RunFolder) -> str:
     named = error.filename or next(iter(re.findall(r"""['"]([^'"]+)['"]""", str(error))), None)
     if not isinstance(named, str | Path):
         return ""
+    if run.facts.is_fenced and posix.access(named, os.F_OK) and not os.path.exists(named):
+        return (
+            ". The run that this one is made from has written that file, so it is hidden. If that run read it first, "
+            "what it read is gone"
+        )
     relative = os.path.relpath(named) if os.path.isabs(named) else named
     live = Path(run.facts.live_root, run.facts.start_folder, relative)
     if not live.exists() or Path(named).exists():

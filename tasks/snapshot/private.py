@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prefect_reprise.tasks import git
 from prefect_reprise.tasks.config.inline_secrets import secrets_in_text, variable_for
-from rank_runtime.secrets import is_env_file, is_secret_file, is_unmistakable, secret_values
+from rank_runtime.secrets import is_secret_file, is_unmistakable, secret_values
 
 MAX_BYTES_TO_SEARCH = 64 << 20
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\n)+[\w+/:-]{8}")
@@ -44,7 +44,7 @@ def private_files(root: Path, start_folder: str, names: Collection[str]) -> list
             private.add(name)
         else:
             _set_variables(content, is_env=False)
-    for name in filter(is_env_file, sorted(private)):
+    for name in filter(is_secret_file, sorted(private)):
         _set_variables(_small_text(root / name), is_env=True)
     return sorted(private)
 

@@ -67,7 +67,8 @@ def labels(run):
     return sorted(output.label for output in all_outputs(run.folder))
 
 
-def test_each_way_to_save_gets_its_own_copy_and_reads_it_back(launch, out):
+def test_each_way_to_save_gets_its_own_copy_and_reads_it_back(launch, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     original = launch("""
         import sqlite3, tarfile, safetensors.torch, tokenizers
         value = torch.rand(3)
@@ -89,6 +90,9 @@ def test_each_way_to_save_gets_its_own_copy_and_reads_it_back(launch, out):
         os.close(os.open("marker", os.O_WRONLY | os.O_CREAT, dir_fd=os.open(OUT, os.O_RDONLY)))
         with tarfile.open(OUT / "all.tar", "w") as archive:
             archive.add(OUT / "README.md", "README.md")
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+        os.makedirs(default_cache_dir(), exist_ok=True)
+        Path(default_cache_dir(), "header").write_bytes(os.urandom(4))
         Path(tempfile.mkdtemp(), "left-behind").write_bytes(os.urandom(4))
     """)
     names = "README.md all.tar marker model.pt model.safetensors study.db tokenizer.json traced.pt values.txt"
@@ -416,3 +420,36 @@ def test_live_elements_share_a_lock_replace_a_link_and_give_programs_their_own_f
     """
     train(project, source, scheduler={"num_array_jobs": 2, "max_parallel": 2})
     assert not (out / "lock").exists()
+
+
+def test_a_folder_that_a_live_element_has_made_is_removed_only_for_the_other(project, out):
+    source = """
+        import shutil
+        class Runner:
+            def run(self):
+                element, out = rt.context().element, Path(os.environ["SCRATCH"], "out")
+                (folder := out / "checkpoint/inner").mkdir(parents=True, exist_ok=True)
+                (out / f"made-{element}").touch()
+                while not (out / ("made-1", "removed")[element]).exists():
+                    time.sleep(0.01)
+                if element == 0:
+                    shutil.rmtree(folder.parent)
+                    assert not folder.parent.exists() and "checkpoint" not in os.listdir(out)
+                    folder.mkdir(parents=True)
+                    (out / "removed").touch()
+                torch.save(element, folder / "model.pt")
+    """
+    original = train(project, source, scheduler={"num_array_jobs": 2, "max_parallel": 2})
+
+    for run in (original, rerun(original, out)):
+        models = [each for each in all_outputs(run.folder) if each.name.endswith(".pt")]
+        assert [torch.load(each.path) for each in models] == [0, 1]
+        assert [len(run.outcomes(element)) for element in (0, 1)] == [1, 1]
+
+
+def test_a_file_that_the_original_read_and_then_replaced_is_explained(launch, out):
+    original = launch("(OUT / 'notes.txt').write_text((OUT / 'notes.txt').read_text() + '!')")
+
+    assert "has written that file, so it is hidden" in describe_failure(
+        rerun(original, out, expect="failed").ledger
+    )

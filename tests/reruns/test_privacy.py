@@ -27,7 +27,7 @@ from tests.support.without_prefect import (
 FILES = {
     ".ssh/id_rsa": "key-of-ssh",
     ".aws/credentials": "key-of-aws",
-    "kaggle.json": "key-of-kaggle",
+    "kaggle.json": '{"username": "me", "key": "key-of-kaggle-1a2b3c4d5e6f7a"}',
     "deploy/server": "-----BEGIN OPENSSH PRIVATE KEY-----\nkey-of-the-server",
     "mine.txt": "key-by-its-mode",
 }
@@ -37,7 +37,7 @@ SCRIPT = f"""
     import hashlib, json, pathlib, sys
     TOKEN = "TOKEN"
     read = [pathlib.Path(name).read_text() for name in {[*FILES, ".env", "settings.yaml"]}]
-    print(read[-2:], TOKEN, sys.argv)
+    print(read[2], read[-2:], TOKEN, sys.argv)
     pathlib.Path("digest").write_text(hashlib.md5(repr([read, TOKEN]).encode()).hexdigest())
     json.dump(sys.argv, open("arguments.json", "w"))
 """

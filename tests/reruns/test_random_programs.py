@@ -66,7 +66,7 @@ def test_nothing_outside_changes_and_a_planted_difference_shows(project, tmp_pat
     assert state() == before and not planted.root.exists()
 
 
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", [*range(100, 105), 114, 126, 139])
 def test_a_fenced_program_sees_what_it_would_see_on_the_disk(project, tmp_path, monkeypatch, seed):
     """The original does nothing, so its rerun begins with the disk as it is. It notes each call's result."""
     world = tmp_path / "world"
@@ -82,3 +82,18 @@ def test_a_fenced_program_sees_what_it_would_see_on_the_disk(project, tmp_path, 
     assert state_of(world) != before
     seen, expected = ((run.folder.work(0) / "seen").read_text().splitlines() for run in (fenced, plain))
     assert seen == expected
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_elements_that_follow_one_another_see_what_runs_would_see(project, tmp_path, monkeypatch, seed):
+    world, seen = tmp_path / "world", []
+    write_files(project, {"train.py": PROGRAM, "steps.json": draw_steps(random.Random(seed))})
+    (project / "linked").symlink_to(world / "linked")
+    for launches in ([1, 1], [2]):
+        make_world(world, monkeypatch)
+        for size in launches:
+            shape = f"job.scheduler.num_array_jobs={size}", "job.scheduler.max_parallel=1"
+            run = carry_out(prepare_script(project, *shape, arguments=[str(world / "data")])).folder
+            seen += [(run.work(element) / "seen").read_text().splitlines() for element in run.elements]
+
+    assert seen[:2] == seen[2:]

@@ -92,6 +92,25 @@ def test_a_later_runs_file_stays_and_the_output_comes_into_the_folder(run, s3, t
     assert compare(fetched, Record(run.folder)).compared["files"] == 2
 
 
+def test_a_model_with_a_secret_comes_back_without_it(project, s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a1b2c3d4e5f6a7b8c9d0")
+    monkeypatch.setenv("MODEL", str(tmp_path / "model.pt"))
+    run = train(project, SOURCE.replace("torch.ones(1)", "os.environ['MY_TOKEN']"), *s3.overrides())
+    finish_record(run.folder)
+    monkeypatch.delenv("MY_TOKEN")
+    assert sync(run.folder, UploadCheck.CONTENT).restored == []
+    (tmp_path / "model.pt").unlink()
+    sync(run.folder, UploadCheck.CONTENT)
+
+    for record in (
+        Record(run.folder),
+        open_record(run.folder.facts.record, tmp_path / "fetched", str(s3.credentials)),
+    ):
+        assert [torch.load(file.path) for file in files_of(record.folder) if file.name.endswith(".pt")] == [
+            "*" * 20
+        ]
+
+
 def test_clean_says_on_s3_only_of_what_it_finds_there(run, s3, tmp_path):
     assert "which is on S3 too (the 1 file(s) that it wrote outside" in what_clean_says(run)
     s3.delete(f"{run.folder.facts.record}/outside{tmp_path}/model.pt")
