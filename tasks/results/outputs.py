@@ -24,7 +24,7 @@ from rank_runtime.record.folder import REDUCER, RunFolder
 from rank_runtime.record.journal import place_of
 from rank_runtime.record.outputs import all_outputs
 
-_MAX_NAMED = 3
+_MAX_NAMED, _MAX_OPENED = 3, 200
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,11 @@ def copy_files(files: list[File], folder: Path) -> list[File]:
 def describe_outputs(run: RunFolder) -> list[str]:
     """Return the lines that say where a run's model is."""
     files, command = [file for file in files_of(run) if file.path], f"reprise outputs {run.facts.run_id}"
-    largest = sorted(files, key=lambda file: -file.size)[:100]
-    shown = sorted(largest, key=lambda file: not holds_weights(Path(str(file.path))))[:_MAX_NAMED]
+    # A final model lies above the checkpoints, and is written last.
+    likely = sorted(files, key=lambda file: (file.name.count("/"), -os.lstat(str(file.path)).st_mtime))
+    largest = set(sorted(files, key=lambda file: -file.size)[:_MAX_OPENED])
+    shown = sorted(likely, key=lambda file: not (file in largest and holds_weights(Path(str(file.path)))))
+    shown = shown[:_MAX_NAMED]
     lines = [f"Wrote {file.path} ({decimal(file.size)})" for file in shown]
     if len(files) > len(shown):
         best = " Add --best METRIC for the best element's." if len(run.elements) > 1 else ""
