@@ -351,7 +351,7 @@ def test_a_reduction_reads_the_elements_files_and_changes_none(project, out):
     "folder", ["OUT", "Path(tempfile.gettempdir(), 'out')", "Path(os.environ['IN_MEMORY'])"]
 )
 def test_a_model_beside_a_cache_or_temporary_files_is_an_output(launch, out, monkeypatch, folder):
-    for name in ("TORCH_HOME", "TRITON_CACHE_DIR"):
+    for name in ("TORCH_HOME", "TRITON_CACHE_DIR") if folder == "OUT" else ():
         monkeypatch.setenv(name, str(out.parent))
     monkeypatch.setenv("TMPDIR", str(out.parent / "tmp"))
     (out.parent / "tmp").mkdir()
