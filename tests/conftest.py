@@ -1,5 +1,6 @@
 """Each test process starts its own Slurm, S3 server and Prefect server, when a test first asks for them."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -223,3 +224,15 @@ def deployed(services, cluster, tmp_path_factory):
     for each in api.request("POST", "/deployments/filter"):
         api.request("POST", f"/deployments/{each['id']}/pause_deployment")  # Or a night's run could join in.
     return api
+
+
+@pytest.fixture
+def ask(capsys):
+    """Runs a command in this process, and returns its JSON."""
+    from prefect_reprise.cli.app import main
+
+    def ask(*arguments, code=0):
+        assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return ask

@@ -83,7 +83,7 @@ def _metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
 
 
 def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]:
-    """Return the config of one attempt, with `job.metadata` filled in and a rerun's paths redirected.
+    """Return the config of one attempt, with `job.metadata` filled in, and format 2's own paths.
 
     The result is safe to store, since secrets stay references until a rank resolves them.
     """

@@ -5,15 +5,18 @@ once. NFS clients also remember for up to a minute that a name did not exist, so
 create is looked for with `names_in`, and opened only once it is listed.
 """
 
+import bz2
 import errno
+import gzip
 import json
+import lzma
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import xxhash
 import yaml
@@ -25,6 +28,12 @@ DRAFT_PREFIX = ".draft-"
 WEIGHT_SUFFIXES = frozenset(
     {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".npz", ".npy", ".pkl", ".msgpack", ".onnx"}
 )
+UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+"""The function that opens a compressed file, by the file's first bytes."""
 _STALE_DELAYS_S = (0.1, 1, 5)
 T = TypeVar("T")
 

@@ -1,15 +1,53 @@
 """A file as it goes to S3: as long as it was when the upload began, and without the secrets in it."""
 
+import lzma
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
+from rank_runtime.record.files import UNPACKERS
 from rank_runtime.secrets import mask
 
 BLOCK_BYTES = 8 << 20
 """A file of this size or more is read, and uploaded, in parts."""
+
+
+def holds_secret(path: Path, secrets: Sequence[bytes], *, may_be_masked: bool) -> bool:
+    """Whether an upload would give a secret away: in a compressed part, or anywhere unless it `may_be_masked`."""
+    if not secrets:
+        return False
+    with path.open("rb") as file:
+        start = file.read(8)
+        file.seek(0)
+        with suppress(zipfile.BadZipFile, EOFError, OSError, RuntimeError, lzma.LZMAError, zlib.error):
+            if any(_contains(part, secrets) for part in _compressed_parts(file, start)):
+                return True
+        file.seek(0)
+        return not may_be_masked and _contains(file, secrets)
+
+
+def _compressed_parts(file: IO[bytes], start: bytes) -> Iterator[IO[bytes]]:
+    if start.startswith(b"PK"):
+        archive = zipfile.ZipFile(file)
+        yield from (
+            archive.open(each) for each in archive.infolist() if each.compress_type != zipfile.ZIP_STORED
+        )
+    yield from (unpack(file) for magic, unpack in UNPACKERS.items() if start.startswith(magic))
+
+
+def _contains(file: IO[bytes], secrets: Sequence[bytes]) -> bool:
+    overlap, block = max(map(len, secrets)), b""
+    while more := file.read(BLOCK_BYTES):
+        block = block[-overlap:] + more
+        if any(secret in block for secret in secrets):
+            return True
+    return False
 
 
 class Content:

@@ -19,7 +19,8 @@ from rank_runtime.record.files import (
     write_json,
 )
 from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
-from rank_runtime.s3.content import BLOCK_BYTES, Content
+from rank_runtime.record.ledger import add_note
+from rank_runtime.s3.content import BLOCK_BYTES, Content, holds_secret
 from rank_runtime.s3.open_files import being_written, is_user_file
 from rank_runtime.s3.receipts import MANIFEST, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import Store
@@ -193,7 +194,7 @@ class Mirror:
             if (known or self._expected_digest(name) or content.digest) != content.digest:
                 self.damaged += [name] if path.exists() else []
                 return None
-            if version_of(path.stat()) != version and not only_grows(path):
+            if self._withholds(path) or (version_of(path.stat()) != version and not only_grows(path)):
                 return None
             with self._noting_upload(url, content.size):
                 self._store.put_content(url, content)
@@ -205,6 +206,16 @@ class Mirror:
         self.repaired += [name] if known else []
         write_receipt(self._run, path, version, content.digest)
         return content.digest
+
+    def _withholds(self, path: Path) -> bool:
+        """Stars would break a compressed file, and a checkpoint would no longer match its digests."""
+        name, is_users = self._name(path), is_user_file(self._run, path)
+        is_checked = is_users or path.is_relative_to(self._run.all_checkpoints)
+        if not is_checked or not holds_secret(path, unmistakable_secrets(), may_be_masked=is_users):
+            return False
+        text = f"{name} holds a secret that cannot be masked, so it is not sent to S3. Keep keys out of what you save."
+        add_note(self._run, "withheld", text)
+        return True
 
     @contextmanager
     def _noting_upload(self, url: str, size: int) -> Iterator[None]:

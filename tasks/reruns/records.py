@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import shutil
 import tarfile
 import zlib
@@ -19,6 +18,7 @@ from prefect_reprise.tasks.snapshot.private import reveal_secrets
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record import contents
+from rank_runtime.record.digests import CHECKPOINT
 from rank_runtime.record.entries import Outcome
 from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import (
@@ -35,7 +35,6 @@ from rank_runtime.s3.receipts import MANIFEST
 from rank_runtime.s3.store import NoSuchObject, Store
 
 _SUMMARY = "summary.json"
-_CHECKPOINT = re.compile(r"checkpoints/[^/]+/step-\d+(?=/)")
 
 
 @dataclass(frozen=True)
@@ -182,7 +181,7 @@ class StoredRecord:
         def fetch_one(name: str) -> None:
             if not (problem := self._fetch_one(folder, name, expected.get(name))):
                 return
-            if not (checkpoint := _CHECKPOINT.match(name)):
+            if not (checkpoint := CHECKPOINT.match(name)):
                 raise _damaged(self.address, name, problem)
             damaged[into / checkpoint[0]] = f"{name} {problem}"
 

@@ -1,30 +1,22 @@
 """Reading what a file holds, whatever its packaging, since equal runs differ in timestamps and archive order."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import pickle
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rank_runtime.record.files import WEIGHT_SUFFIXES
+from rank_runtime.record.files import UNPACKERS, WEIGHT_SUFFIXES
 
 Parts = Iterator[tuple[str, Any]]
 _MAX_DEPTH = 5
-_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-}
 _LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 _ARRAY_MAGICS = (_LEGACY_TORCH_MAGIC, b"\x93NUMPY", b"\x89HDF")
@@ -60,9 +52,9 @@ def _by_name(parts: Parts) -> dict[str, Any]:
 
 
 def _decompressed(name: str, data: bytes, depth: int) -> Parts:
-    for magic, decompress in _DECOMPRESSORS.items():
+    for magic, unpack in UNPACKERS.items():
         if data.startswith(magic):
-            yield from parts_of(name, decompress(data), depth).items()
+            yield from parts_of(name, unpack(io.BytesIO(data)).read(), depth).items()
 
 
 def _zip(name: str, data: bytes, depth: int) -> Parts:

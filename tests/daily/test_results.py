@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import subprocess
 import sys
@@ -44,15 +43,6 @@ def in_project(project, monkeypatch):
     write_files(project, {"mine.py": "", "config.yaml": to_yaml(CONFIG)})
     monkeypatch.chdir(project)
     monkeypatch.setenv("REPRISE_HOME", str(project.parent / "home"))
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(*arguments, code=0):
-        assert main([*map(str, arguments), "--json"]) == code
-        return json.loads(capsys.readouterr().out)
-
-    return ask
 
 
 def finished(project, *overrides, losses=((1.0,),), steps=()):

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from prefect_reprise.cli.app import main
 from rank_runtime.record.files import digest_of, files_under
 from tests.released.record import STORE
 from tests.released.stored import HERE
@@ -33,12 +32,3 @@ def bucket(answers, project, s3, monkeypatch):
         list(pool.map(upload, files_under(project / "bucket")))
     for name, value in s3.variables().items():
         monkeypatch.setenv(name, value)
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(*arguments, code=0):
-        assert main([*map(str, arguments), "--json"]) == code
-        return json.loads(capsys.readouterr().out)
-
-    return ask

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-import subprocess
 from unittest import mock
 
 import pytest
@@ -14,11 +13,13 @@ from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.reruns.rerun import create_rerun
 from rank_runtime.record.contents import launch_files
 from rank_runtime.secrets import StreamRedactor, redact
+from tests.support.repositories import commit
 from tests.support.user import Run
 from tests.support.without_prefect import (
     carry_out,
     prepare_rerun,
     prepare_script,
+    train,
     verdict_on,
     warnings_of,
     write_files,
@@ -49,14 +50,8 @@ def own_variables():
         yield
 
 
-def commit(project):
-    for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m", "a"]):
-        subprocess.run(["git", *words], cwd=project, check=True, capture_output=True)
-
-
 def test_credentials_reach_the_run_and_its_rerun_and_nothing_that_is_stored(project, s3):
-    write_files(project, {"train.py": SCRIPT, "settings.yaml": "lr: 1\n", ".gitignore": ".env\n"})
-    commit(project)
+    commit(project, "Begin", {"train.py": SCRIPT, "settings.yaml": "lr: 1\n", ".gitignore": ".env\n"})
     edits = {"train.py": SCRIPT.replace('"TOKEN"', repr(IN_CODE)), "settings.yaml": f"api_key: {IN_CONFIG}\n"}
     write_files(project, FILES | edits | {".env": f"export SERVICE_TOKEN={IN_ENV}\nLR=0.1\n"})
     (project / "mine.txt").chmod(0o600)
@@ -105,3 +100,30 @@ def test_a_secret_is_found_where_it_is_escaped(secret):
         redactor = StreamRedactor({"MY_TOKEN": secret})
         streamed = redactor.feed(text.encode()) + redactor.feed(b"")
         assert "<MY_TOKEN>" in streamed.decode() == redact(text, {"MY_TOKEN": secret})
+
+
+def test_a_secret_that_cannot_be_masked_is_not_uploaded(project, s3):
+    source = """
+        import gzip
+        class Runner:
+            def run(self):
+                rt.track(model=torch.nn.Linear(1, 1))
+                rt.state(key=(key := os.environ["MY_TOKEN"]))
+                for step in rt.steps(2):
+                    pass
+                Path("secret.gz").write_bytes(gzip.compress(key.encode() * 9))
+                Path("harmless.gz").write_bytes(gzip.compress(b"harmless"))
+                np.savez_compressed("secret.npz", key=np.bytes_(key * 9))
+    """
+    os.environ["MY_TOKEN"] = IN_FLAG
+    run = train(project, source, *s3.overrides())
+    finish_record(run.folder)
+
+    names = {name.rpartition("/")[2] for name in s3.listing(run.folder.facts.record)}
+    assert "harmless.gz" in names and not names & {
+        "secret.gz",
+        "secret.npz",
+        "rank-000000.pt",
+        "complete.json",
+    }
+    assert "holds a secret that cannot be masked" in warnings_of(run)

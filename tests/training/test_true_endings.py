@@ -123,12 +123,12 @@ def test_a_disk_that_is_full_for_a_while_costs_no_line_and_is_named_afterwards(p
                     os.system("cat /dev/zero > {small_disk}/all 2> /dev/null")
                 if step == 7:
                     os.remove("{small_disk}/all")
-                print(f"line {{step}} " + "x" * 2000)  # In one write, which the warning cannot split.
+                print(f"line {{step}} " + "x" * 5000)  # In one write, which the warning cannot split.
     """
     run = train(project, source, run_dir=str(small_disk), recovery={"checkpoint_every_steps": 2})
 
     assert "the checkpoint of step 2 failed, and training goes on" in warnings_of(run)
-    assert re.findall(r"line (\d) x{2000}", run.log()) == list("012345678")
+    assert re.findall(r"line (\d) x{5000}", run.log()) == list("012345678")
 
 
 def test_a_snapshot_that_does_not_fit_is_refused(project, small_disk):
