@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.lab import Lab, in_turn, seconds
 from benchmarks.rows import Row
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.plan import make_plan
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.launch import plan_run
 from rank_runtime.record.files import read_json
 from rank_runtime.s3.content import Content
 from rank_runtime.s3.store import Store
@@ -110,7 +110,7 @@ def snapshot(lab: Lab) -> Iterator[Row]:
     for number, source in enumerate(sources):
         (folder := project / f"package{number // 500}/part{number // 20}").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / f"module{number}.py")
-    plan = make_plan(Request("config.yaml", [f"job.run_dir={project.parent}/runs"], str(project)))
+    plan = plan_run(Request("config.yaml", [f"job.run_dir={project.parent}/runs"], str(project)))
     copies = (project.with_name(f"copy-{number}") for number in range(100))
 
     def peer() -> None:

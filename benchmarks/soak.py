@@ -16,7 +16,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.ledger import State
 from tests.conftest import LOOPBACK_ONLY

@@ -20,14 +20,15 @@ from prefect.runtime import flow_run
 
 from prefect_reprise.flows.plots import MAX_CURVES, line_plot
 from prefect_reprise.flows.server import SERVER_ERRORS, read_all
-from prefect_reprise.tasks.launch.progress import Progress
+from prefect_reprise.tasks.models.summary import Summary
+from prefect_reprise.tasks.models.verdict import RerunVerdict, Verdict
 from prefect_reprise.tasks.status.summary import summarize
-from prefect_reprise.tasks.status.timing import describe_time
 from prefect_reprise.tasks.status.values import curve_of, describe_metrics, legend_of, main_metric
-from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.record.files import read_yaml, to_yaml
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.model import element_name
 
 _RESULTS_KEY = "reprise-elements"
 _MAX_ROWS = 500
@@ -71,10 +72,10 @@ def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
     summary = summarize(Ledger(run))
     lines = [
         *([describe_cancel(run)] if Ledger(run).is_cancelled else []),
-        describe_time(summary["time"]),
+        *([summary.time.describe()] if summary.time else []),
         f"Folder: {run.root}",
         f"Record: {run.facts.record or 'local only'}",
-        *(f"Warning: {text}" for text in summary["warnings"][:_MAX_WARNINGS]),
+        *(f"Warning: {text}" for text in summary.warnings[:_MAX_WARNINGS]),
     ]
     report = f"{_table(summary)}\n\n{_paragraphs(lines)}"
     _add(_RESULTS_KEY, "The elements, and where the time went.", report, flow_run_id)
@@ -88,7 +89,7 @@ def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
     if record := run.facts.record:  # A browser cannot open an s3:// address, so it is shown for copying.
         text = _paragraphs([record, f"To repeat the run on any machine: reprise rerun {record}"])
         _add("reprise-record", "The record on S3.", text, flow_run_id)
-    if url := summary["wandb"]:
+    if url := summary.wandb:
         _add("reprise-wandb", "The run in W&B.", f"[{_text(url)}]({quote(url, safe=':/')})", flow_run_id)
 
 
@@ -98,13 +99,14 @@ def describe_cancel(run: RunFolder) -> str:
     return f"Run {run_id} was cancelled. Retry, or `reprise resume {run_id}`, goes on with it."
 
 
-def show_verdict(verdict: dict[str, Any], job_path: str) -> None:
+def show_verdict(verdict: Verdict, job_path: str) -> None:
     """Log the verdict, show it, and emit the event on which automations trigger."""
-    get_run_logger().info("%s", describe(verdict))
-    emit_job_event(f"reprise.verdict.{verdict['verdict']}", job_path, verdict)
-    runs = {"Original": verdict.get("original"), "Rerun": verdict.get("run_dir")}
-    lines = [*describe(verdict).splitlines(), *(f"{label}: {run}" for label, run in runs.items() if run)]
-    show_text("reprise-verdict", "The verdict", verdict["verdict"], lines)
+    get_run_logger().info("%s", verdict.describe())
+    emit_job_event(f"reprise.verdict.{verdict.answer}", job_path, verdict.as_json())
+    lines = verdict.describe().splitlines()
+    if isinstance(verdict, RerunVerdict):
+        lines += [f"Original: {verdict.original}", f"Rerun: {verdict.run_dir}"]
+    show_text("reprise-verdict", "The verdict", str(verdict.answer), lines)
 
 
 def emit_job_event(name: str, job_path: str, payload: dict[str, Any]) -> None:
@@ -125,18 +127,19 @@ def show_plots(key: str, description: str, plots: list[str]) -> None:
 
 
 @warn_on_error("The verdict's plot")
-def show_verdict_plot(verdict: dict[str, Any], original: RunFolder, rerun: RunFolder) -> None:
+def show_verdict_plot(verdict: Verdict, original: RunFolder, rerun: RunFolder) -> None:
     """Show both runs' curves, with the first difference marked."""
-    found = verdict["first_divergence"] or {}
-    element = {None: rerun.elements[0], "reducer": REDUCER}.get(found.get("element"), found.get("element"))
-    name = found["name"] if found.get("kind") == "metric" else main_metric(rerun)
-    if element is None or name is None:
+    found = verdict.first_divergence
+    element = found.element if found and found.element is not None else rerun.elements[0]
+    name, rank = (
+        (found.name, found.rank or 0) if found and found.kind == "metric" else (main_metric(rerun), 0)
+    )
+    if name is None:
         return
-    rank = (found.get("kind") == "metric" and found["rank"]) or 0
     curves = {
         side: curve_of(run, element, name, rank) for side, run in (("original", original), ("rerun", rerun))
     }
-    mark = None if found.get("step") is None else (found["step"], f"first difference: step {found['step']}")
+    mark = (found.step, f"first difference: step {found.step}") if found and found.step is not None else None
     if all(curves.values()):
         _add("reprise-verdict-plot", "The original and the rerun.", _image(line_plot(name, curves, mark)))
 
@@ -157,6 +160,13 @@ def delete(flow_run_id: UUID, *, only_progress_bars: bool = False) -> None:
                 client.delete_artifact(each.id)
 
 
+def delete_progress_bar(task_run_id: UUID) -> None:
+    with get_client(sync_client=True) as client:
+        wanted = {"task_run_id": {"any_": [task_run_id]}, "type": {"any_": ["progress"]}}
+        for each in client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted)):
+            client.delete_artifact(each.id)
+
+
 class ProgressBar:
     """A progress bar on the current task, for as long as the `with` block lasts."""
 
@@ -174,12 +184,15 @@ class ProgressBar:
             with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
                 client.delete_artifact(self._id)
 
-    def update(self, progress: Progress) -> None:
-        """Does nothing until some seconds have passed since the last update."""
-        if time.monotonic() < self._update_at or not (progress.step and progress.num_steps):
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._update_at
+
+    def update(self, heartbeat: Heartbeat, remark: str) -> None:
+        if not (heartbeat.step and heartbeat.num_steps):
             return
-        percent = min(100.0, round(100 * progress.step / progress.num_steps, 1))
-        text = f"{_text(self._name)}: step {progress.step} of {progress.num_steps}. {progress.usage}".strip()
+        percent = min(100.0, round(100 * heartbeat.step / heartbeat.num_steps, 1))
+        text = f"{_text(self._name)}: step {heartbeat.step} of {heartbeat.num_steps}. {remark}".strip()
         with suppress(*SERVER_ERRORS):
             if self._id:
                 update_progress_artifact(self._id, percent, text)
@@ -227,16 +240,14 @@ def _image(svg: str) -> str:
     return f"![plot](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
 
 
-def _table(summary: dict[str, Any]) -> str:
-    rows = sorted(summary["elements"], key=lambda row: row["state"] != "failed")[:_MAX_ROWS]
-    rows.sort(key=lambda row: row["index"])
+def _table(summary: Summary) -> str:
+    rows = sorted(summary.elements, key=lambda row: row.state != "failed")[:_MAX_ROWS]
+    rows.sort(key=lambda row: row.element)
     lines = [["element", "values", "state", "attempts", "Slurm job", "final metrics"], ["---"] * 6]
-    for row in filter(None, [*rows, summary["reducer"]]):
-        index = "reducer" if row["index"] is None else row["index"]
-        metrics = describe_metrics(row["metrics"], 6)
-        lines.append(
-            list(map(_text, [index, row["label"], row["state"], row["attempts"], row["job_id"], metrics]))
-        )
-    left_out = len(summary["elements"]) - len(rows)
+    for row in filter(None, [*rows, summary.reducer]):
+        index = element_name(row.element)
+        metrics = describe_metrics(row.metrics, 6)
+        lines.append(list(map(_text, [index, row.label, row.state, row.attempts, row.job_id, metrics])))
+    left_out = len(summary.elements) - len(rows)
     rest = f"\n\n`reprise status --json` has {left_out} more." if left_out else ""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + rest

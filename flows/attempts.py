@@ -1,12 +1,17 @@
 """What the tasks of an element show: its wait in the queue, then each attempt's output, progress and outcome.
 
-These tasks run in threads of the flow. They only watch, so losing one costs the training nothing.
+An attempt's task runs on the Dask worker of its job, or else in a thread of the flow. It only watches, so losing it
+costs the training nothing.
 """
 
+import os
+import socket
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
+import psutil
 from prefect import get_client, get_run_logger
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Crashed, Failed, Scheduled
@@ -14,34 +19,29 @@ from prefect.states import Cancelled, Completed, Crashed, Failed, Scheduled
 from prefect_reprise.flows.artifacts import ProgressBar
 from prefect_reprise.flows.decorators import uncached_task
 from prefect_reprise.flows.server import SERVER_ERRORS
-from prefect_reprise.tasks.launch.launchers import Launcher
 from prefect_reprise.tasks.status.summary import describe_interruption
-from prefect_reprise.tasks.status.timing import describe_duration
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Action, Cause, Claim, Outcome
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
+from rank_runtime.record.ledger import is_superseded, read_entry
 from rank_runtime.record.logs import LogFollower
+from rank_runtime.wording import describe_duration
 
 _MIN_PAUSE_S, _MAX_PAUSE_S = 1, 30
+_LOOK_EVERY_S = 0.25
 _MAX_LINES_AT_ONCE = 40
 _MAX_LINE_LENGTH = 1000
 _MAX_BYTES_AT_ONCE = 1 << 16
 
 
 class AttemptWatcher:
-    """What an attempt's task waits on. `ElementTasks` calls `end` once the ledger has the outcome."""
+    """What an attempt's task does on the node, where it sees the attempt's files at once, and rank 0's process."""
 
-    def __init__(self, name: str, claim: Claim, launcher: Launcher, *, ended_before_this_flow: bool) -> None:
-        self.name, self.claim = name, claim
-        self._launcher, self._ended_before_this_flow = launcher, ended_before_this_flow
-        self._outcome: Outcome | None = None
-        self._is_over = threading.Event()
-
-    def end(self, outcome: Outcome | None) -> None:
-        """Let the task finish. Without an outcome, it is the flow that ends and not the attempt."""
-        self._outcome = outcome
-        self._is_over.set()
+    def __init__(self, name: str, claim: Claim, *, is_kept: bool = False) -> None:
+        """`is_kept` is for an attempt that had ended before this flow began."""
+        self.name, self.claim, self._is_kept = name, claim, is_kept
 
     def follow(self, run: RunFolder) -> Any:
         """Pass on rank 0's output and step until the attempt is over, and return the task's final state."""
@@ -49,26 +49,45 @@ class AttemptWatcher:
         log = LogFollower(folder.log(0), max_bytes=_MAX_BYTES_AT_ONCE)
         backoff = Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S, share=0.1)
         with ProgressBar(self.name, num_elements=len(run.elements)) as bar:
-            while not self._is_over.wait(backoff.pause_s):
-                progress = self._launcher.read_progress(self.claim, log)
-                log = progress.log
-                _log_output(progress.lines)
-                bar.update(progress)
-        if not self._ended_before_this_flow:
+            while not self._wait_for_end(run, backoff.pause_s):
+                _log_output(log.new_lines())
+                if bar.is_due and (heartbeat := read_heartbeat(folder.heartbeat(0))):
+                    bar.update(heartbeat, self._describe_usage(heartbeat))
+        if not self._is_kept:
             _log_output(log.new_lines(is_finished=True))
-        return self._final_state()
+        outcome = self._outcome(run)
+        if outcome and outcome.action is Action.FAIL and outcome.failure:
+            get_run_logger().error("%s\n%s", outcome.failure.headline, outcome.failure.detail)
+        return self.state_after(outcome)
 
-    def _final_state(self) -> Any:
-        if not (outcome := self._outcome):
+    def _wait_for_end(self, run: RunFolder, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not (is_over := is_superseded(run, *self.claim.key)) and time.monotonic() < deadline:
+            time.sleep(_LOOK_EVERY_S)
+        return is_over
+
+    def _outcome(self, run: RunFolder) -> Outcome | None:
+        return read_entry(run, Outcome, *self.claim.key)
+
+    def _describe_usage(self, heartbeat: Heartbeat) -> str:
+        with suppress(psutil.Error):
+            rank = psutil.Process(heartbeat.pid)
+            # In a container, or where task 0 is not on the job's first node, the id may be a stranger's.
+            if heartbeat.pid and rank.environ().get("SLURM_JOB_ID") == os.environ.get("SLURM_JOB_ID"):
+                node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+                memory_gb, load = rank.memory_info().rss / 2**30, rank.cpu_percent(_LOOK_EVERY_S)
+                return f"Rank 0 on {node} uses {memory_gb:.1f} GB of host memory and {load:.0f}% of a core."
+        return ""
+
+    def state_after(self, outcome: Outcome | None) -> Any:
+        """Without an outcome, it is the flow that ends and not the attempt."""
+        if not outcome:
             return Crashed(message="The flow has stopped watching. The training goes on.")
         took = f"after {describe_duration(outcome.time - self.claim.time)}"
         match outcome.action:
             case Action.FINISH:
-                return Completed(
-                    name="Kept" if self._ended_before_this_flow else None, message=f"Succeeded {took}."
-                )
+                return Completed(name="Kept" if self._is_kept else None, message=f"Succeeded {took}.")
             case Action.FAIL if failure := outcome.failure:
-                get_run_logger().error("%s\n%s", failure.headline, failure.detail)
                 return Failed(message=failure.headline, data=RepriseError(failure.headline))
             case Action.RESTART:
                 return Crashed(name="Restarted", message=f"Ended {took}: {describe_interruption(outcome)}.")
@@ -78,6 +97,28 @@ class AttemptWatcher:
                 name = "Preempted" if outcome.cause is Cause.PREEMPTION else "Requeued"
                 return Cancelled(name=name, message=f"Ended {took}: {describe_interruption(outcome)}.")
         return Cancelled(message=f"Stopped on request, {took}.")
+
+
+class WatcherInFlow(AttemptWatcher):
+    """The same in a thread of the flow, which reads the ledger once for all, and calls `end`."""
+
+    def __init__(self, name: str, claim: Claim, *, is_kept: bool) -> None:
+        super().__init__(name, claim, is_kept=is_kept)
+        self._is_over = threading.Event()
+        self._ended_in: Outcome | None = None
+
+    def end(self, outcome: Outcome | None) -> None:
+        self._ended_in = outcome
+        self._is_over.set()
+
+    def _wait_for_end(self, run: RunFolder, timeout_s: float) -> bool:
+        return self._is_over.wait(timeout_s)
+
+    def _outcome(self, run: RunFolder) -> Outcome | None:
+        return self._ended_in
+
+    def _describe_usage(self, heartbeat: Heartbeat) -> str:
+        return ""
 
 
 def _log_output(lines: list[str]) -> None:
@@ -112,3 +153,15 @@ def wait_in_queue(run: RunFolder, wait: QueueWatcher) -> Any:
         if wait.has_started
         else Cancelled(message="It never got nodes.")
     )
+
+
+@uncached_task("train element", run_name=lambda parameters: parameters["attempt"].name)
+def train_element(run: RunFolder, attempt: AttemptWatcher) -> Any:
+    """Watches one attempt of one element, and ends in the attempt's outcome."""
+    return attempt.follow(run)
+
+
+@uncached_task("reduce", run_name=lambda parameters: parameters["attempt"].name)
+def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
+    """Watches one attempt of the reducer, which has a job of its own."""
+    return attempt.follow(run)

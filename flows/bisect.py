@@ -9,8 +9,8 @@ from prefect.states import Cancelled, Completed, Failed
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.decorators import entry_point, uncached_task
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attach_bisection, attached_bisection
+from prefect_reprise.flows.steps import run_steps
 from prefect_reprise.flows.stopping import stopping_on_request
-from prefect_reprise.flows.train import train_and_reduce
 from prefect_reprise.tasks.bisection import trials
 from prefect_reprise.tasks.bisection.case import Case, create_bisection, runs_to_bisect
 from prefect_reprise.tasks.bisection.causes import Search
@@ -51,7 +51,7 @@ def bisect(
         number = case.folder.number_of(candidate.name)
         run = prepare_trial(case, number, candidate, wait_for=done[-1:])
         with stopping_on_request(run):
-            results = train_and_reduce(run)
+            results = run_steps(run, only_training=True)
         done.append(judge_trial(case, number, candidate.name, wait_for=results))
         return done[-1]
 

@@ -2,31 +2,44 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import prefect
-from prefect import Task, allow_failure, get_run_logger
+from prefect import allow_failure, get_run_logger
 from prefect.futures import PrefectFuture
 
-from prefect_reprise.flows.attempts import AttemptWatcher, QueueWatcher, wait_in_queue
+from prefect_reprise.flows.attempts import (
+    AttemptWatcher,
+    QueueWatcher,
+    WatcherInFlow,
+    reduce,
+    train_element,
+    wait_in_queue,
+)
 from prefect_reprise.flows.flow_run import start_time
-from prefect_reprise.tasks.launch.factory import scaler_for
-from prefect_reprise.tasks.launch.launchers import Launcher
+from prefect_reprise.tasks.schedulers.dask_worker import worker_name
+from prefect_reprise.tasks.schedulers.dispatcher import Dispatcher
+from prefect_reprise.tasks.schedulers.scheduler import Scheduler
 from prefect_reprise.tasks.status.summary import describe_interruption
 from prefect_reprise.tasks.status.values import label_of
+from rank_runtime.config.elements import REDUCER, Stage, element_label
 from rank_runtime.record.entries import Action, Claim, Note, Outcome
-from rank_runtime.record.folder import REDUCER, RunFolder, element_label
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger, State, add_note
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.slurm.reasons import explain_pending
 
+if TYPE_CHECKING:
+    from prefect_reprise.flows.nodes import Nodes, NodeTask
+
 _MAX_WAITS_SHOWN = 20
 _SHOW_WAITS_AFTER_S = 5
-# Each task takes a thread, and login nodes limit those. Further attempts are shown once they have ended.
-_MAX_LIVE_TASKS = 256
+_WORKER_TIMEOUT_S = 60
+# Login nodes limit threads. Further attempts that have no worker are shown once they have ended.
+_MAX_THREADS = 256
 _MAX_NEW_TASKS_AT_ONCE = 20
 # A retry may find thousands of elements finished, and a burst of that many events would overflow the server's queue.
 _MAX_KEPT_SHOWN = 500
@@ -38,19 +51,21 @@ _SHORT_ATTEMPT_S = 2
 _MAX_UPSTREAM_TASKS = 1000
 
 
-def run_elements(task: Task[..., Any], launcher: Launcher, wait_for: Sequence[Any] = ()) -> Sequence[Any]:
-    """Run the launcher's elements to their ends, with a `task` run for each attempt.
+def run_elements(
+    scheduler: Scheduler, stage: Stage, nodes: "Nodes | None", wait_for: Sequence[Any]
+) -> list[Any]:
+    """Run the stage's elements to their ends, with a task for each attempt.
 
-    Returns the tasks that ended an element, for the next step's `wait_for`.
+    Returns the states of the tasks that ended an element, for the next step's `wait_for`.
     """
-    scaler = scaler_for(launcher)
-    tasks = ElementTasks(task, launcher, scaler.ledger, wait_for)
+    dispatcher = Dispatcher(scheduler, stage)
+    tasks = ElementTasks(dispatcher.ledger, stage, nodes, wait_for)
     # The reducer's loop does not repeat what the array's has logged.
-    num_notes = scaler.ledger.count(Note) if launcher.for_reducer else 0
+    num_notes = dispatcher.ledger.count(Note) if stage is Stage.REDUCER else 0
     try:
-        for _ in scaler.submit_and_poll():
-            tasks.update(scaler.jobs)
-            for note in scaler.ledger.all(Note)[num_notes:]:
+        for _ in dispatcher.submit_and_poll():
+            tasks.update(dispatcher.jobs)
+            for note in dispatcher.ledger.all(Note)[num_notes:]:
                 (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)
                 num_notes += 1
         return tasks.finish()
@@ -58,62 +73,98 @@ def run_elements(task: Task[..., Any], launcher: Launcher, wait_for: Sequence[An
         tasks.release()
 
 
+class _Shown(NamedTuple):
+    """The task of an attempt, and the function that ends it."""
+
+    task: "PrefectFuture[Any] | NodeTask"
+    end: Callable[[Outcome | None], None]
+
+
 class ElementTasks:
     """Submits and ends the tasks of the array's elements, or of the reducer, as the ledger changes."""
 
-    def __init__(
-        self, task: Task[..., Any], launcher: Launcher, ledger: Ledger, wait_for: Sequence[Any]
-    ) -> None:
-        self._task, self._launcher, self._ledger, self._wait_for = task, launcher, ledger, wait_for
-        self._run = ledger.run
+    def __init__(self, ledger: Ledger, stage: Stage, nodes: "Nodes | None", wait_for: Sequence[Any]) -> None:
+        self._ledger, self._run, self._stage, self._wait_for = ledger, ledger.run, stage, wait_for
+        self._task = train_element if stage is Stage.ARRAY else reduce
+        self._nodes = nodes if nodes and nodes.prefect_url else None
+        self._expects_workers, self._has_seen_a_worker = bool(self._nodes), False
         self._shared_tags = set(self._run.configs.shared_tags())
-        self._num_claims_seen = 0
-        self._last_claim_at = time.monotonic()
+        self._num_claims_seen = self._num_kept = self._num_shown = 0
+        self._began = self._last_claim_at = time.time()
         self._next_waits_at = 0.0
         self._unshown: list[Claim] = []
-        self._num_kept = self._num_shown = 0
-        self._running: dict[AttemptWatcher, PrefectFuture[Any]] = {}
+        self._running: dict[Claim, _Shown] = {}
+        self._num_threads = 0
         self._waiting: dict[int, tuple[QueueWatcher, PrefectFuture[Any]]] = {}
-        self._results: deque[PrefectFuture[Any]] = deque(maxlen=_MAX_UPSTREAM_TASKS)
+        self._results: deque[PrefectFuture[Any] | NodeTask] = deque(maxlen=_MAX_UPSTREAM_TASKS)
+        self._others: list[PrefectFuture[Any] | NodeTask] = []
 
     def update(self, jobs: dict[int, JobStatus]) -> None:
         """Call after each refresh of the ledger. `jobs` is what Slurm last said, by allocation."""
         if claims := self._new_claims():
-            self._last_claim_at = time.monotonic()
+            self._last_claim_at = time.time()
             self._unshown += claims
         unshown, self._unshown, room = self._unshown, [], _MAX_NEW_TASKS_AT_ONCE
         for claim in unshown:
             outcome = self._ledger.get(Outcome, *claim.key)
+            worker = None if outcome else self._worker_of(claim)
             if self._may_go_unshown(claim, outcome):
                 self._unshown += [] if outcome else [claim]
-            elif room and (len(self._running) < _MAX_LIVE_TASKS or outcome):
-                self._submit_attempt(claim)
+            elif room and (outcome or worker or self._may_take_a_thread(claim)):
+                self._submit_attempt(claim, worker)
                 room -= 1
             else:
                 self._unshown.append(claim)
-        for attempt in list(self._running):
-            if outcome := self._ledger.get(Outcome, *attempt.claim.key):
-                attempt.end(outcome)
-                future = self._running.pop(attempt)
-                if outcome.action in (Action.FINISH, Action.FAIL):
-                    self._results.append(future)
-        if time.monotonic() >= self._next_waits_at:
-            self._next_waits_at = time.monotonic() + 1
+                if claim.element in self._waiting:
+                    self._waiting[claim.element][
+                        0
+                    ].reason = "Its job has started, and its ranks are starting."
+        for claim in list(self._running):
+            if outcome := self._ledger.get(Outcome, *claim.key):
+                task, end = self._running.pop(claim)
+                end(outcome)
+                self._num_threads -= isinstance(task, PrefectFuture)
+                (self._results if outcome.action in (Action.FINISH, Action.FAIL) else self._others).append(
+                    task
+                )
+        if time.time() >= self._next_waits_at:
+            self._next_waits_at = time.time() + 1
             self._show_waits(jobs)
 
     def finish(self) -> list[Any]:
-        """Wait for the tasks that have ended an element, and return them for a later task's `wait_for`."""
+        """Wait for the tasks, and return the states of those that have ended an element."""
         while any(self._ledger.get(Outcome, *claim.key) for claim in self._unshown):
             self.update({})
             completed(list(self._results)[-1:])  # So that the threads do not pile up.
+        completed(self._others)
         return completed(self._results)
 
     def release(self) -> None:
         """End the tasks that are left, or their threads would keep the flow from exiting."""
-        for attempt in self._running:
-            attempt.end(None)
+        for shown in self._running.values():
+            shown.end(None)
         for wait, _ in self._waiting.values():
             wait.is_over.set()
+
+    def _worker_of(self, claim: Claim) -> str | None:
+        name = worker_name(claim.allocation, claim.restart)
+        is_connected = self._nodes is not None and self._nodes.scheduler.has_worker(name)
+        self._has_seen_a_worker |= is_connected
+        return name if is_connected else None
+
+    def _may_take_a_thread(self, claim: Claim) -> bool:
+        """Whether the flow should watch the attempt itself, since its job's worker is not to be expected."""
+        if self._nodes and self._expects_workers:
+            if time.time() - max(claim.time, self._began) < _WORKER_TIMEOUT_S:
+                return False
+            if not self._has_seen_a_worker:
+                self._expects_workers = False
+                text = (
+                    f"No job has reached both the Dask scheduler at {self._nodes.scheduler.cluster.scheduler_address} "
+                    f"and Prefect at {self._nodes.prefect_url}. Training goes on, and the flow runs its tasks itself."
+                )
+                add_note(self._run, "route", text)
+        return self._num_threads < _MAX_THREADS
 
     def _may_go_unshown(self, claim: Claim, outcome: Outcome | None) -> bool:
         """True for a first attempt in a large sweep that has succeeded at once, or still may."""
@@ -131,7 +182,7 @@ class ElementTasks:
         return [each for each in claims if self._is_ours(each.element) and self._should_show(each)]
 
     def _is_ours(self, element: int) -> bool:
-        return (element == REDUCER) == self._launcher.for_reducer
+        return Stage.of(element) is self._stage
 
     def _was_over_at_start(self, claim: Claim) -> bool:
         outcome = self._ledger.get(Outcome, *claim.key)
@@ -149,11 +200,8 @@ class ElementTasks:
             return self._num_kept <= _MAX_KEPT_SHOWN
         return state is State.FAILED
 
-    def _submit_attempt(self, claim: Claim) -> None:
+    def _submit_attempt(self, claim: Claim, worker: str | None) -> None:
         name = _task_name(self._run, claim.element) + (f", attempt {claim.attempt}" if claim.attempt else "")
-        attempt = AttemptWatcher(
-            name, claim, self._launcher, ended_before_this_flow=self._was_over_at_start(claim)
-        )
         self._num_shown += 1
         if self._num_shown == _NUM_ALWAYS_SHOWN < len(self._run.elements):
             get_run_logger().info(
@@ -164,25 +212,41 @@ class ElementTasks:
             wait, future = self._waiting.pop(claim.element)
             wait.has_started = True
             wait.is_over.set()
-            upstream.append(future)
+            upstream += completed([future])
         own_tags = set(self._run.configs.of(claim.element)["job"]["tags"]) - self._shared_tags
         with prefect.tags(*(own_tags if claim.element != REDUCER else ())):
-            try:
-                self._running[attempt] = self._task.submit(self._run, attempt, wait_for=upstream)
-            except BaseException:
-                attempt.end(None)  # The task may have started all the same.
-                raise
+            self._running[claim] = (
+                self._on_node(AttemptWatcher(name, claim), worker, upstream)
+                if worker
+                else self._in_thread(
+                    WatcherInFlow(name, claim, is_kept=self._was_over_at_start(claim)), upstream
+                )
+            )
+
+    def _on_node(self, attempt: AttemptWatcher, worker: str, upstream: list[Any]) -> _Shown:
+        assert self._nodes is not None
+        task = self._nodes.submit(self._task, {"run": self._run, "attempt": attempt}, worker, upstream)
+        return _Shown(
+            task, lambda outcome: task.end(attempt.name, attempt.state_after(outcome), at_once=not outcome)
+        )
+
+    def _in_thread(self, attempt: WatcherInFlow, upstream: list[Any]) -> _Shown:
+        self._num_threads += 1
+        try:
+            return _Shown(
+                self._task.submit(self._run, attempt, wait_for=upstream, return_state=False), attempt.end
+            )
+        except BaseException:
+            attempt.end(None)  # The task may have started all the same.
+            raise
 
     def _show_waits(self, jobs: dict[int, JobStatus]) -> None:
         ledger = self._ledger
         # In a sweep of short elements nothing waits for long, and a task for each wait would only slow it down.
-        is_quiet = time.monotonic() - self._last_claim_at > _SHOW_WAITS_AFTER_S
-        if (
-            not (is_quiet or self._waiting)
-            or not ledger.tally(for_reducer=self._launcher.for_reducer)[State.PENDING]
-        ):
+        is_quiet = time.time() - self._last_claim_at > _SHOW_WAITS_AFTER_S
+        if not (is_quiet or self._waiting) or not ledger.tally(self._stage)[State.PENDING]:
             return
-        elements = [REDUCER] if self._launcher.for_reducer else self._run.elements
+        elements = [REDUCER] if self._stage is Stage.REDUCER else self._run.elements
         pending = (element for element in elements if ledger.state(element) is State.PENDING)
         for element, reason in _reasons(ledger, list(islice(pending, _MAX_WAITS_SHOWN)), jobs).items():
             if element in self._waiting:
@@ -200,7 +264,7 @@ def _reasons(ledger: Ledger, elements: list[int], jobs: dict[int, JobStatus]) ->
     own = {element: number for element, number in own.items() if number in queued}
     spare = []
     for allocation in map(ledger.allocation, sorted(queued.keys() - own.values())):
-        if allocation.for_reducer:
+        if allocation.stage is Stage.REDUCER:
             own[REDUCER] = allocation.number
         elif allocation.elements:
             own[allocation.elements[0]] = allocation.number
@@ -229,12 +293,12 @@ def _task_name(run: RunFolder, element: int) -> str:
         return "reduce"
     name, rerun, label = element_label(element), run.facts.rerun, label_of(run, element)
     if rerun and rerun.replay:
-        name += f", {'trial' if rerun.trace_from is None else 'replay'} {rerun.replay}"
+        name += f", {'trial' if run.facts.part.trace_from is None else 'replay'} {rerun.replay}"
     return f"{name} ({label})" if label else name
 
 
-def completed(futures: Iterable[PrefectFuture[Any]]) -> list[Any]:
-    """Wait for the tasks, and return those that ran to an end, failed or not, as a `wait_for` that always passes.
+def completed(futures: Iterable["PrefectFuture[Any] | NodeTask"]) -> list[Any]:
+    """Wait for the tasks. Returns the states of those that ran to an end, as a `wait_for` that always passes.
 
     The run folder decides whether the next step runs. A task that could not run must not hold it up.
     """
@@ -243,5 +307,5 @@ def completed(futures: Iterable[PrefectFuture[Any]]) -> list[Any]:
         with suppress(Exception):
             future.wait()
             if future.state.is_completed() or future.state.is_failed():
-                ended.append(allow_failure(future))
+                ended.append(allow_failure(future.state))
     return ended

@@ -18,13 +18,13 @@ from prefect.states import Crashed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_reprise.flows import artifacts
-from prefect_reprise.flows.server import SERVER_ERRORS, read_all
-from prefect_reprise.flows.stopping import finish_stop, in_thread, stop_request, stopping_on_request
+from prefect_reprise.flows.server import SERVER_ERRORS, in_thread, read_all
+from prefect_reprise.flows.stopping import finish_stop, stop_request, stopping_on_request
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.config.request import Trigger
-from prefect_reprise.tasks.jobs import stop_all_jobs
+from prefect_reprise.tasks.schedulers.slurm import SlurmScheduler
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
 from rank_runtime.record.pid_files import keep_pid_file
@@ -121,7 +121,8 @@ def attached(run: RunFolder) -> Iterator[None]:
     except Exception:
         if not run.is_gone:
             raise
-        stop_all_jobs(run)
+        if run.facts.submits_slurm_jobs:
+            SlurmScheduler(run).cancel_all()
         raise RunFolderGone(run.root) from None
     finally:
         described.join(_DESCRIBE_TIMEOUT_S)

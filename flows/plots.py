@@ -3,7 +3,8 @@
 import math
 from html import escape
 
-from prefect_reprise.tasks.status.values import Curve, shortened
+from prefect_reprise.tasks.status.values import Curve
+from rank_runtime.wording import shortened
 
 _COLORS = ["#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#db2777"]
 MAX_CURVES = len(_COLORS)

@@ -1,35 +1,36 @@
 """What the regression check shows in Prefect: its report, its event, and the job's trend."""
 
-from typing import Any
-
 from prefect import get_run_logger
 
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.plots import line_plot
-from prefect_reprise.tasks.regression.report import describe
-from prefect_reprise.tasks.reruns.history import history_of
+from prefect_reprise.tasks.models.report import Report
+from prefect_reprise.tasks.runs.history import history_of
+from prefect_reprise.tasks.status.summary import history_entry
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.s3.history import baseline_among, history_entry
+from rank_runtime.s3.history import baseline_among
 
 _MAX_METRICS_IN_EVENT = 50  # The server refuses large events.
 _MAX_PLOTS, _MAX_NIGHTS = 8, 200
 
 
-def show_report(run: RunFolder, report: dict[str, Any]) -> None:
+def show_report(run: RunFolder, report: Report) -> None:
     """Log the report, show it with the trend, and emit the event on which automations trigger."""
-    text = describe(report, run.facts.run_id)
+    text = report.describe(run.facts.run_id)
     get_run_logger().info("%s", text)
-    payload = report | {
-        "metrics": report["metrics"][:_MAX_METRICS_IN_EVENT],
+    payload = report.as_json()
+    payload |= {
+        "metrics": payload["metrics"][:_MAX_METRICS_IN_EVENT],
         "run_id": run.facts.run_id,
         "text": text,
     }
-    name = f"reprise.regression.{report['verdict'].replace(' ', '-')}"
-    artifacts.emit_job_event(name, run.facts.job_path, payload)
-    artifacts.show_text("reprise-regression", "The regression check", report["verdict"], text.splitlines())
-    if not report["problem"]:
+    artifacts.emit_job_event(
+        f"reprise.regression.{report.verdict.replace(' ', '-')}", run.facts.job_path, payload
+    )
+    artifacts.show_text("reprise-regression", "The regression check", report.verdict, text.splitlines())
+    if not report.problem:
         _show_trend(run)
 
 
@@ -37,20 +38,18 @@ def show_report(run: RunFolder, report: dict[str, Any]) -> None:
 def _show_trend(run: RunFolder) -> None:
     """Plot each value with a limit over the job's runs up to this one. Other people's experiments are left out."""
     job, own = job_of(run.config), history_entry(Ledger(run))
-    earlier = [
-        entry for entry in history_of(job) if entry.get("metrics") and entry["timestamp"] < own["timestamp"]
-    ]
-    nights = [*(entry for entry in earlier if not entry.get("is_experiment")), own][-_MAX_NIGHTS:]
-    baseline = next((entry for entry in earlier if entry["run_id"] == own["baseline"]), baseline_among([own]))
+    earlier = [entry for entry in history_of(job) if entry.metrics and entry.timestamp < own.timestamp]
+    nights = [*(entry for entry in earlier if not entry.is_experiment), own][-_MAX_NIGHTS:]
+    baseline = next((entry for entry in earlier if entry.run_id == own.baseline), baseline_among([own]))
     plots = []
     for name, limit in list(job.regression.parsed_limits.items())[:_MAX_PLOTS]:
-        values = ((number, entry["metrics"].get(name)) for number, entry in enumerate(nights, 1))
+        values = ((number, entry.metrics.get(name)) for number, entry in enumerate(nights, 1))
         if not (curve := [(float(number), value) for number, value in values if isinstance(value, float)]):
             continue
         curves = {"each run's mean over its elements": curve}
-        if baseline and isinstance(level := baseline["metrics"].get(name), float):
-            curves[f"baseline {baseline['run_id']}"] = [(1, level), (len(nights), level)]
-        span = f"run, from {nights[0]['timestamp'][:10]} to {own['timestamp'][:10]}"
+        if baseline and isinstance(level := baseline.metrics.get(name), float):
+            curves[f"baseline {baseline.run_id}"] = [(1, level), (len(nights), level)]
+        span = f"run, from {nights[0].timestamp[:10]} to {own.timestamp[:10]}"
         plots.append(line_plot(f"{name} (limit {limit})", curves, x_label=span))
     if plots:
         artifacts.show_plots("reprise-trend", f"The trend of {run.facts.job_path}.", plots)

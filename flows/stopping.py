@@ -1,6 +1,5 @@
 """Cancel and Pause in Prefect. Both make the ranks save and the jobs leave the queue; a lost flow does neither."""
 
-import contextvars
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -15,9 +14,9 @@ from prefect.runtime import flow_run
 from prefect.states import Suspended
 
 from prefect_reprise.flows import artifacts
-from prefect_reprise.flows.server import SERVER_ERRORS
+from prefect_reprise.flows.server import SERVER_ERRORS, in_thread
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.publish import finish_record
+from prefect_reprise.tasks.pipeline import finish
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import RunFolder
@@ -28,8 +27,8 @@ _STATE_TIMEOUT_S = 5
 
 
 @contextmanager
-def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> Iterator[None]:
-    """While the block runs, Cancel and Pause in Prefect cancel `run`, and so does a cancel of `parent`.
+def stopping_on_request(run: RunFolder) -> Iterator[None]:
+    """While the block runs, Cancel and Pause in Prefect cancel `run`.
 
     After Cancel the flow goes on to its usual end. After Pause it exits, and Resume starts a new try.
     """
@@ -52,8 +51,6 @@ def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> I
         backoff = Backoff(_MIN_POLL_S, _MAX_POLL_S)
         while not is_over.wait(backoff.pause_s):
             check()
-            if parent and Ledger(parent).is_cancelled:
-                control.mark_cancelled(run)
 
     def check_now() -> dict[UUID, State[Any]]:
         in_thread(check).join(_STATE_TIMEOUT_S)  # With the server down, the call would take a minute.
@@ -65,7 +62,7 @@ def stopping_on_request(run: RunFolder, *, parent: RunFolder | None = None) -> I
             yield
     except BaseException:  # Prefect raises Pause from the next task that the flow starts.
         for state in list(check_now().values()):
-            finish_stop(parent or run, state, own_id)
+            finish_stop(run, state, own_id)
         raise
     finally:
         is_over.set()
@@ -91,16 +88,9 @@ def finish_stop(run: RunFolder, request: State[Any], flow_run_id: UUID) -> None:
     if not was_resumed():
         control.cancel(run)
     if not was_resumed() and not artifacts.has_results(flow_run_id):
-        finish_record(run)
+        finish(run)
         artifacts.delete(flow_run_id, only_progress_bars=True)
         artifacts.show_results(run, flow_run_id)
-
-
-def in_thread(function: Callable[[], None]) -> threading.Thread:
-    """Start `function` in a daemon thread that sees this flow run."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), daemon=True)
-    thread.start()
-    return thread
 
 
 def _remove_pause_timeout(flow_run_id: UUID, run: RunFolder) -> None:

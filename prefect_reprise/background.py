@@ -23,7 +23,7 @@ def main() -> None:
     from prefect_reprise.services.connection import connected
 
     if not select.select([sys.stdin], [], [], 0)[0]:  # The run is not ready, as when Hydra composes a sweep.
-        import prefect_reprise.tasks.launch.dask_cluster  # noqa: F401
+        import prefect_reprise.tasks.schedulers.dask_cluster  # noqa: F401
 
     gc.freeze()
     gc.set_threshold(100_000)

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rank_runtime.training.api import (
+    from rank_runtime.api import (
         batches,
         context,
         data_parallel,
@@ -37,5 +37,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module("rank_runtime.training.api"), name)
+    globals()[name] = getattr(importlib.import_module("rank_runtime.api"), name)
     return globals()[name]

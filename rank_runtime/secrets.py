@@ -11,7 +11,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
 
 MIN_SECRET_LENGTH = 8
 """The length of the shortest secret. Replacing every "1" or "true" would wreck the text and hide nothing."""
@@ -177,15 +176,6 @@ def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
     By default, the secrets are those in this process's environment.
     """
     return _without_tokens(_without_values(text, _spellings(secret_values() if secrets is None else secrets)))
-
-
-def redact_all(tree: Any) -> Any:
-    """Return a copy of nested dicts and lists, with each string redacted."""
-    if isinstance(tree, dict):
-        return {key: redact_all(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return list(map(redact_all, tree))
-    return redact(tree) if isinstance(tree, str) else tree
 
 
 class StreamRedactor:

@@ -1,38 +1,47 @@
-"""`python -m prefect_reprise.tasks.batch_job RUN_FOLDER ALLOCATION [COMPANION COMMAND...]`
+"""`python -m prefect_reprise.tasks.batch_job RUN_FOLDER ALLOCATION`
 
 This is what each of a run's Slurm jobs runs: a supervisor and then, unless a flow does it, the run's next step. So a
 run ends without any process on a login node. Most jobs have no next step, and import nothing for it.
 """
 
+import math
 import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from prefect_reprise.tasks import bad_nodes
+from prefect_reprise.tasks.schedulers import bad_nodes
+from prefect_reprise.tasks.schedulers.dask_worker import worker_beside
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Allocation, Retired
 from rank_runtime.record.files import digest_of
-from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.ledger import Ledger, PartialLedger, State, add_note
-from rank_runtime.record.pid_files import is_alive_now
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import PartialLedger, State, add_note
+from rank_runtime.record.pid_files import is_alive, is_alive_now
 from rank_runtime.slurm import commands
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.main import open_allocation, supervise
 
 
-def main(run_folder: str, submission: str, *companion_command: str) -> int:
+def main(run_folder: str, submission: str) -> int:
     """Returns the job's exit code, which is what a reducer's `afterok` dependency goes by."""
     began = time.time()
     ledger, allocation = open_allocation(run_folder, submission)
+    run = ledger.run
+    if allocation.stage is Stage.FINISH:
+        _serve_as_finishing_job(ledger, allocation)
+        return 0
     if _has_landed_on_a_bad_node(allocation):
         has_left_work = ledger.add(Retired(allocation=allocation.number))
     else:
-        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and ledger.run.config["job"]["inputs"]:
-            _warn_of_changed_inputs(ledger.run)
-        has_left_work = supervise(ledger, allocation, companion_command).has_left_work
+        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.config["job"]["inputs"]:
+            _warn_of_changed_inputs(run)
+        with worker_beside(run, allocation) if run.facts.launcher == "dask" else nullcontext():
+            has_left_work = supervise(ledger, allocation).has_left_work
     bad_nodes.remember(ledger, since=began)
+
     ledger.refresh()
     # The cheap questions come first, or every job of a large run would read the whole ledger.
     has_next_step = (
@@ -40,11 +49,38 @@ def main(run_folder: str, submission: str, *companion_command: str) -> int:
     )
     retired = ledger.get(Retired, allocation.number)
     is_to_be_requeued = not (retired or ledger.is_cancelled)
-    if has_next_step and not is_to_be_requeued and not any(map(is_alive_now, ledger.run.flow_pid_files())):
-        _take_next_step(ledger.run, retired)
-    if not (elements := [REDUCER] if allocation.for_reducer else allocation.elements):
+    if has_next_step and not is_to_be_requeued:
+        _finish_unless_a_flow_does(run, retired.time if retired else math.inf)
+    if not (elements := [REDUCER] if allocation.stage is Stage.REDUCER else allocation.elements):
         return 0
     return 0 if ledger.load_element(elements[0]) is State.SUCCEEDED else 1
+
+
+def _finish_unless_a_flow_does(run: RunFolder, retired_at: float) -> None:
+    # The replays of `--locate` are a step of the rerun in whose folder they lie.
+    whole = run if run.facts.part.trace_from is None else RunFolder(run.root.parents[1])
+    if not any(map(is_alive_now, whole.flow_pid_files())):
+        from prefect_reprise.tasks.pipeline import finish
+
+        finish(whole, retired_at=retired_at)
+
+
+def _serve_as_finishing_job(ledger: PartialLedger, allocation: Allocation) -> None:
+    """Run the flow's tasks until it retires this job. If the worker ends first, the flow is gone or out of reach."""
+    from prefect_reprise.tasks.pipeline import finish
+
+    with worker_beside(ledger.run, allocation) as worker:
+        while (
+            not ledger.get(Retired, allocation.number)
+            and worker.poll() is None
+            and any(map(is_alive, ledger.run.flow_pid_files()))
+        ):
+            time.sleep(0.5)
+            ledger.refresh()
+    ledger.refresh()
+    if not ledger.get(Retired, allocation.number):
+        finish(ledger.run)
+        ledger.add(Retired(allocation=allocation.number))
 
 
 def _warn_of_changed_inputs(run: RunFolder) -> None:
@@ -73,25 +109,8 @@ def _elements_beside(ledger: PartialLedger, allocation: Allocation) -> Sequence[
     return [element for member in ledger.all(Allocation) for element in member.elements or ()]
 
 
-def _take_next_step(run: RunFolder, retired: Retired | None) -> None:
-    """Queue the jobs that the run still needs. If it is over, judge it and finish the record."""
-    from prefect_reprise.tasks.launch.unattended import queue_missing_jobs
-    from prefect_reprise.tasks.publish import finish_record
-    from prefect_reprise.tasks.regression.check import check_regression
-    from prefect_reprise.tasks.verify.report import compare_rerun, store_verdict
-
-    if retired:
-        queue_missing_jobs(run, retired.time)
-    ledger = Ledger(run)
-    if ledger.run_state().is_final:
-        if run.facts.rerun and not run.facts.rerun.replay and not ledger.is_cancelled:
-            store_verdict(run, compare_rerun(run))
-        check_regression(run)
-        finish_record(run)
-
-
 if __name__ == "__main__":
     try:
-        sys.exit(main(*sys.argv[1:]))
+        sys.exit(main(*sys.argv[1:3]))
     except RepriseError as error:
         sys.exit(str(error))

@@ -10,10 +10,7 @@ from pathlib import Path
 
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.config.inline_secrets import forget_inline_secrets
-from prefect_reprise.tasks.publish import store_of
-from prefect_reprise.tasks.reruns.history import baseline_of
-from prefect_reprise.tasks.reruns.records import Record, StoredRecord, is_address
-from prefect_reprise.tasks.runs import (
+from prefect_reprise.tasks.find import (
     find_run_exactly,
     is_of_this_project,
     known_runs,
@@ -21,15 +18,19 @@ from prefect_reprise.tasks.runs import (
     remove_from_index,
     user_name,
 )
+from prefect_reprise.tasks.models.verdict import Answer, verdict_of
+from prefect_reprise.tasks.publish import store_of
+from prefect_reprise.tasks.records import Record, StoredRecord, is_address
+from prefect_reprise.tasks.runs.history import baseline_of
 from prefect_reprise.tasks.status.summary import status
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
-from rank_runtime.record import contents, digests
+from rank_runtime.outputs import contents, digests
+from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record.files import files_under, read_json
 from rank_runtime.record.folder import CheckpointFolder, RunFolder
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.record.outputs import all_outputs
 from rank_runtime.s3 import receipts
 
 
@@ -99,7 +100,7 @@ def _paths_in_use() -> dict[Path, RunFolder]:
     """Return what the live runs read, each path with one that does."""
     in_use: dict[Path, RunFolder] = {}
     for run in known_runs(Path("runs")):
-        awaits_verdict = run.facts.rerun and not run.facts.is_replay and not run.verdict_file.exists()
+        awaits_verdict = run.facts.gets_verdict and not run.verdict_file.exists()
         if (awaits_verdict or not Ledger(run).run_state().is_final) and _is_live(run):
             others = [run.facts.rerun.original] if run.facts.rerun else []
             others += [str(run.facts.parent)] if run.facts.is_reduction else []
@@ -157,9 +158,14 @@ def _leftovers_of(run: RunFolder) -> Iterator[tuple[str, list[Path]]]:
     yield "abandoned attempts", [path for pattern in patterns for path in sorted(run.root.glob(pattern))]
     if not has_succeeded:  # A resume falls back on an older checkpoint if the newest is damaged.
         return
-    verdict = read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None
+    verdict = verdict_of(run)
     folders = list(map(run.checkpoints, run.elements_and_reducer))
-    if verdict == "identical" and _has_its_original(run) and _original_has_checkpoints(run):
+    if (
+        verdict
+        and verdict.answer is Answer.IDENTICAL
+        and _has_its_original(run)
+        and _original_has_checkpoints(run)
+    ):
         yield (
             "checkpoints that repeat the original's",
             [each.at(step) for each in folders for step in each.steps()],
@@ -197,7 +203,7 @@ def _has_its_original(rerun: RunFolder) -> bool:
 def _original_has_checkpoints(rerun: RunFolder) -> bool:
     """False if the original's folder is here, and has lost the last checkpoint of an element."""
     assert rerun.facts.rerun is not None
-    if rerun.facts.rerun.is_partial or not (original := look_up_run(rerun.facts.rerun.original)):
+    if rerun.facts.part.leaves_out_steps or not (original := look_up_run(rerun.facts.rerun.original)):
         return True
     last = ((each, steps[-1]) for each in rerun.elements if (steps := rerun.checkpoints(each).steps()))
     return all(digests.is_whole(original.checkpoints(element).at(step)) for element, step in last)
@@ -206,8 +212,8 @@ def _original_has_checkpoints(rerun: RunFolder) -> bool:
 def _is_live(run: RunFolder) -> bool:
     """If Slurm does not answer, a run that has not ended counts as live."""
     summary = status(run)
-    is_over = State(summary["state"]).is_final or summary["needs_resume"]
-    return bool(summary["has_flow"] or summary["jobs"] or not is_over)
+    is_over = summary.state.is_final or summary.needs_resume
+    return bool(summary.has_flow or summary.jobs or not is_over)
 
 
 class _Baselines:

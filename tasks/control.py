@@ -13,10 +13,11 @@ from prefect_reprise.tasks.config.inline_secrets import (
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import validate_job
+from prefect_reprise.tasks.find import runs_in
 from prefect_reprise.tasks.inputs import changed_inputs
-from prefect_reprise.tasks.jobs import stop_jobs
-from prefect_reprise.tasks.launch.batch_script import check_options
-from prefect_reprise.tasks.launch.reaper import reap
+from prefect_reprise.tasks.schedulers.batch_script import check_options
+from prefect_reprise.tasks.schedulers.reaper import reap
+from prefect_reprise.tasks.schedulers.slurm import scheduler_of
 from rank_runtime.backoff import Backoff
 from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
@@ -36,15 +37,20 @@ _CANCEL_TIMEOUT_S = 180
 def mark_cancelled(run: RunFolder) -> Ledger:
     """Record the cancel in the ledger. Supervisors and flows act on it when they see it."""
     ledger = Ledger(run)
-    awaits_verdict = run.facts.rerun and not run.facts.rerun.replay and not run.verdict_file.exists()
-    if ledger.run_state() is not State.SUCCEEDED or awaits_verdict:
+    if ledger.run_state() is not State.SUCCEEDED or (
+        run.facts.gets_verdict and not run.verdict_file.exists()
+    ):
         ledger.add(Cancel(generation=ledger.generation))
+        for replay in runs_in(run.replays):
+            mark_cancelled(replay)
     return ledger
 
 
 def cancel(run: RunFolder) -> None:
     """Mark the run as cancelled and stop its jobs. Returns once none is left, or somebody has resumed the run."""
     ledger = mark_cancelled(run)
+    for replay in runs_in(run.replays):
+        cancel(replay)
     deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
     backoff = Backoff(1 if run.facts.submits_slurm_jobs else 0.2, 15, share=0.1)
     while time.monotonic() < deadline:
@@ -52,7 +58,7 @@ def cancel(run: RunFolder) -> None:
             jobs = reap(ledger)
             if not jobs or not ledger.is_cancelled:
                 return
-            stop_jobs(run, jobs)
+            scheduler_of(run).cancel(jobs)
         except SlurmError as error:
             problem = str(error)
         backoff.sleep()
@@ -96,6 +102,8 @@ def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int]
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
     if recovery["check_inputs"] and not ledger.open_claims() and not ledger.array_has_succeeded:
         refuse_changed_inputs(run.facts.run_id, changed_inputs(run))
+    run.verdict_file.unlink(missing_ok=True)
+    run.verdict_draft.unlink(missing_ok=True)
     while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes, revived=list(revived))):
         ledger.refresh()
 

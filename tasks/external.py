@@ -5,10 +5,10 @@ import sys
 from contextlib import redirect_stdout
 
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
-from prefect_reprise.tasks.launch.reaper import reap
-from prefect_reprise.tasks.publish import begin_record, finish_record
-from prefect_reprise.tasks.regression.check import check_regression
+from prefect_reprise.tasks.pipeline import carry_out
+from prefect_reprise.tasks.schedulers.reaper import reap
 from rank_runtime.backoff import Backoff
+from rank_runtime.config.elements import Stage
 from rank_runtime.record.entries import Allocation, Ended, Submitted
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger, State
@@ -25,21 +25,14 @@ def run_without_flow(run: RunFolder, backend: Backend) -> None:
     backoff = Backoff(1, 15)
     while ledger.open_claims() and reap(ledger):
         backoff.sleep()
-    begin_record(run)
-    _supervise(ledger, backend, for_reducer=False)
-    if ledger.array_has_succeeded:
-        _supervise(ledger, backend, for_reducer=True)
-    check_regression(run)
-    finish_record(run)
+    carry_out(run, lambda _run, stage: _supervise(ledger, backend, stage))
 
 
-def _supervise(ledger: Ledger, backend: Backend, *, for_reducer: bool) -> None:
-    if not ledger.tally(for_reducer=for_reducer)[State.PENDING]:
+def _supervise(ledger: Ledger, backend: Backend, stage: Stage) -> None:
+    if not ledger.tally(stage)[State.PENDING]:
         return
     while True:
-        allocation = Allocation(
-            number=ledger.next_allocation, generation=ledger.generation, for_reducer=for_reducer
-        )
+        allocation = Allocation(number=ledger.next_allocation, generation=ledger.generation, stage=stage)
         if ledger.add(allocation):
             break
     keep_pid_file(ledger.run.supervisor_pid_file(allocation.number))

@@ -9,9 +9,9 @@ from typing import Any
 from rank_runtime.config.paths import absolute
 from rank_runtime.errors import BadInput
 from rank_runtime.fence.earlier import Earlier
+from rank_runtime.outputs.journal import by_name, is_within, place_of, read_events
 from rank_runtime.record.files import digest_of, digest_of_file, read_yaml
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import by_name, is_within, place_of, read_events
 
 MAX_BYTES_TO_DIGEST = 1 << 30
 MAX_FILES_TO_LIST = 100_000

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from yaml import YAMLError
 
 from prefect_reprise.tasks.config.site_file import site_credentials
-from prefect_reprise.tasks.status.summary import summarize
+from prefect_reprise.tasks.status.summary import history_entry, summarize
 from rank_runtime.errors import BadInput
-from rank_runtime.record import contents, space
+from rank_runtime.outputs import contents
+from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.s3 import history
+from rank_runtime.s3.content import MIN_UNCHANGED_S
 from rank_runtime.s3.mirror import Mirror, UploadCheck
-from rank_runtime.s3.open_files import MIN_UNCHANGED_S
 from rank_runtime.s3.receipts import final_digests
 from rank_runtime.s3.store import Store, StoreError
 
@@ -37,7 +38,7 @@ def begin_record(run: RunFolder) -> None:
             mirror = Mirror(run, store)
             mirror.reopen()
             mirror.send(contents.launch_files(run))
-            history.add_entry(store, history.history_entry(ledger))
+            history.add_entry(store, history_entry(ledger))
 
 
 def finish_record(run: RunFolder) -> None:
@@ -54,11 +55,11 @@ def publish(run: RunFolder, check: UploadCheck = UploadCheck.STORED_DIGEST) -> l
     store = store_of(ledger)
     mirror = Mirror(run, store, check, final_digests(ledger))
     if ledger.run_state().is_final:
-        mirror.complete(summarize(ledger))
+        mirror.complete(summarize(ledger).as_json())
     else:
         mirror.reopen()
         mirror.send_stable_files(contents.all_files(run), MIN_UNCHANGED_S if ledger.open_claims() else 0)
-    history.add_entry(store, history.history_entry(ledger))
+    history.add_entry(store, history_entry(ledger))
     if mirror.damaged and check is not UploadCheck.CONTENT:
         text = f"{mirror.damaged[0]} differs from what was recorded. `reprise sync {run.facts.run_id}` repairs it."
         add_note(run, "damaged", text)

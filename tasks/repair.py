@@ -13,14 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
+from prefect_reprise.tasks.models.verdict import Answer, verdict_of
 from prefect_reprise.tasks.publish import publish, store_of
-from prefect_reprise.tasks.reruns.records import Record
-from rank_runtime.record import contents, digests
-from rank_runtime.record.files import check_version, digest_of, digest_of_file, read_json, version_of
+from prefect_reprise.tasks.records import Record
+from rank_runtime.outputs import contents, digests
+from rank_runtime.outputs.journal import place_of
+from rank_runtime.outputs.written import sealed_times
+from rank_runtime.record.files import check_version, digest_of, digest_of_file, version_of
 from rank_runtime.record.folder import CheckpointFolder, RunFolder
-from rank_runtime.record.journal import place_of
 from rank_runtime.record.ledger import Ledger, State
-from rank_runtime.record.outputs import sealed_times
 from rank_runtime.s3.mirror import UploadCheck, content_of, is_given_up
 from rank_runtime.s3.receipts import MANIFEST, final_digests, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import NoSuchObject
@@ -75,10 +76,10 @@ class _Restorer:
                 remember(self._run, name, check_version(json.loads(listing), name))
         final = final_digests(self._ledger)
         recorded = {name: digest for name, digest in final.items() if not digests.CHECKPOINT.match(name)}
-        verdict = read_json(self._run.verdict_file)["verdict"] if self._run.verdict_file.exists() else None
+        verdict = verdict_of(self._run)
         for element in self._run.elements_and_reducer:
             checkpoints = self._run.checkpoints(element)
-            is_cleaned = verdict == "identical" and not checkpoints.steps()
+            is_cleaned = verdict and verdict.answer is Answer.IDENTICAL and not checkpoints.steps()
             if self._ledger.state(element) is not State.RUNNING and not is_cleaned:
                 recorded |= self._checkpoints_of(element, names)
         return {name: digest for name, digest in recorded.items() if name not in self._run.facts.digests}

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import rank_runtime as rt
-from rank_runtime.training.fingerprints.tensors import start_fingerprints
-from rank_runtime.training.trees import leaves
+from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.trees import leaves
 
 
 class Block(nn.Module):

@@ -7,11 +7,12 @@ from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import table
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.launch import batch_script
-from prefect_reprise.tasks.launch.arrays import array_dependency, in_arrays, reducer_dependency
-from prefect_reprise.tasks.plan import Plan, draft_plan
-from prefect_reprise.tasks.status.values import value_at
-from rank_runtime.config.elements import Configs
+from prefect_reprise.tasks.runs.launch import draft_plan
+from prefect_reprise.tasks.runs.plan import RunPlan
+from prefect_reprise.tasks.schedulers import batch_script
+from prefect_reprise.tasks.schedulers.wanted import array_dependency, in_arrays, reducer_dependency
+from rank_runtime.config.elements import Configs, Stage
+from rank_runtime.config.trees import node_at
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import to_yaml
 from rank_runtime.record.folder import RunFolder
@@ -41,31 +42,29 @@ def show_dry_run(request: Request, output: Output) -> None:
     output.say("\n".join(scripts))
 
 
-def _batch_scripts(plan: Plan, site: Site) -> list[str]:
+def _batch_scripts(plan: RunPlan, site: Site) -> list[str]:
     job = plan.job
     run = RunFolder(Path(job.run_dir, job.timestamp_id or "RUN_ID"))
     if job.scheduler.launcher_in_effect not in ("dask", "sbatch"):
         return []
-    allocations, job_ids = [Allocation(number=0, generation=0, for_reducer=False)], list[str]()
+    allocations, job_ids = [Allocation(number=0, generation=0)], list[str]()
     if job.scheduler.launcher == "sbatch":
         allocations, number = [], 0
         for elements in in_arrays(list(plan.configs.indices), site.slurm.array_size(job.scheduler.slurm)):
             dependency = array_dependency(job, job_ids)
             allocations.append(
-                Allocation(
-                    number=number, generation=0, for_reducer=False, elements=elements, dependency=dependency
-                )
+                Allocation(number=number, generation=0, elements=elements, dependency=dependency)
             )
             job_ids.append(f"ARRAY_{len(job_ids)}")
             number += len(elements)
     if "reducer" in plan.configs.first:
         number = allocations[-1].number + len(allocations[-1].elements or [0])
         dependency = reducer_dependency(job_ids) or None
-        allocations.append(Allocation(number=number, generation=0, for_reducer=True, dependency=dependency))
-    return [
-        batch_script.render(
-            run, job, each, site.slurm.usable_partition(job.shape(for_reducer=each.for_reducer).slurm)
+        allocations.append(
+            Allocation(number=number, generation=0, stage=Stage.REDUCER, dependency=dependency)
         )
+    return [
+        batch_script.render(run, job, each, site.slurm.usable_partition(job.shape(each.stage).slurm))
         for each in allocations
     ]
 
@@ -74,7 +73,7 @@ def _show_differences(configs: Configs, output: Output) -> None:
     paths = configs.varying_paths()
 
     def row(index: int) -> list[Any]:
-        return [index, *(value_at(configs.of(index), path) for path in paths)]
+        return [index, *(str(node_at(configs.of(index), path, "-")) for path in paths)]
 
     columns = ["element", *(".".join(map(str, path)) for path in paths)]
     output.console.print(table(columns, map(row, configs.indices)), soft_wrap=False)

@@ -4,7 +4,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from rich.live import Live
 
@@ -12,7 +11,9 @@ from prefect_reprise.cli.flow_process import FlowProcess
 from prefect_reprise.cli.output import Output, print_error
 from prefect_reprise.cli.tables import elements_table, survived_faults
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.regression import report
+from prefect_reprise.tasks.models.report import has_limits
+from prefect_reprise.tasks.models.summary import Status
+from prefect_reprise.tasks.models.verdict import Verdict, verdict_of
 from prefect_reprise.tasks.results.outputs import describe_outputs
 from prefect_reprise.tasks.status.summary import (
     describe_failure,
@@ -22,13 +23,11 @@ from prefect_reprise.tasks.status.summary import (
     status,
     summarize,
 )
-from prefect_reprise.tasks.status.timing import describe_time
-from prefect_reprise.tasks.verify.verdict import Answer, Verdict, describe, exit_code_of
 from rank_runtime.backoff import Backoff
+from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
-from rank_runtime.record.files import check_version, read_json
-from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower, tail
 
@@ -132,7 +131,7 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
         output.say(
             f"Run {run_id} goes on. Look with `reprise status {run_id}`; stop with `reprise cancel {run_id}`."
         )
-        output.result(status(run))
+        output.result(status(run).as_json())
         return 0
     return _print_ending(ledger, output)
 
@@ -166,10 +165,10 @@ def _has_submitted_a_job(ledger: Ledger) -> bool:
 def _print_ending(ledger: Ledger, output: Output) -> int:
     """Print how the run has ended, and return the exit code."""
     run, summary = ledger.run, status(ledger.run)
-    state = State(summary["state"])
+    state = summary.state
     ledger.refresh()
     if state is State.FAILED:
-        print_error(f"{describe_failure(ledger) or summary['reason']}\n")
+        print_error(f"{describe_failure(ledger) or summary.reason}\n")
     elif not state.is_final and run.facts.launcher != "external":
         print_error(
             f"The flow ended before the run did. The end of {run.flow_log}:\n{tail(run.flow_log, 3)}\n"
@@ -177,7 +176,7 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:
         _print_reducer_output(ledger, output)
-    for line in [*survived_faults(summary), describe_time(summary["time"])]:
+    for line in [*survived_faults(summary), *([summary.time.describe()] if summary.time else [])]:
         output.say(line)
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
     output.say(f"Run {run.facts.run_id} {verb}: {run.root}")
@@ -185,49 +184,46 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
         output.say(line)
     if run.facts.record:
         output.say(
-            f"Record: {run.facts.record}"
-            + (" (incomplete; see `reprise sync`)" if summary["unsynced"] else "")
+            f"Record: {run.facts.record}" + (" (incomplete; see `reprise sync`)" if summary.unsynced else "")
         )
-    if summary["wandb"]:
-        output.say(f"W&B: {summary['wandb']}")
+    if summary.wandb:
+        output.say(f"W&B: {summary.wandb}")
     if state is not State.SUCCEEDED:
         output.say(
-            summary["hint"] or _describe_live_jobs(summary, submits_slurm_jobs=run.facts.submits_slurm_jobs)
+            summary.hint or _describe_live_jobs(summary, submits_slurm_jobs=run.facts.submits_slurm_jobs)
         )
     elif not (run.facts.rerun or run.facts.is_live or run.facts.is_reduction):
         output.say(f"Repeat it with: reprise rerun {run.facts.run_id}")
     if run.facts.rerun:
         return _print_verdict(ledger, summary, output)
-    output.result(summary)
-    if state is State.SUCCEEDED and report.has_limits(run):
+    output.result(summary.as_json())
+    if state is State.SUCCEEDED and has_limits(run):
         return _print_regression(summary, output)
     return exit_code(ledger)
 
 
-def _print_regression(summary: dict[str, Any], output: Output) -> int:
-    run_id = summary["run_id"]
-    if not summary["regression"]:
+def _print_regression(summary: Status, output: Output) -> int:
+    run_id = summary.run_id
+    if not summary.regression:
         print_error(f"The flow ended before the regression check. `reprise resume {run_id}` makes up for it.")
         return 1
-    output.say(report.describe(summary["regression"], run_id))
-    return report.exit_code_of(summary["regression"])
+    output.say(summary.regression.describe(run_id))
+    return summary.regression.exit_code
 
 
-def _describe_live_jobs(summary: dict[str, Any], *, submits_slurm_jobs: bool) -> str:
-    run_id, ids = summary["run_id"], ", ".join(job["job_id"] for job in summary["jobs"][:8])
+def _describe_live_jobs(summary: Status, *, submits_slurm_jobs: bool) -> str:
+    run_id, ids = summary.run_id, ", ".join(job.job_id for job in summary.jobs[:8])
     what = f"Slurm still has its job(s) {ids}" if submits_slurm_jobs and ids else "It may still be training"
     return f"{what}. `reprise cancel {run_id}` stops the run, and `reprise resume {run_id}` watches it again."
 
 
-def _print_verdict(ledger: Ledger, summary: dict[str, Any], output: Output) -> int:
-    has_verdict = ledger.run.verdict_file.exists() and not ledger.is_cancelled
-    verdict = Verdict(Answer.UNVERIFIABLE, "the rerun was cut off before its verdict").as_json()
-    if has_verdict:
-        verdict = check_version(read_json(ledger.run.verdict_file), ledger.run.verdict_file)
-    output.say(describe(verdict))
-    output.result(summary | verdict)
-    has_failed = not has_verdict or (summary["state"] != "succeeded" and not verdict["first_divergence"])
-    return max(exit_code(ledger), 1) if has_failed else exit_code_of(verdict)
+def _print_verdict(ledger: Ledger, summary: Status, output: Output) -> int:
+    stored = None if ledger.is_cancelled else verdict_of(ledger.run)
+    verdict = stored or Verdict.unverifiable("the rerun was cut off before its verdict")
+    output.say(verdict.describe())
+    output.result(summary.as_json() | verdict.as_json())
+    has_failed = not stored or (summary.state is not State.SUCCEEDED and not verdict.first_divergence)
+    return max(exit_code(ledger), 1) if has_failed else verdict.exit_code
 
 
 def _print_reducer_output(ledger: Ledger, output: Output) -> None:

@@ -16,9 +16,10 @@ from prefect_reprise.cli.follow import follow
 from prefect_reprise.cli.output import Output
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.plan import make_plan
-from prefect_reprise.tasks.runs import reprise_home
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.find import reprise_home
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.launch import plan_run
+from prefect_reprise.tasks.runs.plan import RunPlan
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
@@ -41,7 +42,7 @@ def start(
     began = time.time()
 
     def create() -> RunFolder:
-        plan = make_plan(request)
+        plan = plan_run(request)
         if request.world and detach:
             raise BadInput("--detach: these ranks were started for the run, so they cannot leave it.")
         request.check_configs(plan.configs)
@@ -63,12 +64,12 @@ def start(
     return follow(create(), output, since=began, detach=detach, flow=flow)
 
 
-def start_derived(create: Callable[[], RunFolder], output: Output, *, detach: bool) -> int:
-    """Create a fork or a reduction, and follow it to its end. Returns the command's exit code."""
+def start_derived(plan: Callable[[], RunPlan], output: Output, *, detach: bool) -> int:
+    """Create a run from another, and follow it to its end. Returns the command's exit code."""
     _check_server_is_reachable()
     began, flow = time.time(), FlowProcess()
-    run = create()
-    output.say(f"Run {run.facts.run_id} is in {run.root}")
+    run = create_run(plan())
+    output.say(f"{'Rerun' if run.facts.rerun else 'Run'} {run.facts.run_id} is in {run.root}")
     return follow(run, output, since=began, detach=detach, flow=flow)
 
 

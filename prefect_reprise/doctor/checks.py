@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_reprise.doctor.finding import Finding
+from prefect_reprise.doctor import Finding
 from prefect_reprise.doctor.probe import probe
 from prefect_reprise.doctor.services import check_bucket, check_wandb
 from prefect_reprise.doctor.slurm import check_slurm
@@ -11,11 +11,11 @@ from prefect_reprise.services.connection import connected
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.launch.launchers import address_facing_nodes
-from prefect_reprise.tasks.plan import make_plan, make_resolver
+from prefect_reprise.tasks.runs.launch import make_resolver, plan_run
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.secrets import redact
+from rank_runtime.slurm.cluster import address_facing_nodes
 
 
 def examine(config: str | None, overrides: list[str], timeout_s: float) -> Iterator[Finding]:
@@ -52,7 +52,7 @@ def examine(config: str | None, overrides: list[str], timeout_s: float) -> Itera
 
 def _job(config: str | None, overrides: list[str], site: Site) -> tuple[Job, bool, list[str]]:
     if config:
-        plan = make_plan(Request(config, overrides))
+        plan = plan_run(Request(config, overrides))
         return plan.job, "reducer" in plan.configs.first, plan.warnings
     anything = {"job": {"scheduler": {"mode": "auto"}}, "script": {"module": "this"}}
     resolver = make_resolver("doctor", site, Path.cwd())

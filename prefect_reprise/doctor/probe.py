@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from prefect_reprise.doctor.finding import Finding
+from prefect_reprise.doctor import Finding
 from prefect_reprise.tasks.config.slurm_site import SlurmSite, asked
-from prefect_reprise.tasks.launch import batch_script
+from prefect_reprise.tasks.schedulers import batch_script
 from rank_runtime.backoff import Backoff
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job
 from rank_runtime.config.trees import merged
 from rank_runtime.record.files import read_json, write_json
@@ -23,7 +24,7 @@ from rank_runtime.secrets import redact
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
 from rank_runtime.slurm.reasons import explain_pending, fix_for_pending
-from rank_runtime.supervisor.channels import slot_argv
+from rank_runtime.supervisor.slots.channels import slot_argv
 
 _MINUTES = 5
 _DASK_IS_OPTIONAL = "Training works without it, and the flow reads its output from the run folder. "
@@ -76,7 +77,7 @@ def _run(job: Job, site: SlurmSite, folder: Path, timeout_s: float) -> Finding |
         *job.scheduler.slurm.setup,
     ]
     command = [sys.executable, "-P", "-m", "prefect_reprise.doctor.on_node", str(folder)]
-    options = batch_script.request(job, site.usable_partition(slurm), for_reducer=False) | own
+    options = batch_script.request(job, site.usable_partition(slurm), Stage.ARRAY) | own
     script = batch_script.assemble(options, lines, command)
     (folder / "probe.sbatch").write_text(script)
     job_id = commands.submit(folder / "probe.sbatch", batch_script.submit_environment(script))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import uuid
 
-from prefect_reprise.doctor.finding import Finding
+from prefect_reprise.doctor import Finding
 from rank_runtime.config.schema import Job
 from rank_runtime.s3.store import Store, StoreError
 from rank_runtime.secrets import redact

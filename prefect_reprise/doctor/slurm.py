@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_reprise.doctor.finding import Finding
-from prefect_reprise.tasks import bad_nodes
+from prefect_reprise.doctor import Finding
 from prefect_reprise.tasks.config.site_file import site_file
 from prefect_reprise.tasks.config.slurm_site import SlurmSite, asked
-from prefect_reprise.tasks.launch import batch_script
+from prefect_reprise.tasks.schedulers import bad_nodes, batch_script
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job, Slurm
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
@@ -22,8 +22,8 @@ def check_slurm(job: Job, site: SlurmSite, *, has_reducer: bool) -> Iterator[Fin
     """Read the cluster's and the user's limits, and try the real batch scripts with `sbatch --test-only`."""
     slurm = job.scheduler.slurm
     yield from (_settings(site), _partition(slurm, site), _account(slurm, site), _job_counts(job, site))
-    for for_reducer in (False, True) if has_reducer else (False,):
-        yield _request(job, site, for_reducer=for_reducer)
+    for stage in (Stage.ARRAY, Stage.REDUCER) if has_reducer else (Stage.ARRAY,):
+        yield _request(job, site, stage)
     if nodes := bad_nodes.remembered():
         detail = "; ".join(f"{node.name}: {node.reason}" for node in nodes.values())
         yield Finding(
@@ -102,11 +102,11 @@ def _job_counts(job: Job, site: SlurmSite) -> Finding:
     return Finding("job counts", "ok", detail)
 
 
-def _request(job: Job, site: SlurmSite, *, for_reducer: bool) -> Finding:
-    name, shape = "reducer's request" if for_reducer else "request", job.shape(for_reducer=for_reducer)
-    own_keys = " The reducer's keys are under job.scheduler.reducer." if for_reducer else ""
+def _request(job: Job, site: SlurmSite, stage: Stage) -> Finding:
+    name, shape = "reducer's request" if stage is Stage.REDUCER else "request", job.shape(stage)
+    own_keys = " The reducer's keys are under job.scheduler.reducer." if stage is Stage.REDUCER else ""
     partition = site.usable_partition(shape.slurm)
-    allocation = Allocation(number=0, generation=0, for_reducer=for_reducer)
+    allocation = Allocation(number=0, generation=0, stage=stage)
     script = batch_script.render(RunFolder(Path(job.run_dir, "doctor")), job, allocation, partition)
     try:
         commands.submit_test_only(script, batch_script.submit_environment(script))
@@ -118,7 +118,7 @@ def _request(job: Job, site: SlurmSite, *, for_reducer: bool) -> Finding:
             return Finding(name, "warning", message, "This may pass, and a run would wait for that.")
         return Finding(name, "failed", message, reasons.fix_for_refusal(message) + own_keys)
     # Slurm accepts a job past the limits of its QOS or account, and then never starts it.
-    sizes = _sizes(batch_script.request(job, partition, for_reducer=for_reducer))
+    sizes = _sizes(batch_script.request(job, partition, stage))
     for key, limit in site.limits(shape.slurm).items():
         if sizes.get(key, 0) > limit.value:
             detail = f"it asks for {sizes[key]:g} {_UNITS[key]}, and the {limit.source} allows {limit.value}"

@@ -14,9 +14,10 @@ from prefect_reprise.schedule.timetable import Schedule, read_schedules
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import validate_job
-from prefect_reprise.tasks.launch import batch_script
-from prefect_reprise.tasks.plan import draft_plan
-from prefect_reprise.tasks.runs import reprise_home, user_name
+from prefect_reprise.tasks.find import reprise_home, user_name
+from prefect_reprise.tasks.runs.launch import draft_plan
+from prefect_reprise.tasks.schedulers import batch_script
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import write_atomically
@@ -101,7 +102,7 @@ def _options(project: Path, schedules: Sequence[Schedule], overrides: Sequence[s
         "scheduler": {"slurm": place | _SMALL_JOB | {"time": minutes}},
     }
     changes = apply_overrides({}, map(parse_override, overrides)).get("job", {})
-    return batch_script.request(validate_job(merged(small, changes)), None, for_reducer=False)
+    return batch_script.request(validate_job(merged(small, changes)), None, Stage.ARRAY)
 
 
 def queue_job(folder: ScheduleFolder, options: dict[str, object], *, begin: float) -> str:

@@ -13,20 +13,18 @@ from prefect_reprise.schedule.folder import Launch, ScheduleFolder
 from prefect_reprise.schedule.report import report
 from prefect_reprise.schedule.timetable import Schedule, read_schedules
 from prefect_reprise.services.connection import has_user_configured_server
-from prefect_reprise.tasks.launch.unattended import queue_missing_jobs
-from prefect_reprise.tasks.plan import make_plan
-from prefect_reprise.tasks.publish import begin_record
-from prefect_reprise.tasks.reruns.history import origin_of
-from prefect_reprise.tasks.reruns.rerun import create_rerun
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.pipeline import finish
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.history import origin_of
+from prefect_reprise.tasks.runs.launch import plan_run
+from prefect_reprise.tasks.runs.plan import RunPlan
+from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import BadInput, RepriseError
-from rank_runtime.record.folder import RunFolder
 from rank_runtime.slurm.commands import SlurmError
 
 _LOOK_AGAIN_AFTER_S = 1800
 _SUBMIT_TIMEOUT_S = 600
-_RERUN_OPTIONS = ("steps", "from_step", "tolerance", "interrupt_at")
 
 
 def main(folder: ScheduleFolder) -> None:
@@ -52,7 +50,7 @@ def main(folder: ScheduleFolder) -> None:
     for each in due:
         _launch(each, project, folder, due=each.next_after(state["done_until"]))
     for run in unfinished:  # As a flow would: a job may have been put off, or lost, or may wait for ever.
-        queue_missing_jobs(run)
+        finish(run)
     if reports:
         report([folder])
 
@@ -81,26 +79,24 @@ def _queue_successor(folder: ScheduleFolder, state: dict[str, Any], begin: float
 
 def _launch(schedule: Schedule, project: Path, folder: ScheduleFolder, *, due: float) -> None:
     try:
-        run = _create(schedule, project)
+        run = create_run(_plan(schedule, project))
     except (RepriseError, OSError) as error:
         _log(f"{schedule.name}: {error}")
         folder.add_launch(Launch(schedule.flow, schedule.name, due, error=str(error)))
         return
     _log(f"{schedule.name}: run {run.facts.run_id} is in {run.root}")
     folder.add_launch(Launch(schedule.flow, schedule.name, due, run_folder=str(run.root)))
-    begin_record(run)
-    queue_missing_jobs(run)
+    finish(run, after=None)
 
 
-def _create(schedule: Schedule, project: Path) -> RunFolder:
+def _plan(schedule: Schedule, project: Path) -> RunPlan:
     request, given = schedule.request(project), schedule.parameters
     if schedule.flow == "train":
-        return create_run(make_plan(request))
-    options = {name: given.get(name) for name in _RERUN_OPTIONS}
-    origin = origin_of(given.get("run"), request, baseline=bool(given.get("baseline")))
-    return create_rerun(
-        origin, locate=bool(given.get("locate")), rebuild=bool(given.get("rebuild")), **options
+        return plan_run(request)
+    options = RerunOptions(
+        **{name: given[name] for name in vars(RerunOptions()) if given.get(name) is not None}
     )
+    return plan_rerun(origin_of(given.get("run"), request, baseline=bool(given.get("baseline"))), options)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from cronsim import CronSim, CronSimError
 
 from prefect_reprise.tasks.config.request import Request, Trigger
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
+from rank_runtime.config.trees import strings_in
 from rank_runtime.errors import BadInput
 
 _FLOWS = {"prefect_reprise.train": "train", "prefect_reprise.reproduce": "reproduce"}
@@ -63,7 +64,9 @@ def _schedules_of(deployment: dict[str, Any]) -> list[Schedule]:
     if not active:
         return []
     flow = _FLOWS.get(deployment["entrypoint"])
-    needs_prefect = "{{" in repr(deployment.get("parameters")) or any("cron" not in each for each in active)
+    needs_prefect = any("{{" in text for text in strings_in(deployment.get("parameters"))) or any(
+        "cron" not in each for each in active
+    )
     if not flow or needs_prefect:
         raise BadInput(
             f"only Prefect can keep the schedule of {deployment['name']}. Slurm takes `cron` schedules of "

@@ -13,7 +13,7 @@ from prefect.settings import (
 )
 
 from prefect_reprise.services import profile
-from prefect_reprise.services.proxies import bypass_proxy
+from prefect_reprise.services.profile import bypass_proxy
 from prefect_reprise.services.server import PrivateServer
 from rank_runtime.errors import RepriseError
 

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import is_listed, read_json, write_json

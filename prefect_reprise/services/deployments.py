@@ -18,7 +18,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.responses import DeploymentResponse
 
 from prefect_reprise.flows.server import read_all
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.secrets import redact

@@ -1,7 +1,10 @@
-"""The Prefect profile through which a plain `prefect` command finds the private server."""
+"""The Prefect profile through which a plain `prefect` command finds the private server, past any proxy."""
 
+import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
@@ -13,10 +16,12 @@ from prefect.settings import (
     save_profiles,
 )
 
-from prefect_reprise.services.proxies import export_to_bypass_proxy
 from prefect_reprise.services.server import PrivateServer
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.record.files import write_atomically
+
+_NO_PROXY_AT_START = getproxies().get("no", "")
+
 
 NAME = "reprise"
 
@@ -73,3 +78,21 @@ def deactivate() -> None:
     profiles.remove_profile(NAME)
     save_profiles(profiles)
     _earlier_file().unlink()
+
+
+def _hosts(no_proxy: str) -> list[str]:
+    return [each.strip() for each in no_proxy.split(",") if each.strip()]
+
+
+def bypass_proxy(url: str) -> None:
+    """Exempt the host of `url`, in this process and in those that it starts."""
+    hosts, host = _hosts(getproxies().get("no", "")), urlsplit(url).hostname or ""
+    if getproxies().keys() - {"no"} and not {host, "*"} & set(hosts):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*hosts, host])
+
+
+def export_to_bypass_proxy(url: str) -> str | None:
+    """The line that the user's shell needs, if any, so that a plain `prefect` command goes to `url` directly."""
+    hosts, host = _hosts(_NO_PROXY_AT_START), urlsplit(url).hostname or ""
+    is_proxied = getproxies().keys() & {urlsplit(url).scheme, "all"} and not {host, "*"} & set(hosts)
+    return f"export no_proxy={','.join([*hosts, host])}" if is_proxied else None

@@ -17,7 +17,7 @@ from prefect_reprise.flows.flow_run import FOLDER_LABEL, RECONNECT_LABEL, close_
 from prefect_reprise.flows.server import SERVER_ERRORS, read_all
 from prefect_reprise.flows.stopping import finish_stop
 from prefect_reprise.services.deployments import PREFECT
-from prefect_reprise.tasks.runs import user_name
+from prefect_reprise.tasks.find import user_name
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder

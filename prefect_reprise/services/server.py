@@ -13,8 +13,8 @@ import httpx
 from prefect_reprise.services import database
 from prefect_reprise.services.daemons import Daemon, services_folder
 from rank_runtime.record.files import is_listed, write_atomically, write_once
+from rank_runtime.slurm.cluster import LOOPBACK
 from rank_runtime.slurm.environment import without_job_variables
-from rank_runtime.slurm.network import LOOPBACK
 
 
 class PrivateServer:

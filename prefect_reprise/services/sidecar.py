@@ -9,29 +9,29 @@ import socket
 import sqlite3
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 
 import psutil
 
 from prefect_reprise.services import database
 from prefect_reprise.services.daemons import MAX_SIDECAR_PAUSE_S, Daemon, services_folder
-from prefect_reprise.services.relay import open_relay
+from prefect_reprise.tasks.relay import open_relay
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.pid_files import local_process
 from rank_runtime.slurm import cluster
-from rank_runtime.slurm.network import address_facing
 
 _SAVE_EVERY_S = 120
 _SHARE_OF_TIME_FOR_SAVES = 0.02
 
 
 @cache
-def _open_route() -> None:
+def _open_route(until_exit: ExitStack) -> None:
     """Until another host asks, the server can be reached only on loopback."""
-    address = address_facing(cluster.peer_addresses())
-    port = open_relay(address, int((services_folder() / "port").read_text()), services_folder() / "route.pem")
+    address = cluster.address_facing_nodes()
+    own_port = int((services_folder() / "port").read_text())
+    port = until_exit.enter_context(open_relay(address, own_port, services_folder() / "route.pem"))
     write_atomically(services_folder() / "route", f"https://{address}:{port}")
 
 
@@ -50,7 +50,7 @@ def _save() -> bool:
     return True
 
 
-def main(daemon: Daemon) -> None:
+def main(daemon: Daemon, until_exit: ExitStack) -> None:
     """Serve until the daemon has ended."""
     is_server, process, answered = daemon.name == "server", local_process(daemon.pid_file), None
     # When the host shuts down, both get TERM, and this one has the database to save afterwards.
@@ -67,7 +67,7 @@ def main(daemon: Daemon) -> None:
                 daemon.stop_here()
             elif owner.get("request", answered) != answered:
                 if is_server:
-                    _open_route()
+                    _open_route(until_exit)
                 daemon.answer(answered := owner["request"])
                 checks.reset()
             elif is_server and (began := time.monotonic()) > save_at:
@@ -80,4 +80,5 @@ def main(daemon: Daemon) -> None:
 
 
 if __name__ == "__main__":
-    main(Daemon(sys.argv[1]))
+    with ExitStack() as stack:
+        main(Daemon(sys.argv[1]), stack)

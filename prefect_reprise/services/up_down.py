@@ -16,7 +16,7 @@ from prefect_reprise.services import profile
 from prefect_reprise.services.connection import Connection, connected, has_user_configured_server
 from prefect_reprise.services.daemons import Daemon, services_folder
 from prefect_reprise.services.deployments import PREFECT, deploy, deployments_on, pause_schedules_of
-from prefect_reprise.services.proxies import export_to_bypass_proxy
+from prefect_reprise.services.profile import export_to_bypass_proxy
 from prefect_reprise.services.reconnect import reconnect, reconnecting_later
 from prefect_reprise.services.server import PrivateServer
 from rank_runtime.errors import RepriseError

@@ -1,14 +1,36 @@
-"""The configs of a run's elements."""
+"""A run's elements, the stages that they belong to, and their configs."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Self
 
 Config = dict[str, Any]
 """A whole config, as nested dicts and lists."""
 Change = dict[str, Any]
 """One difference from the first config: `path`, a list of keys, gets `value`, or is removed if there is none."""
+
+
+REDUCER = -1
+"""The element index of the reducer, which is claimed, started and restarted like any element."""
+
+
+def element_label(element: int) -> str:
+    return "reducer" if element == REDUCER else f"element {element}"
+
+
+class Stage(StrEnum):
+    """The part of a run that a job serves. Each has a shape of its own."""
+
+    ARRAY = "array"
+    REDUCER = "reducer"
+    FINISH = "finish"
+    """Comparing, judging and publishing, where there is too much to read for a login node."""
+
+    @classmethod
+    def of(cls, element: int) -> "Stage":
+        return cls.REDUCER if element == REDUCER else cls.ARRAY
 
 
 @dataclass(frozen=True)

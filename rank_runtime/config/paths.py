@@ -30,3 +30,8 @@ def remap_config_paths(config: dict[str, Any], moves: dict[str, str]) -> dict[st
     job = {key: config["job"][key] for key in ("env", "runner_state_path")}
     changed = map_strings(lambda text: remap_paths(text, moves), config | {"job": job})
     return merged(config, changed)
+
+
+def nearest_folder(path: Path) -> Path:
+    """Return `path` if it is a folder, and else the closest one above it that exists."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.is_dir())

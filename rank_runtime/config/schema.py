@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.limits import Limit
 from rank_runtime.config.trees import map_strings, merged
 from rank_runtime.slurm.units import parse_gigabytes, parse_minutes
@@ -140,7 +141,7 @@ class Slurm(Section):
         return bool(self.gpus_per_node) or in_options
 
 
-class Scheduler(Section):
+class Shape(Section):
     """`job.scheduler`: where the elements run, and on how many nodes and ranks."""
 
     mode: Annotated[Literal["local", "slurm", "auto"], AnyCase] = "local"
@@ -339,7 +340,7 @@ class Job(Section):
     logger: dict[str, Any] | None = None
     debug: bool = False
     echo: bool = False
-    scheduler: Scheduler = Scheduler()
+    scheduler: Shape = Shape()
     recovery: Recovery = Recovery()
     code: Code = Code()
     store: StoreSection = StoreSection()
@@ -361,14 +362,22 @@ class Job(Section):
             "partition": self.graph_parallel_partition,
         }
 
-    def device_for(self, *, for_reducer: bool) -> str:
-        """Return the device type of the elements or the reducer. A reducer without GPUs runs on the CPU."""
-        has_no_gpus = for_reducer and self.scheduler.for_reducer().slurm.gpus_per_node == 0
+    def device_for(self, stage: Stage) -> str:
+        """Return the stage's device type. A reducer that asks for no GPUs runs on the CPU."""
+        has_no_gpus = stage is not Stage.ARRAY and self.shape(stage).slurm.gpus_per_node == 0
         return "cpu" if has_no_gpus else self.device_type
 
-    def shape(self, *, for_reducer: bool) -> Scheduler:
-        """Return the scheduler settings of the elements or of the reducer."""
-        return self.scheduler.for_reducer() if for_reducer else self.scheduler
+    def shape(self, stage: Stage) -> Shape:
+        """Return the settings of the stage's jobs."""
+        if stage is Stage.ARRAY:
+            return self.scheduler
+        reducer = self.scheduler.for_reducer()
+        if stage is Stage.REDUCER:
+            return reducer
+        place = reducer.slurm.model_dump(
+            include={"partition", "account", "qos", "time", "timeout_hr", "setup"}
+        )
+        return Shape(mode=reducer.mode, slurm=Slurm(**place, cpus_per_task=1, gpus_per_node=0))
 
 
 def job_of(config: dict[str, Any]) -> Job:

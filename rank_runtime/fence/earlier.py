@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Self
 
 from rank_runtime.fence.walk import make_folders, status_of
+from rank_runtime.outputs.journal import Kind, by_name, is_within, names_of, place_of, read_events
+from rank_runtime.outputs.written import scanned_locations
 from rank_runtime.record.files import check_version, read_json, version_of, with_version, write_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import Kind, by_name, is_within, names_of, place_of, read_events
-from rank_runtime.record.outputs import scanned_locations
 
 _PYTHONS = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)}
 

@@ -11,9 +11,9 @@ import uuid
 from contextlib import suppress
 
 from rank_runtime.fence.walk import copy_once, make_folders, status_of
+from rank_runtime.outputs.journal import Journal, Kind, place_of
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import Journal, Kind, place_of
 
 
 class Owners:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rank_runtime.config.paths import absolute
+from rank_runtime.outputs.journal import OUTSIDE
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import OUTSIDE
 
 DEVICES = ("/dev", "/proc", "/sys")
 _IN_DEVICES = tuple(f"{place}/" for place in DEVICES)
@@ -81,7 +81,7 @@ class Places:
         self.shared: list[str] = []
         self.share([*shared, *filter(None, [temporary])])
         self._named = {f"{results}/": "results/", f"{dump}/": "dump/"}
-        if run.facts.redirects:
+        if run.facts.own_places:
             self._named[f"{self.root}/{OUTSIDE}/"] = f"{OUTSIDE}/"
 
     def share(self, places: Iterable[str]) -> None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from rank_runtime.fence.places import Places, caches, shared_places
+from rank_runtime.outputs.journal import OUTSIDE, Journal, Kind, names_of, place_of, read_events
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import OUTSIDE, Journal, Kind, names_of, place_of, read_events
 
 # The kernel tells only the process that it refuses, so what that process prints is all there is to go by.
 _COMPLAINT = re.compile(rb"Permission denied|No such file or directory|Directory nonexistent")

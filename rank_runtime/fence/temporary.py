@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from rank_runtime.fence.walk import make_folders
+from rank_runtime.outputs.journal import OUTSIDE, by_name, place_of, read_events
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import OUTSIDE, by_name, place_of, read_events
 
 TEMPORARY_VARIABLE = "REPRISE_TEMPORARY_FOLDER"
 """Names the folder, as TMPDIR does until the user's code changes that."""

@@ -10,7 +10,7 @@ from rank_runtime.fence.overlay import Overlay
 from rank_runtime.fence.owners import Owners
 from rank_runtime.fence.places import Places
 from rank_runtime.fence.walk import Entry, copy_over, look_up_on_disk, os_error, status_of, walk
-from rank_runtime.record.journal import Journal, Kind, place_of
+from rank_runtime.outputs.journal import Journal, Kind, place_of
 
 
 def kind_of_open(flags: int) -> Kind | None:

@@ -1,1 +1,1 @@
-"""The patches through which a rank sees, and redirects, what the user's code writes. `writes` installs them."""
+"""Every patch of other people's code in a rank. `install.py` puts them in place. docs/architecture.md has a table."""

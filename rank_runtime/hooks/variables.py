@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from rank_runtime.record.journal import Journal, Kind
-from rank_runtime.record.variables import as_recorded, belongs_to_the_run
+from rank_runtime.outputs.journal import Journal, Kind
+from rank_runtime.outputs.variables import as_recorded, belongs_to_the_run
 
 _ON_THE_WAY = {"os", "collections.abc", "_collections_abc"}
 

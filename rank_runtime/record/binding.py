@@ -5,12 +5,12 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.paths import remap_config_paths
-from rank_runtime.config.per_rank import for_rank
 from rank_runtime.config.schema import Job, Script, job_of, script_of
-from rank_runtime.config.trees import merged
+from rank_runtime.config.trees import for_rank, merged
 from rank_runtime.record.entries import Resume
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
 _SLURM_ENV = {
@@ -89,5 +89,5 @@ def attempt_config(ledger: Ledger, element: int, attempt: int) -> dict[str, Any]
     """
     bound = {"metadata": _metadata(ledger.run, element, attempt), "timestamp_id": ledger.run.facts.run_id}
     return merged(
-        remap_config_paths(current_config(ledger, element), ledger.run.facts.redirects), {"job": bound}
+        remap_config_paths(current_config(ledger, element), ledger.run.facts.own_places), {"job": bound}
     )

@@ -1,11 +1,12 @@
 """The entries of the ledger. An entry's class name and key make its file name, so each can exist only once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, ClassVar, Self
 
+from rank_runtime.config.elements import Stage
 from rank_runtime.secrets import redact
 
 
@@ -92,6 +93,10 @@ class Entry:
     def key(self) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in self.KEY)
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields)
+
     def redacted(self) -> Self:
         """Return the entry as it may be stored, with no secret in its free text."""
         return self
@@ -107,6 +112,8 @@ class Claim(Entry):
     allocation: int
     restart: int
     """Slurm's restart count of the job that made the claim."""
+    log_offset: int = 0
+    """The size that the job's log had then. What `srun` says of this attempt follows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +156,7 @@ class Allocation(Entry):
     KEY = ("number",)
     number: int
     generation: int
-    for_reducer: bool
+    stage: Stage = Stage.ARRAY
     lane: int = 0
     """The lowest number that no other live allocation had. It picks the GPUs of a local run, and `bash`'s nodes."""
     elements: list[int] | None = None
@@ -158,6 +165,15 @@ class Allocation(Entry):
     """The index in the job array. It is set only in the allocations that `members` yields."""
     dependency: str | None = None
     """The value of `sbatch --dependency`."""
+    mem_mb: int | None = None
+    """The memory of a finishing job, which depends on what it has to read."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        stored = fields.pop(
+            "stage", "reducer" if fields.pop("for_reducer", False) else "array"
+        )  # Before format 3.
+        return cls(**fields, stage=Stage(stored))
 
     @property
     def submission(self) -> int:
@@ -252,6 +268,30 @@ class Halt(Entry):
 
     def redacted(self) -> Self:
         return replace(self, reason=redact(self.reason))
+
+
+class Seen(StrEnum):
+    """What a rank can tell later attempts. The values are the topics of the notes that said so in format 2."""
+
+    OWN_CHECKPOINT = "own-checkpoint"
+    """The script gives its Trainer a checkpoint to resume from."""
+    SECOND_TRAINING = "several-fits"
+    """In that element's attempt, the script has begun another training after the one that was checkpointed."""
+    SIMULATED_CRASH = "interrupted"
+    """That element has been killed, as `--interrupt-at` asks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting(Entry):
+    """Something that a rank has seen, in the whole run or `where` it says: an element, and maybe an attempt."""
+
+    KEY = ("topic",)
+    what: Seen
+    where: Sequence[int] = ()
+
+    @property
+    def topic(self) -> str:
+        return "-".join(map(str, [self.what, *self.where]))
 
 
 @dataclass(frozen=True, kw_only=True)

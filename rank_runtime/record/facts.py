@@ -4,40 +4,45 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from rank_runtime.record.versions import BEHAVIOURS, Behaviour
+
 
 @dataclass(frozen=True)
-class Rerun:
-    """The settings of a rerun: which run it repeats, and which part of it."""
+class Part:
+    """The part of the training that a run plays, and what is done to it on the way. By default, all and nothing."""
 
-    original: str
-    """The original's folder or S3 address."""
-    original_id: str
     first_step: int = 0
     end_step: int | None = None
-    tolerance: float | None = None
-    locate: bool = False
-    replay: int | None = None
-    """The number of a replay of `locate`, or of a trial of `bisect`. Only those set the next three fields."""
-    store_address: str | None = None
-    """The address for `ctx.store`, since a replay has no record of its own."""
     only_element: int | None = None
     trace_from: int | None = None
+    """The step from which on each module's input and output get a fingerprint."""
     interrupt_at: int | None = None
-    """The step after which the rerun is killed once."""
+    """The step after which the ranks are killed once."""
     changed: dict[str, list[Any]] = field(default_factory=dict)
     """The old and the new value of each overridden key, which the checkpoint of `first_step` must not undo."""
-    own_places: dict[str, str] = field(default_factory=dict)
-    """Format 2 only: the path that this run uses for each that the original wrote outside its folder."""
-    not_rebuilt: list[str] = field(default_factory=list)
-    """What `--rebuild` could not bring back."""
 
     @property
-    def is_partial(self) -> bool:
+    def leaves_out_steps(self) -> bool:
         return self.first_step > 0 or self.end_step is not None
 
     @property
     def leaves_out_reducer(self) -> bool:
-        return self.is_partial or self.only_element is not None
+        return self.leaves_out_steps or self.only_element is not None
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """Which run this one repeats, and how the two are compared."""
+
+    original: str
+    """The original's folder or S3 address."""
+    original_id: str
+    tolerance: float | None = None
+    locate: bool = False
+    replay: int | None = None
+    """The number of a replay of `--locate`, or of a trial of `bisect`."""
+    not_rebuilt: list[str] = field(default_factory=list)
+    """What `--rebuild` could not bring back."""
 
 
 @dataclass(frozen=True)
@@ -82,22 +87,22 @@ class RunFacts:
     parent: str | None = None
     """The address or the folder of the run that this one continues, forks or reduces."""
     rerun: Rerun | None = None
+    part: Part = Part()
+    store_address: str | None = None
+    """The address for `ctx.store` in a run that has no record of its own."""
     dump_dir: str | None = None
     """The folder to which a script written for stool was told to write."""
     is_live: bool = False
     """True if the run uses the user's tree directly, and has no snapshot."""
     runtime_version: int = 1
-    """The format version that decides how the ranks sum gradients and compute fingerprints.
-
-    A rerun or a continuation takes its original's, since it could not otherwise give the same bits.
-    """
+    """The row of `versions.BEHAVIOURS` that the ranks follow. A rerun or a continuation has its original's."""
     job_label: str | None = None
     """Replaces the run id in Slurm job names if the user chose the id, which then may not be unique."""
     fork: Fork | None = None
     is_reduction: bool = False
     """True if the run has taken its finished elements from its parent, and only runs a reducer."""
     own_places: dict[str, str] = field(default_factory=dict)
-    """In a fork or a reduction, what the field of that name is in a rerun."""
+    """The paths that a run of format 2 has in its config in place of its original's. It needs them to resume."""
     private_links: dict[str, str] = field(default_factory=dict)
     """Maps each file of credentials, as a path relative to the snapshot, to its real path."""
     secret_variables: list[str] = field(default_factory=list)
@@ -111,14 +116,27 @@ class RunFacts:
         return bool(self.rerun or self.fork or self.is_reduction)
 
     @property
-    def redirects(self) -> dict[str, str]:
-        """The paths that a run of format 2 has in its config in place of its original's. It needs them to resume."""
-        return self.rerun.own_places if self.rerun else self.own_places
+    def behaviour(self) -> Behaviour:
+        return BEHAVIOURS[self.runtime_version]
+
+    @property
+    def made_from(self) -> str | None:
+        """The folder or the address of the run that this one repeats, continues, forks or reduces."""
+        return self.rerun.original if self.rerun else self.parent
+
+    @property
+    def gets_verdict(self) -> bool:
+        return bool(self.rerun) and not self.is_replay
 
     @property
     def is_replay(self) -> bool:
         """True for the runs that `--locate` and `bisect` make for themselves."""
         return bool(self.rerun and self.rerun.replay)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the run shows in its job's history, in W&B and on S3."""
+        return not self.is_replay
 
     def first_step_of(self, element: int) -> int:
         """The step at which the element's rows begin, unless a rerun starts it later."""
@@ -131,11 +149,16 @@ class RunFacts:
 
     @property
     def elements(self) -> Sequence[int]:
-        if self.rerun and self.rerun.only_element is not None:
-            return [self.rerun.only_element]
+        if self.part.only_element is not None:
+            return [self.part.only_element]
         return range(self.num_elements) if self.subset is None else self.subset
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        rerun, fork = fields.pop("rerun"), fields.pop("fork", None)
-        return cls(**fields, rerun=rerun and Rerun(**rerun), fork=fork and Fork(**fork))
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        rerun, fork, part = stored.pop("rerun") or {}, stored.pop("fork", None), stored.pop("part", {})
+        # Formats 1 and 2 have these in `rerun`.
+        part |= {name: rerun.pop(name) for name in vars(Part()) if name in rerun}
+        stored |= {name: rerun.pop(name) for name in ("store_address", "own_places") if name in rerun}
+        return cls(
+            **stored, rerun=Rerun(**rerun) if rerun else None, fork=fork and Fork(**fork), part=Part(**part)
+        )

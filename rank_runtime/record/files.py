@@ -179,7 +179,7 @@ def version_of(found: os.stat_result) -> list[int]:
     return [found.st_size, found.st_mtime_ns]
 
 
-def files_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path, enters: Callable[[str], bool] = lambda _path: True) -> Iterator[Path]:
     """Yield every file and link below `folder`, in a fixed order. Links are not followed."""
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -187,7 +187,7 @@ def files_under(folder: Path) -> Iterator[Path]:
         return
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):
-            yield from files_under(Path(entry.path))
+            yield from files_under(Path(entry.path), enters) if enters(entry.path) else ()
         elif entry.is_symlink() or entry.is_file():
             yield Path(entry.path)
 

@@ -1,15 +1,17 @@
 """The layout of a run folder. Nothing else builds a path inside one."""
 
+import bisect
+import mmap
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.config.elements import Configs
+from rank_runtime.config.elements import REDUCER, Change, Configs
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.facts import RunFacts
@@ -17,19 +19,18 @@ from rank_runtime.record.files import (
     DRAFT_PREFIX,
     check_version,
     files_under,
+    from_yaml,
     read_json,
     read_yaml,
+    to_yaml,
+    to_yaml_line,
     with_version,
+    write_atomically,
     write_json,
 )
-from rank_runtime.record.sweep_file import changes_of, read_sweep
+from rank_runtime.record.versions import BEHAVIOURS
 
-REDUCER = -1
-"""The element index of the reducer, which is claimed, started and restarted like any element."""
-
-
-def element_label(element: int) -> str:
-    return "reducer" if element == REDUCER else f"element {element}"
+_INDENT = b"\n  "
 
 
 def _element_folder(element: int) -> str:
@@ -193,6 +194,7 @@ class RunFolder:
         self.receipts = root / "receipts"
         self.pid_folder = root / "presence"
         self.private = root / "private"
+        self.verdict_draft = self.private / "verdict.json"
         self.reserve = self.private / "reserve"
         self.variables_file = self.private / "variables.json"
         self.dask_connection_file = self.private / "dask.json"
@@ -272,8 +274,7 @@ class RunFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = read_yaml(self.config_file)
-        # Format 1 has no such key, and always fills.
-        config["job"].setdefault("fill_uninitialized_memory", True)
+        config["job"].setdefault("fill_uninitialized_memory", BEHAVIOURS[1].always_fills_memory)
         return config
 
     @cached_property
@@ -349,7 +350,7 @@ class RunFolder:
     def own_copies(self) -> Path:
         """Where a fenced run has what it wrote outside its folder, each file below its absolute path."""
         # Format 2 has filled `outside` with links to the originals, which cannot stand for those.
-        return self.root / "outside-2" if self.facts.redirects else self.outside
+        return self.root / "outside-2" if self.facts.own_places else self.outside
 
     def writes(self, element: int) -> Path:
         """The folder of the element's journals, of which each host has one."""
@@ -385,3 +386,30 @@ class RunFolder:
     def cluster_env(self, element: int, rank: int) -> Path:
         subfolder = "" if element == 0 else _element_folder(element)
         return self.root / "cluster_env" / subfolder / f"RANK_{rank:06}.yaml"
+
+
+def write_sweep(path: Path, changes: Mapping[int, list[Change]]) -> None:
+    lines = (f"  {element}: {to_yaml_line(changes[element])}\n" for element in sorted(changes))
+    write_atomically(path, "".join([to_yaml(with_version({})), "elements:\n", *lines]))
+
+
+def read_sweep(path: Path) -> dict[int, list[Change]]:
+    elements: dict[int, list[Change]] = check_version(read_yaml(path), path)["elements"]
+    return elements
+
+
+def changes_of(path: Path, element: int) -> list[Change]:
+    """Return one element's changes to the config, found by binary search."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+
+        def line_at(offset: int) -> bytes:
+            start = text.rfind(b"\n", 0, offset) + 1
+            return text[start : text.find(b"\n", start)]
+
+        def element_at(offset: int) -> int:
+            return int(line_at(offset).partition(b":")[0])
+
+        first = text.find(_INDENT) + 1
+        found = bisect.bisect_left(range(len(text)), element, first, len(text) - 1, key=element_at)
+        changes: list[Change] = from_yaml(line_at(found)).get(element, [])
+    return changes

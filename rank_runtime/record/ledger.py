@@ -13,6 +13,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.errors import RepriseError
 from rank_runtime.record import space
 from rank_runtime.record.entries import (
@@ -27,12 +28,14 @@ from rank_runtime.record.entries import (
     Outcome,
     Resume,
     Retired,
+    Seen,
+    Sighting,
     Skip,
     Started,
     Submitted,
 )
 from rank_runtime.record.files import names_in, read_json, write_once
-from rank_runtime.record.folder import REDUCER, RunFolder, RunFolderGone
+from rank_runtime.record.folder import RunFolder, RunFolderGone
 
 E = TypeVar("E", bound=Entry)
 _KINDS = {kind.__name__.lower(): kind for kind in Entry.__subclasses__()}
@@ -109,7 +112,7 @@ class Ledger:
     def _read(self, kind: type[Entry], name: str) -> Entry | None:
         """Return None for an entry that is listed, while this host still remembers that it did not exist."""
         with suppress(FileNotFoundError):
-            return kind(**read_json(self.run.ledger / name))
+            return kind.from_json(read_json(self.run.ledger / name))
         return None
 
     def add(self, entry: Entry) -> bool:
@@ -118,7 +121,7 @@ class Ledger:
         path = self.run.ledger / name
         was_created = name not in self._seen and self._write(path, entry)
         if name not in self._seen:
-            self._index(name, entry if was_created else type(entry)(**read_json(path)))
+            self._index(name, entry if was_created else entry.from_json(read_json(path)))
         if was_created and isinstance(entry, Outcome) and entry.action in _MARKER_PREFIXES:
             with suppress(OSError):  # The marker is only an optimisation.
                 os.link(
@@ -240,12 +243,12 @@ class Ledger:
             return None
         return submitted.job_id + ("" if allocation.array_index is None else f"_{allocation.array_index}")
 
-    def unended_allocations(self) -> list[Allocation]:
-        return list(self._unended.values())
+    def unended_allocations(self, stage: Stage | None = None) -> list[Allocation]:
+        return [each for each in self._unended.values() if stage in (None, each.stage)]
 
-    def working_allocations(self) -> list[Allocation]:
+    def working_allocations(self, stage: Stage | None = None) -> list[Allocation]:
         """Return the allocations that are queued or running, and still take work."""
-        return [each for each in self.unended_allocations() if not self.get(Retired, each.number)]
+        return [each for each in self.unended_allocations(stage) if not self.get(Retired, each.number)]
 
     def state(self, element: int) -> State:
         num_attempts = self.num_attempts(element)
@@ -260,9 +263,9 @@ class Ledger:
             return State.FAILED
         return State.CANCELLED if self.is_cancelled else State.PENDING
 
-    def tally(self, *, for_reducer: bool = False) -> Counter[State]:
+    def tally(self, stage: Stage = Stage.ARRAY) -> Counter[State]:
         """Count the elements in each state, without visiting those that have succeeded or not begun."""
-        if for_reducer:
+        if stage is Stage.REDUCER:
             return Counter([self.state(REDUCER)] if self.run.facts.has_reducer else [])
         tally = Counter(map(self.state, self._unfinished - {REDUCER}))
         num_begun = len(self._num_attempts) - (REDUCER in self._num_attempts)
@@ -280,7 +283,7 @@ class Ledger:
     def run_state(self) -> State:
         """Return the state of the whole run. Every view of the run repeats this answer."""
         array_states = set(self.tally())
-        states = array_states | set(self.tally(for_reducer=True))
+        states = array_states | set(self.tally(Stage.REDUCER))
         if states == {State.SUCCEEDED}:
             return State.SUCCEEDED
         if State.RUNNING in states:
@@ -288,7 +291,8 @@ class Ledger:
         if self.is_cancelled:
             return State.CANCELLED
         array_is_over = all(state.is_final for state in array_states)
-        if (State.FAILED in states and array_is_over) or (self.halt and not self.working_allocations()):
+        is_halted = self.halt and all(each.stage is Stage.FINISH for each in self.working_allocations())
+        if (State.FAILED in states and array_is_over) or is_halted:
             return State.FAILED
         if State.CANCELLED in array_states and array_is_over:
             return State.CANCELLED
@@ -370,10 +374,16 @@ def is_superseded(run: RunFolder, element: int, attempt: int) -> bool:
     return run.is_gone or os.path.exists(run.ledger / _name(Outcome, (element, attempt)))
 
 
-def read_note(run: RunFolder, topic: str) -> str | None:
+def read_entry(run: RunFolder, kind: type[E], *key: object) -> E | None:
+    """Read one entry without listing the ledger. On NFS, one that another host has just made may not show yet."""
     with suppress(FileNotFoundError):
-        return str(read_json(run.ledger / _name(Note, (topic,)))["text"])
+        return kind.from_json(read_json(run.ledger / _name(kind, key)))
     return None
+
+
+def read_note(run: RunFolder, topic: str) -> str | None:
+    note = read_entry(run, Note, topic)
+    return note.text if note else None
 
 
 _unsaved_notes: dict[Path, tuple[RunFolder, Note]] = {}
@@ -397,3 +407,13 @@ def save_notes() -> None:
             if not run.is_gone:
                 write_once(path, json.dumps(asdict(note)))
             _unsaved_notes.pop(path, None)
+
+
+def add_sighting(run: RunFolder, what: Seen, *where: int) -> None:
+    sighting = Sighting(what=what, where=where)
+    write_once(run.ledger / _name(Sighting, sighting.key), json.dumps(asdict(sighting)))
+
+
+def was_seen(run: RunFolder, what: Seen, *where: int) -> bool:
+    topic = Sighting(what=what, where=where).topic
+    return bool(read_entry(run, Sighting, topic) or read_entry(run, Note, topic))

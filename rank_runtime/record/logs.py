@@ -8,10 +8,10 @@ _BLOCK_BYTES = 1 << 20
 _MAX_LINE_BYTES = 16 << 20
 
 
-def tail(path: Path, num_lines: int = 15) -> str:
+def tail(path: Path, num_lines: int = 15, *, start: int = 0) -> str:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 16_384))
+            file.seek(max(start, path.stat().st_size - 16_384))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-num_lines:])
     except OSError:
         return ""

@@ -5,67 +5,75 @@ conditional write, which some stores accept and ignore.
 """
 
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import yaml
+from pydantic import ConfigDict, ValidationError
 
-from rank_runtime.record.entries import Note
-from rank_runtime.record.files import from_yaml, read_json, read_yaml, to_yaml, with_version
-from rank_runtime.record.heartbeat import read_heartbeat
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.files import from_yaml, to_yaml, with_version
+from rank_runtime.record.model import Model
 from rank_runtime.s3.store import NoSuchObject, Store, job_url
 
-HistoryEntry = dict[str, Any]
 _INDEX = "job_history.yaml"
 _ENTRIES = "history"
 _ACCEPTED = "accepted.yaml"
-_MAX_WARNINGS = 3
 
 
-def history_entry(ledger: Ledger) -> HistoryEntry:
-    run = ledger.run
-    check = read_json(run.regression_file) if run.regression_file.exists() else {}
-    return {
-        **read_yaml(run.launch_info_file),
-        "run_id": run.facts.run_id,
-        "job_path": run.facts.job_path,
-        "timestamp": datetime.fromtimestamp(run.facts.created, UTC).isoformat(timespec="microseconds"),
-        "reproduce_dir": run.facts.record or str(run.root),
-        "state": str(ledger.run_state()),
-        "parent": run.facts.parent,
-        "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
-        "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
-        "project_dir": run.facts.live_root,
-        "tags": run.configs.all_tags(),
-        "progress": _progress_of(ledger),
-        "commit": run.facts.commit,
-        "regression": check.get("verdict"),
-        "baseline": check.get("baseline"),
-        "metrics": check.get("means", {}),
-        "became_baseline_at": check.get("became_baseline_at"),
-        "accepted_at": read_json(run.accepted_file)["time"] if run.accepted_file.exists() else None,
-        "warnings": [note.text for note in ledger.all(Note) if note.is_warning][-_MAX_WARNINGS:],
-    }
-
-
-def _progress_of(ledger: Ledger) -> dict[str, int | None]:
+class Progress(Model):
     """How many elements have succeeded and, if there is only one, its step."""
-    elements, heartbeat = ledger.run.elements, None
-    if len(elements) == 1 and (claim := ledger.last_claim(elements[0])):
-        heartbeat = read_heartbeat(ledger.run.attempt(*claim.key).heartbeat(0))
-    return {
-        "num_succeeded": ledger.tally()[State.SUCCEEDED],
-        "num_elements": len(elements),
-        "step": heartbeat.step if heartbeat else None,
-        "num_steps": heartbeat.num_steps if heartbeat else None,
-    }
+
+    num_succeeded: int
+    num_elements: int
+    step: int | None = None
+    num_steps: int | None = None
+
+
+class HistoryEntry(Model):
+    """One run of a job. The keys of `launch_info.yaml` come along, and another tool's entries may have any others."""
+
+    model_config = ConfigDict(extra="allow")
+
+    run_id: str = ""
+    job_path: str = ""
+    timestamp: str = ""
+    reproduce_dir: str = ""
+    state: str = ""
+    cmd: str = ""
+    deployment: str | None = None
+    is_scheduled: bool = False
+    is_experiment: bool = False
+    parent: str | None = None
+    rerun_of: str | None = None
+    verdict: str | None = None
+    project_dir: str | None = None
+    tags: list[str] = []
+    progress: Progress | None = None
+    commit: str | None = None
+    regression: str | None = None
+    baseline: str | None = None
+    metrics: dict[str, float | str] = {}
+    became_baseline_at: float | None = None
+    accepted_at: float | None = None
+    warnings: list[str] = []
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+    @classmethod
+    def from_index(cls, stored: dict[Any, Any]) -> Self:
+        """A value of another type than ours, as another tool may have written it, is left out."""
+        stored = {str(key): value for key, value in stored.items()}
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            unfit = {each["loc"][0] for each in error.errors()}
+            return cls.model_validate({key: value for key, value in stored.items() if key not in unfit})
 
 
 def add_entry(store: Store, entry: HistoryEntry) -> None:
     """Add or replace a run's entry, and rebuild the index. Any number of runs may call it at once."""
-    url = job_url(entry["reproduce_dir"])
-    store.put_bytes(f"{url}/{_ENTRIES}/{entry['run_id']}.yaml", to_yaml(entry).encode())
+    url = job_url(entry.reproduce_dir)
+    store.put_bytes(f"{url}/{_ENTRIES}/{entry.run_id}.yaml", to_yaml(entry.as_json()).encode())
     # Each writer lists again after its write, so the last index to be written has every entry.
     listing = None
     while listing != (listing := store.list(f"{url}/{_ENTRIES}")):
@@ -77,12 +85,10 @@ def read_history(store: Store, url: str) -> list[HistoryEntry]:
     accepted: dict[str, Any] = {}
     with suppress(NoSuchObject):
         accepted = from_yaml(store.get_bytes(f"{url}/{_ACCEPTED}"))
-    return [
-        entry | {"accepted_at": accepted["time"]}
-        if accepted and entry.get("run_id") == accepted["run_id"]
-        else entry
-        for entry in _entries(store, url, store.list(f"{url}/{_ENTRIES}"))
-    ]
+    entries = list(map(HistoryEntry.from_index, _entries(store, url, store.list(f"{url}/{_ENTRIES}"))))
+    for entry in (entry for entry in entries if entry.run_id == accepted.get("run_id")):
+        entry.accepted_at = accepted["time"]
+    return entries
 
 
 def set_accepted(store: Store, url: str, acceptance: dict[str, Any]) -> None:
@@ -92,14 +98,14 @@ def set_accepted(store: Store, url: str, acceptance: dict[str, Any]) -> None:
 
 def baseline_among(entries: list[HistoryEntry]) -> HistoryEntry | None:
     """Return the entry of one job's baseline: the run that was last accepted, else the first that was judged."""
-    if accepted := [entry for entry in entries if entry.get("accepted_at")]:
-        return max(accepted, key=lambda entry: entry["accepted_at"])
-    firsts = [entry for entry in entries if entry.get("became_baseline_at")]
-    return min(firsts, key=lambda entry: entry["became_baseline_at"], default=None)
+    if accepted := [entry for entry in entries if entry.accepted_at]:
+        return max(accepted, key=lambda entry: entry.accepted_at or 0)
+    firsts = [entry for entry in entries if entry.became_baseline_at]
+    return min(firsts, key=lambda entry: entry.became_baseline_at or 0, default=None)
 
 
-def _entries(store: Store, url: str, listing: dict[str, str]) -> list[HistoryEntry]:
-    indexed: list[HistoryEntry] = []
+def _entries(store: Store, url: str, listing: dict[str, str]) -> list[dict[str, Any]]:
+    indexed: list[dict[str, Any]] = []
     with suppress(NoSuchObject, yaml.YAMLError, AttributeError):
         indexed = [
             each for each in from_yaml(store.get_bytes(f"{url}/{_INDEX}")).values() if isinstance(each, dict)

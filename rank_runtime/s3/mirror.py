@@ -8,7 +8,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record import contents, digests
+from rank_runtime.config.elements import REDUCER
+from rank_runtime.outputs import contents, digests
 from rank_runtime.record.files import (
     digest_of,
     files_under,
@@ -18,10 +19,9 @@ from rank_runtime.record.files import (
     write_atomically,
     write_json,
 )
-from rank_runtime.record.folder import REDUCER, CheckpointFolder, RunFolder
+from rank_runtime.record.folder import CheckpointFolder, RunFolder
 from rank_runtime.record.ledger import add_note
-from rank_runtime.s3.content import BLOCK_BYTES, Content, holds_secret
-from rank_runtime.s3.open_files import being_written, is_user_file
+from rank_runtime.s3.content import BLOCK_BYTES, Content, being_written, holds_secret, is_user_file
 from rank_runtime.s3.receipts import MANIFEST, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import Store
 from rank_runtime.secrets import unmistakable_secrets

@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.record import contents
+from rank_runtime.outputs import contents
+from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import digest_of, files_under, read_json, version_of, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.outputs import all_outputs
 
 MANIFEST = "manifest.json"
 

@@ -233,7 +233,7 @@ class JobStore:
 
     @classmethod
     def of(cls, run: RunFolder, credentials_file: str | None) -> Self | None:
-        address = run.facts.record or (run.facts.rerun and run.facts.rerun.store_address)
+        address = run.facts.record or run.facts.store_address
         return cls(Store(credentials_file), address, is_fenced=run.facts.is_fenced) if address else None
 
     def put(self, url: str, content: bytes | str | Path) -> None:

@@ -1,15 +1,20 @@
-"""What Slurm says about the cluster: its settings, partitions and nodes.
+"""What Slurm says about the cluster: its settings, partitions and nodes, and the way from here to those.
 
 With `PrivateData`, a site hides its partitions and nodes from ordinary users. Its settings can always be read.
 """
 
+import ipaddress
 import re
-from collections.abc import Mapping
+import socket
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from rank_runtime.slurm.commands import SlurmError, run_slurm
 from rank_runtime.slurm.units import parse_minutes
+
+LOOPBACK = "127.0.0.1"
+
 
 DEFAULT_LARGEST_ARRAY = 1001
 _NUM_PEERS = 8
@@ -110,3 +115,31 @@ def peer_addresses(node_list: str | None = None) -> list[str]:
     with suppress(SlurmError):
         return re.findall(r"([^()]+)\)?$", settings().get("SlurmctldHost[0]", ""))
     return []
+
+
+def address_facing_nodes() -> str:
+    """This host's address, as the compute nodes can reach it."""
+    return address_facing(peer_addresses())
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def address_facing(hosts: Iterable[str]) -> str:
+    """Return this host's address on the route to `hosts`. It is loopback only if they are all this host."""
+    resolved_any = False
+    for host in hosts:
+        try:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((host, 9))  # Connecting a datagram socket picks a route and sends nothing.
+                address: str = probe.getsockname()[0]
+        except OSError:
+            continue
+        if not is_loopback(address):
+            return address
+        resolved_any = True
+    return LOOPBACK if resolved_any else socket.getfqdn()

@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import Any
 
 from rank_runtime.backoff import Backoff
-from rank_runtime.config.schema import Scheduler
+from rank_runtime.config.schema import Shape
 from rank_runtime.slurm import cluster, commands
+from rank_runtime.slurm.cluster import LOOPBACK
 from rank_runtime.slurm.commands import JobStatus, SlurmError
-from rank_runtime.slurm.network import LOOPBACK
-from rank_runtime.supervisor.channels import Channel, slot_argv
-from rank_runtime.supervisor.fork_server import may_fork_slots
+from rank_runtime.supervisor.slots.channels import Channel, slot_argv
+from rank_runtime.supervisor.slots.fork_server import may_fork_slots
 
 _GPU_BINDING = ("GPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND")
 
@@ -27,7 +27,7 @@ class Backend:
     restart = 0
     nodes = socket.gethostname()
 
-    def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
         """Start the slots. `variables` come from `fork_server.warm_up_variables`, and are empty for cold slots."""
         if may_fork_slots(variables, shape):
             return Channel.spawn_forked([*slot_argv(shape), "0"], variables, shape.world_size)
@@ -37,7 +37,7 @@ class Backend:
         """Return the `address` at which the ranks reach rank 0, or else the `peers` that its host is to face."""
         return {"address": LOOPBACK}
 
-    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+    def has_all_ranks_here(self, shape: Shape) -> bool:
         """Whether all ranks run on the supervisor's own host."""
         return True
 
@@ -67,7 +67,7 @@ class _SlurmBackend(Backend):
         )
         self.nodes = env["SLURM_JOB_NODELIST"]
 
-    def _srun(self, shape: Scheduler, *extra_options: str) -> list[str]:
+    def _srun(self, shape: Shape, *extra_options: str) -> list[str]:
         options = [
             f"--nodes={shape.num_nodes}",
             f"--ntasks={shape.world_size}",
@@ -113,10 +113,10 @@ class SlurmJob(_SlurmBackend):
         super().__init__()
         self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
-    def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
         return [Channel.spawn(self._srun(shape), variables)]
 
-    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+    def has_all_ranks_here(self, shape: Shape) -> bool:
         return shape.num_nodes == 1
 
     def seconds_left(self) -> float:
@@ -150,12 +150,12 @@ class InteractiveJob(_SlurmBackend):
         nodes = commands.host_names(self.nodes)
         self.nodes = ",".join(nodes[lane * num_nodes : (lane + 1) * num_nodes] or nodes[:num_nodes])
 
-    def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
         cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
         # The user's shell may itself be a step that holds all the resources.
         return [Channel.spawn(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
 
-    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+    def has_all_ranks_here(self, shape: Shape) -> bool:
         return False
 
     def status(self) -> JobStatus | None:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rank_runtime import signals
+from rank_runtime.record.attempt import read_rank_exit
 from rank_runtime.record.collectives import StuckCollective, find_stuck_collective, read_positions
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.logs import tail
-from rank_runtime.record.rank_exit import read_rank_exit
 
 _FAILURES = (Ending.CRASHED, Ending.REFUSED, Ending.NOT_FINITE)
 _MAX_RANKS_NAMED = 16

@@ -20,13 +20,13 @@ from typing import Any
 
 from rank_runtime import signals
 from rank_runtime.backoff import Backoff
-from rank_runtime.config.schema import Scheduler
+from rank_runtime.config.schema import Shape
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import is_listed, read_json, write_json
 from rank_runtime.slurm import cluster
-from rank_runtime.slurm.network import LOOPBACK, address_facing
+from rank_runtime.slurm.cluster import LOOPBACK, address_facing
 from rank_runtime.supervisor.backends import Backend
-from rank_runtime.supervisor.channels import Channel, slot_argv
+from rank_runtime.supervisor.slots.channels import Channel, slot_argv
 from rank_runtime.supervisor.world import World
 
 _JOIN_TIMEOUT_S = 300
@@ -94,7 +94,7 @@ class ExternalRanks(Backend):
             self._changed.wait_for(lambda: self._connections.keys() >= set(range(num_ranks)), timeout_s)
             return sorted(set(range(num_ranks)) - self._connections.keys())
 
-    def open_channels(self, shape: Scheduler, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
         if missing := self._wait_for_ranks(_JOIN_TIMEOUT_S, shape.world_size):
             raise RepriseError(
                 f"Rank {missing[0]} of {self._world.size} has not joined. Every rank must run the same command, "
@@ -106,7 +106,7 @@ class ExternalRanks(Backend):
         ]
 
     @staticmethod
-    def _open_channel(connection: socket.socket, shape: Scheduler, variables: dict[str, str]) -> Channel:
+    def _open_channel(connection: socket.socket, shape: Shape, variables: dict[str, str]) -> Channel:
         def finish() -> None:
             with suppress(OSError), connection:
                 connection.shutdown(socket.SHUT_WR)
@@ -115,7 +115,7 @@ class ExternalRanks(Backend):
             _send(connection, command=slot_argv(shape), variables=variables)
         return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
 
-    def has_all_ranks_here(self, shape: Scheduler) -> bool:
+    def has_all_ranks_here(self, shape: Shape) -> bool:
         return self._world.local_size == self._world.size
 
     def rendezvous(self) -> dict[str, Any]:

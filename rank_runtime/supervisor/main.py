@@ -1,13 +1,7 @@
-"""`python -m rank_runtime.supervisor.main RUN_FOLDER ALLOCATION [COMPANION COMMAND...]`
-
-This starts a supervisor. The companion is the Dask worker. Training never depends on it, and it never outlives
-the supervisor.
-"""
+"""`python -m rank_runtime.supervisor.main RUN_FOLDER ALLOCATION` starts a supervisor outside a batch job."""
 
 import os
-import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from rank_runtime.errors import RepriseError
@@ -25,9 +19,7 @@ def _backend_of(ledger: Ledger, allocation: Allocation) -> Backend:
         return SlurmJob()
     keep_pid_file(ledger.run.supervisor_pid_file(allocation.number))
     if ledger.run.facts.launcher == "bash":
-        return InteractiveJob(
-            allocation.lane, current_job_config(ledger).shape(for_reducer=allocation.for_reducer).num_nodes
-        )
+        return InteractiveJob(allocation.lane, current_job_config(ledger).shape(allocation.stage).num_nodes)
     return Backend()
 
 
@@ -41,24 +33,17 @@ def open_allocation(run_folder: str, submission: str) -> tuple[PartialLedger, Al
     return ledger, ledger.allocation(number)
 
 
-def supervise(
-    ledger: PartialLedger, allocation: Allocation, companion_command: Sequence[str] = ()
-) -> Supervisor:
+def supervise(ledger: PartialLedger, allocation: Allocation) -> Supervisor:
     """Serve one allocation until its work or its time runs out."""
     supervisor = Supervisor(ledger, allocation, _backend_of(ledger, allocation))
-    companion = subprocess.Popen(companion_command, stdin=subprocess.PIPE) if companion_command else None
-    try:
-        supervisor.serve()
-    finally:
-        if companion:
-            companion.kill()  # A Dask worker that gets TERM while it closes often hangs.
+    supervisor.serve()
     return supervisor
 
 
 def run(arguments: list[str]) -> None:
     """`supervise`, with our own errors as a message and exit code 1."""
     try:
-        supervise(*open_allocation(*arguments[:2]), arguments[2:])
+        supervise(*open_allocation(*arguments))
     except RepriseError as error:
         sys.exit(str(error))
 

@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rank_runtime.fence.refusals import explain, find_refusals
+from rank_runtime.outputs.journal import place_of
+from rank_runtime.outputs.written import seal_outputs
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config, element_script
 from rank_runtime.record.entries import Action, BadNode, Cause, Claim, Ending, Failure, Outcome, Started
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import place_of
 from rank_runtime.record.ledger import Ledger, add_note, read_note
 from rank_runtime.record.logs import tail
-from rank_runtime.record.outputs import seal_outputs
 from rank_runtime.slurm import cluster
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
@@ -65,7 +65,7 @@ def close_claim(
     ):
         cause = Cause.CANCEL
     max_restarts = current_job_config(ledger, claim.element).recovery.max_restarts
-    max_restarts += bool(ledger.run.facts.rerun and ledger.run.facts.rerun.interrupt_at is not None)
+    max_restarts += ledger.run.facts.part.interrupt_at is not None
     # On a full disk a rank cannot record why it failed, and a restart would fail in the same way.
     if failure and not ledger.run.is_gone and (no_space := space.renew_reserve(ledger.run)):
         ledger.halt_for_space(no_space)
@@ -112,10 +112,9 @@ def _lost_node(ledger: Ledger, claim: Claim, cause: Cause) -> BadNode | None:
     started = ledger.get(Started, claim.allocation, claim.restart)
     if not started or cause in (Cause.PREEMPTION, Cause.TIME_LIMIT):
         return None
-    # Where Slurm hides its nodes, only `srun` tells. The log also holds the lines of earlier attempts.
-    last_lines = tail(ledger.run.log_of(ledger.allocation(claim.allocation)), 50)
-    since_start = last_lines.rpartition(f"attempt {claim.attempt}: starting")[2].partition(": starting")[0]
-    names = re.findall(
-        r"Node failure on ([\w.-]+)$", since_start, re.MULTILINE
-    ) or cluster.nodes_that_are_down(started.nodes)
+    # Where Slurm hides its nodes, only `srun` tells.
+    said = tail(ledger.run.log_of(ledger.allocation(claim.allocation)), 50, start=claim.log_offset)
+    names = re.findall(r"Node failure on ([\w.-]+)$", said, re.MULTILINE) or cluster.nodes_that_are_down(
+        started.nodes
+    )
     return BadNode(names[0], "Slurm lost contact with it") if names else None

@@ -4,24 +4,17 @@ import glob
 from contextlib import suppress
 from pathlib import Path
 
+from rank_runtime.config.elements import element_label
 from rank_runtime.config.schema import Script
-from rank_runtime.record import contents, dump
-from rank_runtime.record.entries import Claim
+from rank_runtime.outputs import contents, dump
+from rank_runtime.record.entries import Claim, Seen
 from rank_runtime.record.files import WEIGHT_SUFFIXES, files_under, only_grows
-from rank_runtime.record.folder import RunFolder, element_label
-from rank_runtime.record.ledger import add_note, read_note
-
-OWN_CHECKPOINT_TOPIC = "own-checkpoint"
-"""The topic of a rank's note that the script gives its Trainer a checkpoint to resume from."""
-
-
-def several_fits_topic(element: int, attempt: int) -> str:
-    """The topic of a rank's note that the script has begun another training, after the one that was checkpointed."""
-    return f"several-fits-{element}-{attempt}"
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import add_note, was_seen
 
 
 def _saves_by_itself(run: RunFolder, script: Script) -> bool:
-    return bool(script.signal or read_note(run, OWN_CHECKPOINT_TOPIC))
+    return bool(script.signal or was_seen(run, Seen.OWN_CHECKPOINT))
 
 
 def written_files(run: RunFolder, element: int) -> list[Path]:
@@ -57,7 +50,7 @@ def prepare_restart(run: RunFolder, claim: Claim, script: Script) -> bool:
         return False
     if _saved_files(run, element, script):
         return True
-    if read_note(run, several_fits_topic(element, claim.attempt - 1)):
+    if was_seen(run, Seen.SECOND_TRAINING, element, claim.attempt - 1):
         checkpoints = run.checkpoints(element)
         for step in checkpoints.steps():
             checkpoints.at(step).rename(work / checkpoints.at(step).name)

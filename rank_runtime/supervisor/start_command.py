@@ -7,14 +7,16 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job, job_of
-from rank_runtime.record import dump
+from rank_runtime.config.trees import has_interpolation
+from rank_runtime.outputs import dump
+from rank_runtime.outputs.variables import variables_read, with_launch_variables
 from rank_runtime.record.binding import JOB_LOG_VARIABLE, RESUMES_VARIABLE, attempt_config, element_script
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import to_yaml, write_scratch
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.variables import variables_read, with_launch_variables
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.working_folder import WorkingFolders
@@ -36,7 +38,7 @@ def start_command(
     config = attempt_config(ledger, claim.element, claim.attempt)
     write_scratch(folder.config, to_yaml(config))
     job = job_of(config)
-    shape = job.shape(for_reducer=claim.element == REDUCER)
+    shape = job.shape(Stage.of(claim.element))
     is_local = run.facts.launcher == "local"
     ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
     dump.link_to_run(run)
@@ -97,7 +99,7 @@ def _start_up_variables(job: Job, run: RunFolder) -> dict[str, object]:
         **({"TORCH_GLOO_LAZY_INIT": 1} if job.scheduler.world_size > _MAX_RANKS_IN_A_FULL_MESH else {}),
         **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}),
         # NCCL would choose by the topology, so other nodes could sum in another order. Every collective has a ring.
-        **({"NCCL_ALGO": "Ring"} if job.deterministic and run.facts.runtime_version > 1 else {}),
+        **({"NCCL_ALGO": "Ring"} if job.deterministic and run.facts.behaviour.pins_nccl_algorithm else {}),
     }
 
 
@@ -108,7 +110,7 @@ def _compile_cache_variables(run: RunFolder) -> dict[str, object]:
     is_set_by_user = inherited and not inherited.startswith(("torchinductor_", run.compile_cache.name))
     return (
         {}
-        if is_set_by_user or run.facts.runtime_version == 1
+        if is_set_by_user or not run.facts.behaviour.keeps_compile_cache
         else {_COMPILE_CACHE_VARIABLE: run.compile_cache}
     )
 
@@ -120,7 +122,7 @@ def _activation_variables(environment: Path) -> dict[str, object]:
 
 def _user_variables(config: dict[str, Any]) -> dict[str, object]:
     env = config["job"]["env"]
-    if "${" in repr(env):  # OmegaConf takes milliseconds, so it is used only for interpolations.
+    if has_interpolation(env):  # OmegaConf takes milliseconds, so it is used only for interpolations.
         env = OmegaConf.create({"job": config["job"]}).job.env
     return {str(name): "" if value is None else value for name, value in env.items()}
 

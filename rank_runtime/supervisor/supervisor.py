@@ -12,8 +12,8 @@ One run, in order:
 
 One preemption, in order:
 
-1. Slurm signals the job. Whichever process gets the signal, it is recorded in the supervisor's `StopRequest`
-   (`stop_request`): a slot reports its own signals and its rank's as "signal" events.
+1. Slurm signals the job. Whichever process gets the signal, it is recorded in the supervisor's `StopRequest`:
+   a slot reports its own signals and its rank's as "signal" events.
 2. `monitor` sends a "signal" command to every slot, and `rank_process` signals the rank.
 3. The ranks agree on a step, save a checkpoint and exit (`rank_runtime.training`). `monitor` kills those that
    are still there at the request's deadline, and returns `Ending.INTERRUPTED`.
@@ -34,7 +34,9 @@ from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
+from rank_runtime.config.elements import REDUCER, Stage, element_label
 from rank_runtime.errors import RepriseError
+from rank_runtime.fence.walk import status_of
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import (
     Action,
@@ -48,19 +50,18 @@ from rank_runtime.record.entries import (
     Retired,
     Started,
 )
-from rank_runtime.record.folder import REDUCER, RunFolderGone, element_label
+from rank_runtime.record.folder import RunFolderGone
 from rank_runtime.record.ledger import Ledger, PartialLedger, State, add_note, is_superseded
 from rank_runtime.s3.mirror import Mirror
 from rank_runtime.s3.store import Store
-from rank_runtime.supervisor import fork_server
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.backlog import Backlog
-from rank_runtime.supervisor.channels import Slots
-from rank_runtime.supervisor.monitor import AttemptMonitor
+from rank_runtime.supervisor.monitor import AttemptMonitor, StopRequest
 from rank_runtime.supervisor.outcomes import account_for_writes, close_claim
 from rank_runtime.supervisor.policy import cause_of
+from rank_runtime.supervisor.slots import fork_server
+from rank_runtime.supervisor.slots.channels import Slots
 from rank_runtime.supervisor.start_command import start_command
-from rank_runtime.supervisor.stop_request import StopRequest
 from rank_runtime.supervisor.working_folder import WorkingFolders
 
 _SLURM_TIMEOUT_S = 60
@@ -75,7 +76,7 @@ class Supervisor:
         self._ledger = ledger
         self._allocation = allocation
         self._backend = backend
-        self._shape = current_job_config(ledger).shape(for_reducer=allocation.for_reducer)
+        self._shape = current_job_config(ledger).shape(allocation.stage)
         self._stop_request = StopRequest(self._is_attempt_cancelled, self._shape.slurm.signal_lead_s)
         self._backlog = Backlog(ledger, allocation, elements := self._eligible_elements())
         self._folders = WorkingFolders(
@@ -88,7 +89,7 @@ class Supervisor:
         self._longest_element_s: float | None = None
 
     def _eligible_elements(self) -> Sequence[int]:
-        if self._allocation.for_reducer:
+        if self._allocation.stage is Stage.REDUCER:
             # A satisfied Slurm dependency does not prove that the array succeeded.
             return [REDUCER] if Ledger(self._ledger.run).array_has_succeeded else []
         return self._allocation.elements or self._ledger.run.elements
@@ -178,6 +179,7 @@ class Supervisor:
             attempt=ledger.num_attempts(element),
             allocation=self._allocation.number,
             restart=self._backend.restart,
+            log_offset=log.st_size if (log := status_of(str(ledger.run.log_of(self._allocation)))) else 0,
         )
         if ledger.state(element) is not State.PENDING or not ledger.add(claim):
             return None

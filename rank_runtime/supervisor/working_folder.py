@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.config.paths import remap_paths
-from rank_runtime.record.contents import is_from_snapshot
+from rank_runtime.outputs.contents import is_from_snapshot
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import is_secret_file
@@ -65,7 +65,7 @@ class WorkingFolders:
             link = Path(os.path.normpath(work / place))
             link.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
-                link.symlink_to(remap_paths(target, run.facts.redirects))
+                link.symlink_to(remap_paths(target, run.facts.own_places))
 
     def release(self, element: int) -> None:
         """Leave only its outputs in the folder of an element that has finished."""

@@ -1,4 +1,4 @@
-"""The writer of a rank's metrics file or fingerprints file."""
+"""Checking metrics, and writing rows of them without making the step wait."""
 
 import os
 import threading
@@ -6,12 +6,45 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.ledger import save_notes
-from rank_runtime.record.rows import Row, current_rows, encode_row, has_own_step, position, read_rows
+from rank_runtime.record.rows import (
+    Row,
+    current_rows,
+    encode_row,
+    has_own_step,
+    position,
+    read_rows,
+    storable_number,
+)
+from rank_runtime.secrets import redact
+
+NOT_FINITE = frozenset({"nan", "inf", "-inf"})
+"""The strings that stand for these numbers in a row, since JSON cannot hold them."""
+_PLAIN = (float, int, str, type(None))
+
 
 _FLUSH_EVERY_S = 1.0
+
+
+def checked_metric(name: str, value: Any) -> Any:
+    """Return `value` as a row stores it, or raise TypeError. A GPU tensor stays one, since reading it would wait."""
+    plain = value
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        if value.is_cuda and not value.is_complex():
+            return value.detach().reshape(())
+        plain = value.item()
+    elif isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        plain = value.item()
+    if isinstance(plain, _PLAIN):
+        return redact(plain) if isinstance(plain, str) else storable_number(plain)
+    found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    raise TypeError(f"rt.log({name}=...) takes a number, text or a one-element tensor, but got {found}")
 
 
 class RowWriter:

@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
+from rank_runtime.config.trees import map_strings
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
-from rank_runtime.secrets import redact_all
+from rank_runtime.secrets import redact
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.telemetry import Backend, Event
 
@@ -51,7 +52,7 @@ def _plain(value: Any) -> Any:
 
 
 def _without_secrets(event: Event) -> Event:
-    redacted: Event = redact_all(event)
+    redacted: Event = map_strings(redact, event)
     return redacted
 
 

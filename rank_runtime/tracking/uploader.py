@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
+from rank_runtime.s3.content import MIN_UNCHANGED_S
 from rank_runtime.s3.mirror import Mirror
-from rank_runtime.s3.open_files import MIN_UNCHANGED_S
 from rank_runtime.s3.store import JobStore, StoreError
 
 _POLL_EVERY_S = 1

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.record.rows import Row, current_rows, has_own_step, position
-from rank_runtime.tracking.metrics import NOT_FINITE
+from rank_runtime.tracking.row_writer import NOT_FINITE
 
 AXIS = "train_step"
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.schema import EXPERIMENT_RUNNER, Job, Wandb
 from rank_runtime.record.binding import JOB_LOG_VARIABLE
 from rank_runtime.record.files import read_yaml, write_atomically
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.record.ledger import add_note, read_note
 from rank_runtime.record.rows import Row

@@ -4,16 +4,14 @@ import importlib
 import importlib.util
 import logging
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from rank_runtime.errors import BadInput
-from rank_runtime.training.rank import current_rank
-
-_SET_BY_MPI_LAUNCHERS = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
+from rank_runtime.hooks.imports import MpiGuard
+from rank_runtime.loop.rank import current_rank
 
 
 class AttributeDict(dict[Any, Any]):
@@ -35,36 +33,6 @@ def _with_attributes(tree: Any) -> Any:
     return list(map(_with_attributes, tree)) if isinstance(tree, list) else tree
 
 
-def _mpi_world_error(world_size: int) -> BadInput:
-    return BadInput(
-        f"The experiment uses mpi4py, but its COMM_WORLD would not span the {world_size} ranks. Start it as "
-        f"`mpirun -n {world_size} reprise launch ...`, or on Slurm set job.scheduler.mpi=pmix."
-    )
-
-
-class _MpiGuard:
-    """An import hook that refuses mpi4py if no MPI launcher started the ranks.
-
-    Each rank would otherwise silently get a COMM_WORLD of size one.
-    """
-
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "mpi4py.MPI" and not any(variable in os.environ for variable in _SET_BY_MPI_LAUNCHERS):
-            raise _mpi_world_error(self._world_size)
-
-    def check(self) -> None:
-        """Raise if MPI has been initialized with another number of ranks than the job has."""
-        if (
-            (mpi := sys.modules.get("mpi4py.MPI"))
-            and mpi.Is_initialized()
-            and mpi.COMM_WORLD.size != self._world_size
-        ):
-            raise _mpi_world_error(self._world_size)
-
-
 class ExperimentRunner:
     """Builds the class `runner.entry` from `runner.config`, and calls the method that the config names.
 
@@ -76,9 +44,7 @@ class ExperimentRunner:
         entry = context.config.runner.entry
         config = _with_attributes(OmegaConf.to_container(context.config.runner.config, resolve=True))
         _set_log_level()
-        guard = _MpiGuard(context.world_size)
-        if context.world_size > 1:
-            sys.meta_path.insert(0, guard)
+        guard = MpiGuard(context.world_size)
         _update_global_config(config)
         module, _, name = entry.rpartition(".")
         if not module or not (kind := getattr(importlib.import_module(module), name, None)):

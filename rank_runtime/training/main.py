@@ -13,29 +13,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime import signals
-from rank_runtime.hooks.writes import watch_writes
+from rank_runtime.hooks.imports import import_from_snapshot
+from rank_runtime.hooks.install import install_before_torch
+from rank_runtime.loop.failures import rank_exit_for
+from rank_runtime.loop.interruption import Interrupted, Interruption
+from rank_runtime.loop.shutdown import exit_fast_if_safe, exit_now
+from rank_runtime.record.attempt import Attempt, RankExit
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import save_notes
-from rank_runtime.record.rank_exit import RankExit
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
-from rank_runtime.training.attempt import Attempt
-from rank_runtime.training.failures import rank_exit_for
-from rank_runtime.training.imports import import_from_snapshot
-from rank_runtime.training.interruption import Interrupted, Interruption
-from rank_runtime.training.shutdown import exit_fast_if_safe, exit_now
-
-
-def _import_from_snapshot(run: RunFolder, element: int) -> None:
-    import_from_snapshot(Path(run.facts.live_root), run.code_of(element), run.facts.start_folder)
 
 
 def main(attempt: Attempt) -> None:
     """Run the rank, write how it ended for the supervisor, and exit."""
     rank, preloaded = int(os.environ["RANK"]), set(sys.modules)
     folder = attempt.folder
-    watch_writes(attempt.run, attempt.element, attempt.run.config["job"]["verify"].get("shared_paths", []))
+    install_before_torch(attempt)
     heartbeat_writer = HeartbeatWriter(folder.heartbeat(rank))
     faulthandler.enable()
     stack_descriptor = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT, 0o666)
@@ -43,11 +38,9 @@ def main(attempt: Attempt) -> None:
     interruption = Interruption(heartbeat_writer)
     interruption.listen()
     try:
-        # This loads torch, which is slow, so the signal handler is installed first. It must still come before
-        # the user's folders join the path, where a `config.py` or `random.py` could shadow a library's.
+        # This loads torch, which is slow, so the signal handler is installed first.
         from rank_runtime.training.start_up import RankLifecycle
 
-        _import_from_snapshot(attempt.run, attempt.element)
         RankLifecycle(attempt, heartbeat_writer, interruption, stack_descriptor).run()
         rank_exit = RankExit(
             Ending.SUCCEEDED,
@@ -77,4 +70,5 @@ def main(attempt: Attempt) -> None:
 if __name__ == "__main__":
     main(Attempt(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])))
 elif __name__ == "__mp_main__":
-    _import_from_snapshot(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    _run = RunFolder(Path(sys.argv[1]))
+    import_from_snapshot(Path(_run.facts.live_root), _run.code_of(int(sys.argv[2])), _run.facts.start_folder)

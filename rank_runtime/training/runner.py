@@ -12,15 +12,16 @@ from hydra.errors import InstantiationException
 from omegaconf import DictConfig
 
 from rank_runtime import signals
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.schema import EXPERIMENT_RUNNER
 from rank_runtime.errors import BadInput
+from rank_runtime.loop.interruption import Interrupted
+from rank_runtime.loop.rank import Rank
+from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.files import with_version, write_json
-from rank_runtime.record.folder import REDUCER, CheckpointFolder
+from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.record.ledger import add_note
-from rank_runtime.training.attempt import Attempt
 from rank_runtime.training.experiment import ExperimentRunner
-from rank_runtime.training.interruption import Interrupted
-from rank_runtime.training.rank import Rank
 
 
 def call_runner(rank: Rank, attempt: Attempt) -> None:

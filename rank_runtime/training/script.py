@@ -14,10 +14,10 @@ from typing import Any
 from rank_runtime import signals
 from rank_runtime.config.schema import ESCAPED_MISSING, Script
 from rank_runtime.errors import BadInput
-from rank_runtime.supervisor.scripts import written_files
-from rank_runtime.training.attempt import Attempt
-from rank_runtime.training.interruption import Interruption
-from rank_runtime.training.rank import Rank
+from rank_runtime.hooks.files.writes import mark_if_it_resumes
+from rank_runtime.loop.interruption import Interruption
+from rank_runtime.loop.rank import Rank
+from rank_runtime.record.attempt import Attempt
 
 _TORCHRUN_VARIABLE = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
@@ -41,7 +41,7 @@ def run_script(script: Script, attempt: Attempt, interruption: Interruption, *, 
     if os.environ["RANK"] == "0":
         interruption.raise_on(raising_signals)
         if script.signal and not script.resume_if and attempt.number:
-            _mark_if_it_resumes(attempt)
+            mark_if_it_resumes(attempt)
     for name in filter(_TORCHRUN_VARIABLE.fullmatch, list(os.environ)) if script.plain else ():
         del os.environ[name]
     try:
@@ -80,18 +80,3 @@ def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:
     assert code is not None
     exec(code, vars(main))
     return vars(main)
-
-
-def _mark_if_it_resumes(attempt: Attempt) -> None:
-    """Leave a marker once the script reads a file that an earlier attempt wrote, which is a sign of progress."""
-    unread = set(map(os.path.realpath, written_files(attempt.run, attempt.element)))
-
-    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and unread and isinstance(arguments[0], str | os.PathLike):
-            is_read = arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC
-            if is_read and os.path.realpath(arguments[0]) in unread:
-                unread.clear()
-                attempt.folder.has_resumed.touch()
-
-    if unread:
-        sys.addaudithook(on_event)

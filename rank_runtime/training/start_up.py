@@ -12,34 +12,31 @@ import hydra.utils
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
-from rank_runtime.config.per_rank import for_rank
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
-from rank_runtime.config.trees import map_strings, merged
-from rank_runtime.hooks import variables
+from rank_runtime.config.trees import for_rank, map_strings, merged
+from rank_runtime.distributed import flight_recorder, process_group
+from rank_runtime.distributed.exchange import Exchange, check_same_run
+from rank_runtime.frameworks.hydra_job import HydraJobRunner
+from rank_runtime.frameworks.observer import Observer
+from rank_runtime.frameworks.trainers import Trainers
+from rank_runtime.hooks.install import Listeners, install
+from rank_runtime.loop.cluster_env import add_measurements, record_rank
+from rank_runtime.loop.interruption import Interrupted, Interruption
+from rank_runtime.loop.loop import PartDone
+from rank_runtime.loop.rank import Context, Rank
+from rank_runtime.loop.recorder import Recorder
+from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
-from rank_runtime.record.folder import REDUCER
-from rank_runtime.record.journal import Journal
 from rank_runtime.s3.store import JobStore
+from rank_runtime.capture.checkpoints.fork_start import not_restored_error
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
-from rank_runtime.training import flight_recorder, process_group
-from rank_runtime.training.attempt import Attempt
-from rank_runtime.training.checkpoints.fork_start import not_restored_error
-from rank_runtime.training.checkpoints.tracked import TrackedState
-from rank_runtime.training.cluster_env import add_measurements, record_rank
-from rank_runtime.training.context import Context
-from rank_runtime.training.exchange import Exchange, check_same_run
-from rank_runtime.training.frameworks.hydra_job import replace_hydra_main
-from rank_runtime.training.frameworks.observer import Observer
-from rank_runtime.training.frameworks.trainers import TrainerHooks
-from rank_runtime.training.interruption import Interrupted, Interruption
-from rank_runtime.training.loop import PartialRerunDone
-from rank_runtime.training.randomness import derive_seed, make_deterministic, seed_everything
-from rank_runtime.training.rank import Rank
-from rank_runtime.training.recorder import Recorder
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
 
@@ -58,7 +55,7 @@ class RankLifecycle:
     ) -> None:
         self._stack_descriptor = stack_descriptor
         self._attempt, self._heartbeat_writer, self._interruption = attempt, heartbeat_writer, interruption
-        self._is_reducer = attempt.element == REDUCER
+        self._stage, self._is_reducer = Stage.of(attempt.element), attempt.element == REDUCER
         self._place = process_group.Placement.from_environment()
         self._stored_config = attempt.folder.config.read_bytes()
         self._config_for_all_ranks = from_yaml(self._stored_config)
@@ -69,16 +66,22 @@ class RankLifecycle:
         self._job = job_of(self._config_for_all_ranks)
         self._config.job.graph_parallel = self._job.graph_parallel
         self._observer: Observer | None = None
-        device_type = self._job.device_for(for_reducer=self._is_reducer)
+        device_type = self._job.device_for(self._stage)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(attempt.run, self._job.store.credentials)
-        is_replay = attempt.rerun and attempt.rerun.replay
-        logs_to_wandb = self._job.wandb and self._place.rank == 0 and not self._job.debug and not is_replay
+        logs_to_wandb = (
+            self._job.wandb and self._place.rank == 0 and not self._job.debug and attempt.run.facts.is_listed
+        )
         self._wandb_run = (
             WandbRun(attempt.run, attempt.element, attempt.number, self._job, heartbeat_writer.heartbeat)
             if logs_to_wandb
             else None
         )
+        self._script: Script | None = None
+        if "script" in self._config and not self._is_reducer:
+            section: Any = OmegaConf.to_container(self._config.script, resolve=True)
+            self._script = script_of(section | {"hydra": self._hydra_job})
+        install(attempt, self._listeners_for(self._script) if self._script else Listeners())
 
     @cached_property
     def _recorder(self) -> Recorder:
@@ -116,14 +119,9 @@ class RankLifecycle:
 
     def _run(self) -> None:
         attempt, rank = self._attempt, self._place.rank
-        shape = self._job.shape(for_reducer=self._is_reducer)
+        shape = self._job.shape(self._stage)
         process_group.choose_gloo_interface()
-        work = (
-            self._prepare_script()
-            if "script" in self._config and not self._is_reducer
-            else self._prepare_runner()
-        )
-        variables.install(Journal(attempt.run, attempt.element), f"{attempt.run.code_of(attempt.element)}/")
+        work = self._prepare_script(self._script) if self._script else self._prepare_runner()
         record_rank(attempt, self._place, self._device)
         with (
             uploading(
@@ -137,12 +135,7 @@ class RankLifecycle:
             self._logging_to_wandb(),
         ):
             # Under torchrun, the ranks of a script that does not seed itself draw different numbers.
-            is_own = (
-                rank
-                and "script" in self._config
-                and not self._is_reducer
-                and attempt.run.facts.runtime_version > 2
-            )
+            is_own = rank and self._script and attempt.run.facts.behaviour.seeds_script_ranks_apart
             seed_everything(derive_seed(self._job.seed, rank) if is_own else self._job.seed)
             if self._job.deterministic:
                 make_deterministic(fills_memory=self._job.fill_uninitialized_memory)
@@ -187,24 +180,27 @@ class RankLifecycle:
             hydra.utils.instantiate(self._config.job.logger, _partial_=True)(**arguments)
         return partial(call_runner, rank, self._attempt)
 
-    def _prepare_script(self) -> Callable[[], None]:
+    def _prepare_script(self, script: Script) -> Callable[[], None]:
         # A script usually initializes the process group itself, so we join only if it calls `rt`.
         Rank.on_first_use = self._join
-        section: Any = OmegaConf.to_container(self._config.script, resolve=True)
-        script = script_of(section | {"hydra": self._hydra_job})
-        self._adapt(script)
         resumes = os.environ.pop(RESUMES_VARIABLE) == "1"
         return partial(run_script, script, self._attempt, self._interruption, resumes=resumes)
 
-    def _adapt(self, script: Script) -> None:
-        """Install the hooks through which a script is observed, or resumed, without an edit."""
-        attempt, rank = self._attempt, self._place.rank
+    def _listeners_for(self, script: Script) -> Listeners:
+        """Through these a script is observed, or resumed, without an edit."""
+        attempt, rank, listeners = self._attempt, self._place.rank, Listeners()
         if script.hydra:
-            replace_hydra_main(script.hydra, attempt, rank, lambda: self._recorder)
-        if script.adapt != "off" and attempt.run.facts.runtime_version > 1:
-            self._observer = Observer(attempt, rank, self._heartbeat_writer, lambda: self._recorder)
-            self._observer.install()
-            TrainerHooks(attempt, script, partial(self._join, needs_group=False), self._observer).install()
+            job = HydraJobRunner(script.hydra, attempt, rank, lambda: self._recorder)
+            listeners.hydra_job = job.run, job.before_compose
+        if script.adapt != "off" and attempt.run.facts.behaviour.adapts_frameworks:
+            observer = self._observer = Observer(
+                attempt, rank, self._heartbeat_writer, lambda: self._recorder
+            )
+            listeners.around_optimizer_step = observer.before_step, observer.after_step
+            listeners.trainers = Trainers(
+                attempt, script, partial(self._join, needs_group=False), observer
+            ).methods()
+        return listeners
 
     def _join(self, *, needs_group: bool = True) -> Rank:
         """Join the process group unless the user's code has, and create this process's `Rank`."""
@@ -250,7 +246,7 @@ class RankLifecycle:
     def _call(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except PartialRerunDone:
+        except PartDone:
             pass
         except SystemExit as request:
             if request.code:
@@ -281,6 +277,6 @@ class RankLifecycle:
     def _rendezvous(self) -> dist.Store:
         if self._place.world_size == 1:
             return dist.HashStore()
-        if self._job.shape(for_reducer=self._is_reducer).distributed_init_method == "file":
+        if self._job.shape(self._stage).distributed_init_method == "file":
             return process_group.file_store(self._place, self._attempt.folder.rendezvous)
         return process_group.tcp_store(self._place, self._timeout())

@@ -4,7 +4,6 @@ import secrets
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,17 +16,17 @@ from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.environments.description import Environment
-from prefect_reprise.tasks.plan import draft_plan
-from prefect_reprise.tasks.reruns.history import history_of
-from prefect_reprise.tasks.reruns.origin import Origin, find_inputs
-from prefect_reprise.tasks.reruns.records import (
+from prefect_reprise.tasks.find import look_up_run
+from prefect_reprise.tasks.records import (
     Record,
     is_address,
     is_needed_to_compare,
     is_needed_to_compare_training,
 )
-from prefect_reprise.tasks.reruns.rerun import check_repeatable
-from prefect_reprise.tasks.runs import look_up_run
+from prefect_reprise.tasks.runs.history import history_of
+from prefect_reprise.tasks.runs.launch import draft_plan
+from prefect_reprise.tasks.runs.origin import Origin, find_inputs
+from prefect_reprise.tasks.runs.rerun import check_repeatable
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput, Unverifiable
@@ -88,21 +87,19 @@ def runs_to_bisect(good: str | None, bad: str | None, request: Request) -> tuple
     if good or bad or not request.config:
         raise BadInput("Give `good` and `bad`, or else `config`, whose job's latest regression is bisected.")
     job = draft_plan(request, Site()).job
-    history = {entry.get("run_id"): entry for entry in history_of(job)}
+    history = {entry.run_id: entry for entry in history_of(job)}
     regressed = [
-        each
-        for each in history.values()
-        if each.get("regression") == "regressed" and each["baseline"] in history
+        each for each in history.values() if each.regression == "regressed" and each.baseline in history
     ]
     if not regressed:
         raise BadInput(
             f"No run of {job.path} in {job.store.url or job.run_dir} has regressed against a baseline."
         )
-    latest = sorted(regressed, key=lambda entry: not entry.get("is_experiment"))[-1]
+    latest = sorted(regressed, key=lambda entry: not entry.is_experiment)[-1]
     overrides = [f"job.run_dir={job.run_dir}", *request.overrides]
     first, second = (
-        Origin(entry["reproduce_dir"], overrides, job.store.credentials, request.project_dir)
-        for entry in (history[latest["baseline"]], latest)
+        Origin(entry.reproduce_dir, overrides, job.store.credentials, request.project_dir)
+        for entry in (history[str(latest.baseline)], latest)
     )
     return first, second
 
@@ -111,17 +108,12 @@ def create_bisection(good: Origin, bad: Origin) -> BisectionFolder:
     """Check the two runs, decide what to look for, and make the folder. Nothing is trained yet."""
     origins = [_here_if_possible(good), _here_if_possible(bad)]
     for wanted in (is_needed_to_compare_training, is_needed_to_compare):
-        with ExitStack() as stack:
-            opened = [stack.enter_context(origin.open(wanted, rebuilds=True)) for origin in origins]
-            (before, _), (after, configs) = opened
-            _check(before, after)
-            needs_files = wanted is is_needed_to_compare
-            if (
-                goal := goal_in_files(before, after)
-                if needs_files
-                else goal_in_training(before, after, configs)
-            ):
-                return _write_folder(goal, origins, opened)
+        opened = [origin.open(wanted, rebuilds=True) for origin in origins]
+        (before, _), (after, configs) = opened
+        _check(before, after)
+        needs_files = wanted is is_needed_to_compare
+        if goal := goal_in_files(before, after) if needs_files else goal_in_training(before, after, configs):
+            return _write_folder(goal, origins, opened)
     raise BadInput(
         f"There is nothing to bisect: {bad.name} breaks no limit, and differs from {good.name} in nothing but timings."
     )
@@ -136,12 +128,12 @@ def _check(good: Record, bad: Record) -> None:
     good_id, bad_id = good.folder.facts.run_id, bad.folder.facts.run_id
     if good_id == bad_id:
         raise BadInput(f"Both are run {good_id}. Name the good run, and then the bad one.")
-    if (state := good.summary["state"]) != "succeeded":
+    if (state := good.summary.state) != "succeeded":
         raise BadInput(f"The good run, {good_id}, is {state}. Name one that has succeeded.")
-    if (state := bad.summary["state"]) in ("pending", "running"):
+    if (state := bad.summary.state) in ("pending", "running"):
         raise BadInput(f"The bad run, {bad_id}, is {state}. Wait for its end, or cancel it.")
     if state == "failed" and not has_result(bad):
-        raise BadInput(f"The bad run, {bad_id}, has no result to search for: {bad.summary['reason']}")
+        raise BadInput(f"The bad run, {bad_id}, has no result to search for: {bad.summary.reason}")
     if {*good.folder.elements}.isdisjoint(bad.folder.elements):
         raise BadInput(f"Runs {good_id} and {bad_id} have no element in common.")
 

@@ -16,11 +16,10 @@ from prefect_reprise.tasks.bisection.case import Case, Side
 from prefect_reprise.tasks.bisection.commits import Version
 from prefect_reprise.tasks.bisection.configs import ElementConfigs, changed_values, moved, resolve_in_tree
 from prefect_reprise.tasks.bisection.finding import Cause, Finding
-from prefect_reprise.tasks.bisection.search import first_bad
 from prefect_reprise.tasks.bisection.trials import Candidate, Trial
 from prefect_reprise.tasks.environments.description import Environment
+from prefect_reprise.tasks.models.verdict import Answer
 from prefect_reprise.tasks.verify.changes import environment_changes, input_changes
-from prefect_reprise.tasks.verify.verdict import Answer
 from rank_runtime.errors import Unverifiable
 
 _PART_OF_TORCH = ("nvidia-", "cuda-", "triton", "pytorch-triton", "torchvision", "torchaudio")
@@ -223,3 +222,22 @@ def _one_of(suspects: Sequence[str]) -> str:
 
 def _files(names: list[str]) -> list[str]:
     return [f"code {name}" for name in names]
+
+
+def first_bad(count: int, is_bad: Callable[[int], bool | None]) -> range:
+    """Return the candidates, of 0 to `count` - 1, of which one is the first that is bad.
+
+    What comes before them is known to be good, and the last to be bad. `is_bad` gives None for one that cannot be
+    tested, and only then can the result hold more than one.
+    """
+    good, bad, skipped = -1, count - 1, set[int]()
+    while untested := [index for index in range(good + 1, bad) if index not in skipped]:
+        index = untested[(len(untested) - 1) // 2]
+        match is_bad(index):
+            case None:
+                skipped.add(index)
+            case True:
+                bad = index
+            case False:
+                good = index
+    return range(good + 1, bad + 1)

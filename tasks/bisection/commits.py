@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from prefect_reprise.tasks import git
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.snapshot.files import copy_files, select_files
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import Unverifiable

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from prefect_reprise.tasks.config.relaunch import request_of
-from prefect_reprise.tasks.config.request import is_placement_key, read_configs
+from prefect_reprise.tasks.config.request import is_placement_key, read_configs, request_of
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.plan import locate_in_copy, make_resolver
+from prefect_reprise.tasks.runs.launch import locate_in_copy, make_resolver
 from rank_runtime.config.elements import Change, Config, changes_from, with_changes
+from rank_runtime.config.trees import node_at
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
 
@@ -34,15 +33,10 @@ def _changes(old: Config, new: Config) -> list[Change]:
 def changed_values(old: ElementConfigs, new: ElementConfigs) -> dict[str, str]:
     """Return a line for each key that differs and can change the result, by the dotted key."""
 
-    def value_in(config: Any, path: list[Any]) -> Any:
-        for key in path:
-            config = config.get(key, "none")
-        return config
-
     return {
-        _key_of(
-            each
-        ): f"{_key_of(each)}: {value_in(old[element], each['path'])} -> {each.get('value', 'none')}"
+        (
+            key := _key_of(each)
+        ): f"{key}: {node_at(old[element], each['path'], 'none')} -> {each.get('value', 'none')}"
         for element in old
         for each in _changes(old[element], new[element])
     }

@@ -6,8 +6,10 @@ from enum import StrEnum
 from typing import Any
 
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
+from rank_runtime.config.trees import map_strings
 from rank_runtime.record.files import with_version, write_json
-from rank_runtime.secrets import redact_all
+from rank_runtime.secrets import redact
+from rank_runtime.wording import first_few
 
 _MAX_CHANGES = 30
 
@@ -46,7 +48,7 @@ def store_finding(folder: BisectionFolder, finding: Finding) -> dict[str, Any]:
         "trials": folder.outcomes(),
         "folder": str(folder.root),
     }
-    result: dict[str, Any] = redact_all(fields)
+    result: dict[str, Any] = map_strings(redact, fields)
     shutil.rmtree(folder.trees, ignore_errors=True)
     write_json(folder.result_file, with_version(result))
     return result
@@ -56,8 +58,7 @@ def describe(result: dict[str, Any]) -> str:
     """Return the text that the command line prints for a result in its JSON form."""
     if not result["cause"]:
         return str(result["reason"])
-    rest = len(result["changes"]) - _MAX_CHANGES
-    changes = [*result["changes"][:_MAX_CHANGES], *([f"and {rest} more"] if rest > 0 else [])]
+    changes = first_few(result["changes"], _MAX_CHANGES)
     lines = [f"Cause: {result['cause']}. {result['reason']}", *(f"  {line}" for line in changes)]
     return "\n".join(
         [*lines, f"Found in {len(result['trials'])} trainings. {result['folder']} can be deleted."]

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from prefect_reprise.tasks.regression.limits import NOT_JUDGED, REGRESSED, judge_limits
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.models.report import NOT_JUDGED, REGRESSED
+from prefect_reprise.tasks.models.verdict import Answer, Verdict
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.regression.limits import judge_limits
+from prefect_reprise.tasks.verify.apart import compare_apart
 from prefect_reprise.tasks.verify.compare import compare
-from prefect_reprise.tasks.verify.verdict import Answer, Verdict
-from rank_runtime.config.elements import Configs
+from rank_runtime.config.elements import REDUCER, Configs
 from rank_runtime.config.ignore_patterns import is_system_metric
-from rank_runtime.record.folder import REDUCER
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Goal:
         return None if self.needs_files or self.element == REDUCER else self.element
 
     def compare(self, first: Record, second: Record) -> Verdict:
-        return compare(first, second, only_training=not self.needs_files)
+        return (
+            compare_apart(first, second) if self.needs_files else compare(first, second, only_training=True)
+        )
 
     def is_bad(self, good: Record, trial: Record, limits_in: Configs) -> bool | None:
         """Whether a trial that has succeeded shows the difference. None if it gives no evidence."""
@@ -48,7 +51,7 @@ class Goal:
 
 def has_result(run: Record) -> bool:
     """True if the run has succeeded, or was stopped by `on_nan`. That breaks limits as a NaN at the end does."""
-    return run.summary["state"] == "succeeded" or "job.recovery.on_nan" in (run.summary["reason"] or "")
+    return run.summary.state == "succeeded" or "job.recovery.on_nan" in (run.summary.reason or "")
 
 
 def goal_in_training(good: Record, bad: Record, limits_in: Configs) -> Goal | None:
@@ -63,12 +66,12 @@ def goal_in_training(good: Record, bad: Record, limits_in: Configs) -> Goal | No
     if not (found := compare(good, bad, only_training=True).first_divergence):
         return None
     end_step = None if found.step is None or found.element == REDUCER else found.step + 1
-    return Goal(f"what changes the bits ({found.describe()})", found.element, end_step=end_step)
+    return Goal(f"what changes the bits ({found.text})", found.element, end_step=end_step)
 
 
 def goal_in_files(good: Record, bad: Record) -> Goal | None:
     """The first difference of any kind, for runs whose steps agree."""
-    found = compare(good, bad).first_divergence
+    found = compare_apart(good, bad).first_divergence
     if not found or found.kind != "file":
         return None
-    return Goal(f"what changes the bits ({found.describe()})", None, needs_files=True)
+    return Goal(f"what changes the bits ({found.text})", None, needs_files=True)

@@ -9,18 +9,19 @@ from prefect_reprise.tasks.bisection.commits import Version
 from prefect_reprise.tasks.bisection.configs import ElementConfigs
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.environments.description import Environment
-from prefect_reprise.tasks.git import GitFacts
 from prefect_reprise.tasks.publish import finish_record
-from prefect_reprise.tasks.reruns.earlier_files import earlier_files
-from prefect_reprise.tasks.reruns.environment import in_environment, rebuild_environment
-from prefect_reprise.tasks.reruns.origin import complete_derived_run
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.runs import new_run_folder
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.code import RecordedCode
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.earlier_files import earlier_files
+from prefect_reprise.tasks.runs.origin import plan_like
+from prefect_reprise.tasks.runs.plan import Lineage, RunPlan
+from prefect_reprise.tasks.runs.rerun import in_environment, rebuild_environment
 from prefect_reprise.tasks.status.summary import describe_failure
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.facts import Rerun
+from rank_runtime.record.facts import Part, Rerun
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
@@ -66,7 +67,12 @@ def create_trial(case: Case, candidate: Candidate) -> RunFolder:
         return run
     shutil.rmtree(run.root, ignore_errors=True)
     case.folder.say(f"Trial {number}: {candidate.name}")
+    return create_run(plan_trial(case, candidate, number))
+
+
+def plan_trial(case: Case, candidate: Candidate, number: int) -> RunPlan:
     other, own = (case.bad, case.good) if candidate.code is case.commits.good else (case.good, case.bad)
+    good, bad, run = case.good.record.folder.facts, case.bad.record.folder.facts, case.folder.trial(number)
     rebuilt = rebuild_environment(own.record, candidate.environment)
     for text in rebuilt.shortfalls:
         case.folder.say(f"  Not rebuilt: {text}")
@@ -75,32 +81,20 @@ def create_trial(case: Case, candidate: Candidate) -> RunFolder:
         in_environment(Configs.from_elements(elements), rebuilt),
         case.good.inputs | case.bad.inputs,
     )
-    with new_run_folder(case.folder.trials, run.root.name) as run:
-        if not candidate.code.record:
-            shutil.copytree(case.commits.tree(candidate.code), run.code, symlinks=True, dirs_exist_ok=True)
-        bad = case.bad.record.folder.facts
-        rerun = Rerun(
-            original=case.folder.plan["good"]["name"],
-            original_id=case.good.record.folder.facts.run_id,
-            end_step=case.goal.end_step,
-            only_element=case.goal.only_element,
-            replay=number,
-            store_address=bad.record and f"{job_url(bad.record)}/job_runs/{run.root.name}",
-            not_rebuilt=rebuilt.shortfalls,
-        )
-        earlier_files(run, [case.good.record, case.bad.record], configs, inputs).store(run)
-        complete_derived_run(
-            run,
-            own.record,
-            configs,
-            inputs,
-            f"reprise bisect {rerun.original_id} {bad.run_id}",
-            other_code=None if candidate.code.record else GitFacts(candidate.code.commit, None, ""),
-            more_links=other.record.folder.facts.input_links,
-            rerun=rerun,
-            runtime_version=bad.runtime_version,
-        )
-    return run
+
+    plan = plan_like(own.record, configs, inputs, f"reprise bisect {good.run_id} {bad.run_id}", run)
+    tree = None if candidate.code.record else case.commits.tree(candidate.code)
+    plan.code = RecordedCode(own.record, tree, candidate.code.commit, other.record.folder.facts.input_links)
+    plan.part = Part(end_step=case.goal.end_step, only_element=case.goal.only_element)
+    plan.start_from.earlier = earlier_files(run, [case.good.record, case.bad.record], configs, inputs)
+    plan.lineage = Lineage(
+        rerun=Rerun(
+            case.folder.plan["good"]["name"], good.run_id, replay=number, not_rebuilt=rebuilt.shortfalls
+        ),
+        store_address=bad.record and f"{job_url(bad.record)}/job_runs/{run.root.name}",
+        runtime_version=bad.runtime_version,  # A trial is to repeat its bits.
+    )
+    return plan
 
 
 def judge_trial(case: Case, name: str) -> Trial:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prefect_reprise.tasks.compat.stool import StoolRequest
-from prefect_reprise.tasks.jobs import job_statuses
-from prefect_reprise.tasks.runs import add_to_index, known_runs
+from prefect_reprise.tasks.find import add_to_index, known_runs
+from prefect_reprise.tasks.schedulers.slurm import scheduler_of
 from prefect_reprise.tasks.status.summary import has_live_flow
 from rank_runtime.errors import BadInput
-from rank_runtime.record import dump
+from rank_runtime.outputs import dump
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
@@ -52,7 +52,7 @@ def refuse_if_in_use(folder: Path, *, except_by: RunFolder | None = None) -> Non
         if except_by and (run.root == except_by.root or run.root.parent != except_by.root.parent):
             continue
         ledger = Ledger(run)
-        jobs = job_statuses(run, ledger.unended_allocations()).values()
+        jobs = scheduler_of(run).describe(ledger.unended_allocations()).values()
         if any(not job.is_final for job in jobs) or (has_live_flow(run) and not ledger.run_state().is_final):
             raise BadInput(
                 f"{folder} has a live job. Stop it with `reprise cancel {run.facts.run_id}`, or wait."

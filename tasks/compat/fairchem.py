@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.errors import BadInput
+from rank_runtime.wording import did_you_mean
 
 # Reprise arranges the rendezvous by itself.
 _IGNORED_SCHEDULER_KEYS = ("rdzv_backend", "rdzv_endpoint", "run_id", "use_ray", "ray_cluster")

@@ -17,7 +17,7 @@ from prefect_reprise.tasks.config.references import escape_interpolations, redac
 from prefect_reprise.tasks.config.request import ConfigLayers, Request
 from rank_runtime.config.elements import Config
 from rank_runtime.config.schema import ESCAPED_MISSING
-from rank_runtime.config.trees import dotted, map_strings
+from rank_runtime.config.trees import dotted, map_strings, map_values
 from rank_runtime.errors import BadInput
 
 _SLURM_KEYS = {
@@ -169,7 +169,7 @@ def _describe(job: DictConfig, number: int, sweep_dir: Path) -> dict[str, Any]:
     classes = dict(_classes(job, tree | {"hydra": None}, ""))
     settings["runtime"] |= {"cwd": "???", "config_sources": []}
     settings["job"]["num"], settings["sweep"]["dir"] = number, escape_interpolations(str(sweep_dir))
-    tree = _plain(tree)
+    tree = map_values(_storable, tree)
     return {"settings": tree.pop("hydra"), "config": tree, "classes": classes}
 
 
@@ -182,14 +182,10 @@ def _classes(node: Any, tree: Any, path: str) -> Iterator[tuple[str, str]]:
             yield from _classes(node[key], child, f"{path}/{key}")
 
 
-def _plain(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _plain(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return list(map(_plain, tree))
-    if isinstance(tree, bytes):
-        raise BadInput(f"The config holds the bytes {tree[:20]!r}, which the run's record cannot. Use text.")
-    return ESCAPED_MISSING if tree == "???" else str(tree) if isinstance(tree, Path) else tree
+def _storable(value: Any) -> Any:
+    if isinstance(value, bytes):
+        raise BadInput(f"The config holds the bytes {value[:20]!r}, which the run's record cannot. Use text.")
+    return ESCAPED_MISSING if value == "???" else str(value) if isinstance(value, Path) else value
 
 
 def _cached_values(config: DictConfig) -> list[list[Any]]:

@@ -16,15 +16,15 @@ from prefect_reprise.tasks.config.references import escape_interpolations
 from prefect_reprise.tasks.config.request import ConfigLayers, Request
 from prefect_reprise.tasks.config.site_file import site_value
 from prefect_reprise.tasks.config.slurm_site import SlurmSite
-from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import AnyCase, Section, Slurm
 from rank_runtime.errors import BadInput
-from rank_runtime.record import dump
+from rank_runtime.outputs import dump
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.slurm.units import parse_gigabytes, parse_minutes
+from rank_runtime.wording import did_you_mean
 
 _MINUTES_WITHOUT_A_LIMIT = 14 * 24 * 60
 _SCRIPT_ARGUMENTS = {

@@ -19,9 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from prefect_reprise.tasks.config.hydra_values import LAUNCHER_ADVICE
 from prefect_reprise.tasks.config.overrides import Override, parse_override
-from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.errors import BadInput
+from rank_runtime.wording import did_you_mean
 
 
 class _ConfigSource(FileConfigSource):

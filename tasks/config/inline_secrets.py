@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.references import has_placeholder
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.config.trees import dotted
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.folder import RunFolder

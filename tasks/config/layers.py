@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
-from rank_runtime.config.per_rank import OPTIONS, REPEAT, is_split
+from rank_runtime.config.trees import OPTIONS, REPEAT, is_split
 from rank_runtime.errors import BadInput
 
 _SECTIONS = (

@@ -13,10 +13,9 @@ from hydra.errors import HydraException
 
 from prefect_reprise.tasks.config.hydra_values import LAUNCHER_ADVICE
 from prefect_reprise.tasks.config.layers import merge_layer
-from prefect_reprise.tasks.config.suggestions import nearest_key
-from rank_runtime.config.per_rank import OPTIONS, REPEAT
-from rank_runtime.config.trees import dotted
+from rank_runtime.config.trees import OPTIONS, REPEAT, dotted
 from rank_runtime.errors import BadInput
+from rank_runtime.wording import nearest_key
 
 
 @dataclass(frozen=True)

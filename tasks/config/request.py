@@ -16,15 +16,16 @@ from prefect_reprise.tasks.config.multirun import Multirun
 from prefect_reprise.tasks.config.overrides import Override, apply_overrides, parse_override
 from prefect_reprise.tasks.config.references import escape_interpolations, redact_argument
 from prefect_reprise.tasks.config.resolve import Resolver
-from prefect_reprise.tasks.config.suggestions import nearest_key
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
 from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import ESCAPED_MISSING, MAX_ELEMENTS
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
+from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.supervisor.world import World
+from rank_runtime.wording import nearest_key
 
 _SAME_IN_ALL_ELEMENTS = (
     *("scheduler", "device_type", "project", "group", "run_name", "run_dir", "timestamp_id"),
@@ -336,3 +337,13 @@ def _check_shared_keys(configs: Configs) -> None:
                     f"Element {index} of the sweep changes {'.'.join(map(str, path))}, which all elements of a run "
                     "share. Set it outside the sweep, or launch a run for each value."
                 )
+
+
+def request_of(run: RunFolder, project: Path, more_overrides: Sequence[str] = ()) -> Request | None:
+    """Return the request that made the run, or None if that was not `reprise run` or the `train` flow."""
+    launch = read_yaml(run.launch_info_file)
+    if (others := launch.get("args_other", {})) is None:
+        return None
+    return Request(
+        launch["args_cfg_path"], [*launch["args_override"], *more_overrides], str(project), **others
+    )

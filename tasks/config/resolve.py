@@ -23,7 +23,7 @@ from prefect_reprise.tasks.config.validation import (
 )
 from rank_runtime.config.elements import Config
 from rank_runtime.config.schema import GitSource, Job, unescape_interpolations
-from rank_runtime.config.trees import dotted, map_strings, merged
+from rank_runtime.config.trees import dotted, has_interpolation, map_strings, merged
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import secret_values, without_url_login
 
@@ -113,7 +113,7 @@ class Resolver:
         """Return the named sections of `content`, with their interpolations resolved."""
         plain = {name: content[name] for name in sections}
         # OmegaConf takes milliseconds, and a sweep has thousands of elements.
-        if "${" not in repr(plain):
+        if not has_interpolation(plain):
             return plain
         if not any(isinstance(value, str) and _INTERPOLATION.search(value) for _, value in dotted(plain)):
             return dict(map_strings(unescape_interpolations, plain))

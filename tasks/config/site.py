@@ -1,23 +1,25 @@
 """The choices and checks that depend on the machine or cluster from which a run is launched."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.devices import num_local_gpus, torch_has_cuda
 from prefect_reprise.tasks.config.slurm_site import SlurmSite
-from prefect_reprise.tasks.config.suggestions import did_you_mean
 from rank_runtime.config.paths import absolute
-from rank_runtime.config.schema import Job, Scheduler, Slurm
+from rank_runtime.config.schema import Job, Shape, Slurm
 from rank_runtime.config.trees import merged
 from rank_runtime.environment import numerics_variables
 from rank_runtime.errors import BadInput
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
+from rank_runtime.wording import did_you_mean
 
 
 class Site:
@@ -153,7 +155,7 @@ def check_environment(folder: str) -> None:
         )
 
 
-def check_interactive_job(shape: Scheduler) -> None:
+def check_interactive_job(shape: Shape) -> None:
     """Raise BadInput unless this shell is in a running Slurm job with enough nodes, as the `bash` launcher needs."""
     job_id, fix = os.environ.get("SLURM_JOB_ID"), f"Run it inside `salloc --nodes={shape.num_nodes}`."
     if not job_id or "SLURM_JOB_NODELIST" not in os.environ:
@@ -170,7 +172,7 @@ def check_interactive_job(shape: Scheduler) -> None:
         raise BadInput(f"Your Slurm job {job_id} is {state}, so the bash launcher has no nodes. {fix}")
 
 
-def _check_workstation(job: Job, shape: Scheduler) -> None:
+def _check_workstation(job: Job, shape: Shape) -> None:
     if shape.rank_prefix and "/" not in shape.rank_prefix[0] and not shutil.which(shape.rank_prefix[0]):
         raise BadInput(f"job.scheduler.rank_prefix: {shape.rank_prefix[0]} is not on the PATH.")
     if job.device_type == "cuda" and (num_gpus := num_local_gpus()) < shape.world_size:
@@ -178,3 +180,26 @@ def _check_workstation(job: Job, shape: Scheduler) -> None:
             f"job.device_type=cuda needs a GPU for each of {shape.world_size} ranks, and this machine has "
             f"{num_gpus or 'none'}. Use job.device_type=cpu, fewer ranks, or job.scheduler.mode=slurm."
         )
+
+
+@cache
+def torch_has_cuda(environment: str | None = None) -> bool:
+    """True if the torch of that environment, or else of this one, is built for CUDA or ROCm."""
+    spec = find_spec("torch")
+    files = [
+        *(Path(environment).glob("lib/python*/site-packages/torch/version.py") if environment else ()),
+        *([Path(spec.origin).with_name("version.py")] if spec and spec.origin else ()),
+    ]
+    return bool(files and re.search(r"^(cuda|hip)\b[^=]*= *['\"]", files[0].read_text(), re.MULTILINE))
+
+
+def num_local_gpus() -> int:
+    """Return how many GPUs of this machine are visible to this process."""
+    listed = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+    num_present = len(re.findall(r"^GPU \d", listed, re.MULTILINE))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not num_present:
+        return num_present
+    return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])

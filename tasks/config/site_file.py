@@ -9,9 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 from prefect_reprise.tasks.config.compose import first_line
 from prefect_reprise.tasks.config.layers import read_layer
 from prefect_reprise.tasks.config.validation import job_defaults, validate_job
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.config.paths import absolute
-from rank_runtime.config.trees import merged
+from rank_runtime.config.trees import has_interpolation, merged
 from rank_runtime.errors import BadInput
 
 
@@ -39,7 +39,7 @@ def _without_interpolations(section: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_interpolations(value) if isinstance(value, dict) else value
         for key, value in section.items()
-        if isinstance(value, dict) or "${" not in repr(value)
+        if isinstance(value, dict) or not has_interpolation(value)
     }
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
-from prefect_reprise.tasks.runs import user_name
+from prefect_reprise.tasks.find import user_name
 from rank_runtime.config.schema import Slurm
 from rank_runtime.slurm import cluster
 from rank_runtime.slurm.accounting import Accounting, Association, Limits

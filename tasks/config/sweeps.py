@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.layers import as_layer
-from prefect_reprise.tasks.config.suggestions import did_you_mean
 from prefect_reprise.tasks.config.yaml_files import parse_yaml, read_text
 from rank_runtime.config.schema import MAX_ELEMENTS
 from rank_runtime.errors import BadInput
+from rank_runtime.wording import did_you_mean
 
 _ENTRY_KEYS = ("tags", "config_files", "config")
 

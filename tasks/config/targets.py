@@ -7,10 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import did_you_mean
-from rank_runtime.config.per_rank import for_rank
-from rank_runtime.config.trees import dotted
+from rank_runtime.config.trees import dotted, for_rank
 from rank_runtime.errors import BadInput
+from rank_runtime.wording import did_you_mean
 
 
 def hydra_targets(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from prefect_reprise.tasks.config import references
-from prefect_reprise.tasks.config.suggestions import did_you_mean, nearest_key
-from rank_runtime.config.per_rank import OPTIONS, REPEAT, for_rank
 from rank_runtime.config.schema import GitSource, Job, Script, Section, Wandb
-from rank_runtime.config.trees import dotted
+from rank_runtime.config.trees import OPTIONS, REPEAT, dotted, for_rank
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import has_url_login, names_a_secret
+from rank_runtime.wording import did_you_mean, nearest_key
 
 SECTIONS = ("job", "runner", "script", "reducer")
 _MAY_HOLD_REFERENCES = ("job.env.", "job.logger.", "job.on_process_group.")

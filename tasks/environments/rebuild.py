@@ -19,7 +19,7 @@ from prefect_reprise.tasks.environments.description import REPRISE, Environment,
 from prefect_reprise.tasks.environments.indexes import index_settings, uv_variables
 from prefect_reprise.tasks.environments.installed import Installation, inspect_environment, local_path
 from prefect_reprise.tasks.environments.reuse import can_reuse, reuse_package
-from prefect_reprise.tasks.runs import reprise_home
+from prefect_reprise.tasks.find import reprise_home
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.files import DRAFT_PREFIX, digest_of, digest_of_file
 

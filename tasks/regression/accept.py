@@ -5,9 +5,10 @@ import time
 from typing import Any
 
 from prefect_reprise.tasks.config.site_file import site_credentials
+from prefect_reprise.tasks.find import find_run, look_up_run, user_name
+from prefect_reprise.tasks.models.summary import Summary
 from prefect_reprise.tasks.publish import publish
-from prefect_reprise.tasks.reruns.records import StoredRecord, is_address
-from prefect_reprise.tasks.runs import find_run, look_up_run, user_name
+from prefect_reprise.tasks.records import StoredRecord, is_address
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import current_job_config
@@ -25,7 +26,7 @@ def accept(name: str, credentials: str | None) -> dict[str, Any]:
         credentials = credentials or site_credentials()
         record, store = StoredRecord(name, credentials), Store(credentials)
         acceptance = _acceptance(record.facts, record.summary())
-        if record.address not in (entry.get("reproduce_dir") for entry in read_history(store, job_url(name))):
+        if record.address not in (entry.reproduce_dir for entry in read_history(store, job_url(name))):
             raise BadInput(f"{name} is not in its job's history. Where its folder is, run `reprise sync`.")
         set_accepted(store, job_url(name), acceptance)
         return acceptance
@@ -39,13 +40,13 @@ def accept(name: str, credentials: str | None) -> dict[str, Any]:
     return acceptance
 
 
-def _acceptance(facts: RunFacts, summary: dict[str, Any]) -> dict[str, Any]:
+def _acceptance(facts: RunFacts, summary: Summary) -> dict[str, Any]:
     refusal = f"Run {facts.run_id} cannot be a baseline"
-    if summary["state"] != "succeeded":
-        raise BadInput(f"{refusal}: it is {summary['state']}. Name one that has succeeded.")
-    if facts.rerun and facts.rerun.is_partial:
+    if summary.state != "succeeded":
+        raise BadInput(f"{refusal}: it is {summary.state}. Name one that has succeeded.")
+    if facts.rerun and facts.part.leaves_out_steps:
         raise BadInput(f"{refusal}: it played only a part of {facts.rerun.original_id}. Accept that.")
-    for row in (summary.get("regression") or {}).get("metrics", ()):
-        if row["value"] is not None and not math.isfinite(float(row["value"])):
-            raise BadInput(f"{refusal}, since nothing could be judged by this: {row['text']}.")
+    for row in summary.regression.metrics if summary.regression else ():
+        if row.value is not None and not math.isfinite(float(row.value)):
+            raise BadInput(f"{refusal}, since nothing could be judged by this: {row.text}.")
     return {"run_id": facts.run_id, "job_path": facts.job_path, "user": user_name(), "time": time.time()}

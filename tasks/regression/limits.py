@@ -5,17 +5,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_reprise.tasks.config.suggestions import did_you_mean
+from prefect_reprise.tasks.models.report import NOT_JUDGED, PASSED, REGRESSED, JudgedValue
 from prefect_reprise.tasks.status.values import latest_metrics
-from rank_runtime.config.elements import Configs
+from rank_runtime.config.elements import REDUCER, Configs, element_label
 from rank_runtime.config.ignore_patterns import is_system_metric
 from rank_runtime.config.limits import MEASURED, PEAK_MEMORY, Limit
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import read_rows, storable_number
-
-PASSED, REGRESSED, NOT_JUDGED = "passed", "regressed", "not judged"
+from rank_runtime.wording import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -56,16 +55,16 @@ class Judgement:
         place = "" if self.element is None else f"{element_label(self.element)}, "
         return f"{place}{self.name}: {', '.join(filter(None, [values, remark]))}"
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "element": "reducer" if self.element == REDUCER else self.element,
-            "baseline": storable_number(self.baseline),
-            "value": storable_number(self.value),
-            "limit": str(self.limit),
-            "verdict": self.verdict,
-            "text": self.describe(),
-        }
+    def for_report(self) -> JudgedValue:
+        return JudgedValue(
+            name=self.name,
+            element=self.element,
+            baseline=storable_number(self.baseline),
+            value=storable_number(self.value),
+            limit=str(self.limit),
+            verdict=self.verdict,
+            text=self.describe(),
+        )
 
 
 @dataclass(frozen=True)

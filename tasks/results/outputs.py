@@ -3,10 +3,8 @@
 import filecmp
 import os
 import shutil
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +12,17 @@ from typing import Any
 from rich.filesize import decimal
 
 from prefect_reprise.tasks.config.site_file import site_credentials
-from prefect_reprise.tasks.reruns.records import Record, is_address, open_record
+from prefect_reprise.tasks.find import find_run, look_up_run
+from prefect_reprise.tasks.records import Record, is_address, open_record
 from prefect_reprise.tasks.results.table import Results
-from prefect_reprise.tasks.runs import find_run, look_up_run
 from prefect_reprise.tasks.verify.file_contents import holds_weights
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.errors import BadInput
-from rank_runtime.record import contents
-from rank_runtime.record.folder import REDUCER, RunFolder
-from rank_runtime.record.journal import place_of
-from rank_runtime.record.outputs import all_outputs
+from rank_runtime.outputs import contents
+from rank_runtime.outputs.journal import place_of
+from rank_runtime.outputs.written import all_outputs
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.model import element_name
 
 _MAX_NAMED, _MAX_OPENED = 3, 200
 
@@ -39,21 +39,21 @@ class File:
     size: int
 
     def as_json(self) -> dict[str, Any]:
-        element = "reducer" if self.element == REDUCER else self.element
-        return {"element": element, "name": self.name, "path": self.path, "bytes": self.size}
+        return {
+            "element": element_name(self.element),
+            "name": self.name,
+            "path": self.path,
+            "bytes": self.size,
+        }
 
 
-@contextmanager
-def record_with_outputs(name: str, credentials: str | None, copy_to: Path | None) -> Iterator[Record]:
-    """Yield the run's record. One on S3 is downloaded for the block, beside the folder that is to get its files."""
+def record_with_outputs(name: str, credentials: str | None, copy_to: Path | None) -> Record:
+    """Return the run's record. One on S3 is downloaded beside the folder that is to get its files."""
     if not is_address(name) or look_up_run(name):
-        yield Record(find_run(name))
-    elif not copy_to:
+        return Record(find_run(name))
+    if not copy_to:
         raise BadInput(f"{name} is not on this machine. Add --to FOLDER to download its files.")
-    else:
-        beside = next(folder for folder in copy_to.absolute().parents if folder.is_dir())
-        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=beside) as scratch:
-            yield open_record(name, Path(scratch), credentials or site_credentials())
+    return open_record(name, copy_to.absolute().parent, credentials or site_credentials())
 
 
 def files_of(run: RunFolder, elements: Sequence[int] = ()) -> list[File]:

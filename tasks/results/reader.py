@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.tasks.config.site_file import site_credentials
-from prefect_reprise.tasks.reruns.records import Record, StoredRecord, is_address
+from prefect_reprise.tasks.find import find_run, look_up_run
+from prefect_reprise.tasks.models.summary import Status
+from prefect_reprise.tasks.records import Record, StoredRecord, is_address
 from prefect_reprise.tasks.results.table import Results
-from prefect_reprise.tasks.runs import find_run, look_up_run
 from prefect_reprise.tasks.status.summary import status
-from rank_runtime.record.contents import CONFIG_NAME
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.outputs.contents import CONFIG_NAME
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.model import element_name
 from rank_runtime.record.rows import as_number, current_rows
 
 
@@ -43,7 +45,12 @@ class RunReader:
 
     def status(self) -> dict[str, Any]:
         """Return what `reprise status --json` prints."""
-        return status(self._source) if isinstance(self._source, RunFolder) else self._source.summary()
+        return self.summary().as_json()
+
+    def summary(self) -> Status:
+        """The typed form of `status`. It is no part of the public API."""
+        source = self._source
+        return status(source) if isinstance(source, RunFolder) else Status(**dict(source.summary()))
 
     def results(self) -> list[dict[str, Any]]:
         """Return a flat row for each element, with the columns of `reprise results`."""
@@ -56,7 +63,7 @@ class RunReader:
             for row in current_rows(run.metrics(element, 0)):
                 place = {
                     "run_id": self.run_id,
-                    "element": "reducer" if element == REDUCER else element,
+                    "element": element_name(element),
                     "step": row["step"],
                 }
                 values = row["values"].items()

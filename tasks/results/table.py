@@ -3,19 +3,19 @@
 import csv
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TextIO
 
 from prefect_reprise.tasks.config.request import is_placement_key
-from prefect_reprise.tasks.config.suggestions import did_you_mean
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from rank_runtime.config.ignore_patterns import is_system_metric
 from rank_runtime.config.schema import ELEMENT_NUMBER_PATH, job_of
 from rank_runtime.config.trees import map_strings
 from rank_runtime.errors import BadInput
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import as_number, current_rows, storable_number
+from rank_runtime.wording import did_you_mean
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|perplexity|(^|[\W_])(err|error|ppl|nll|r?mse|mae|[wc]er|fid|kl|bits|bp[bc]|norm|dist|distance)($|[\W_\d])"
@@ -52,22 +52,21 @@ class Results:
         for row in trained:
             row.values = {key: row.values.get(key) for key in self._keys}
 
-    def _rows_of(self, record: Record) -> list[Row]:
-        run, summary = record.folder, record.summary
-        rows = [
-            Row(
-                run.facts.run_id,
-                each["index"],
-                each["state"],
-                _values_in(run.configs.of(each["index"])),
-                *self._metrics_of(run, each["index"]),
-            )
-            for each in summary["elements"]
-        ]
-        last, best = self._metrics_of(run, REDUCER)
-        return rows + (
-            [Row(run.facts.run_id, "reducer", summary["reducer"]["state"], {}, last, best)] if last else []
-        )
+    def _rows_of(self, record: Record) -> Iterator[Row]:
+        run = record.folder
+        for row in record.summary.rows:
+            last, best = self._metrics_of(run, row.element)
+            if row.index is not None:
+                yield Row(
+                    run.facts.run_id,
+                    row.index,
+                    str(row.state),
+                    _values_in(run.configs.of(row.index)),
+                    last,
+                    best,
+                )
+            elif last:
+                yield Row(run.facts.run_id, "reducer", str(row.state), {}, last, best)
 
     def _metrics_of(self, run: RunFolder, element: int) -> tuple[dict[str, Any], dict[str, float]]:
         last: dict[str, Any] = {}

@@ -1,7 +1,8 @@
-"""Choosing the files of the snapshot, copying them, and archiving the copy."""
+"""Choosing the files of the snapshot, copying and archiving them, and giving the copy a git directory."""
 
 import io
 import os
+import re
 import shutil
 import stat
 import tarfile
@@ -15,6 +16,8 @@ from prefect_reprise.tasks import git
 from prefect_reprise.tasks.snapshot.private import MAX_BYTES_TO_SEARCH, hide_secrets, secrets_to_hide
 from rank_runtime.config.schema import Code
 from rank_runtime.errors import BadInput
+from rank_runtime.record.files import files_under
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import is_secret_file
 
 _NEVER_CODE = {
@@ -44,21 +47,17 @@ def select_files(root: Path, code: Code, left_out: Collection[Path]) -> list[str
             return False
         return not is_environment_or_run(path)
 
-    def walk(folder: str) -> Iterator[str]:
-        for entry in os.scandir(root / folder):
-            name = os.path.join(folder, entry.name)
-            if not entry.is_dir(follow_symlinks=False):
-                yield name
-            elif is_wanted(name):
-                yield from walk(name)
+    def walk() -> Iterator[str]:
+        found = files_under(root, lambda folder: is_wanted(folder.removeprefix(f"{root}/")))
+        return (str(path).removeprefix(f"{root}/") for path in found)
 
     if git.work_tree(root):
         names = _known_to_git(root, "")
     else:
         ignored = GitIgnoreSpec.from_lines(_lines(root / ".gitignore"))
-        names = {name for name in walk("") if not ignored.match_file(name)}
+        names = {name for name in walk() if not ignored.match_file(name)}
     if code.include:
-        names.update(GitIgnoreSpec.from_lines(code.include).match_files(walk("")))
+        names.update(GitIgnoreSpec.from_lines(code.include).match_files(walk()))
     excluded = GitIgnoreSpec.from_lines(code.exclude)
     left_out_names = {str(path.relative_to(root)) for path in left_out if path.is_relative_to(root)}
     return sorted(
@@ -151,3 +150,29 @@ def _known_to_git(root: Path, folder: str) -> set[str]:
 
 def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else []
+
+
+def write_git_directory(run: RunFolder, facts: git.GitFacts, live_root: Path) -> None:
+    """Write the directory to which each working folder's `.git` links. It borrows the objects of the user's repository.
+
+    Without those, as in a rerun on another machine, git still answers with the commit and the branch.
+    """
+    if not facts.commit or not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", facts.commit):
+        return
+    is_sha256 = len(facts.commit) == 64
+    branch = f"refs/heads/{facts.branch}" if facts.branch and re.fullmatch(r"\S+", facts.branch) else None
+    files = {
+        "HEAD": f"ref: {branch}" if branch else facts.commit,
+        "config": f"[core]\nrepositoryformatversion = {int(is_sha256)}"
+        + "\n[extensions]\nobjectformat = sha256" * is_sha256,
+        "packed-refs": "\n".join(
+            [*([f"{facts.commit} {branch}"] if branch else []), *git.tag_lines(live_root)]
+        ),
+        "objects/info/alternates": git.objects_folder(live_root) or "",
+        git.SNAPSHOT_MARKER: "",
+    }
+    for folder in ("refs", "objects/info"):
+        (run.git / folder).mkdir(parents=True)
+    for name, content in files.items():
+        (run.git / name).write_text(content and f"{content}\n", errors="surrogateescape")
+    git.fill_index(run.git)

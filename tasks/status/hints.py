@@ -15,7 +15,7 @@ _MAY_BE_TRANSIENT = re.compile(
 )
 
 
-def next_step(ledger: Ledger, reason: str | None) -> str:
+def hint_for(ledger: Ledger, reason: str | None) -> str:
     """A sentence with a command that works: `resume` where that can help, and otherwise a new run."""
     run = ledger.run
     resume = f"`reprise resume {run.facts.run_id}`"

@@ -1,26 +1,32 @@
-"""A run's state as plain data: what `--json` prints."""
+"""Reading a run's state from its folder, and correcting it by what Slurm says."""
 
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from datetime import UTC, datetime
 
-from prefect_reprise.tasks.bad_nodes import blamed_in
-from prefect_reprise.tasks.jobs import job_statuses
-from prefect_reprise.tasks.status.hints import next_step
+from prefect_reprise.tasks.models.report import report_of
+from prefect_reprise.tasks.models.summary import ElementRow, LiveJob, Restart, Status, Summary
+from prefect_reprise.tasks.models.verdict import verdict_of
+from prefect_reprise.tasks.schedulers.bad_nodes import blamed_in
+from prefect_reprise.tasks.schedulers.slurm import scheduler_of
+from prefect_reprise.tasks.status.hints import hint_for
 from prefect_reprise.tasks.status.timing import time_summary
 from prefect_reprise.tasks.status.values import label_of, latest_metrics
+from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.errors import BadInput
 from rank_runtime.record import space
 from rank_runtime.record.entries import Action, Cause, Ending, Failure, Note, Outcome
-from rank_runtime.record.files import read_json
-from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.record.files import read_json, read_yaml
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.pid_files import is_alive, local_process
 from rank_runtime.s3 import receipts
+from rank_runtime.s3.history import HistoryEntry, Progress
 from rank_runtime.slurm.commands import JobStatus, SlurmError
+
+_MAX_WARNINGS_IN_HISTORY = 3
 
 
 def failure_of(ledger: Ledger, element: int) -> Failure | None:
@@ -82,76 +88,71 @@ def _fault_of(outcome: Outcome) -> str | None:
     return outcome.failure.headline if outcome.failure else None
 
 
-def _restarts(ledger: Ledger, element: int) -> list[dict[str, int | None]]:
-    """Each attempt after the first, with the step at which its loop began.
-
-    That is None if the code has its own loop.
-    """
+def _restarts(ledger: Ledger, element: int) -> list[Restart]:
     attempts = range(1, ledger.num_attempts(element))
     heartbeats = {
         attempt: read_heartbeat(ledger.run.attempt(element, attempt).heartbeat(0)) for attempt in attempts
     }
     return [
-        {"attempt": attempt, "step": heartbeat.first_step if heartbeat.loop_began_at else None}
+        Restart(attempt=attempt, step=heartbeat.first_step if heartbeat.loop_began_at else None)
         for attempt, heartbeat in heartbeats.items()
         if heartbeat and heartbeat.work_began_at
     ]
 
 
-def element_summary(ledger: Ledger, element: int) -> dict[str, Any]:
-    """One row of the summary."""
+def _row_of(ledger: Ledger, element: int) -> ElementRow:
     claim, heartbeat = ledger.last_claim(element), latest_heartbeat(ledger, element)
     failure = failure_of(ledger, element)
     survived = ledger.outcomes(element)[: -1 if failure else None]
-    return {
-        "index": None if element == REDUCER else element,
-        "label": label_of(ledger.run, element),
-        "state": str(ledger.state(element)),
-        "is_skipped": element in ledger.skipped,
-        "attempts": ledger.num_attempts(element),
-        "error": failure and asdict(failure),
-        "survived": list(filter(None, map(_fault_of, survived))),
-        "restarts": _restarts(ledger, element),
-        "step": heartbeat.step,
-        "num_steps": heartbeat.num_steps,
-        "steps_per_s": heartbeat.steps_per_s,
-        "metrics": latest_metrics(ledger.run, element) if claim else {},
-        "job_id": ledger.job_id(claim.allocation) if claim and ledger.run.facts.submits_slurm_jobs else None,
-    }
+    return ElementRow(
+        index=None if element == REDUCER else element,
+        label=label_of(ledger.run, element),
+        state=ledger.state(element),
+        is_skipped=element in ledger.skipped,
+        attempts=ledger.num_attempts(element),
+        error=failure,
+        survived=list(filter(None, map(_fault_of, survived))),
+        restarts=_restarts(ledger, element),
+        step=heartbeat.step,
+        num_steps=heartbeat.num_steps,
+        steps_per_s=heartbeat.steps_per_s,
+        metrics=latest_metrics(ledger.run, element) if claim else {},
+        job_id=ledger.job_id(claim.allocation) if claim and ledger.run.facts.submits_slurm_jobs else None,
+    )
 
 
-def summarize(ledger: Ledger, gone: Collection[int] = ()) -> dict[str, Any]:
+def summarize(ledger: Ledger, gone: Collection[int] = ()) -> Summary:
     """The run's state, from its folder alone. `gone` are allocations that have ended without the ledger knowing."""
-    run, state = ledger.run, ledger.run_state()
-    summary = {
-        "run_id": run.facts.run_id,
-        "run_dir": str(run.root),
-        "job_path": run.facts.job_path,
-        "state": str(state),
-        "record": run.facts.record,
-        "parent": run.facts.parent,
-        "rerun_of": run.facts.rerun and run.facts.rerun.original_id,
-        "verdict": read_json(run.verdict_file)["verdict"] if run.verdict_file.exists() else None,
-        "regression": read_json(run.regression_file) if run.regression_file.exists() else None,
-        "reason": describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
-        "elements": [element_summary(ledger, element) for element in run.elements],
-        "reducer": element_summary(ledger, REDUCER) if run.facts.has_reducer else None,
-        "time": time_summary(ledger, time.time(), gone),
-        "wandb": _wandb_address(run),
-        "bad_nodes": list(map(asdict, blamed_in(ledger))),
-        "warnings": [note.text for note in ledger.all(Note) if note.is_warning],
-    }
-    return _with_unfinished_closed(summary)
-
-
-def _with_unfinished_closed(summary: dict[str, Any]) -> dict[str, Any]:
-    """In a run that is over, show unfinished elements as failed or cancelled, since none of them will run."""
-    for row in filter(None, [*summary["elements"], summary["reducer"]]):
-        if summary["state"] == State.CANCELLED and row["state"] == State.PENDING:
-            row["state"] = str(State.CANCELLED)
-        if summary["state"] == State.FAILED and not State(row["state"]).is_final:
-            row["state"] = str(State.FAILED if row["attempts"] else State.CANCELLED)
+    run, state, verdict = ledger.run, ledger.run_state(), verdict_of(ledger.run)
+    summary = Summary(
+        run_id=run.facts.run_id,
+        run_dir=str(run.root),
+        job_path=run.facts.job_path,
+        state=state,
+        record=run.facts.record,
+        parent=run.facts.parent,
+        rerun_of=run.facts.rerun.original_id if run.facts.rerun else None,
+        verdict=verdict.answer if verdict else None,
+        regression=report_of(run),
+        reason=describe_failure(ledger, with_detail=False) if state is State.FAILED else None,
+        elements=[_row_of(ledger, element) for element in run.elements],
+        reducer=_row_of(ledger, REDUCER) if run.facts.has_reducer else None,
+        time=time_summary(ledger, time.time(), gone),
+        wandb=_wandb_address(run),
+        bad_nodes=blamed_in(ledger),
+        warnings=[note.text for note in ledger.all(Note) if note.is_warning],
+    )
+    _close_unfinished_rows(summary)
     return summary
+
+
+def _close_unfinished_rows(summary: Summary) -> None:
+    """In a run that is over, show unfinished elements as failed or cancelled, since none of them will run."""
+    for row in summary.rows:
+        if summary.state is State.CANCELLED and row.state is State.PENDING:
+            row.state = State.CANCELLED
+        if summary.state is State.FAILED and not row.state.is_final:
+            row.state = State.FAILED if row.attempts else State.CANCELLED
 
 
 def has_live_flow(run: RunFolder, *, only_on_this_host: bool = False) -> bool:
@@ -161,40 +162,71 @@ def has_live_flow(run: RunFolder, *, only_on_this_host: bool = False) -> bool:
     return any(is_live(path) for _ in range(2) for path in run.flow_pid_files())
 
 
-def status(run: RunFolder) -> dict[str, Any]:
+def status(run: RunFolder) -> Status:
     """The summary, corrected by what Slurm says. It writes nothing."""
     ledger = Ledger(run)
     asked_about = ledger.unended_allocations()
-    jobs: dict[int, JobStatus] | None = None
+    jobs, has_answered = dict[int, JobStatus](), False
     with suppress(SlurmError):
-        jobs = {number: job for number, job in job_statuses(run, asked_about).items() if not job.is_final}
+        jobs = {
+            number: job for number, job in scheduler_of(run).describe(asked_about).items() if not job.is_final
+        }
+        has_answered = True
     ledger.refresh()
-    lost = {each.number for each in asked_about} - jobs.keys() if jobs is not None else set()
-    summary = summarize(ledger, lost)
-    for claim in ledger.open_claims():
-        job = (jobs or {}).get(claim.allocation)
-        if claim.allocation in lost or (job and job.state == "PENDING"):
-            row = (
-                summary["reducer"]
-                if claim.element == REDUCER
-                else summary["elements"][run.elements.index(claim.element)]
-            )
-            row["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
-    is_over, has_flow = ledger.run_state().is_final, has_live_flow(run)
-    needs_resume = not is_over and not has_flow and jobs == {}
-    is_queued = not is_over and jobs and all(job.state == "PENDING" for job in jobs.values())
-    if needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
-        reason = ledger.halt.reason if ledger.halt else space.describe_no_space(run)
-        summary |= {"state": str(State.FAILED), "reason": reason}
-    elif needs_resume or is_queued:
-        summary["state"] = str(State.CANCELLED if ledger.is_cancelled else State.PENDING)
-    is_stuck = needs_resume or summary["state"] in (State.FAILED, State.CANCELLED)
-    return _with_unfinished_closed(summary) | {
-        "hint": next_step(ledger, summary["reason"]) if is_stuck else None,
-        "jobs": [
-            {"job_id": job.job_id, "state": job.state, "reason": job.reason} for job in (jobs or {}).values()
-        ],
-        "has_flow": has_flow,
-        "needs_resume": needs_resume,
-        "unsynced": receipts.unsynced(run) if run.facts.record else [],
-    }
+    lost = {each.number for each in asked_about} - jobs.keys() if has_answered else set()
+    queued = {number for number, job in jobs.items() if job.state == "PENDING"}
+    result = Status(
+        **dict(summarize(ledger, lost)),
+        jobs=[LiveJob(job_id=job.job_id, state=job.state, reason=job.reason) for job in jobs.values()],
+        has_flow=has_live_flow(run),
+        unsynced=receipts.unsynced(run) if run.facts.record else [],
+    )
+    not_live = lost | queued
+    not_running = State.CANCELLED if ledger.is_cancelled else State.PENDING
+    cut_off = {claim.element for claim in ledger.open_claims() if claim.allocation in not_live}
+    for row in (row for row in result.rows if row.element in cut_off):
+        row.state = not_running
+
+    is_over = ledger.run_state().is_final
+    result.needs_resume = not is_over and not result.has_flow and has_answered and not jobs
+    if result.needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
+        result.state = State.FAILED
+        result.reason = ledger.halt.reason if ledger.halt else space.describe_no_space(run)
+    elif result.needs_resume or (not is_over and jobs and queued == jobs.keys()):
+        result.state = not_running
+    if result.needs_resume or result.state in (State.FAILED, State.CANCELLED):
+        result.hint = hint_for(ledger, result.reason)
+    _close_unfinished_rows(result)
+    return result
+
+
+def history_entry(ledger: Ledger) -> HistoryEntry:
+    """The run's entry in its job's history."""
+    run, verdict, report = ledger.run, verdict_of(ledger.run), report_of(ledger.run)
+    heartbeat = latest_heartbeat(ledger, run.elements[0]) if len(run.elements) == 1 else Heartbeat()
+    return HistoryEntry(
+        **read_yaml(run.launch_info_file),
+        run_id=run.facts.run_id,
+        job_path=run.facts.job_path,
+        timestamp=datetime.fromtimestamp(run.facts.created, UTC).isoformat(timespec="microseconds"),
+        reproduce_dir=run.facts.record or str(run.root),
+        state=str(ledger.run_state()),
+        parent=run.facts.parent,
+        rerun_of=run.facts.rerun.original_id if run.facts.rerun else None,
+        verdict=str(verdict.answer) if verdict else None,
+        project_dir=run.facts.live_root,
+        tags=run.configs.all_tags(),
+        progress=Progress(
+            num_succeeded=ledger.tally()[State.SUCCEEDED],
+            num_elements=len(run.elements),
+            step=heartbeat.step,
+            num_steps=heartbeat.num_steps,
+        ),
+        commit=run.facts.commit,
+        regression=report.verdict if report else None,
+        baseline=report.baseline if report else None,
+        metrics=report.means if report else {},
+        became_baseline_at=report.became_baseline_at if report else None,
+        accepted_at=read_json(run.accepted_file)["time"] if run.accepted_file.exists() else None,
+        warnings=[note.text for note in ledger.all(Note) if note.is_warning][-_MAX_WARNINGS_IN_HISTORY:],
+    )

@@ -2,24 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
+from prefect_reprise.tasks.models.summary import SlowestRank, TimeSpent
+from rank_runtime.config.elements import Stage
 from rank_runtime.record.entries import Action, Claim, Ending, Outcome, Started
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger
 
-PHASES = {
-    "queue_s": "queue",
-    "start_up_s": "start-up",
-    "training_s": "training",
-    "checkpoints_s": "checkpoints",
-    "lost_s": "lost to faults",
-}
 _MAX_HEARTBEATS = 4096
 _MIN_LOOKS = 8
 
 
-def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict[str, Any]:
+def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> TimeSpent:
     """Seconds for each phase, and the goodput. `gone` are allocations that have ended without the ledger knowing."""
     spent: Counter[str] = Counter()
     knows_losses = True
@@ -41,13 +35,15 @@ def time_summary(ledger: Ledger, now: float, gone: Collection[int] = ()) -> dict
             later_starts = (each.first_step for each in heartbeats[number + 1 :] if each.loop_began_at)
             spent.update(_attempt(outcome, claim, heartbeat, next(later_starts, None), end))
     allocated_s = spent.total()
-    return {
-        **{key: round(spent[key], 3) for key in PHASES},
-        "queue_s": round(_queue_s(ledger, now, gone), 3),
-        "lost_s": round(spent["lost_s"], 3) if knows_losses else None,
-        "goodput": round(spent["training_s"] / allocated_s, 4) if allocated_s and knows_losses else None,
-        "slowest_rank": _slowest_rank(ledger),
-    }
+    return TimeSpent(
+        queue_s=round(_queue_s(ledger, now, gone), 3),
+        start_up_s=round(spent["start_up_s"], 3),
+        training_s=round(spent["training_s"], 3),
+        checkpoints_s=round(spent["checkpoints_s"], 3),
+        lost_s=round(spent["lost_s"], 3) if knows_losses else None,
+        goodput=round(spent["training_s"] / allocated_s, 4) if allocated_s and knows_losses else None,
+        slowest_rank=_slowest_rank(ledger),
+    )
 
 
 def _heartbeat(ledger: Ledger, claim: Claim, rank: int) -> Heartbeat:
@@ -91,7 +87,7 @@ def _queue_s(ledger: Ledger, now: float, gone: Collection[int]) -> float:
         allocation = ledger.allocation(started.allocation)
         before = [claim for claim in ledger.claims_of(allocation.number) if claim.restart < started.restart]
         outcome = ledger.get(Outcome, *before[-1].key) if before else None
-        if not allocation.for_reducer:
+        if allocation.stage is Stage.ARRAY:
             total += max(0.0, started.time - (outcome or allocation).time)
     for each in ledger.working_allocations():
         last = [ledger.get(Outcome, *claim.key) for claim in ledger.claims_of(each.number)[-1:]]
@@ -99,16 +95,13 @@ def _queue_s(ledger: Ledger, now: float, gone: Collection[int]) -> float:
             outcome for outcome in last if outcome and outcome.action in (Action.REQUEUE, Action.MOVE)
         ]
         since = requeued if ledger.get(Started, each.number, 0) else [each]
-        if not each.for_reducer and each.number not in gone:
+        if each.stage is Stage.ARRAY and each.number not in gone:
             total += sum(max(0.0, now - entry.time) for entry in since)
     return total
 
 
-def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
-    """The rank for which the others were most often found waiting."""
-    shape = ledger.run.config["job"][
-        "scheduler"
-    ]  # Not through the schema, which would double the time of `status`.
+def _slowest_rank(ledger: Ledger) -> SlowestRank | None:
+    shape = ledger.run.config["job"]["scheduler"]
     world_size = shape["num_nodes"] * shape["ranks_per_node"]
     claims = filter(
         None, map(ledger.last_claim, ledger.run.elements[: max(1, _MAX_HEARTBEATS // world_size)])
@@ -123,30 +116,4 @@ def _slowest_rank(ledger: Ledger) -> dict[str, Any] | None:
     if not shares:
         return None
     share, element, rank = max(shares)
-    return {"element": element, "rank": rank, "behind": round(share, 3)}
-
-
-def describe_duration(seconds: float | None) -> str:
-    """As in `12.5 s`, `3 min` or `1.7 h`."""
-    if seconds is None:
-        return "not known"
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def describe_time(summary: dict[str, Any]) -> str:
-    """The result of `time_summary`, in one line."""
-    text = (
-        "Time: "
-        + ", ".join(f"{words} {describe_duration(summary[key])}" for key, words in PHASES.items())
-        + "."
-    )
-    if summary["goodput"] is not None:
-        text += f" Goodput {summary['goodput']:.0%}."
-    if slowest := summary["slowest_rank"]:
-        text += (
-            f" Slowest: rank {slowest['rank']} of element {slowest['element']}, "
-            f"behind the others {slowest['behind']:.0%} of the time."
-        )
-    return text
+    return SlowestRank(element=element, rank=rank, behind=round(share, 3))

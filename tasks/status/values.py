@@ -7,10 +7,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
-from rank_runtime.record.folder import REDUCER, RunFolder, element_label
+from rank_runtime.config.trees import node_at
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.logs import tail
 from rank_runtime.record.rows import current_rows, position, read_rows
+from rank_runtime.wording import shortened
 
 Curve = list[tuple[float, float]]
 _MAX_LABEL = 80
@@ -42,7 +45,7 @@ def label_of(run: RunFolder, element: int) -> str:
         return shortened(", ".join(own), _MAX_LABEL)
     config, uses = run.configs.of(element), Counter(path[-1] for path in paths)
     names = (str(path[-1]) if uses[path[-1]] == 1 else ".".join(map(str, path)) for path in paths)
-    label = ", ".join(f"{name}={value_at(config, path)}" for name, path in zip(names, paths, strict=True))
+    label = ", ".join(f"{name}={node_at(config, path, '-')}" for name, path in zip(names, paths, strict=True))
     return shortened(label, _MAX_LABEL)
 
 
@@ -56,19 +59,6 @@ def legend_of(run: RunFolder, element: int) -> str:
     constants = (f"{name}={value}" for name, value in first.items() if last.get(name) == value)
     label = label_of(run, element) or shortened(", ".join(constants), _MAX_LABEL)
     return element_label(element) + (f" ({label})" if label else "")
-
-
-def shortened(text: str, length: int) -> str:
-    text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
-def value_at(node: Any, path: tuple[Any, ...]) -> str:
-    for key in path:
-        if not isinstance(node, dict) or key not in node:
-            return "-"
-        node = node[key]
-    return str(node)
 
 
 def latest_metrics(run: RunFolder, element: int) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Suggesting a cause for two runs' first difference, from their restarts and software changes."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.verify.verdict import Divergence
+from prefect_reprise.tasks.models.verdict import Divergence
+from prefect_reprise.tasks.records import Record
+from rank_runtime.config.elements import element_label
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import REDUCER, element_label
 
 _STEPS_OF_LOOKAHEAD = 2
 """A prefetched batch shows its effect a step or two after the resume."""
@@ -29,21 +28,13 @@ def likely_cause(first: Record, second: Record, found: Divergence, changes: list
     return " ".join(causes[:_MAX_NAMED]) or None
 
 
-def summary_rows(record: Record) -> dict[int, dict[str, Any]]:
-    """Return the rows of the run's summary by element, the reducer included."""
-    rows = filter(None, [*record.summary["elements"], record.summary["reducer"]])
-    return {REDUCER if row["index"] is None else row["index"]: row for row in rows}
-
-
 def _restart_causes(record: Record, side: str, found: Divergence) -> Iterator[str]:
-    for element, row in summary_rows(record).items():
-        if found.element not in (None, element):
+    for row in record.summary.rows:
+        if found.element not in (None, element := row.element):
             continue
-        # The summary of a format 1 record on S3 has only the number of attempts.
-        restarts = row.get("restarts", [{"attempt": n, "step": None} for n in range(1, row["attempts"])])
-        for restart in restarts:
-            if text := _describe(restart["attempt"], restart["step"], found):
-                changed = _changed_in(record, element, restart["attempt"])
+        for restart in row.restarts:
+            if text := _describe(restart.attempt, restart.step, found):
+                changed = _changed_in(record, element, restart.attempt)
                 also = f" That attempt also had another {', '.join(changed[:_MAX_NAMED])}." if changed else ""
                 yield f"{text} (In {element_label(element)} of the {side} run.){also}"
                 break

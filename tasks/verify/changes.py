@@ -11,9 +11,9 @@ from prefect_reprise.tasks.environments.description import Environment
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.environment import changes_between, differences
+from rank_runtime.outputs.variables import variables_read
 from rank_runtime.record.files import digest_of, read_yaml
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.variables import variables_read
 
 _IRRELEVANT_KEYS = (
     "job.run_dir",

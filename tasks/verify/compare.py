@@ -5,21 +5,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.verify.causes import likely_cause, summary_rows
+from prefect_reprise.tasks.models.verdict import Answer, Divergence, Verdict
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.verify.causes import likely_cause
 from prefect_reprise.tasks.verify.changes import find_changes
-from prefect_reprise.tasks.verify.comparison import Comparison
+from prefect_reprise.tasks.verify.comparison import Comparison, ValueComparer
 from prefect_reprise.tasks.verify.files import compare_own_files
 from prefect_reprise.tasks.verify.normalize import Normalizer
 from prefect_reprise.tasks.verify.shared_files import add_changed_paths, compare_shared_files
 from prefect_reprise.tasks.verify.step_rows import StepRange
 from prefect_reprise.tasks.verify.steps import compare_steps
-from prefect_reprise.tasks.verify.values import ValueComparer
-from prefect_reprise.tasks.verify.verdict import Answer, Divergence, Verdict
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.ignore_patterns import FRAMEWORK_PATTERNS, is_system_metric
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import REDUCER, RunFolder
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.wording import first_few
 
 _MAX_LISTED = 10
 
@@ -56,7 +57,7 @@ def compare(
     steps: set[float] = set()
     has_files = step_range.is_whole and not only_training
     for element in elements:
-        num_ranks = min(job.shape(for_reducer=element == REDUCER).world_size for job in jobs)
+        num_ranks = min(job.shape(Stage.of(element)).world_size for job in jobs)
         # A fork has no rows of the steps that its parent took.
         first_step = max(step_range.first, *(run.facts.first_step_of(element) for run in (before, after)))
         steps |= compare_steps(
@@ -74,7 +75,7 @@ def compare(
     changes = find_changes(before, after)
     trained_state = _trained_state(comparison)
     if differences:
-        answer, reason = Answer.DIVERGED, differences[0].describe()
+        answer, reason = Answer.DIVERGED, differences[0].text
     elif blocker := _why_unverifiable(first, second, elements, step_range, comparison):
         answer, reason = Answer.UNVERIFIABLE, blocker
     elif tolerance is None:
@@ -82,8 +83,8 @@ def compare(
     else:
         answer, reason = Answer.CLOSE, f"within a relative tolerance of {tolerance:g}"
     return Verdict(
-        answer,
-        reason,
+        answer=answer,
+        reason=reason,
         first_divergence=next(iter(differences), None),
         changes=changes,
         covered=_describe_coverage(comparison, steps, step_range, len(elements)),
@@ -92,8 +93,8 @@ def compare(
         num_differences=len(differences),
         likely_cause=likely_cause(first, second, differences[0], changes) if differences else None,
         compared=dict(+comparison.compared),
-        ignored={why: _truncated(sorted(names)) for why, names in comparison.ignored.items()},
-        unseen=_truncated(list(comparison.unseen)),
+        ignored={why: first_few(sorted(names), _MAX_LISTED) for why, names in comparison.ignored.items()},
+        unseen=first_few(list(comparison.unseen), _MAX_LISTED),
         not_rebuilt=after.facts.rerun.not_rebuilt if after.facts.rerun else [],
         suggested_ignore=_suggested_ignore(comparison, patterns)
         if trained_state != Answer.DIVERGED
@@ -113,13 +114,13 @@ def _is_timing(found: Divergence) -> bool:
     )
 
 
-def _trained_state(comparison: Comparison) -> str:
+def _trained_state(comparison: Comparison) -> Answer:
     """Return the answer for the weights alone."""
     if any(each.is_trained_state for each in comparison.differences):
-        return str(Answer.DIVERGED)
+        return Answer.DIVERGED
     if not comparison.elements_with_weights or comparison.lacks_trained_state:
-        return str(Answer.UNVERIFIABLE)
-    return str(Answer.IDENTICAL if comparison.comparer.tolerance is None else Answer.CLOSE)
+        return Answer.UNVERIFIABLE
+    return Answer.IDENTICAL if comparison.comparer.tolerance is None else Answer.CLOSE
 
 
 def _differences_to_list(differences: list[Divergence]) -> list[Divergence]:
@@ -132,11 +133,6 @@ def _differences_to_list(differences: list[Divergence]) -> list[Divergence]:
     )
     num_of_state = max(_MAX_LISTED // 2, _MAX_LISTED - 1 - len(rest))
     return [*differences[:1], *state[:num_of_state], *rest][:_MAX_LISTED]
-
-
-def _truncated(names: list[str]) -> list[str]:
-    rest = len(names) - _MAX_LISTED
-    return [*names[:_MAX_LISTED], *([f"and {rest} more"] if rest > 0 else [])]
 
 
 def _suggested_ignore(comparison: Comparison, patterns: list[str]) -> list[str] | None:
@@ -165,8 +161,8 @@ def _why_unverifiable(
 ) -> str | None:
     """Return why runs with no difference still cannot be called the same, or None if they can."""
     before, after = first.folder.facts, second.folder.facts
-    for run in (record.summary for record in (second, first) if record.summary["state"] != "succeeded"):
-        return f"run {run['run_id']} has not succeeded ({run['reason'] or run['state']})"
+    for run in (record.summary for record in (second, first) if record.summary.state != "succeeded"):
+        return f"run {run.run_id} has not succeeded ({run.reason or run.state})"
     if before.is_live or after.is_live:
         return "a run used the live tree, so its code is not known"
     if comparison.blocker:
@@ -195,27 +191,27 @@ def _why_unverifiable(
         return "the runs agree where both have ranks, but one has more"
     if step_range.is_whole and before.has_reducer != after.has_reducer:
         return "the elements agree, but only one run has a reducer"
-    if after.rerun and after.rerun.interrupt_at is not None and not after.rerun.replay:
-        return _why_resume_is_unproven(second, after.rerun.interrupt_at)
+    if after.part.interrupt_at is not None and after.gets_verdict:
+        return _why_resume_is_unproven(second, after.part.interrupt_at)
     return None
 
 
 def _why_resume_is_unproven(rerun: Record, step: int) -> str | None:
-    restarts = [restart for row in summary_rows(rerun).values() for restart in row.get("restarts", ())]
+    restarts = [restart for row in rerun.summary.rows for restart in row.restarts]
     if not restarts:
         return f"the runs agree, but the rerun was never interrupted: rank 0 did not log step {step} or a later one"
-    if all(restart["step"] == 0 for restart in restarts):
+    if all(restart.step == 0 for restart in restarts):
         return "the runs agree, but the rerun started over and did not resume, since it tracks nothing"
     return None
 
 
 def _step_range(*records: Record) -> StepRange:
-    have_finished = all(record.summary["state"] == "succeeded" for record in records)
-    reruns = [rerun for record in records if (rerun := record.folder.facts.rerun) and rerun.is_partial]
+    have_finished = all(record.summary.state == "succeeded" for record in records)
+    parts = [record.folder.facts.part for record in records]
     return StepRange(
-        first=max((rerun.first_step for rerun in reruns), default=0),
-        end=min((rerun.end_step for rerun in reruns if rerun.end_step is not None), default=math.inf),
-        is_whole=have_finished and not reruns,
+        first=max(part.first_step for part in parts),
+        end=min((part.end_step for part in parts if part.end_step is not None), default=math.inf),
+        is_whole=have_finished and not any(part.leaves_out_steps for part in parts),
         has_every_step=have_finished,
     )
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from rank_runtime.record.files import UNPACKERS, WEIGHT_SUFFIXES
 
@@ -110,18 +111,12 @@ def _trailing_bytes(name: str, file: io.BytesIO) -> Parts:
 
 
 def _safetensors(name: str, data: bytes, _depth: int) -> Parts:
-    if name.endswith(".safetensors"):
-        start = 8 + int.from_bytes(data[:8], "little")
-        for key, entry in json.loads(data[8:start]).items():
-            if key != "__metadata__":
-                begin, end = entry["data_offsets"]
-                values = np.frombuffer(
-                    data[start + begin : start + end], _SAFETENSORS_TYPES.get(entry["dtype"], "u1")
-                )
-                if entry["dtype"] == "BF16":
-                    values = (values.view("<u2").astype("<u4") << 16).view("<f4")
-                yield f"{name}/{key}", values
-                yield f"{name}/{key}/dtype", f"{entry['dtype']}{entry['shape']}"
+    for key, entry in sorted(safetensors.deserialize(data)) if name.endswith(".safetensors") else ():
+        values = np.frombuffer(entry["data"], _SAFETENSORS_TYPES.get(entry["dtype"], "u1"))
+        if entry["dtype"] == "BF16":
+            values = (values.view("<u2").astype("<u4") << 16).view("<f4")
+        yield f"{name}/{key}", values
+        yield f"{name}/{key}/dtype", f"{entry['dtype']}{entry['shape']}"
 
 
 def _json(name: str, data: bytes, _depth: int) -> Parts:

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from prefect_reprise.tasks.verify.comparison import Comparison
+from prefect_reprise.tasks.models.verdict import Divergence
+from prefect_reprise.tasks.verify.comparison import Comparison, Mismatch, only_in
 from prefect_reprise.tasks.verify.file_contents import holds_weights, parts_of
-from prefect_reprise.tasks.verify.values import Mismatch, only_in
-from prefect_reprise.tasks.verify.verdict import Divergence
-from rank_runtime.record import contents
+from rank_runtime.outputs import contents
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import mask, unmistakable_secrets
 

@@ -7,18 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_reprise.tasks.reruns.earlier_files import changed_paths
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.models.verdict import Divergence
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.earlier_files import changed_paths
 from prefect_reprise.tasks.verify.comparison import Comparison
 from prefect_reprise.tasks.verify.files import FilePair, compare_pair, pair_up
 from prefect_reprise.tasks.verify.normalize import Normalizer
-from prefect_reprise.tasks.verify.verdict import Divergence
 from rank_runtime.config.paths import remap_paths
 from rank_runtime.fence.places import shared_places
+from rank_runtime.outputs.journal import OUTSIDE, Event, Kind, is_within, names_of, place_of, read_events
+from rank_runtime.outputs.written import Output, all_outputs
 from rank_runtime.record.files import digest_of_file, files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.journal import OUTSIDE, Event, Kind, is_within, names_of, place_of, read_events
-from rank_runtime.record.outputs import Output, all_outputs
 from rank_runtime.secrets import is_secret_file
 
 _MAX_APPENDED_FILE = 256 << 20
@@ -45,8 +45,8 @@ def add_changed_paths(before: RunFolder, after: RunFolder, normalizer: Normalize
         if os.path.isabs(old):
             normalizer.add(old.rstrip("/"), new.rstrip("/"))
             normalizer.add(os.path.realpath(old), os.path.realpath(new))
-    for place in before.facts.redirects | after.facts.redirects:
-        normalizer.add(*(remap_paths(place, run.facts.redirects) for run in (before, after)))
+    for place in before.facts.own_places | after.facts.own_places:
+        normalizer.add(*(remap_paths(place, run.facts.own_places) for run in (before, after)))
 
 
 def compare_shared_files(

@@ -12,7 +12,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import Row, current_rows, has_own_step, position, read_rows
 
 OUTSIDE_THE_LOOP = math.inf
-Step = dict[str, dict[str, Any]]
+StepRecord = dict[str, dict[str, Any]]
 _NumberedRow = tuple[float, Row]
 _NUMBER = itemgetter(0)
 
@@ -32,17 +32,17 @@ class StepRange:
         return self.first <= max(0, number) and (self.is_whole or number < self.end)
 
 
-def empty_step() -> Step:
+def empty_step() -> StepRecord:
     return {"values": {}, "generators": {}, "tensors": {}}
 
 
 def paired_steps(
     runs: tuple[RunFolder, RunFolder], element: int, rank: int, step_range: StepRange
-) -> Iterator[tuple[float, Step | None, Step | None]]:
+) -> Iterator[tuple[float, StepRecord | None, StepRecord | None]]:
     """Yield each step that either run has, in order, with what each has recorded there."""
     sides = [_rows_in_order(run, element, rank, step_range, side) for side, run in enumerate(runs)]
     for number, rows in groupby(heapq.merge(*sides, key=_NUMBER), _NUMBER):
-        steps: list[Step | None] = [None, None]
+        steps: list[StepRecord | None] = [None, None]
         for _, side, row in rows:
             step = steps[side] = steps[side] or empty_step()
             for name, value in row.get("values", {}).items():

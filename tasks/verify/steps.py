@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefect_reprise.tasks.verify.comparison import Comparison
-from prefect_reprise.tasks.verify.step_rows import OUTSIDE_THE_LOOP, Step, StepRange, empty_step, paired_steps
-from prefect_reprise.tasks.verify.values import Mismatch, ValueComparer, only_in
-from prefect_reprise.tasks.verify.verdict import OTHER_VALUES, Divergence
+from prefect_reprise.tasks.models.verdict import OTHER_VALUES, Divergence
+from prefect_reprise.tasks.verify.comparison import Comparison, Mismatch, ValueComparer, only_in
+from prefect_reprise.tasks.verify.step_rows import (
+    OUTSIDE_THE_LOOP,
+    StepRange,
+    StepRecord,
+    empty_step,
+    paired_steps,
+)
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX
 
@@ -53,7 +58,9 @@ class _RankComparison:
     shared_ends: list[int] = field(default_factory=list)
     """The first and the last step that both runs have."""
 
-    def first_differences(self, steps: Iterator[tuple[float, Step | None, Step | None]]) -> list[Divergence]:
+    def first_differences(
+        self, steps: Iterator[tuple[float, StepRecord | None, StepRecord | None]]
+    ) -> list[Divergence]:
         found: dict[tuple[str, str], Divergence] = {}
         equal_at: dict[tuple[str, str], int | None] = {}
         for number, old, new in steps:
@@ -85,7 +92,7 @@ class _RankComparison:
                     )
         return list(found.values())
 
-    def _checks(self, before: Step, after: Step, step: int | None) -> Iterator[_Check]:
+    def _checks(self, before: StepRecord, after: StepRecord, step: int | None) -> Iterator[_Check]:
         if bool(before["generators"]) != bool(after["generators"]):
             if self.step_range.has_every_step:  # Otherwise one run was cut off during this step.
                 yield "step", "count", only_in(is_first=bool(before["generators"]))

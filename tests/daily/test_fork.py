@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from prefect_reprise.tasks import cleaning
-from prefect_reprise.tasks.derived.fork import create_fork
 from prefect_reprise.tasks.publish import publish
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.fork import plan_fork
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import BadInput
@@ -131,10 +132,10 @@ def test_from_s3_alone_and_its_rerun_too(project, s3, tmp_path):
     def origin(run, *overrides):
         return Origin(run.folder.facts.record, overrides, str(s3.credentials), str(tmp_path))
 
-    run = carry_out(Run(create_fork(origin(parent, "rate=0.02"), from_step=20).root))
+    run = carry_out(Run(create_run(plan_fork(origin(parent, "rate=0.02"), from_step=20)).root))
     publish(run.folder)
     shutil.rmtree(run.root)
-    rerun = create_rerun(origin(run), steps=2, from_step=None, tolerance=None, locate=False)
+    rerun = create_run(plan_rerun(origin(run), RerunOptions(steps=2)))
     carry_out(Run(rerun.root))
 
     verdict = compare(original_of(rerun), Record(rerun))
@@ -183,5 +184,5 @@ def test_sharded_state_loads_on_other_ranks_and_state_split_by_hand_does_not(pro
 def test_bad_input_is_refused_before_a_folder_is_made(parent, overrides, options, message):
     before = set(parent.root.parent.iterdir())
     with pytest.raises(BadInput, match=message):
-        create_fork(Origin(str(parent.root), overrides), **options)
+        create_run(plan_fork(Origin(str(parent.root), overrides), **options))
     assert set(parent.root.parent.iterdir()) == before

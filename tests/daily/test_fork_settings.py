@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from rank_runtime.training.checkpoints.settings import Settings
+from rank_runtime.capture.checkpoints.settings import Settings
 
 SCHEDULES = {
     "none": lambda optimizer, length: None,

@@ -12,10 +12,11 @@ import torch
 
 from prefect_reprise import open_run
 from prefect_reprise.cli.app import main
-from prefect_reprise.tasks.derived.reduction import create_reduction
 from prefect_reprise.tasks.regression.accept import accept
-from prefect_reprise.tasks.reruns.origin import Origin
 from prefect_reprise.tasks.results.outputs import describe_outputs
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.reduction import plan_reduction
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Ended, Ending
 from rank_runtime.record.files import (
@@ -230,7 +231,7 @@ def test_todays_reducer_gets_the_finished_elements_and_the_original_stays(projec
     write_files(parent.folder.results, {"0.txt": "a", "2.txt": "c"})
     before = {path: digest_of_file(path) for path in files_under(parent.root)}
     with pytest.raises(BadInput, match="has no reducer"):
-        create_reduction(Origin("last"))
+        create_run(plan_reduction(Origin("last")))
     reducer = """
     import rank_runtime as rt
 
@@ -245,11 +246,11 @@ def test_todays_reducer_gets_the_finished_elements_and_the_original_stays(projec
     """
     config = CONFIG | {"reducer": {"_target_": "mine.Reducer", "joint": "-"}}
     write_files(project, {"mine.py": reducer, "config.yaml": to_yaml(config)})
-    run = carry_out(Run(create_reduction(Origin("last", ["reducer.joint=and"])).root))
+    run = carry_out(Run(create_run(plan_reduction(Origin("last", ["reducer.joint=and"]))).root))
 
     assert (run.folder.results / "0.txt").read_text() == "aandc"
     assert (run.folder.facts.parent, "Only 2 of 3" in warnings_of(run)) == (str(parent.root), True)
     assert [(row["runner.lr"], row["loss"]) for row in open_run(run.root).results()] == [(1, 1.0), (3, 3.0)]
     assert {path: digest_of_file(path) for path in files_under(parent.root)} == before
     with pytest.raises(BadInput, match="nothing is trained again"):
-        create_reduction(Origin(str(parent.root), ["runner.lr=5"]))
+        create_run(plan_reduction(Origin(str(parent.root), ["runner.lr=5"])))

@@ -7,7 +7,7 @@ import pytest
 
 from prefect_reprise.tasks.compat.mpi_launcher import DEFAULT_FILE, ExperimentRequest
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.plan import draft_plan, make_plan
+from prefect_reprise.tasks.runs.launch import draft_plan, plan_run
 from rank_runtime.errors import BadInput
 from tests.support.user import PROJECTS, Run
 from tests.support.wandb_files import offline_run_of
@@ -101,6 +101,6 @@ def test_the_command_line_beats_every_layer_and_a_plain_value_beats_a_split(proj
 )
 def test_bad_input_is_refused(project, make, message):
     with pytest.raises(BadInput) as refusal:
-        make_plan(make(project))
+        plan_run(make(project))
 
     assert message in str(refusal.value)

@@ -27,7 +27,7 @@ def test_dask_listens_only_on_loopback_and_wants_a_certificate(slurm, shell, dep
     addresses = listening([*run.flows(), *workers])
 
     assert read_json(run.folder.dask_connection_file)["scheduler"].startswith("tls://127.0.0.1:")
-    assert [host for host, _ in addresses] == ["127.0.0.1"] * 2
+    assert [host for host, _ in addresses] == ["127.0.0.1"] * 3
     anonymous = ssl.create_default_context()
     anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
     for address in addresses:

@@ -13,8 +13,8 @@ import httpx
 import pytest
 import yaml
 
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import REDUCER
 from tests.support.user import Run
 from tests.support.waiting import wait_for
 
@@ -69,8 +69,8 @@ def test_the_deployment_trains_on_two_nodes_and_leaves_its_record_in_the_bucket(
         "element 0": {"snapshot code"},
         "element 1": {"snapshot code"},
         "reduce": {"snapshot code", "element 0", "element 1"},
-        "check regression": {"snapshot code", "upload snapshot", "reduce"},
-        "publish": {"snapshot code", "upload snapshot", "reduce", "check regression"},
+        "check regression": {"snapshot code", "reduce"},
+        "publish": {"snapshot code", "upload snapshot", "check regression"},
     }
     deployed.assert_graph(flow_run, graph)
     # Each task spans its work, so the edges are the order in which things happened.

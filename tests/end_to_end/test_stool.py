@@ -8,8 +8,8 @@ from prefect_reprise.tasks.compat.dump_folders import prepare_dump_folder
 from prefect_reprise.tasks.compat.stool import StoolRequest
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.slurm_site import SlurmSite
-from prefect_reprise.tasks.plan import draft_plan, make_plan
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.launch import draft_plan, plan_run
 from rank_runtime.errors import BadInput
 from rank_runtime.slurm.cluster import Partition
 from tests.support.faulty import history
@@ -115,7 +115,7 @@ def test_linguas_scripts_write_to_dump_dir_itself_and_can_be_rerun(project):
     (project / "lingua").mkdir()
     words = [*SMALL[1:], "dump_dir=out/mine", "job.scheduler.mode=local", "job.env.SLURM_PROCID=0"]
     run = carry_out(
-        Run(create_run(make_plan(StoolRequest.from_arguments(words, project_dir=str(project)))).root)
+        Run(create_run(plan_run(StoolRequest.from_arguments(words, project_dir=str(project)))).root)
     )
     dump = project / "out/mine"
 
@@ -128,7 +128,7 @@ def test_blts_own_keys(project, monkeypatch, capsys):
         "model_conf: debug.yaml\nnodes: 3\nuse_conda: false\nanaconda: /nowhere"
     )
     from_file = plan(project, "config=stool.yaml", "ngpu=2", "python_command=uv run python")
-    assert (from_file.request.config, from_file.job.scheduler.world_size) == ("debug.yaml", 6)
+    assert (from_file.code.request.config, from_file.job.scheduler.world_size) == ("debug.yaml", 6)
     assert from_file.job.scheduler.environment is None
     assert "python_command=uv run python is not run" in from_file.warnings[0]
     named = plan(

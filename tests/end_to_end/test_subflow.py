@@ -21,10 +21,10 @@ PIPELINE = """
     pipeline()
 """
 FAILS_TO_UPLOAD = """
-    import prefect_reprise.flows.train
+    import prefect_reprise.tasks.pipeline as steps
 
     def prepare():
-        prefect_reprise.flows.train.begin_record = lambda run: 1 / 0
+        steps._WORK["upload"] = lambda run: 1 / 0
 """
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_reprise.tasks import bad_nodes
+from prefect_reprise.tasks.schedulers import bad_nodes
 from tests.support.faulty import assert_same_training, end_flow, history
 from tests.support.user import Run, finish
 from tests.support.waiting import wait_for

@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
-from rank_runtime.record.folder import REDUCER
 from rank_runtime.record.pid_files import local_process
 from tests.support.faulty import CRAWLING, Trial, assert_same_training, end_flow, history
 from tests.support.user import finish
@@ -158,6 +158,6 @@ def test_a_node_with_no_way_back_costs_one_warning(trial, deployed):
     wait_for(lambda: "step 0" in deployed.logs(deployed.flow_run_of(run)), "the flow to report")
 
     assert (
-        trial.finish().stdout.count("warning: Compute nodes cannot reach the Dask scheduler at tls://") == 1
+        trial.finish().stdout.count("warning: No job has reached both the Dask scheduler at tls://") == 1
     )
     assert history(run) == UNBROKEN

@@ -4,12 +4,11 @@ import shutil
 
 import pytest
 
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_replay
+from prefect_reprise.tasks.models.verdict import verdict_of
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.status.summary import summarize
 from prefect_reprise.tasks.verify.compare import compare
-from prefect_reprise.tasks.verify.locate import locate
-from tests.support.user import REPOSITORY, Run
+from tests.support.user import REPOSITORY
 from tests.support.without_prefect import (
     carry_out,
     prepare_rerun,
@@ -71,7 +70,7 @@ def verdict(first, second):
 
 def test_it_has_a_step_and_a_speed_and_the_same_bits_as_unobserved(train):
     observed, plain = train(), train("script.adapt=off")
-    (row,) = summarize(observed.ledger)["elements"]
+    (row,) = summarize(observed.ledger).as_json()["elements"]
 
     assert (row["step"], row["steps_per_s"] > 0) == (30, True)
     assert observed.log() == plain.log()
@@ -111,11 +110,13 @@ def test_a_kill_that_takes_the_last_rows_with_it_is_no_divergence(train):
 
 
 def test_locate_names_the_module(train):
-    rerun = carry_out(prepare_rerun(train(NOISE_AT=7)))
-    replays = (carry_out(Run(create_replay(rerun.folder, number, 0, 7).root)) for number in (1, 2))
-    found = locate(*(each.folder for each in replays))
+    verdict = verdict_of(carry_out(prepare_rerun(train(NOISE_AT=7), locate=True), only_training=False).folder)
 
-    assert (verdict_on(rerun).first_divergence.step, found["module"], found["step"]) == (7, "Net.noise", 7)
+    assert (verdict.first_divergence.step, verdict.located.module, verdict.located.step) == (
+        7,
+        "Net.noise",
+        7,
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import read_yaml
-from rank_runtime.training.fingerprints.device import checksums_and_norms
-from rank_runtime.training.trees import leaves
+from rank_runtime.capture.fingerprints.device import checksums_and_norms
+from rank_runtime.capture.trees import leaves
 from tests.support.faulty import Trial, assert_same_training, history, planned
 from tests.support.user import Shell
 from tests.support.without_prefect import carry_out, prepare, train

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefect_reprise.tasks.bisection.causes import first_bad
 from prefect_reprise.tasks.bisection.commits import contents_of
-from prefect_reprise.tasks.bisection.search import first_bad
 from prefect_reprise.tasks.regression.check import check_regression
 from rank_runtime.errors import BadInput
 from tests.support.repositories import commit, edit, git
@@ -86,7 +86,7 @@ def test_of_sixteen_commits_it_finds_the_harmful_one_and_the_one_that_changes_th
         commits.append(change(project, f"Change {number}", *replacement))
     bad = train()
     check_regression(good.folder)
-    judged = {row["name"]: row["verdict"] for row in check_regression(bad.folder)["metrics"]}
+    judged = {row.name: row.verdict for row in check_regression(bad.folder).metrics}
     assert judged == {"loss": "regressed", "step_time": "passed", "peak_memory": "passed"}
     edit(project / "mine.py", "import os", "half a thought")
 

@@ -6,18 +6,17 @@ import shutil
 import pytest
 
 from prefect_reprise.tasks.config.request import Request, Trigger
-from prefect_reprise.tasks.plan import make_plan
 from prefect_reprise.tasks.publish import finish_record
 from prefect_reprise.tasks.regression.accept import accept
 from prefect_reprise.tasks.regression.check import check_regression
-from prefect_reprise.tasks.regression.report import describe, exit_code_of
-from prefect_reprise.tasks.reruns.history import history_of, origin_of
+from prefect_reprise.tasks.runs.history import history_of, origin_of
+from prefect_reprise.tasks.runs.launch import plan_run
 from rank_runtime.config.limits import Limit
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.files import write_atomically, write_yaml
-from rank_runtime.tracking.step_timer import StepTimer
+from rank_runtime.tracking.heartbeat_writer import StepTimer
 from tests.support.by_hand import end
 from tests.support.repositories import commit
 from tests.support.without_prefect import prepare, warnings_of, write_project
@@ -53,7 +52,7 @@ def night(project):
 
 
 def verdicts(run):
-    return {(row["element"], row["name"]): row["verdict"] for row in run.report["metrics"]}
+    return {(row["element"], row["name"]): row["verdict"] for row in run.report.as_json()["metrics"]}
 
 
 @pytest.mark.parametrize(
@@ -78,41 +77,41 @@ def test_a_limit_bounds_the_bad_direction(limit, baseline, within, beyond):
 def test_a_limit_that_cannot_be_read_is_refused(project, limit):
     write_project(project, "")
     with pytest.raises(BadInput, match=r"job.regression.limits.loss=.*as in \+2%"):
-        make_plan(Request("config.yaml", [f"job.regression.limits.loss={limit}"], str(project)))
+        plan_run(Request("config.yaml", [f"job.regression.limits.loss={limit}"], str(project)))
 
 
 def test_slow_drift_adds_up_until_a_run_is_accepted(night):
     first, same, second, third = (night({"loss": loss}) for loss in (1.0, 1.0, 1.08, 1.16))
 
-    assert (first.report["verdict"], exit_code_of(first.report)) == ("no baseline", 0)
-    assert describe(same.report, same.id).startswith(
+    assert (first.report.verdict, first.report.exit_code) == ("no baseline", 0)
+    assert same.report.describe(same.id).startswith(
         f"Passed against the baseline {first.id}, with the same bits"
     )
-    assert (second.report["verdict"], second.report["same_bits"]) == ("passed", False)
-    assert (third.report["verdict"], exit_code_of(third.report)) == ("regressed", 5)
-    assert describe(third.report, third.id).splitlines()[1:3] == [
+    assert (second.report.verdict, second.report.same_bits) == ("passed", False)
+    assert (third.report.verdict, third.report.exit_code) == ("regressed", 5)
+    assert third.report.describe(third.id).splitlines()[1:3] == [
         "  element 0, loss: 1 -> 1.16 (+16%), beyond the limit of +10%",
         "First difference: element 0, step 1, rank 0, metric loss: 1.0 became 1.16, a difference of 0.16",
     ]
     accept(third.id, None)
-    assert (night({"loss": 1.2}).report["baseline"], check_regression(third.folder)) == (
+    assert (night({"loss": 1.2}).report.baseline, check_regression(third.folder)) == (
         third.id,
         third.report,
     )
     accept(first.id, None)
-    assert night({"loss": 1.2}).report["verdict"] == "regressed"
+    assert night({"loss": 1.2}).report.verdict == "regressed"
 
 
 @pytest.mark.parametrize("logged", [{"loss": "nan"}, {"loss": "-inf"}, {"loss": "low"}, {"losss": 1}])
 def test_a_value_that_is_no_number_regresses_and_sets_no_baseline(night, logged):
     before, first, after = night(logged), night({"loss": 1}), night(logged)
 
-    assert [run.report["verdict"] for run in (before, first, after)] == [
+    assert [run.report.verdict for run in (before, first, after)] == [
         "regressed",
         "no baseline",
         "regressed",
     ]
-    assert ("Did you mean losss?" in describe(before.report, before.id)) == ("losss" in logged)
+    assert ("Did you mean losss?" in before.report.describe(before.id)) == ("losss" in logged)
 
 
 def test_what_cannot_be_a_baseline_is_refused(night):
@@ -137,7 +136,7 @@ def test_each_element_and_the_reducer_are_judged_apart(night, project):
     }
     write_project(project, "", reducer=True, regression={"limits": limits})
     assert verdicts(night({"loss": 1}, {"accuracy": 0.9}))[1, "loss"] == "regressed"
-    assert run.report["means"] == {"loss": 3.5, "accuracy": 0.85}
+    assert run.report.means == {"loss": 3.5, "accuracy": 0.85}
 
 
 def test_a_timing_is_judged_only_on_the_same_hardware(night, project):
@@ -151,10 +150,11 @@ def test_a_timing_is_judged_only_on_the_same_hardware(night, project):
         (0, "tokens/s"): "regressed",
         (0, "peak_memory"): "passed",
     }
-    assert (slow.report["means"]["step_time"], slow.report["same_bits"]) == (2, True)
-    assert (elsewhere.report["verdict"], verdicts(elsewhere)[0, "peak_memory"]) == ("passed", "passed")
-    assert "step_time: 1 -> 2 (+100%), not judged, since the hardware differs: a CPU -> another" in describe(
-        elsewhere.report, elsewhere.id
+    assert (slow.report.means["step_time"], slow.report.same_bits) == (2, True)
+    assert (elsewhere.report.verdict, verdicts(elsewhere)[0, "peak_memory"]) == ("passed", "passed")
+    assert (
+        "step_time: 1 -> 2 (+100%), not judged, since the hardware differs: a CPU -> another"
+        in elsewhere.report.describe(elsewhere.id)
     )
 
 
@@ -166,13 +166,13 @@ def test_a_measure_of_quality_is_judged_on_any_hardware_and_a_new_one_is_not_pas
     )
 
     assert verdicts(worse)[0, "ms_ssim"] == "regressed"
-    assert describe(same.report, same.id).splitlines()[0].endswith("Not judged: new.")
+    assert same.report.describe(same.id).splitlines()[0].endswith("Not judged: new.")
 
 
 def test_without_the_keys_to_its_store_a_run_does_not_start_a_new_history(night):
     report = night({"loss": 1}, overrides=["job.store.url=s3://records/any"]).report
 
-    assert (exit_code_of(report), "no credentials" in report["problem"], report["became_baseline_at"]) == (
+    assert (report.exit_code, "no credentials" in report.problem, report.became_baseline_at) == (
         1,
         True,
         None,
@@ -195,10 +195,10 @@ def test_an_experiment_is_judged_but_sets_no_baseline(night):
         {"loss": 1}, overrides=["job.scheduler.slurm.partition=night", "job.recovery.keep=1"], tags=["a"]
     )
 
-    assert f"reprise accept {experiment.id}" in describe(experiment.report, experiment.id)
+    assert f"reprise accept {experiment.id}" in experiment.report.describe(experiment.id)
     report = night({"loss": 5}, overrides=["job.seed=1"]).report
-    assert (report["verdict"], report["baseline"]) == ("regressed", placed.id)
-    assert report["changes"][0] == "config job.seed: 0 -> 1"
+    assert (report.verdict, report.baseline) == ("regressed", placed.id)
+    assert report.changes[0] == "config job.seed: 0 -> 1"
 
 
 def test_the_nightly_check_takes_the_scheduled_run_or_the_baseline(night, project):
@@ -224,7 +224,7 @@ def test_the_report_lists_the_commits(night, project):
     night({"loss": 1})
     culprit = commit(project, "Tidy up", {"notes.py": ""})
 
-    changes = night({"loss": 2}).report["changes"]
+    changes = night({"loss": 2}).report.changes
     assert (changes[0], changes[-1]) == (f"commit {culprit[:10]}: Tidy up", "code notes.py: added")
 
 
@@ -242,17 +242,17 @@ def test_the_baseline_is_on_s3_for_every_machine(night, s3):
     for run in (first, second):
         shutil.rmtree(run.root)
     third = night({"loss": 2}, overrides=stored)
-    assert (third.report["verdict"], third.report["baseline"]) == ("regressed", first.id)
+    assert (third.report.verdict, third.report.baseline) == ("regressed", first.id)
 
     accept(records[1], str(s3.credentials))
     fourth = night({"loss": 2}, overrides=stored)
-    assert (fourth.report["verdict"], fourth.report["baseline"], fourth.report["same_bits"]) == (
+    assert (fourth.report.verdict, fourth.report.baseline, fourth.report.same_bits) == (
         "passed",
         second.id,
         True,
     )
     history = history_of(job_of(fourth.folder.config))
-    assert [(each["regression"], each["metrics"]["loss"]) for each in history] == [
+    assert [(each.regression, each.metrics["loss"]) for each in history] == [
         ("no baseline", 1),
         ("regressed", 2),
         ("regressed", 2),
@@ -262,6 +262,6 @@ def test_the_baseline_is_on_s3_for_every_machine(night, s3):
     config = s3.read(f"{records[1]}/config.yaml")
     s3.delete(f"{records[1]}/config.yaml")
     unread = night({"loss": 9}, overrides=stored)
-    assert (exit_code_of(unread.report), unread.report["became_baseline_at"]) == (1, None)
+    assert (unread.report.exit_code, unread.report.became_baseline_at) == (1, None)
     s3.write(f"{records[1]}/config.yaml", config)
-    assert check_regression(unread.folder)["verdict"] == "regressed"
+    assert check_regression(unread.folder).verdict == "regressed"

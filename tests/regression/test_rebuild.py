@@ -8,12 +8,12 @@ import pytest
 
 from prefect_reprise.tasks.environments.description import Environment, Package
 from prefect_reprise.tasks.environments.indexes import index_settings, uv_variables
+from prefect_reprise.tasks.models.verdict import Verdict
 from prefect_reprise.tasks.publish import finish_record
-from prefect_reprise.tasks.reruns.environment import rebuild_environment
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun
-from prefect_reprise.tasks.verify.verdict import describe
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun, rebuild_environment
 from rank_runtime.errors import Unverifiable
 from rank_runtime.record.entries import Note
 from tests.support.repositories import commit, install, make_environment, publish_wheel, write_package
@@ -73,7 +73,7 @@ def test_after_an_upgrade_the_address_is_enough_and_bisect_names_the_package(
     for gone in (project, environment):
         shutil.rmtree(gone)
     origin = Origin(record, [], str(s3.credentials), str(tmp_path))
-    rerun = create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False, rebuild=True)
+    rerun = create_run(plan_rerun(origin, RerunOptions(rebuild=True)))
     verdict = verdict_on(carry_out(Run(rerun.root)))
 
     assert (verdict.answer, verdict.not_rebuilt) == ("identical", [])
@@ -133,8 +133,9 @@ def test_each_source_comes_back_or_is_named(environment, project, tmp_path, monk
         .read_text()
         .startswith(f"#!{rebuilt.folder}/bin/python\n")
     )
-    assert "Not rebuilt:\n  package edited" in describe(
-        {"verdict": "identical", "not_rebuilt": rebuilt.shortfalls}
+    assert (
+        "Not rebuilt:\n  package edited"
+        in Verdict(answer="identical", not_rebuilt=rebuilt.shortfalls).describe()
     )
 
 

@@ -8,8 +8,8 @@ import rank_runtime as rt
 from prefect_reprise.cli.app import app
 from rank_runtime.config.schema import GitSource, Job, Script, Wandb
 from rank_runtime.config.trees import dotted
+from rank_runtime.loop.rank import Context
 from rank_runtime.s3.store import JobStore
-from rank_runtime.training.context import Context
 
 
 def _parameters(function):

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
 from prefect_reprise.tasks.verify.compare import compare
 from tests.released.record import STORE
 from tests.support.user import Run
@@ -30,6 +31,6 @@ def assert_holds(answer, released, *, with_values=True):
 
 def verdict_of_rerun(name, *overrides, from_step=None):
     origin = Origin(name, ["job.store.url=null", *overrides])
-    rerun = create_rerun(origin, steps=None, from_step=from_step, tolerance=None, locate=False)
+    rerun = create_run(plan_rerun(origin, RerunOptions(from_step=from_step)))
     carry_out(Run(rerun.root))
     return compare(original_of(rerun), Record(rerun))

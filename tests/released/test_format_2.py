@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import digest_of_file, read_json, write_json
 from tests.released.stored import verdict_of_rerun

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from prefect_reprise.cli.app import main
-from prefect_reprise.tasks.reruns.continuation import create_continuation
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record, open_record
+from prefect_reprise.tasks.records import Record, open_record
+from prefect_reprise.tasks.runs.continuation import plan_continuation
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.environment import numerics_variables
 from tests.released.stored import HERE, JOB, WHOLE_RUN, assert_holds, verdict_of_rerun
@@ -82,7 +83,7 @@ def test_a_cancelled_run_resumes_to_the_bits_of_the_finished_one(answers, bucket
 
 def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
     shutil.rmtree(project / "runs")
-    run = carry_out(Run(create_continuation(Origin(f"{JOB}/job_runs/cancelled-run")).root))
+    run = carry_out(Run(create_run(plan_continuation(Origin(f"{JOB}/job_runs/cancelled-run"))).root))
 
     assert run.heartbeat().first_step == 6
     finished = open_record(f"{JOB}/job_runs/finished-run", tmp_path / "fetched", None)

@@ -6,15 +6,16 @@ import tempfile
 import pytest
 import torch
 
-from prefect_reprise.tasks.derived.reduction import create_reduction
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.reduction import plan_reduction
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import Unverifiable
-from rank_runtime.record.contents import all_files
-from rank_runtime.record.journal import by_name, read_events
-from rank_runtime.record.outputs import all_outputs
+from rank_runtime.outputs.contents import all_files
+from rank_runtime.outputs.journal import by_name, read_events
+from rank_runtime.outputs.written import all_outputs
 from tests.support.disk import WITHOUT_LANDLOCK, needs_landlock, state_of
 from tests.support.s3 import BUCKET
 from tests.support.user import Run
@@ -341,7 +342,9 @@ def test_a_reduction_reads_the_elements_files_and_changes_none(project, out):
     )
     write_project(project, source, reducer=True, scheduler={"num_array_jobs": 2})
     before = state_of(out)
-    reduction = carry_out(Run(create_reduction(Origin(str(parent.root), project_dir=str(project))).root))
+    reduction = carry_out(
+        Run(create_run(plan_reduction(Origin(str(parent.root), project_dir=str(project)))).root)
+    )
 
     assert state_of(out) == before
     assert sorted(each.path.read_text() for each in all_outputs(reduction.folder)) == ["aa", "b", "b"]

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
 from prefect_reprise.tasks.verify.compare import compare
 from tests.support.user import PROJECTS, REPOSITORY, Run
 from tests.support.waiting import wait_for
@@ -64,7 +65,7 @@ def verdict_of(original, elsewhere, s3, project):
         origin = Origin(
             original.record, ["job.store.url=null", *overrides], str(s3.credentials), str(project)
         )
-        folder = create_rerun(origin, steps=steps, from_step=from_step, tolerance=None, locate=False)
+        folder = create_run(plan_rerun(origin, RerunOptions(steps=steps, from_step=from_step)))
         carry_out(Run(folder.root))
         return compare(original_of(folder), Record(folder)).as_json() | {"run_dir": folder.root}
 

@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 
 from prefect_reprise.tasks.publish import finish_record
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.rerun import create_rerun
-from rank_runtime.record.contents import launch_files
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
+from rank_runtime.outputs.contents import launch_files
 from rank_runtime.secrets import StreamRedactor, redact
 from tests.support.repositories import commit
 from tests.support.user import Run
@@ -74,9 +75,7 @@ def test_credentials_reach_the_run_and_its_rerun_and_nothing_that_is_stored(proj
 
     shutil.rmtree(run.root)
     origin = Origin(record, [], str(s3.credentials), str(project))
-    rerun = carry_out(
-        Run(create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False).root)
-    )
+    rerun = carry_out(Run(create_run(plan_rerun(origin, RerunOptions())).root))
     assert (verdict_on(rerun).answer, verdict_on(rerun).compared) == ("identical", {"files": 2})
     assert IN_ENV not in rerun.log() and rerun.root.stat().st_mode & 0o077 == 0
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.folder import RunFolder
 from tests.support.user import PROJECTS

@@ -2,10 +2,9 @@
 
 import pytest
 
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
 from prefect_reprise.tasks.verify.compare import compare
-from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput
 from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, verdict_on, warnings_of
 
@@ -62,7 +61,7 @@ def test_steps_that_are_done_twice_are_compared(original, monkeypatch):
     assert verdict.likely_cause.startswith(
         "The first difference is at the step where attempt 1 resumed: some state is not tracked."
     )
-    assert "Nothing that the records hold" not in describe(verdict.as_json())
+    assert "Nothing that the records hold" not in verdict.describe()
     of_the_file = compare(*records, ignore=["loss", "model", "gradients", "seconds_per_step"])
     assert of_the_file.first_divergence.name == "results/curve.csv"
     assert "The run was restarted: attempt 1 went on from step 4" in of_the_file.likely_cause
@@ -72,7 +71,7 @@ def test_interrupt_at_finds_the_element_that_does_not_resume(original):
     overrides = "job.verify.ignore=[seconds_per_step]", "job.recovery.max_restarts=0"
     rerun = carry_out(prepare_rerun(original, *overrides, interrupt_at=5))
 
-    rows = summarize(rerun.ledger)["elements"]
+    rows = summarize(rerun.ledger).as_json()["elements"]
     assert [row["restarts"] for row in rows] == [[{"attempt": 1, "step": 6}]] * 3
     assert "as --interrupt-at asks" in rows[0]["survived"][0]
     verdict = verdict_on(rerun)

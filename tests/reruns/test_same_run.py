@@ -9,8 +9,9 @@ import pytest
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.publish import finish_record
-from prefect_reprise.tasks.reruns.continuation import create_continuation
-from prefect_reprise.tasks.reruns.origin import Origin
+from prefect_reprise.tasks.runs.continuation import plan_continuation
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.origin import Origin
 from rank_runtime.errors import BadInput
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out, prepare_rerun, prepare_script, verdict_on, write_files
@@ -72,14 +73,14 @@ def test_a_resume_from_s3_has_the_variables_that_were_read_and_the_files_outside
     os.environ["ONLY_LATER"] = "1"
     origin = Origin(record, [], str(s3.credentials), str(project))
 
-    assert seen_by(carry_out(Run(create_continuation(origin).root))) == [
+    assert seen_by(carry_out(Run(create_run(plan_continuation(origin)).root))) == [
         ["--dataset", "cifar100"],
         "0.5",
         None,
     ]
     write_files(project, {"data/rows": "2"})
     with pytest.raises(BadInput, match="The input data has changed"):
-        create_continuation(origin)
+        create_run(plan_continuation(origin))
 
 
 def test_changed_data_is_refused_with_the_way_to_go_on(fail_once, project):

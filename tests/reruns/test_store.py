@@ -14,19 +14,20 @@ import yaml
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.publish import begin_record, publish
-from prefect_reprise.tasks.reruns.continuation import create_continuation
-from prefect_reprise.tasks.reruns.history import latest_success
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record, StoredRecord
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
-from prefect_reprise.tasks.status.summary import summarize
+from prefect_reprise.tasks.records import Record, StoredRecord
+from prefect_reprise.tasks.runs.continuation import plan_continuation
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.history import latest_success
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
+from prefect_reprise.tasks.status.summary import history_entry, summarize
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Cancel, Note
 from rank_runtime.record.files import digest_of
 from rank_runtime.s3.content import Content
-from rank_runtime.s3.history import add_entry, history_entry
+from rank_runtime.s3.history import add_entry
 from rank_runtime.s3.mirror import Mirror, UploadCheck
 from rank_runtime.s3.store import JobStore, Store, StoreError, job_url
 from tests.support.faulty import CRAWLING, Trial, assert_same_training
@@ -50,7 +51,7 @@ def stored(project, s3):
 
 def rerun(run, s3, tmp_path):
     origin = Origin(run.folder.facts.record, [], str(s3.credentials), str(tmp_path))
-    return create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False)
+    return create_run(plan_rerun(origin, RerunOptions()))
 
 
 def test_an_outage_changes_nothing_in_the_training_and_sync_repairs_it(s3, shell):
@@ -258,7 +259,7 @@ def test_a_run_without_a_flow_makes_its_record_whole_over_a_stale_manifest(proje
 
     assert "manifest.json" not in s3.listing(record)
     assert latest_success(job_of(run.folder.config)) == record
-    assert original_of(rerun(run, s3, tmp_path)).summary["state"] == "succeeded"
+    assert original_of(rerun(run, s3, tmp_path)).summary.state == "succeeded"
     assert s3.read(f"{job_url(record)}/x") == b"y"
 
 
@@ -277,7 +278,9 @@ def test_damage_at_rest_is_passed_over_by_resume_and_repaired_by_sync(project, s
     whole = s3.read(f"{record}/{name}")
     s3.write(f"{record}/{name}", whole[::-1], Metadata={"xxh3-128": digest_of(whole)})
 
-    resumed = carry_out(Run(create_continuation(Origin(record, [], str(s3.credentials), str(tmp_path))).root))
+    resumed = carry_out(
+        Run(create_run(plan_continuation(Origin(record, [], str(s3.credentials), str(tmp_path)))).root)
+    )
     assert (resumed.heartbeat().first_step, resumed.result("0-0.json")) == (3, {"total": 15})
     assert f"goes on from step 3. A checkpoint on S3 is damaged: {name} differs" in warnings_of(resumed)
     assert (publish(run.folder), publish(run.folder, UploadCheck.CONTENT)) == ([], [name])
@@ -332,7 +335,7 @@ def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(proje
     run = prepare(project, *s3.overrides())
 
     def state_on_s3():
-        return StoredRecord(run.folder.facts.record, str(s3.credentials)).summary()["state"]
+        return StoredRecord(run.folder.facts.record, str(s3.credentials)).summary().state
 
     with ThreadPoolExecutor() as pool:
         training = pool.submit(carry_out, run)
@@ -344,7 +347,7 @@ def test_a_script_that_saves_on_its_signal_and_exits_is_not_finished_on_s3(proje
             (project / "go").touch()
         training.result()
 
-    summary = summarize(run.ledger)
+    summary = summarize(run.ledger).as_json()
     assert state_on_s3() == "succeeded"
     assert summary["elements"][0]["survived"] == ["attempt 0 was interrupted: a signal"]
     assert (summary["time"]["lost_s"], summary["time"]["goodput"]) == (None, None)

@@ -10,8 +10,8 @@ import torch
 
 from prefect_reprise.tasks import cleaning
 from prefect_reprise.tasks.publish import finish_record, publish
+from prefect_reprise.tasks.records import Record, open_record
 from prefect_reprise.tasks.repair import sync
-from prefect_reprise.tasks.reruns.records import Record, open_record
 from prefect_reprise.tasks.results.outputs import files_of
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import files_under

@@ -11,7 +11,8 @@ from prefect_reprise.tasks.config import site as site_module
 from prefect_reprise.tasks.config import slurm_site
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.slurm_site import SlurmSite
-from prefect_reprise.tasks.launch.batch_script import request
+from prefect_reprise.tasks.schedulers.batch_script import request
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Ended, Started
@@ -104,7 +105,7 @@ def job_with(num_nodes=1, num_array_jobs=1, device_type="cuda", **slurm):
 )
 def test_defaults_fit_the_qos_and_the_memory_that_a_node_can_give(visible, slurm_keys, minutes):
     job = job_with(**slurm_keys)
-    options = request(job, visible.usable_partition(job.scheduler.slurm), for_reducer=False)
+    options = request(job, visible.usable_partition(job.scheduler.slurm), Stage.ARRAY)
 
     assert (options["time"], options["mem"]) == (minutes, "63000M")
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from prefect_reprise.services import database
-from prefect_reprise.services.relay import open_relay
+from prefect_reprise.tasks.relay import open_relay
 from rank_runtime.record.files import read_json
 from tests.support.faulty import Trial
 from tests.support.hosts import Host
@@ -74,9 +74,11 @@ def test_one_server_one_worker_and_one_history_from_either_node(two_shells, tmp_
 
 
 def test_the_way_for_other_hosts_takes_only_tls_with_its_own_certificate(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+    with (
+        HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server,
+        open_relay("127.0.0.1", server.server_port, certificate := tmp_path / "route.pem") as port,
+    ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        port = open_relay("127.0.0.1", server.server_port, certificate := tmp_path / "route.pem")
         trusted = ssl.create_default_context(cafile=certificate)
         trusted.verify_flags |= ssl.VERIFY_X509_STRICT  # As from Python 3.13 on.
         answer = httpx.get(f"https://127.0.0.1:{port}/route.pem", verify=trusted, trust_env=False)

@@ -2,24 +2,25 @@
 
 import textwrap
 
+from prefect_reprise.tasks import pipeline
 from prefect_reprise.tasks.bisection.case import Case, create_bisection
 from prefect_reprise.tasks.bisection.causes import Search
 from prefect_reprise.tasks.bisection.finding import store_finding
 from prefect_reprise.tasks.bisection.trials import create_trial, judge_trial
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.derived.fork import create_fork
-from prefect_reprise.tasks.launch.scaler import JobScaler
-from prefect_reprise.tasks.plan import make_plan
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun, original_of
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.fork import plan_fork
+from prefect_reprise.tasks.runs.launch import plan_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
+from prefect_reprise.tasks.schedulers.dispatcher import Dispatcher
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.config.trees import merged
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
-from tests.support.shared_torch import SharedTorchLauncher
+from tests.support.shared_torch import SharedTorchScheduler
 from tests.support.user import Run
 
 PRELOAD_FRAMEWORKS = "job.scheduler.preload=[lightning.pytorch,transformers.trainer]"
@@ -61,7 +62,7 @@ def write_project(project, source, ranks=1, reducer=False, **job):
 
 
 def prepare(project, *overrides, **options):
-    return Run(create_run(make_plan(Request("config.yaml", overrides, str(project), **options))).root)
+    return Run(create_run(plan_run(Request("config.yaml", overrides, str(project), **options))).root)
 
 
 def prepare_script(project, *overrides, arguments=()):
@@ -69,14 +70,17 @@ def prepare_script(project, *overrides, arguments=()):
     request = Request(
         "train.py", ["job.scheduler.mode=local", *overrides], str(project), script_args=arguments
     )
-    return Run(create_run(make_plan(request)).root)
+    return Run(create_run(plan_run(request)).root)
 
 
-def carry_out(run, expect="succeeded"):
-    for for_reducer in (False, True):
-        if not for_reducer or (run.folder.facts.has_reducer and not run.ledger.run_state().is_final):
-            for _ in JobScaler(SharedTorchLauncher(run.folder, for_reducer=for_reducer)).submit_and_poll():
-                pass
+def _train(run, stage):
+    for _ in Dispatcher(SharedTorchScheduler(run), stage).submit_and_poll():
+        pass
+
+
+def carry_out(run, expect="succeeded", *, only_training=True):
+    """Most tests want to call the later steps themselves, or not at all."""
+    pipeline.carry_out(run.folder, _train, (lambda *_: None) if only_training else pipeline.do_step)
     assert expect in (None, run.ledger.run_state()), describe_failure(run.ledger)
     return run
 
@@ -87,13 +91,12 @@ def train(project, source, *overrides, expect="succeeded", **options):
 
 
 def prepare_rerun(run, *overrides, **options):
-    options = {"steps": None, "from_step": None, "tolerance": None, "locate": False} | options
-    return Run(create_rerun(Origin(str(run.root), overrides), **options).root)
+    return Run(create_run(plan_rerun(Origin(str(run.root), overrides), RerunOptions(**options))).root)
 
 
 def fork(run, *overrides, expect="succeeded", **options):
     origin = Origin(str(getattr(run, "root", run)), overrides)
-    return carry_out(Run(create_fork(origin, **options).root), expect)
+    return carry_out(Run(create_run(plan_fork(origin, **options)).root), expect)
 
 
 def verdict_on(rerun):

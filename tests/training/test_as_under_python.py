@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from prefect_reprise.cli.app import main
 from rank_runtime.errors import BadInput
-from rank_runtime.training.batches import Epochs
+from rank_runtime.loop.batches import Epochs
 from tests.support.user import Run
 from tests.support.without_prefect import (
     carry_out,

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
-from rank_runtime.training.batches import Epochs
-from rank_runtime.training.randomness import seed_cpu_generators
+from rank_runtime.loop.batches import Epochs
+from rank_runtime.capture.randomness import seed_cpu_generators
 
 
 def augmented(index):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from rank_runtime.record.entries import Note
-from rank_runtime.training.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
-from rank_runtime.training.checkpoints.staging import RankPart
-from rank_runtime.training.checkpoints.tracked import TrackedState
-from rank_runtime.training.trees import from_storable, map_leaves
+from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
+from rank_runtime.capture.checkpoints.staging import RankPart
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.trees import from_storable, map_leaves
 from tests.support.without_prefect import train, write_files
 
 MB = 1 << 20

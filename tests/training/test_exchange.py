@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch.distributed as dist
 
-from rank_runtime.training.exchange import Exchange
+from rank_runtime.distributed.exchange import Exchange
 
 
 @pytest.fixture

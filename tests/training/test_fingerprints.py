@@ -11,12 +11,12 @@ import xxhash
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from rank_runtime.training.fingerprints import device, host
-from rank_runtime.training.fingerprints.device import checksums_and_norms, column_keys
-from rank_runtime.training.fingerprints.generators import generator_digests
-from rank_runtime.training.fingerprints.host import digest_and_norm
-from rank_runtime.training.fingerprints.tensors import start_fingerprints
-from rank_runtime.training.randomness import preserving_generators, seed_cpu_generators
+from rank_runtime.capture.fingerprints import device, host
+from rank_runtime.capture.fingerprints.device import checksums_and_norms, column_keys
+from rank_runtime.capture.fingerprints.generators import generator_digests
+from rank_runtime.capture.fingerprints.host import digest_and_norm
+from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.randomness import preserving_generators, seed_cpu_generators
 
 DTYPES = [
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64, torch.bool),

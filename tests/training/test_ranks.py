@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from prefect_reprise.tasks.status.summary import describe_failure, exit_code, summarize
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import REDUCER
 from tests.support.waiting import free_ports
 from tests.support.without_prefect import carry_out, prepare, train, write_files, write_project
 
@@ -131,7 +131,7 @@ def test_the_first_to_fail_is_named_and_a_repeat_stops_early(project):
     write_files(project, {"ignored/table.csv": "", ".gitignore": "ignored/"})
     run = train(project, code, ranks=2, reducer=True, recovery={"max_restarts": 5}, expect="failed")
 
-    summary = summarize(run.ledger)
+    summary = summarize(run.ledger).as_json()
     (element,) = summary["elements"]
     assert (element["attempts"], element["error"]["rank"], element["error"]["step"]) == (2, 1, 5)
     assert "add 'ignored/table.csv' to job.inputs" in element["error"]["message"]

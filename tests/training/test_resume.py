@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rank_runtime.record.folder import REDUCER
+from rank_runtime.config.elements import REDUCER
 from tests.support.faulty import history
 from tests.support.without_prefect import train
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from prefect_reprise.tasks.reruns.records import Record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Note

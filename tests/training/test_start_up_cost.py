@@ -14,7 +14,7 @@ CACHE = "TORCHINDUCTOR_CACHE_DIR"
 def variables(project, *overrides):
     write_project(project, "")
     ledger = prepare(project, *overrides).ledger
-    ledger.add(Allocation(number=0, generation=0, for_reducer=False))
+    ledger.add(Allocation(number=0, generation=0))
     claim = Claim(element=0, attempt=0, allocation=0, restart=0)
     return start_command(ledger, claim, Backend(), WorkingFolders(ledger.run, reuses=False), lane=0)["env"]
 

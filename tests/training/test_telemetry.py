@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from prefect_reprise.tasks.status.summary import summarize
+from rank_runtime.loop import model_spans
 from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.tracking import telemetry, telemetry_backends
-from rank_runtime.training import model_spans
 from tests.support.without_prefect import train
 
 CODE = """
@@ -82,7 +82,7 @@ def test_only_rank_0_logs_and_a_back_end_that_cannot_work_is_skipped(run):
 @pytest.mark.slow
 @same_process
 def test_the_time_summary_counts_lost_steps_and_names_the_slow_rank(run):
-    spent = summarize(run.ledger)["time"]
+    spent = summarize(run.ledger).as_json()["time"]
     allocated_s = sum(each.time - run.ledger.get(Claim, *each.key).time for each in run.outcomes())
 
     phases = [spent[key] for key in ("start_up_s", "training_s", "checkpoints_s", "lost_s")]

@@ -13,14 +13,14 @@ import torch
 
 from prefect_reprise.flows.train import final_state
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.launch.launchers import LocalLauncher
-from prefect_reprise.tasks.launch.scaler import JobScaler
-from prefect_reprise.tasks.status.summary import describe_failure, exit_code, status
+from prefect_reprise.tasks.schedulers.dispatcher import Dispatcher
+from prefect_reprise.tasks.schedulers.local import LocalScheduler
+from prefect_reprise.tasks.status.summary import describe_failure, exit_code, history_entry, status
+from rank_runtime.config.elements import Stage
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Cause, Claim, Ending, Failure
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.pid_files import local_process
-from rank_runtime.s3.history import history_entry
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.support.waiting import wait_for
 from tests.support.wandb_files import offline_run_of
@@ -66,12 +66,12 @@ def test_nan_is_a_warning_and_the_last_finite_checkpoint_stays(project):
     recovery = {"checkpoint_every_steps": 5, "keep": 1}
     run = train(project, GOES_TO_NAN, "job.scheduler.num_array_jobs=2", recovery=recovery, wandb=True)
 
-    assert sorted(status(run.folder)["warnings"]) == [
+    assert sorted(status(run.folder).warnings) == [
         "element 0: loss is nan at step 12 on rank 0.",
         "element 0: the weights hold NaN before step 15.",
         "element 1: the weights hold NaN before step 15.",
     ]
-    assert history_entry(run.ledger)["warnings"] == status(run.folder)["warnings"]
+    assert history_entry(run.ledger).warnings == status(run.folder).warnings
     assert "Warning: element 0: loss is nan at step 12" in final_state(run.ledger).message
     assert "loss is nan at step 12" in offline_run_of(run).summary["warning"]
     for element in (0, 1):
@@ -83,7 +83,7 @@ def test_nan_is_a_warning_and_the_last_finite_checkpoint_stays(project):
 def test_on_nan_stop_fails_the_element_without_a_restart(project):
     run = train(project, GOES_TO_NAN, reducer=True, recovery={"on_nan": "stop"}, expect="failed")
 
-    summary = status(run.folder)
+    summary = status(run.folder).as_json()
     assert "loss is nan at step 12 on rank 0, and job.recovery.on_nan is stop" in summary["reason"]
     assert (run.ledger.num_attempts(0), exit_code(run.ledger), run.metrics()[-1]["step"]) == (1, 1, 12)
     assert summary["reducer"]["state"] == "cancelled"
@@ -101,7 +101,7 @@ def test_a_last_checkpoint_that_does_not_fit_fails_the_run_until_there_is_room(p
     (small_disk / "other").write_bytes(bytes(5 << 20))
     run = train(project, source, run_dir=str(small_disk), expect="failed")
 
-    summary = status(run.folder)
+    summary = status(run.folder).as_json()
     assert (
         "the last checkpoint, of step 3, could not be saved: rank 0: [Errno 28] No space left"
         in summary["reason"]
@@ -152,7 +152,7 @@ def test_a_disk_that_fills_and_stays_full_is_named(project, small_disk):
     shape = "job.scheduler.num_array_jobs=3", "job.scheduler.max_parallel=1"
     run = train(project, source, *shape, run_dir=str(small_disk), expect="failed")
 
-    summary = status(run.folder)
+    summary = status(run.folder).as_json()
     assert f"No space left on device at {run.root}" in summary["reason"]
     assert [row["state"] for row in summary["elements"]] == ["failed", "cancelled", "cancelled"]
     with pytest.raises(RepriseError, match="Make room there first"):
@@ -172,13 +172,13 @@ def test_a_run_whose_folder_is_moved_stops(project):
     wait_for(lambda: all(map(is_gone, pids)), "the ranks and the supervisor to end")
 
     assert "has been moved or deleted" in (project / "moved/logs/allocation-0000.log").read_text()
-    assert status(RunFolder(project / "moved"))["state"] == "pending"
+    assert status(RunFolder(project / "moved")).state == "pending"
 
 
 def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
     write_project(project, "class Runner:\n def run(self): rt.log(step=1); time.sleep(1000)")
     run = prepare(project)
-    next(JobScaler(LocalLauncher(run.folder)).submit_and_poll())
+    next(Dispatcher(LocalScheduler(run.folder), Stage.ARRAY).submit_and_poll())
     run.wait_for_step(1)
     supervisor = local_process(run.folder.supervisor_pid_file(0))
     supervisor.suspend()
@@ -192,7 +192,7 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
 def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
     write_project(project, ENDLESS)
     run = prepare(project)
-    next(JobScaler(LocalLauncher(run.folder)).submit_and_poll())
+    next(Dispatcher(LocalScheduler(run.folder), Stage.ARRAY).submit_and_poll())
     wait_for(run.metrics, "some rows")
     supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), run.heartbeat().pid
     supervisor.suspend()
@@ -221,5 +221,5 @@ def test_a_bug_in_the_reducer_takes_a_new_run_and_a_state_path_that_nobody_loads
     source = "class Runner:\n def run(self): pass\nclass Reducer:\n def reduce(self): 1 / 0"
     run = train(project, source, f"job.runner_state_path={project}/mine.py", reducer=True, expect="failed")
 
-    assert "resume" not in status(run.folder)["hint"]
+    assert "resume" not in status(run.folder).hint
     assert "training starts at step 0. To fork a run" in warnings_of(run)

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from prefect_reprise.tasks.status.summary import summarize
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.record.entries import Note
-from rank_runtime.record.folder import REDUCER
 from tests.support.faulty import history
 from tests.support.waiting import free_ports
 from tests.support.wandb_files import offline_run_of, read_offline_run
@@ -99,7 +99,7 @@ def test_online_no_step_is_dropped_or_doubled(project, monkeypatch):
     assert warnings(run) == []
     assert (server.run_ids, server.was_preempted) == ({f"{run.root.name}-0"}, True)
     assert steps_and_losses(server.rows("history.jsonl")) == [(step, step / 10) for step in range(12)]
-    assert summarize(run.ledger)["wandb"] == f"{server.url}/team/demo/groups/{run.root.name}"
+    assert summarize(run.ledger).as_json()["wandb"] == f"{server.url}/team/demo/groups/{run.root.name}"
 
 
 @pytest.mark.parametrize("endpoint", ["refuses", "never answers"])

@@ -3,7 +3,8 @@ from pathlib import Path
 
 from hypothesis import given, settings, strategies
 
-from prefect_reprise.tasks.launch.batch_script import render, submit_environment
+from prefect_reprise.tasks.schedulers.batch_script import render, submit_environment
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.folder import RunFolder
@@ -14,13 +15,13 @@ PARTITION = Partition(
 )
 
 
-def script(device_type="cuda", for_reducer=False, reducer=None, **slurm):
+def script(device_type="cuda", stage=Stage.ARRAY, reducer=None, **slurm):
     scheduler = {"num_nodes": 2, "ranks_per_node": 8, "slurm": slurm, "reducer": reducer or {}}
     job = Job(run_name="my run", device_type=device_type, scheduler=scheduler)
     return render(
         RunFolder(Path("/my runs/100%/ID")),
         job,
-        Allocation(number=3, generation=0, for_reducer=for_reducer),
+        Allocation(number=3, generation=0, stage=stage),
         PARTITION,
     )
 
@@ -41,7 +42,7 @@ def test_defaults_give_way():
 
 def test_the_reducer_gets_one_node_and_keeps_the_rest():
     rendered = script(
-        for_reducer=True, reducer={"slurm": {"time": "1:00:00"}}, additional_parameters={"nice": 0}
+        stage=Stage.REDUCER, reducer={"slurm": {"time": "1:00:00"}}, additional_parameters={"nice": 0}
     )
 
     assert all(f"#SBATCH --{option}\n" in rendered for option in ("nodes=1", "time=60", "nice=0"))
@@ -63,7 +64,7 @@ def test_the_submitters_job_stays_out_of_the_new_one():
 
 
 def test_a_reducer_can_do_without_gpus():
-    rendered = script(for_reducer=True, reducer={"slurm": {"gpus_per_node": 0}})
+    rendered = script(stage=Stage.REDUCER, reducer={"slurm": {"gpus_per_node": 0}})
 
     assert not any(option in rendered for option in ("--mem", "--cpus", "--gpus"))
 
@@ -79,7 +80,7 @@ def test_any_text_reaches_slurm_and_the_supervisor_as_it_is(cluster, tmp_path_fa
     path, root = tmp_path_factory.mktemp("script") / "job.sbatch", Path("/runs", folder)
     slurm = {"additional_parameters": {"comment": comment, "hold": True}}
     job = Job(run_name="any", scheduler={"launcher": "sbatch", "slurm": slurm})
-    rendered = render(RunFolder(root), job, Allocation(number=0, generation=0, for_reducer=True), None)
+    rendered = render(RunFolder(root), job, Allocation(number=0, generation=0, stage=Stage.REDUCER), None)
     path.write_text(rendered)
     job_id = cluster.call("sbatch", "--parsable", path).strip()
     queued = cluster.call("squeue", "-h", "-j", job_id, "-o", "%k\n%Z")

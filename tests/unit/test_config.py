@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 
 from prefect_reprise.tasks.config import references
 from prefect_reprise.tasks.config.request import Request
-from prefect_reprise.tasks.plan import make_plan
+from prefect_reprise.tasks.runs.launch import plan_run
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import from_yaml, to_yaml
@@ -31,7 +31,7 @@ def resolved(project):
     def resolve(*overrides, text=CONFIG):
         (project / "mine.py").touch()
         (project / "train.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
-        return make_plan(Request("train.yaml", overrides, str(project))).configs.first
+        return plan_run(Request("train.yaml", overrides, str(project))).configs.first
 
     return resolve
 
@@ -205,4 +205,4 @@ def test_bad_files(resolved, text, words):
 def test_a_missing_file_names_its_neighbour(resolved, project):
     resolved()
     with pytest.raises(BadInput, match=r"no config file .*trian.yaml. Did you mean .*train.yaml"):
-        make_plan(Request("trian.yaml", [], str(project)))
+        plan_run(Request("trian.yaml", [], str(project)))

@@ -6,8 +6,9 @@ import tracemalloc
 import pytest
 
 from prefect_reprise.cli.tables import queued_jobs, warnings
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.snapshot import create
+from prefect_reprise.tasks.models.summary import Status
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs import code
 from prefect_reprise.tasks.status.values import curve_of
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import write_atomically
@@ -61,15 +62,18 @@ def test_a_long_log_is_read_in_blocks_of_whole_lines(tmp_path):
 
 def test_thousands_of_jobs_and_warnings_take_a_few_lines():
     jobs = [{"job_id": f"7_{number}", "state": "PENDING", "reason": "Priority"} for number in range(9000)]
+    status = Status(
+        run_id="a", job_path="b", state="pending", elements=[], jobs=jobs, warnings=["text"] * 9000
+    )
 
-    assert queued_jobs({"jobs": jobs}) == [
+    assert queued_jobs(status) == [
         "Slurm job 7_0 and 8,999 more are queued: Priority (it waits for its turn)"
     ]
-    assert len(warnings({"warnings": ["text"] * 9000})) == 11
+    assert len(warnings(status)) == 11
 
 
 def test_a_large_file_that_packs_well_is_warned_of(project, monkeypatch):
-    monkeypatch.setattr(create, "_LARGE_SNAPSHOT_MB", 2)
+    monkeypatch.setattr(code, "_LARGE_SNAPSHOT_MB", 2)
     write_project(project, "")
     (project / "corpus.txt").write_text("a" * 2_000_000)
 

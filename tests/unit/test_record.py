@@ -10,9 +10,8 @@ from hypothesis import given, settings, strategies
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Outcome, Resume
-from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.folder import RunFolder, changes_of, read_sweep, write_sweep
 from rank_runtime.record.ledger import Ledger, PartialLedger
-from rank_runtime.record.sweep_file import changes_of, read_sweep, write_sweep
 from rank_runtime.secrets import StreamRedactor, names_a_secret, redact
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.outcomes import close_claim
@@ -23,7 +22,7 @@ from tests.support.without_prefect import prepare, write_project
 def run(project):
     write_project(project, "", recovery={"max_restarts": 0})
     run = prepare(project)
-    run.ledger.add(Allocation(number=0, generation=0, for_reducer=False, lane=0))
+    run.ledger.add(Allocation(number=0, generation=0, lane=0))
     return run
 
 
@@ -122,9 +121,7 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     run.facts = SimpleNamespace(elements=range(600), has_reducer=False)
     ledger = Ledger(run)
     for first in (0, 300):
-        ledger.add(
-            Allocation(number=first, generation=0, for_reducer=False, elements=[*range(first, first + 300)])
-        )
+        ledger.add(Allocation(number=first, generation=0, elements=[*range(first, first + 300)]))
     finished = {"ending": "succeeded", "cause": "none", "action": "finish", "failure": None, "generation": 0}
     for element in range(300):
         ledger.add(Claim(element=element, attempt=0, allocation=element, restart=0))

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from prefect_reprise.tasks import control
-from prefect_reprise.tasks.launch.batch_script import job_name
+from prefect_reprise.tasks.schedulers.batch_script import job_name
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import files_under
 from rank_runtime.secrets import StreamRedactor, is_secret, redact

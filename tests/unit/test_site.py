@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from prefect_reprise.tasks import bad_nodes
 from prefect_reprise.tasks.compat.stool import StoolRequest
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.launch.batch_script import submit_environment
-from prefect_reprise.tasks.plan import draft_plan
+from prefect_reprise.tasks.runs.launch import draft_plan
+from prefect_reprise.tasks.schedulers import bad_nodes
+from prefect_reprise.tasks.schedulers.batch_script import submit_environment
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import BadInput
 from rank_runtime.record import files

@@ -8,13 +8,12 @@ from prefect_reprise.tasks.config.layers import expand_dotted_keys, merge_layer
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.sweeps import Sweep, parse_subset
-from prefect_reprise.tasks.plan import draft_plan, make_plan
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.rerun import create_rerun
-from prefect_reprise.tasks.snapshot.create import create_run
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.launch import draft_plan, plan_run
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
 from rank_runtime.config.elements import Configs
-from rank_runtime.config.per_rank import for_rank
-from rank_runtime.config.trees import dotted
+from rank_runtime.config.trees import dotted, for_rank
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import to_yaml
 from tests.support.without_prefect import write_files
@@ -135,10 +134,8 @@ def test_subsets(request_for):
 
 
 def test_a_rerun_keeps_each_elements_values(request_for):
-    run = create_run(make_plan(request_for({"array": axis("a", 1, 2, 3)}, subset=[0, 2])))
-    rerun = create_rerun(
-        Origin(str(run.root), ["runner.b=5"]), steps=None, from_step=None, tolerance=None, locate=False
-    )
+    run = create_run(plan_run(request_for({"array": axis("a", 1, 2, 3)}, subset=[0, 2])))
+    rerun = create_run(plan_rerun(Origin(str(run.root), ["runner.b=5"]), RerunOptions()))
 
     assert [(each, *map(rerun.configs.of(each)["runner"].get, "ab")) for each in rerun.elements] == [
         (0, 1, 5),
@@ -223,9 +220,7 @@ def test_keys_below_an_interpolation_are_not_lost(request_for):
 
 def test_the_order_and_the_type_of_keys_are_stored(request_for):
     pipelines = [{"crop": 1, "flip": 1}, {"flip": 1, "crop": 1}, {"crop": {0: 1}}]
-    run = create_run(
-        make_plan(request_for({"array": [{"config": {"runner.a": each}} for each in pipelines]}))
-    )
+    run = create_run(plan_run(request_for({"array": [{"config": {"runner.a": each}} for each in pipelines]})))
 
     assert repr([run.configs.of(element)["runner"]["a"] for element in run.elements]) == repr(pipelines)
 

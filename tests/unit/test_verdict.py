@@ -17,19 +17,19 @@ from omegaconf import OmegaConf
 
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.plan import draft_plan
-from prefect_reprise.tasks.reruns.history import latest_success
-from prefect_reprise.tasks.reruns.origin import Origin
-from prefect_reprise.tasks.reruns.records import Record
-from prefect_reprise.tasks.reruns.rerun import create_rerun
+from prefect_reprise.tasks.records import Record
+from prefect_reprise.tasks.runs.create import create_run
+from prefect_reprise.tasks.runs.history import latest_success
+from prefect_reprise.tasks.runs.launch import draft_plan
+from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
 from prefect_reprise.tasks.verify.compare import compare
 from prefect_reprise.tasks.verify.file_contents import parts_of
-from prefect_reprise.tasks.verify.verdict import describe
 from rank_runtime.errors import BadInput, Unverifiable
+from rank_runtime.outputs.journal import Journal, Kind
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.facts import Rerun
 from rank_runtime.record.files import write_atomically
-from rank_runtime.record.journal import Journal, Kind
 from tests.support.by_hand import end
 from tests.support.user import Run
 from tests.support.without_prefect import prepare, write_project
@@ -169,9 +169,7 @@ def test_the_nightly_takes_the_latest_success_and_never_a_rerun(record, project)
     with pytest.raises(Unverifiable, match="no successful run"):
         latest_success(job)
     _, latest, _, _ = record(), record(), record(ending=Ending.REFUSED), record("job.group=other")
-    rerun = create_rerun(
-        Origin(str(latest.folder.root)), steps=None, from_step=None, tolerance=None, locate=False
-    )
+    rerun = create_run(plan_rerun(Origin(str(latest.folder.root)), RerunOptions()))
     end(Run(rerun.root))
 
     assert rerun.facts.rerun == Rerun(str(latest.folder.root), latest.folder.facts.run_id)
@@ -182,7 +180,7 @@ def test_a_rerun_takes_secrets_from_its_own_environment(record, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "the-first-token")
     original = record("+runner.token=the-first-token", r"+runner.literal=\${kept}").folder
     monkeypatch.setenv("HF_TOKEN", "the-second-token")
-    rerun = create_rerun(Origin(str(original.root)), steps=None, from_step=None, tolerance=None, locate=False)
+    rerun = create_run(plan_rerun(Origin(str(original.root)), RerunOptions()))
 
     assert rerun.config == original.config
     assert rerun.config["runner"]["token"] == "${oc.env:HF_TOKEN}"
@@ -246,7 +244,7 @@ def test_the_config_follows_an_absolute_input_that_has_moved(record, tmp_path):
     original = record(f"job.inputs=[{tmp_path}/old]", f"+runner.data={tmp_path}/old/train").folder
     (tmp_path / "old").rename(tmp_path / "new")
     origin = Origin(str(original.root), [f"job.inputs=[{tmp_path}/new]"])
-    rerun = create_rerun(origin, steps=None, from_step=None, tolerance=None, locate=False)
+    rerun = create_run(plan_rerun(origin, RerunOptions()))
 
     assert rerun.config["runner"]["data"] == f"{tmp_path}/new/train"
 
@@ -286,7 +284,7 @@ def test_a_rerun_gets_its_originals_choices_of_kernels_and_none_of_their_code(re
     original = record().folder
     for name in ("ab/kernel.best_config", "ab/kernel.py"):
         write_atomically(original.compile_cache / name, "{}")
-    rerun = create_rerun(Origin(str(original.root)), steps=None, from_step=None, tolerance=None, locate=False)
+    rerun = create_run(plan_rerun(Origin(str(original.root)), RerunOptions()))
 
     assert [path.name for path in rerun.compile_cache.glob("*/*")] == ["kernel.best_config"]
 
@@ -317,7 +315,7 @@ def test_timings_are_listed_after_the_weights_with_the_line_that_ignores_them(re
     runs = as_hugging_face_saves(1), as_hugging_face_saves(2)
     verdict = compare(*runs)
     assert (verdict.answer, verdict.trained_state, verdict.num_differences) == ("diverged", "identical", 6)
-    *_, line = describe(verdict.as_json()).splitlines()
+    *_, line = verdict.describe().splitlines()
     again = compare(*runs, ignore=yaml.safe_load(line)["ignore"])
     assert again.answer == "identical"
     assert again.ignored["train_steps_per_second"][0] == "results/all_results.json/train_steps_per_second"

@@ -33,7 +33,7 @@ def history(
         Only runs with this tag. Repeat it to ask for all of several.
     """
     from prefect_reprise.cli.tables import history_table
-    from prefect_reprise.tasks.reruns.history import local_history, with_baselines_marked
+    from prefect_reprise.tasks.runs.history import baselines_among, local_history
     from rank_runtime.s3.history import read_history
     from rank_runtime.s3.store import Store
 
@@ -43,21 +43,20 @@ def history(
         read_history(Store(credentials), str(job_path).rstrip("/")) if is_stored else local_history(job_path)
     )
     entries = [
-        entry
-        for entry in with_baselines_marked(found)
-        if (not state or entry.get("state") in state) and set(tag or ()) <= set(entry.get("tags", ()))
+        each for each in found if (not state or each.state in state) and set(tag or ()) <= set(each.tags)
     ]
-    output.result({"runs": entries})
+    baselines = baselines_among(found)
+    output.result({"runs": [each.as_json() | {"is_baseline": each.run_id in baselines} for each in entries]})
     if not entries:
         which = f" of {job_path}" if job_path else ""
         output.say(
             f"None of the {len(found)} runs{which} matches." if found else f"There are no runs{which} yet."
         )
     elif not as_json:
-        output.console.print(history_table(entries), soft_wrap=False)
+        output.console.print(history_table(entries, baselines), soft_wrap=False)
         for entry in entries:
-            for warning in entry.get("warnings", ()):
-                output.say(f"warning: {entry['run_id']}: {warning}")
+            for warning in entry.warnings:
+                output.say(f"warning: {entry.run_id}: {warning}")
     return 0
 
 
@@ -135,11 +134,11 @@ def outputs(
     output = Output(as_json)
     if element and best:
         raise BadInput("Pass --element or --best, but not both.")
-    with record_with_outputs(run, credentials, to) as record:
-        control.check_elements(record.folder, element or ())
-        found = files_of(record.folder, [best_element(record, best)] if best else element or ())
-        files, gone = [file for file in found if file.path], [file for file in found if not file.path]
-        files = copy_files(files, to.absolute()) if to else files
+    record = record_with_outputs(run, credentials, to)
+    control.check_elements(record.folder, element or ())
+    found = files_of(record.folder, [best_element(record, best)] if best else element or ())
+    files, gone = [file for file in found if file.path], [file for file in found if not file.path]
+    files = copy_files(files, to.absolute()) if to else files
     listed = [file.as_json() for file in files]
     output.result({"files": listed, "gone": [file.as_json() for file in gone]})
     if files and not as_json:

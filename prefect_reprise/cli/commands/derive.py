@@ -36,12 +36,12 @@ def fork(
         Run the project's code as it is today, and not the parent's.
     """
     from prefect_reprise.cli.start import start_derived
-    from prefect_reprise.tasks.derived.fork import create_fork
-    from prefect_reprise.tasks.reruns.origin import Origin
+    from prefect_reprise.tasks.runs.fork import plan_fork
+    from prefect_reprise.tasks.runs.origin import Origin
 
     origin, arguments = Origin(run, overrides, credentials), json.loads(script_args)
     return start_derived(
-        lambda: create_fork(
+        lambda: plan_fork(
             origin, elements=element or (), from_step=from_step, new_code=new_code, script_args=arguments
         ),
         Output(as_json),
@@ -67,9 +67,9 @@ def reduce(
         New values for reducer.* and job.*.
     """
     from prefect_reprise.cli.start import start_derived
-    from prefect_reprise.tasks.derived.reduction import create_reduction
-    from prefect_reprise.tasks.reruns.origin import Origin
+    from prefect_reprise.tasks.runs.origin import Origin
+    from prefect_reprise.tasks.runs.reduction import plan_reduction
 
     return start_derived(
-        lambda: create_reduction(Origin(run, overrides, credentials)), Output(as_json), detach=detach
+        lambda: plan_reduction(Origin(run, overrides, credentials)), Output(as_json), detach=detach
     )

@@ -1,11 +1,12 @@
 """The commands that need only the run folder and Slurm."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from prefect_reprise.cli.output import CredentialsOption, ElementsOption, JsonFlag, Output
 from rank_runtime.backoff import Backoff
+from rank_runtime.config.elements import Stage
 from rank_runtime.errors import BadInput
 
 
@@ -18,56 +19,41 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         A run folder, a run id or the record's s3:// address.
     """
     from prefect_reprise.cli.tables import elements_table, queued_jobs, survived_faults, warnings
-    from prefect_reprise.tasks.regression.report import describe
-    from prefect_reprise.tasks.runs import find_run, look_up_run
-    from prefect_reprise.tasks.status import summary as report
-    from prefect_reprise.tasks.status.timing import describe_time
+    from prefect_reprise.tasks.results.reader import open_run
 
-    output = Output(as_json)
-    summary: dict[str, Any]
-    if run.startswith("s3://") and not look_up_run(run):
-        from prefect_reprise.tasks.config.site_file import site_credentials
-        from prefect_reprise.tasks.reruns.records import StoredRecord
-
-        summary = StoredRecord(run, credentials or site_credentials()).summary() | {
-            "jobs": [],
-            "unsynced": [],
-            "has_flow": None,
-        }
-    else:
-        summary = report.status(find_run(run))
+    output, summary = Output(as_json), open_run(run, credentials).summary()
     if as_json:
-        output.result(summary)
+        output.result(summary.as_json())
         return 0
-    run_id = summary["run_id"]
-    if summary["reason"]:
-        output.say(summary["reason"])
-    has_regressed = (summary.get("regression") or {}).get("verdict") == "regressed"
-    state = summary["state"] + ", but has regressed" * has_regressed
-    output.say(f"Run {run_id} of {summary['job_path']}: {state}\nFolder: {summary['run_dir']}")
-    output.say(f"Record: {summary['record'] or 'local only'}")
+    run_id = summary.run_id
+    if summary.reason:
+        output.say(summary.reason)
+    has_regressed = summary.regression is not None and summary.regression.verdict == "regressed"
+    state = summary.state + ", but has regressed" * has_regressed
+    output.say(f"Run {run_id} of {summary.job_path}: {state}\nFolder: {summary.run_dir}")
+    output.say(f"Record: {summary.record or 'local only'}")
     output.console.print(elements_table(summary), soft_wrap=False)
-    if summary["time"]:
-        output.say(describe_time(summary["time"]))
-    if summary["wandb"]:
-        output.say(f"W&B: {summary['wandb']}")
-    if summary.get("verdict"):
-        output.say(f"Verdict on {summary['rerun_of']}: {summary['verdict']}")
-    if summary.get("regression"):
-        output.say(describe(summary["regression"], run_id))
+    if summary.time:
+        output.say(summary.time.describe())
+    if summary.wandb:
+        output.say(f"W&B: {summary.wandb}")
+    if summary.verdict:
+        output.say(f"Verdict on {summary.rerun_of}: {summary.verdict}")
+    if summary.regression:
+        output.say(summary.regression.describe(run_id))
     for line in [*queued_jobs(summary), *survived_faults(summary), *warnings(summary)]:
         output.say(line)
-    if unsynced := summary["unsynced"]:
+    if unsynced := summary.unsynced:
         output.say(
             f"Not on S3 yet: {len(unsynced)} file(s), such as {unsynced[0]}. `reprise sync {run_id}` sends them."
         )
-    if summary["state"] == "failed" and summary.get("hint"):
-        output.say(summary["hint"])
-    if summary["state"] in ("pending", "running") and summary["has_flow"] is False:
+    if summary.state == "failed" and summary.hint:
+        output.say(summary.hint)
+    if summary.state in ("pending", "running") and summary.has_flow is False:
         resume = f"`reprise resume {run_id}`"
         what = (
             f"What is left waits for {resume}"
-            if summary["needs_resume"]
+            if summary.needs_resume
             else f"Its jobs go on, and {resume} starts one"
         )
         output.say(f"No flow is watching this run. {what}.")
@@ -96,10 +82,10 @@ def logs(
         Keep printing until the element is over.
     """
     from prefect_reprise.cli.output import print_error
-    from prefect_reprise.tasks.runs import find_run
+    from prefect_reprise.tasks.find import find_run
+    from rank_runtime.config.elements import REDUCER
     from rank_runtime.record.binding import current_job_config
     from rank_runtime.record.entries import Outcome
-    from rank_runtime.record.folder import REDUCER
     from rank_runtime.record.ledger import Ledger
     from rank_runtime.record.logs import LogFollower
 
@@ -110,9 +96,7 @@ def logs(
         raise BadInput(
             f"--element {element}: this run has {folder.facts.subset or f'0 to {folder.elements[-1]}'}{reducer}."
         )
-    if rank not in range(
-        world_size := current_job_config(ledger).shape(for_reducer=index == REDUCER).world_size
-    ):
+    if rank not in range(world_size := current_job_config(ledger).shape(Stage.of(index)).world_size):
         raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
     attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))
     backoff = Backoff(0.3, 5)
@@ -143,7 +127,7 @@ def cancel(run: str, /, *, element: ElementsOption = None, as_json: JsonFlag = F
         Cancel only these elements, as in 2,5. The others go on.
     """
     from prefect_reprise.tasks import control
-    from prefect_reprise.tasks.runs import find_run
+    from prefect_reprise.tasks.find import find_run
     from prefect_reprise.tasks.status import summary as report
 
     output, folder = Output(as_json), find_run(run)
@@ -153,17 +137,15 @@ def cancel(run: str, /, *, element: ElementsOption = None, as_json: JsonFlag = F
         control.cancel(folder)
     summary = report.status(folder)
     if element:
-        for row in (row for row in summary["elements"] if row["index"] in element):
-            revive = f"`reprise resume {summary['run_id']} --element {row['index']}` goes on with it"
-            state = "has already succeeded" if row["state"] == "succeeded" else f"is cancelled. {revive}"
-            output.say(f"Element {row['index']} {state}.")
-    elif summary["state"] == "succeeded":
-        output.say(f"Run {summary['run_id']} has already succeeded.")
+        for row in (row for row in summary.elements if row.index in element):
+            revive = f"`reprise resume {summary.run_id} --element {row.index}` goes on with it"
+            state = "has already succeeded" if row.state == "succeeded" else f"is cancelled. {revive}"
+            output.say(f"Element {row.index} {state}.")
+    elif summary.state == "succeeded":
+        output.say(f"Run {summary.run_id} has already succeeded.")
     else:
-        output.say(
-            f"Run {summary['run_id']} is cancelled. `reprise resume {summary['run_id']}` goes on with it."
-        )
-    output.result(summary)
+        output.say(f"Run {summary.run_id} is cancelled. `reprise resume {summary.run_id}` goes on with it.")
+    output.result(summary.as_json())
     return 0
 
 
@@ -178,13 +160,13 @@ def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
         Trust the digests that are stored with the objects, and read none back.
     """
     from prefect_reprise.tasks import repair
-    from prefect_reprise.tasks.runs import find_run
+    from prefect_reprise.tasks.find import find_run
     from prefect_reprise.tasks.status import summary as report
     from rank_runtime.s3.mirror import UploadCheck
 
     output, folder = Output(as_json), find_run(run)
     repairs = repair.sync(folder, UploadCheck.STORED_DIGEST if quick else UploadCheck.CONTENT)
-    summary = report.status(find_run(str(folder.root))) | vars(repairs)
+    summary = report.status(find_run(str(folder.root)))
     for names, text in (
         (repairs.restored, "Restored {} missing or damaged file(s) from S3"),
         (repairs.repaired, "Repaired {} missing or damaged object(s)"),
@@ -195,14 +177,14 @@ def sync(run: str, /, *, quick: bool = False, as_json: JsonFlag = False) -> int:
     if repairs.restored and folder.replaced.exists():
         output.say(f"What stood in their place is in {folder.replaced}.")
     if repairs.lost:
-        output.result(summary)
+        output.result(summary.as_json() | vars(repairs))
         return 1
-    if summary["state"] in ("pending", "running"):
+    if summary.state in ("pending", "running"):
         output.say(
             f"{folder.facts.record} has what the run has written so far, but for files that are in use."
         )
     else:
         how = "by the stored digests; no object was read back" if quick else "and its objects were read back"
         output.say(f"{folder.facts.record} is level with the folder, {how}.")
-    output.result(summary)
+    output.result(summary.as_json() | vars(repairs))
     return 0

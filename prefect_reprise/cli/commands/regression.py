@@ -47,7 +47,7 @@ def bisect(
     from prefect_reprise.tasks.bisection.case import create_bisection
     from prefect_reprise.tasks.bisection.finding import describe
     from prefect_reprise.tasks.bisection.trials import cancel_bisection
-    from prefect_reprise.tasks.reruns.origin import Origin
+    from prefect_reprise.tasks.runs.origin import Origin
     from rank_runtime.record.files import check_version, read_json
     from rank_runtime.record.logs import LogFollower, tail
 

@@ -193,16 +193,17 @@ def resume(
     from prefect_reprise.cli.follow import follow
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
-    from prefect_reprise.tasks.runs import find_run, look_up_run
+    from prefect_reprise.tasks.find import find_run, look_up_run
     from rank_runtime.record.ledger import Ledger
     from rank_runtime.record.pid_files import local_process
 
     output, began = Output(as_json), time.time()
     if run.startswith("s3://") and not look_up_run(run):
-        from prefect_reprise.tasks.reruns.continuation import create_continuation
-        from prefect_reprise.tasks.reruns.origin import Origin
+        from prefect_reprise.tasks.runs.continuation import plan_continuation
+        from prefect_reprise.tasks.runs.create import create_run
+        from prefect_reprise.tasks.runs.origin import Origin
 
-        folder = create_continuation(Origin(run, overrides, credentials), revived=element or ())
+        folder = create_run(plan_continuation(Origin(run, overrides, credentials), element or ()))
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
         return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
     folder = find_run(run)

@@ -1,13 +1,15 @@
 """The commands that end in a verdict."""
 
 import tempfile
-import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from prefect_reprise.cli.output import CredentialsOption, JsonFlag, Output
+
+if TYPE_CHECKING:
+    from prefect_reprise.tasks.models.verdict import Verdict
 
 
 def rerun(
@@ -47,31 +49,20 @@ def rerun(
     detach
         Return once the rerun is queued.
     """
-    from prefect_reprise.cli.flow_process import FlowProcess
-    from prefect_reprise.cli.follow import follow
-    from prefect_reprise.tasks.reruns.origin import Origin
-    from prefect_reprise.tasks.reruns.rerun import create_rerun
-    from prefect_reprise.tasks.verify.verdict import Answer, Verdict
+    from prefect_reprise.cli.start import start_derived
+    from prefect_reprise.tasks.models.verdict import Verdict
+    from prefect_reprise.tasks.runs.origin import Origin
+    from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
     from rank_runtime.errors import Unverifiable
 
-    output, began = Output(as_json), time.time()
+    output, origin = Output(as_json), Origin(run, overrides, credentials)
+    options = RerunOptions(steps, from_step, tolerance, interrupt_at, locate, rebuild)
     if rebuild:
         output.say("Rebuilding the recorded environment, which may take some minutes the first time.")
     try:
-        origin = Origin(run, overrides, credentials)
-        folder = create_rerun(
-            origin,
-            steps=steps,
-            from_step=from_step,
-            tolerance=tolerance,
-            locate=locate,
-            interrupt_at=interrupt_at,
-            rebuild=rebuild,
-        )
+        return start_derived(lambda: plan_rerun(origin, options), output, detach=detach)
     except Unverifiable as error:
-        return _print_verdict(Verdict(Answer.UNVERIFIABLE, str(error)).as_json(), output)
-    output.say(f"Rerun {folder.facts.run_id} is in {folder.root}")
-    return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
+        return _print_verdict(Verdict.unverifiable(error), output)
 
 
 def compare(
@@ -97,27 +88,19 @@ def compare(
     ignore
         Patterns to leave out, beside those of job.verify.ignore.
     """
-    from prefect_reprise.tasks.reruns.records import open_record
+    from prefect_reprise.tasks.records import open_record
     from prefect_reprise.tasks.verify.compare import compare as compare_records
     from rank_runtime.errors import BadInput
 
     if tolerance is not None and not tolerance >= 0:
         raise BadInput(f"--tolerance {tolerance}: it must be 0 or more.")
-    with tempfile.TemporaryDirectory(prefix="reprise-compare-") as scratch:
-        before, after = (
-            open_record(name, Path(scratch, side), credentials)
-            for side, name in (("a", first), ("b", second))
-        )
-        if before.folder.facts.run_id == after.folder.facts.run_id:
-            raise BadInput(f"Both are run {before.folder.facts.run_id}. To check it, use `reprise rerun`.")
-        return _print_verdict(
-            compare_records(before, after, tolerance, ignore or ()).as_json(), Output(as_json)
-        )
+    before, after = (open_record(name, Path(tempfile.gettempdir()), credentials) for name in (first, second))
+    if before.folder.facts.run_id == after.folder.facts.run_id:
+        raise BadInput(f"Both are run {before.folder.facts.run_id}. To check it, use `reprise rerun`.")
+    return _print_verdict(compare_records(before, after, tolerance, ignore or ()), Output(as_json))
 
 
-def _print_verdict(verdict: dict[str, Any], output: Output) -> int:
-    from prefect_reprise.tasks.verify.verdict import describe, exit_code_of
-
-    output.say(describe(verdict))
-    output.result(verdict)
-    return exit_code_of(verdict)
+def _print_verdict(verdict: "Verdict", output: Output) -> int:
+    output.say(verdict.describe())
+    output.result(verdict.as_json())
+    return verdict.exit_code

@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from prefect_reprise.tasks.launch import batch_script
-from prefect_reprise.tasks.launch.launchers import LocalLauncher
+from prefect_reprise.tasks.schedulers import batch_script
+from prefect_reprise.tasks.schedulers.local import LocalScheduler
 
 HERE = Path(__file__).parent
 _PATCHING = threading.Lock()
@@ -33,10 +33,10 @@ def _server(*preload):
     return server, next(line for line in server.stdout if line.endswith("/socket\n")).strip()
 
 
-class SharedTorchLauncher(LocalLauncher):
-    def start(self, allocation, job):
+class SharedTorchScheduler(LocalScheduler):
+    def submit(self, allocation, job, avoided=()):
         if job.device_type != "cpu" or job.scheduler.environment or not job.scheduler.warm:
-            return super().start(allocation, job)
+            return super().submit(allocation, job)
         argv = [
             sys.executable,
             "-P",
@@ -45,5 +45,5 @@ class SharedTorchLauncher(LocalLauncher):
             self.run.root,
             str(allocation.number),
         ]
-        with _PATCHING, mock.patch.object(batch_script, "supervisor_command", return_value=argv):
-            return super().start(allocation, job)
+        with _PATCHING, mock.patch.object(batch_script, "python_command", return_value=argv):
+            return super().submit(allocation, job)

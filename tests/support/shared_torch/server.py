@@ -14,7 +14,7 @@ import socket
 import sys
 import tempfile
 
-from rank_runtime.supervisor import fork_server, slot
+from rank_runtime.supervisor.slots import fork_server, slot
 
 # Python, the loader, torch and its math libraries read these as they start.
 READ_AT_START_UP = re.compile(r"PYTHON|LD_|OMP_|MKL_|OPENBLAS_|ATEN_|ONEDNN_|DNNL_|TORCH_|PYTORCH_|CUDA_")

@@ -18,4 +18,4 @@
 
 set -e
 module load cuda
-exec python -P -m prefect_reprise.tasks.batch_job '/my runs/100%/ID' 3 python -P -m prefect_reprise.tasks.launch.dask_worker '/my runs/100%/ID' 3
+exec python -P -m prefect_reprise.tasks.batch_job '/my runs/100%/ID' 3

@@ -1,0 +1,1 @@
+"""A rank's state: finding it, and making checkpoints and fingerprints of it."""

@@ -1,0 +1,240 @@
+"""The state that a rank needs to resume exactly."""
+
+import json
+from collections import defaultdict
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from rank_runtime.capture.checkpoints.replicas import array_digest
+from rank_runtime.capture.checkpoints.settings import Settings
+from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.randomness import generator_states, set_generator_states
+from rank_runtime.capture.tensor_access import is_sharded
+from rank_runtime.capture.trees import (
+    leaves,
+    map_leaves,
+    storable,
+    tensors_in,
+    with_left_out,
+    without_unstorable,
+)
+
+
+class TrackedState:
+    """The objects given to `rt.track` and the values of `rt.state`. It is false while it has neither."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.has_loop_started = False
+        self.device = device
+        self.settings = Settings()
+        self.built = ""
+        """How the code built the state, as JSON. A fork compares its own with that in the checkpoint."""
+        self._objects: dict[str, Any] = {}
+        self._values = SimpleNamespace()
+        self.has_gradients = True
+        """False if no step uses the gradients that an earlier one has left, so that they need not be saved."""
+        self._uncompared: str | None = None
+        self._is_frameworks = False
+
+    def __bool__(self) -> bool:
+        return bool(self._objects or vars(self._values))
+
+    def add(self, objects: dict[str, Any]) -> None:
+        self._refuse_after_loop_start("rt.track")
+        for name, each in objects.items():
+            has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+            if not has_state and not isinstance(each, torch.Generator):
+                raise TypeError(
+                    f"rt.track({name}=...) needs state_dict() and load_state_dict(), "
+                    f"which a {type(each).__name__} lacks. For plain values use rt.state."
+                )
+            map_leaves(storable, _state_of(each), name)  # Fail now, not at the first save.
+        self._objects |= objects
+
+    def add_for_framework(self, objects: dict[str, Any], *, uncompared: str, has_gradients: bool) -> None:
+        """Track a framework's objects. The one named `uncompared` is saved, but is left out of the fingerprints.
+
+        The user has not asked for this, so what a checkpoint cannot hold is left out of it, and not refused.
+        """
+        self._objects |= objects
+        self._uncompared, self.has_gradients, self._is_frameworks = uncompared, has_gradients, True
+
+    def clear(self) -> None:
+        """Let go of a framework's objects once its training has ended."""
+        self._objects, self._uncompared = {}, None
+        self.has_gradients, self._is_frameworks, self.has_loop_started = True, False, False
+
+    def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
+        self._refuse_after_loop_start("rt.state")
+        map_leaves(storable, values)
+        vars(self._values).update(values)
+        return self._values
+
+    def _refuse_after_loop_start(self, call: str) -> None:
+        if self.has_loop_started:
+            raise RuntimeError(f"{call} must come before the loop, which is where state is restored")
+
+    def objects(self) -> list[Any]:
+        return list(self._objects.values())
+
+    def compared_states(self) -> dict[str, Any]:
+        """Return the state of each object that is fingerprinted, by its name."""
+        states = {name: _state_of(each) for name, each in self._objects.items() if name != self._uncompared}
+        return without_unstorable(states) if self._is_frameworks else states
+
+    def _all_states(self) -> dict[str, Any]:
+        # The uncompared object comes first, since it calls hooks that may change the others.
+        first = {self._uncompared: _state_of(self._objects[self._uncompared])} if self._uncompared else {}
+        return first | self.compared_states()
+
+    def values(self) -> dict[str, Any]:
+        return vars(self._values)
+
+    def parameters(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = []
+        for each in self._objects.values():
+            if isinstance(each, torch.nn.Module):
+                found += each.parameters()
+            elif isinstance(each, Optimizer):
+                found += (parameter for group in each.param_groups for parameter in group["params"])
+        return list(dict.fromkeys(found))
+
+    def root_modules(self) -> dict[str, torch.nn.Module]:
+        return {name: each for name, each in self._objects.items() if isinstance(each, torch.nn.Module)}
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return [module for root in self.root_modules().values() for module in root.modules()]
+
+    def generators(self) -> list[torch.Generator]:
+        return [each for each in self._objects.values() if isinstance(each, torch.Generator)]
+
+    def is_trained(self, path: str) -> bool:
+        """Whether a path in a checkpoint is that of a parameter, or of an optimizer's state."""
+        name, _, rest = path.removeprefix("tracked/").partition("/")
+        if isinstance(each := self._objects.get(name), torch.nn.Module):
+            return not any(rest.endswith(buffer.rpartition(".")[2]) for buffer, _ in each.named_buffers())
+        return isinstance(each, Optimizer)
+
+    def record_as_built(self) -> None:
+        """Set `built`. Call it before the first step and before any restore."""
+        others = {
+            name: each
+            for name, each in self._objects.items()
+            if name != self._uncompared and not isinstance(each, torch.nn.Module | torch.Generator)
+        }
+        values = SimpleNamespace(state_dict=self.values, load_state_dict=self.values().update)
+        self.settings.add(others | {"rt.state": values})
+        found = leaves(self.compared_states() | {"rt.state": self.values()})
+        in_modules = tuple(f"{name}/" for name in self.root_modules())
+        # A single number outside a module is a setting, and a lazy module has no values yet.
+        tensors = {
+            path: tensor
+            for path, tensor in tensors_in(found).items()
+            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+            and (tensor.ndim or path.startswith(in_modules))
+        }
+        digests = {path: each["digest"] for path, each in start_fingerprints(tensors)().items()}
+        digests |= {path: array_digest(each) for path, each in found.items() if isinstance(each, np.ndarray)}
+        built = {
+            "seed": torch.initial_seed(),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            "settings": self.settings.as_built(),
+            "tensors": digests,
+        }
+        self.built = json.dumps(built)
+
+    def capture(self) -> dict[str, Any]:
+        """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
+        state = {
+            "tracked": self._all_states(),
+            "values": vars(self._values),
+            # With gradient accumulation, a boundary can fall between two updates.
+            "gradients": [each.grad if self.has_gradients else None for each in self.parameters()],
+            "is_training": [module.training for module in self._modules()],
+            "generators": generator_states(self.device),
+            "built": self.built,
+        }
+        return state | {
+            "on_device": [path for path, tensor in tensors_in(state).items() if not tensor.is_cpu]
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Load what `capture` returned into the tracked objects and the global generators."""
+        if saved["tracked"].keys() != self._objects.keys():
+            raise RuntimeError(
+                f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
+                f"{sorted(self._objects)}. Track the same objects in every attempt."
+            )
+        mapped = leaves(saved)
+        saved = self._moved_to_devices(saved)
+        for name, each in self._objects.items():
+            load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
+            state = saved["tracked"][name]
+            has_gaps = self._is_frameworks and name != self._uncompared
+            load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
+        for path, weight in self._cpu_weights().items():
+            # With `assign=True`, a module keeps the memory-mapped tensor itself, whose file is deleted later.
+            if isinstance(source := mapped.get(path), torch.Tensor) and weight.is_set_to(source):
+                weight.data = weight.data.clone()
+        vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
+        for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
+            module.training = is_training
+        set_generator_states(saved["generators"], self.device)
+
+    def _cpu_weights(self) -> dict[str, torch.Tensor]:
+        """Return the modules' ordinary parameters on the CPU, by their paths in a checkpoint."""
+        return {
+            f"tracked/{name}/{key}": each
+            for name, module in self.root_modules().items()
+            for key, each in module.named_parameters(remove_duplicate=False)
+            if type(each) is torch.nn.Parameter and each.is_cpu and each.layout is torch.strided
+        }
+
+    def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
+        """Copy the saved tensors out of the memory-mapped file, except those that loading copies anyway."""
+        on_device, cpu_weights = set(saved["on_device"]), self._cpu_weights()
+        # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
+        moved_later = (
+            "gradients/",
+            *(f"tracked/{name}/" for name in self.root_modules()),
+            *(
+                f"tracked/{name}/state/"
+                for name, each in self._objects.items()
+                if isinstance(each, Optimizer)
+            ),
+        )
+
+        def place(path: str, leaf: Any) -> Any:
+            # A module copies its weights as it loads them, so a clone of those would only double their memory.
+            if not isinstance(leaf, torch.Tensor) or is_sharded(leaf) or path in cpu_weights:
+                return leaf
+            if path not in on_device:
+                return leaf.clone()
+            return (
+                leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self.device)
+            )
+
+        return map_leaves(place, saved)
+
+
+def _state_of(tracked: Any) -> Any:
+    return tracked.get_state() if isinstance(tracked, torch.Generator) else tracked.state_dict()
+
+
+def _with_defaults_of(initial: Any, saved: Any) -> Any:
+    """Turn saved dicts back into the defaultdicts that `initial` has. A checkpoint cannot hold their factories."""
+    if not isinstance(initial, dict) or type(saved) is not dict:
+        return saved
+    factory = getattr(initial, "default_factory", None)
+    items = {
+        key: _with_defaults_of(factory() if factory else initial.get(key), each)
+        for key, each in saved.items()
+    }
+    return defaultdict(factory, items) if isinstance(initial, defaultdict) else items

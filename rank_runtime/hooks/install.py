@@ -1,0 +1,46 @@
+"""Putting a rank's hooks in place. Those on files and forks must come before torch is loaded, and so come apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rank_runtime.hooks.child_processes import shield_forked_children
+from rank_runtime.hooks.files.writes import watch_writes
+from rank_runtime.hooks.imports import import_from_snapshot
+from rank_runtime.outputs.journal import Journal
+from rank_runtime.record.attempt import Attempt
+
+
+@dataclass
+class Listeners:
+    """What the hooks on libraries call. A hook without a listener is not installed."""
+
+    trainers: dict[tuple[str, str], Callable[..., Any]] = field(default_factory=dict)
+    around_optimizer_step: tuple[Callable[..., None], Callable[..., None]] | None = None
+    hydra_job: tuple[Callable[[Callable[..., Any]], Any], Callable[[], None]] | None = None
+    """The function that runs the job, and the one to call before `hydra.compose`."""
+
+
+def install_before_torch(attempt: Attempt) -> None:
+    """Call it before any thread starts."""
+    watch_writes(attempt.run, attempt.element, attempt.run.config["job"]["verify"].get("shared_paths", []))
+    shield_forked_children()
+
+
+def install(attempt: Attempt, listeners: Listeners) -> None:
+    """Call it once our own imports are done, which a user's `config.py` or `random.py` could else shadow."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    from rank_runtime.hooks import libraries, variables
+
+    run, code = attempt.run, attempt.run.code_of(attempt.element)
+    import_from_snapshot(Path(run.facts.live_root), code, run.facts.start_folder)
+    variables.install(Journal(run, attempt.element), f"{code}/")
+    for (module, method), call in listeners.trainers.items():
+        libraries.wrap_trainer(module, method, call)
+    if listeners.around_optimizer_step:
+        register_optimizer_step_pre_hook(listeners.around_optimizer_step[0])
+        register_optimizer_step_post_hook(listeners.around_optimizer_step[1])
+    if listeners.hydra_job:
+        libraries.replace_hydra_main(*listeners.hydra_job)

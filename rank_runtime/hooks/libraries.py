@@ -1,0 +1,55 @@
+"""The ways into a script that was not written for Reprise: its Trainer's method, and its `hydra.main`."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import hydra
+import wrapt
+from omegaconf import DictConfig
+
+TrainerCall = Callable[[Any, Callable[..., Any], inspect.BoundArguments], Any]
+"""It gets the trainer, its own method, and the script's arguments for that."""
+
+
+def wrap_trainer(module_name: str, method_name: str, call: TrainerCall) -> None:
+    """Wrap the method of the module's `Trainer`, as soon as the script imports that."""
+
+    def wrapper(method: Callable[..., Any], trainer: Any, arguments: Any, keywords: Any) -> Any:
+        return call(trainer, method, inspect.signature(method).bind(*arguments, **keywords))
+
+    def wrap(module: ModuleType) -> None:
+        if hasattr(module, "Trainer"):  # The project may have a module of its own by that name.
+            wrapt.wrap_function_wrapper(module.Trainer, method_name, wrapper)
+
+    wrapt.register_post_import_hook(wrap, module_name)
+
+
+def replace_hydra_main(
+    run_job: Callable[[Callable[..., Any]], Any], before_compose: Callable[[], None]
+) -> None:
+    """Hand a function that `hydra.main` decorates to `run_job`, when it is first called without a config."""
+    hydra_main, hydra_compose = hydra.main, hydra.compose
+
+    def compose(*arguments: Any, **keywords: Any) -> DictConfig:
+        before_compose()
+        return hydra_compose(*arguments, **keywords)
+
+    def main(*arguments: Any, **keywords: Any) -> Callable[..., Any]:
+        hydra_main(*arguments, **keywords)  # It sets the version whose defaults the app wants.
+
+        def decorate(task: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(task)
+            def decorated(config: DictConfig | None = None) -> Any:
+                if config is not None:
+                    return task(config)
+                hydra.main = hydra_main
+                return run_job(task)
+
+            return decorated
+
+        return decorate
+
+    hydra.main, hydra.compose = main, compose

@@ -1,0 +1,70 @@
+"""Resumable epochs over a data loader, for `rt.batches`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, TypeVar
+
+from rank_runtime.capture.batch_sources import is_map_style, source_for
+from rank_runtime.capture.checkpoints.fork_start import ForkStart
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+class Epochs(Generic[T]):
+    """The batches of several epochs over a loader. It can start at any saved position."""
+
+    def __init__(
+        self, loader: Iterable[T], num_epochs: int, rank: int, *, calls_own_iter: bool = True
+    ) -> None:
+        if isinstance(loader, Iterator) and num_epochs > 1:
+            raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
+        if getattr(loader, "persistent_workers", False) and not is_map_style(loader):
+            raise ValueError(
+                "rt.batches cannot resume an IterableDataset with persistent_workers=True, "
+                "whose workers carry state from epoch to epoch. Set it to False."
+            )
+        self._source = source_for(loader, rank, calls_own_iter=calls_own_iter)
+        self.caveat = self._source.caveat
+        self._length: int | None = None
+        with suppress(TypeError):  # A sampler need not know its length.
+            self._length = len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]
+        self.num_steps = None if self._length is None else num_epochs * self._length
+        self._num_epochs = num_epochs
+        self._position: dict[str, Any] = {}
+        self._batches: Iterator[T] | None = None
+        self._next: T = _END
+
+    @contextmanager
+    def resumed(self, position: dict[str, Any], fork: ForkStart | None = None) -> Iterator[None]:
+        """Start at `position`, which is empty or from a checkpoint, and keep it current for the next checkpoint."""
+        self._position = position
+        if not position:
+            position.update(seed=self._source.base_seed(), epoch=0, num_taken=0)
+        elif fork:
+            position["num_taken"] = fork.position(position["num_taken"], position.get("length"), self._length)
+            position["seed"] = fork.seed_of(self._source) if fork.is_reseeded else position["seed"]
+        position["length"] = self._length
+        try:
+            yield
+        finally:
+            self._batches = None
+            self._source.close()
+
+    def has_next(self) -> bool:
+        """Load the next batch unless one is loaded already, and return whether there is one."""
+        position = self._position
+        while self._next is _END and position["epoch"] < self._num_epochs:
+            if self._batches is None:
+                self._batches = self._source.epoch(position["seed"], position["epoch"], position["num_taken"])
+            self._next = next(self._batches, _END)
+            if self._next is _END:
+                self._batches = None
+                position.update(epoch=position["epoch"] + 1, num_taken=0)
+        return self._next is not _END
+
+    def take(self) -> tuple[int, T]:
+        """Return the epoch and the batch that `has_next` has loaded, and advance the position."""
+        batch, self._next = self._next, _END
+        self._position["num_taken"] += 1
+        return self._position["epoch"], batch

@@ -1,0 +1,74 @@
+"""Signal handling inside a rank.
+
+The handler never saves. It records the signal for the loop to act on, or raises in the main thread.
+"""
+
+import signal
+from collections.abc import Callable, Collection
+
+from rank_runtime import signals
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
+
+
+class Interrupted(BaseException):
+    """Raised in the main thread when a signal ends the attempt.
+
+    It is not an Exception, so that the user's `except Exception` lets it through.
+    """
+
+
+class Interruption:
+    """The rank's handler for the signals that ask it to save and exit."""
+
+    def __init__(self, heartbeat_writer: HeartbeatWriter) -> None:
+        self.was_passed_to_user_code = False
+        self._heartbeat_writer = heartbeat_writer
+        self._received: set[int] = set()
+        self._raising_signals: Callable[[], Collection[int]] = tuple
+
+    @property
+    def signal(self) -> int | None:
+        """The number of the last signal that the handler got, or None."""
+        return self._heartbeat_writer.heartbeat.signal
+
+    def may_be_handled_by_user_code(self) -> bool:
+        """Return whether the user's code could have seen a stop signal, if one was sent.
+
+        If so, its clean return after that signal means saved, not finished.
+        """
+        has_own_handler = any(signal.getsignal(number) != self._handle for number in signals.STOP_SIGNALS)
+        # If our handler has seen no signal, the user's may have taken one and then put ours back.
+        return self.was_passed_to_user_code or has_own_handler or self.signal is None
+
+    def ignored_signals(self) -> list[int]:
+        """Return the signals that have arrived, and that the user's code cannot have seen."""
+        ours = [number for number in self._received if signal.getsignal(number) == self._handle]
+        return [] if self.was_passed_to_user_code else ours
+
+    def listen(self) -> None:
+        """Install the handler, and protect the processes that this one forks. Call it once, at start-up."""
+        for number in signals.STOP_SIGNALS:
+            signal.signal(number, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*signals.STOP_SIGNALS, signals.DUMP_STACKS})
+
+    def raise_on(self, choose: Callable[[], Collection[int]]) -> None:
+        """Have the handler raise `Interrupted` for the signals that `choose` returns when one arrives.
+
+        It raises at once if any signal has arrived already.
+        """
+        self._raising_signals = choose
+        if self.signal:
+            raise Interrupted
+
+    def stop_raising(self) -> None:
+        self._raising_signals = tuple
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self._received.add(number)
+        self._heartbeat_writer.heartbeat.signal = number
+        self._heartbeat_writer.write()
+        if number in self._raising_signals():
+            self.stop_raising()
+            # A bare `except` in the user's code may swallow the exception.
+            self.was_passed_to_user_code = True
+            raise Interrupted

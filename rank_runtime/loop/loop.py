@@ -1,0 +1,299 @@
+"""The training loop behind `rt.steps` and `rt.batches`.
+
+Heartbeats, fingerprints, checkpoints and the response to a signal all happen at the boundary between two steps,
+which is the only point where the state is consistent. Boundary n comes before step n.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rank_runtime.config.schema import Recovery
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.errors import BadInput
+from rank_runtime.loop import model_spans
+from rank_runtime.loop.batches import Epochs
+from rank_runtime.loop.interruption import Interrupted, Interruption
+from rank_runtime.loop.recorder import Recorder
+from rank_runtime.loop.shutdown import exit_now
+from rank_runtime.loop.step_agreement import StepAgreement
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.entries import Ending
+from rank_runtime.record.facts import Part
+from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
+from rank_runtime.capture.checkpoints.manager import Checkpoints
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.tracking import telemetry
+from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
+
+T = TypeVar("T")
+
+
+class PartDone(BaseException):
+    """Raised when a rerun of only some steps has done them, so that the code after the loop is skipped."""
+
+
+class Loop:
+    """A rank's one training loop. Outside Reprise, `attempt` and `recorder` are None and nothing is saved."""
+
+    def __init__(
+        self,
+        rank: int,
+        *,
+        attempt: Attempt | None,
+        recovery: Recovery,
+        tracked: TrackedState,
+        recorder: Recorder | None,
+        exchange: Exchange,
+        heartbeat_writer: HeartbeatWriter,
+        interruption: Interruption,
+    ) -> None:
+        self.step = self._first_step = 0
+        self._rank = rank
+        self._attempt = attempt
+        self._tracked = tracked
+        self._recorder = recorder
+        self._exchange = exchange
+        self._heartbeat_writer = heartbeat_writer
+        self._interruption = interruption
+        self._part = attempt.part if attempt else Part()
+        self._keep = recovery.keep
+        self._every_steps = recovery.checkpoint_every_steps
+        self._every_s = recovery.checkpoint_every_s or math.inf
+        self._checkpoints: Checkpoints | None = None
+        self._agreement: StepAgreement | None = None
+        self._data_position: dict[str, Any] = {}
+        self._stop_called_at: int | None = None
+        self._stop_at: int | None = None
+        """The boundary at which all ranks end the loop, once they have agreed on one after `rt.stop()`."""
+        self._saved_at_time = time.monotonic()
+        self._allocate_at_step = self._allocate_at_time = math.inf
+
+    @property
+    def is_running(self) -> bool:
+        return self._agreement is not None
+
+    @property
+    def fork_start(self) -> ForkStart | None:
+        """It is set if the loop starts from the checkpoint of the run's parent."""
+        return self._checkpoints.fork_start if self._checkpoints else None
+
+    def over_steps(self, num_steps: int) -> Generator[int]:
+        return self.until(lambda: self.step >= num_steps, num_steps)
+
+    def until(self, is_over: Callable[[], bool], num_steps: int | None) -> Generator[int]:
+        """Yield steps until `is_over()` holds at a boundary. `num_steps` is how many are expected, if that is known."""
+        with self._running(num_steps):
+            while self._cross_boundary(is_last=is_over()):
+                with telemetry.span("iteration", step=self.step):
+                    yield self.step
+                self.step += 1
+
+    def over_batches(self, epochs: Epochs[T]) -> Generator[tuple[int, int, T]]:
+        with self._running(epochs.num_steps), epochs.resumed(self._data_position, self.fork_start):
+            while self._cross_boundary(is_last=not _load_next_batch(epochs)):
+                epoch, batch = epochs.take()
+                with telemetry.span("iteration", step=self.step):
+                    yield epoch, self.step, batch
+                self.step += 1
+
+    def stop(self) -> None:
+        """Ask all ranks to end the loop. It returns once they have agreed on a boundary at which to vote."""
+        if self._agreement and self._stop_called_at is None:
+            self._stop_called_at = self.step
+            self._agreement.request()
+
+    def read_ahead(self, name: str) -> Any:
+        """Return the state of one object in the newest checkpoint, if there is one, before anything is tracked."""
+        saved = self._open_checkpoints().read_newest()
+        return saved and saved["tracked"].get(name)
+
+    def confirm_final_checkpoint(self) -> None:
+        """Wait for the checkpoint that is being written, and raise OSError if the loop's last one failed."""
+        if self._checkpoints:
+            self._checkpoints.wait()
+            if problem := self._checkpoints.final_save_error:
+                raise OSError(problem)
+
+    @contextmanager
+    def _running(self, num_steps: int | None) -> Iterator[None]:
+        self._tracked.has_loop_started = True
+        self._restore()
+        self._tracked.settings.clear()
+        self._first_step = self.step
+        if self._recorder:
+            self._recorder.loop_begins_at(self.step, self._exchange)
+        heartbeat = self._heartbeat_writer.heartbeat
+        heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
+        self._heartbeat_writer.write()
+        self._saved_at_time = time.monotonic()
+        self._schedule_buffers(num_steps)
+        self._agreement = StepAgreement(
+            Exchange.on_new_group(), self._wants_vote, self.step, self._heartbeat_writer, self._on_longer_peer
+        )
+        try:
+            with telemetry.span("training_loop"), model_spans.timing(self._tracked.objects()):
+                yield
+            if self._part.leaves_out_steps:
+                raise PartDone
+        finally:
+            agreement, self._agreement = self._agreement, None
+            agreement.close()
+            self._heartbeat_writer.beat(is_watched=False)
+
+    def _restore(self) -> None:
+        # With nothing tracked, skipping to a saved step would silently go on from fresh weights.
+        if not (self._attempt and self._recorder and self._tracked):
+            if self._attempt and self._attempt.is_forked:
+                raise not_restored_error("the code has tracked nothing before its loop")
+            return
+        if saved := self._open_checkpoints().restore():
+            self.step, self._data_position, self._stop_at = (
+                saved["step"],
+                saved["position"],
+                saved["leave_at"],
+            )
+
+    def _open_checkpoints(self) -> Checkpoints:
+        assert self._attempt is not None and self._recorder is not None
+        self._checkpoints = self._checkpoints or Checkpoints(
+            self._attempt,
+            tracked=self._tracked,
+            exchange=Exchange.on_new_group(),
+            keep=self._keep,
+            flush_rows=self._recorder.flush,
+            nan_detector=self._recorder.nan_detector,
+        )
+        return self._checkpoints
+
+    def _on_longer_peer(self, last_boundary: int, is_peer_waiting: bool) -> None:
+        """Fail the rank because another has more steps. `StepAgreement` calls this from its thread."""
+        # Ranks that share neither collectives nor checkpoints may have loops of different lengths.
+        if not (is_peer_waiting or self._checkpoints):
+            return
+        # An exception would not reach the main thread, which waits in a collective that will never end.
+        error = _uneven_steps_error(self._rank, last_boundary, "another rank")
+        print(error, file=sys.stderr, flush=True)
+        if self._attempt:
+            self._attempt.write_exit(self._rank, Ending.REFUSED, str(error))
+        exit_now(has_succeeded=False)
+
+    def _schedule_buffers(self, num_steps: int | None) -> None:
+        """Plan to allocate the checkpoint buffers a quarter of the way to the first periodic checkpoint.
+
+        By then the optimizer has its state, and a run that is too short for such a checkpoint never pays for them.
+        """
+        if self._checkpoints:
+            self._allocate_at_time = time.monotonic() + self._every_s / 4
+        if self._checkpoints and self._every_steps:
+            distance = self._every_steps - self.step % self._every_steps
+            if num_steps is None or self.step + distance < num_steps:
+                self._allocate_at_step = self.step + distance / 4
+
+    def _wants_vote(self) -> bool:
+        return time.monotonic() >= self._allocate_at_time or self._wants_to_save()
+
+    def _wants_buffers(self) -> bool:
+        return self.step >= self._allocate_at_step or time.monotonic() >= self._allocate_at_time
+
+    def _wants_to_save(self) -> bool:
+        is_time = self._checkpoints is not None and time.monotonic() - self._saved_at_time >= self._every_s
+        return is_time or self._interruption.signal is not None
+
+    def _cross_boundary(self, *, is_last: bool) -> bool:
+        """Do all that is due before `self.step`, and return whether that step should run.
+
+        On a preemption, the signal makes `is_due` true on all ranks at one step. The vote shares the signal, and
+        then every rank saves and raises `Interrupted`.
+        """
+        assert self._agreement is not None
+        step, part, recorder = self.step, self._part, self._recorder
+        self._heartbeat_writer.beat_at_step(step)
+        is_last = is_last or step == part.end_step
+        is_periodic = bool(self._every_steps and step % self._every_steps == 0)
+        simulates_crash = part.interrupt_at == step - 1 and step > self._first_step
+        is_planned = (
+            is_periodic
+            or simulates_crash
+            or is_last
+            or step == self._stop_at
+            or step >= self._allocate_at_step
+        )
+        votes = self._agreement.is_due(step, is_last=is_last) or is_planned
+        wants_save, wants_buffers, is_signalled = self._vote(is_last=is_last) if votes else (False,) * 3
+        has_ended = is_last or step == self._stop_at
+        if recorder:
+            if step > self._first_step:
+                recorder.after_step(step - 1, is_last=has_ended)
+            recorder.before_step(step)
+            recorder.stop_if_not_finite()
+        if has_ended and step == self._first_step and self.fork_start:
+            text = f"the loop ends at step {step}, where the fork begins, so only the code after it runs."
+            self.fork_start.note("no-steps", text, is_warning=True)
+        if has_ended or is_periodic or wants_save or simulates_crash:
+            self._save(waits=has_ended or is_signalled or simulates_crash, is_last=has_ended)
+        elif wants_buffers:
+            self._allocate_buffers()
+        if simulates_crash and not has_ended:
+            assert self._attempt is not None and recorder is not None
+            self._attempt.kill_rank_0_once(self._rank, recorder.flush)
+        if is_signalled and not has_ended:
+            telemetry.event("interruption", step=step)
+            raise Interrupted
+        return not has_ended
+
+    def _vote(self, *, is_last: bool) -> tuple[bool, bool, bool]:
+        """Return whether any rank wants to save, any wants buffers, and any was signalled. It is a collective."""
+        is_signalled = self._interruption.signal is not None
+        votes = self._exchange.gather(
+            [self._stop_called_at, self._wants_to_save(), self._wants_buffers(), is_signalled, is_last]
+        )
+        stops, saves, buffers, signalled, lasts = zip(*votes, strict=True)
+        if any(lasts) and not all(lasts):
+            raise _uneven_steps_error(lasts.index(True), self.step, f"rank {lasts.index(False)}")
+        self._choose_stop_step(stops)
+        return any(saves), any(buffers), any(signalled)
+
+    def _choose_stop_step(self, stops: tuple[int | None, ...]) -> None:
+        # Timing decides whether the vote comes one or two boundaries after `rt.stop()`, but it must not
+        # decide where the loop ends. So unless every rank has called it, the later of the two is taken.
+        called = [step for step in stops if step is not None]
+        if called and self._stop_at is None:
+            self._stop_at = self.step if len(called) == len(stops) else max(self.step, min(called) + 2)
+
+    def _allocate_buffers(self) -> None:
+        assert self._checkpoints is not None
+        began, self._allocate_at_step, self._allocate_at_time = time.monotonic(), math.inf, math.inf
+        self._checkpoints.allocate_buffers()
+        self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
+
+    def _save(self, *, waits: bool, is_last: bool) -> None:
+        # A save allocates the buffers itself, except at the first boundary, where nothing new is saved.
+        if self.step > self._first_step:
+            self._allocate_at_step = self._allocate_at_time = math.inf
+        # The timer is off during the copy, or `StepAgreement` would already schedule the next save.
+        began, self._saved_at_time = time.monotonic(), math.inf
+        if self._checkpoints:
+            self._checkpoints.save(
+                {"step": self.step, "position": self._data_position, "leave_at": self._stop_at},
+                waits=waits,
+                is_last=is_last,
+            )
+            self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
+        self._saved_at_time = time.monotonic()
+
+
+def _uneven_steps_error(rank: int, step: int, other: str) -> BadInput:
+    return BadInput(
+        f"The ranks have different numbers of batches: rank {rank} has no step {step}, but {other} has. "
+        "Every rank needs the same number of steps or batches."
+    )
+
+
+def _load_next_batch(epochs: Epochs[Any]) -> bool:
+    """Return whether there was another batch."""
+    with telemetry.span("data_loading"):
+        return epochs.has_next()

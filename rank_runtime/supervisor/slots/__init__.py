@@ -1,0 +1,1 @@
+"""The processes that hold the ranks' places in a job, and the supervisor's lines to them."""

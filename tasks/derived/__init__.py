@@ -1,1 +1,0 @@
-"""Runs that start from what a parent has left: forks from its checkpoints, and reductions from its results."""

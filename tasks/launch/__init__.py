@@ -1,1 +1,0 @@
-"""Where supervisors start, and keeping enough of them alive."""

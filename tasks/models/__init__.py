@@ -1,0 +1,1 @@
+"""What Reprise says about a run, as typed values: its summary, its verdict and its regression report."""

@@ -1,0 +1,1 @@
+"""Where a run's supervisors start, and keeping enough of them alive. Start at `scheduler.py`, then `dispatcher.py`."""

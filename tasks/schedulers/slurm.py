@@ -1,0 +1,90 @@
+"""The scheduler that submits batch scripts, and the choice of a run's scheduler."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+
+from prefect_reprise.tasks.schedulers import bad_nodes, batch_script
+from prefect_reprise.tasks.schedulers.bad_nodes import AvoidedNode
+from prefect_reprise.tasks.schedulers.local import BashScheduler, LocalScheduler
+from prefect_reprise.tasks.schedulers.scheduler import Scheduler
+from rank_runtime.config.schema import Job
+from rank_runtime.outputs.variables import with_launch_variables
+from rank_runtime.record.entries import Allocation
+from rank_runtime.record.files import write_atomically
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import add_note
+from rank_runtime.slurm import commands
+from rank_runtime.slurm.commands import JobStatus
+from rank_runtime.slurm.reasons import refusal_passes
+
+
+def scheduler_of(run: RunFolder) -> Scheduler:
+    """A flow takes a `DaskScheduler` in place of this `SlurmScheduler` where the jobs are to run its tasks."""
+    if run.facts.submits_slurm_jobs:
+        return SlurmScheduler(run)
+    return BashScheduler(run) if run.facts.launcher == "bash" else LocalScheduler(run)
+
+
+class SlurmScheduler(Scheduler):
+    """Submits each allocation's batch script with `sbatch`."""
+
+    def capacity(self, job: Job) -> int:
+        return job.scheduler.max_parallel or job.scheduler.num_array_jobs
+
+    def submit(self, allocation: Allocation, job: Job, avoided: Sequence[AvoidedNode] = ()) -> str:
+        path, script = self.run.batch_script(allocation.number), self._script(allocation, job, avoided)
+        write_atomically(path, script)
+        return commands.submit(path, batch_script.submit_environment(script, with_launch_variables(self.run)))
+
+    def describe(self, allocations: Collection[Allocation]) -> dict[int, JobStatus]:
+        jobs = self._all_jobs() if allocations else {}
+        return {each.number: jobs[each.number] for each in allocations if each.number in jobs}
+
+    def cancel(self, jobs: dict[int, JobStatus]) -> None:
+        commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
+
+    def cancel_all(self) -> None:
+        """For a run whose folder is gone. A supervisor notices that by itself, but a queued job cannot."""
+        with suppress(commands.SlurmError):
+            self.cancel(self._all_jobs())
+
+    def _all_jobs(self) -> dict[int, JobStatus]:
+        """They are found by name, since the id of a job is lost when `sbatch` times out after queueing it."""
+        marker = f".{self.run.job_label}."
+        return {
+            int(submission) + int(job.job_id.partition("_")[2] or 0): job
+            for job in commands.jobs_of(self.run.facts.user)
+            if marker in job.name and (submission := job.name.rpartition(marker)[2]).isdecimal()
+        }
+
+    def _script(self, allocation: Allocation, job: Job, avoided: Sequence[AvoidedNode]) -> str:
+        """It excludes as many of the bad nodes as leave enough others for the job, the most important first."""
+        partition = self.site.usable_partition(job.shape(allocation.stage).slurm)
+        render = partial(batch_script.render, self.run, job, allocation, partition)
+        excluded: list[str] = []
+        all_fit = avoided and _would_be_accepted(render([node.name for node in avoided]))
+        for node in avoided:
+            if all_fit or _would_be_accepted(render([*excluded, node.name])):
+                excluded.append(node.name)
+                if node.run_id != self.run.facts.run_id:
+                    add_note(self.run, f"avoid-{node.name}", _describe_avoided(node), is_warning=False)
+            else:
+                text = f"Slurm refuses the job without the bad node {node.name}, so it may run there."
+                add_note(self.run, f"need-{node.name}", text)
+        return render(excluded)
+
+
+def _would_be_accepted(script: str) -> bool:
+    try:
+        commands.submit_test_only(script, batch_script.submit_environment(script))
+    except commands.SlurmError as error:
+        return isinstance(error, commands.SlurmNoAnswer) or refusal_passes(str(error))
+    return True
+
+
+def _describe_avoided(node: AvoidedNode) -> str:
+    return (
+        f"This run leaves out node {node.name}, which was bad in run {node.run_id}: {node.reason}. "
+        f"To use it before {bad_nodes.HOURS_REMEMBERED} hours have passed, delete its file in {bad_nodes.folder()}."
+    )
