@@ -17,7 +17,7 @@ from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Crashed, Failed, Scheduled
 
 from prefect_reprise.flows.artifacts import ProgressBar
-from prefect_reprise.flows.decorators import uncached_task
+from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.server import SERVER_ERRORS
 from prefect_reprise.tasks.status.summary import describe_interruption
 from rank_runtime.backoff import Backoff
@@ -45,6 +45,7 @@ class AttemptWatcher:
 
     def follow(self, run: RunFolder) -> Any:
         """Pass on rank 0's output and step until the attempt is over, and return the task's final state."""
+        say_if_on_a_node()
         folder = run.attempt(*self.claim.key)
         log = LogFollower(folder.log(0), max_bytes=_MAX_BYTES_AT_ONCE)
         backoff = Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S, share=0.1)

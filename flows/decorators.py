@@ -2,12 +2,13 @@
 
 import inspect
 import logging
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import Task, task
+from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
@@ -15,6 +16,7 @@ from prefect.states import Cancelled, Failed
 
 from prefect_reprise.flows.flow_run import scheduled_defaults
 from prefect_reprise.flows.stopping import stop_request
+from prefect_reprise.tasks.schedulers.dask_worker import WORKER_PLACE
 from rank_runtime.errors import RepriseError
 from rank_runtime.secrets import redact
 
@@ -25,6 +27,12 @@ R = TypeVar("R")
 def uncached_task(name: str, run_name: Any = None) -> Callable[[Callable[P, R]], Task[P, R]]:
     """Prefect's `@task`. It is never cached, since only the run folder knows what is done."""
     return task(name=name, task_run_name=run_name or name, cache_policy=NO_CACHE, persist_result=False)
+
+
+def say_if_on_a_node() -> None:
+    """Log the job and the node of a task that runs on a Dask worker."""
+    if place := os.environ.get(WORKER_PLACE):
+        get_run_logger().info("This task runs in %s.", place)
 
 
 def entry_point(function: Callable[P, Any]) -> Callable[P, Any]:

@@ -161,7 +161,8 @@ class ElementTasks:
                 self._expects_workers = False
                 text = (
                     f"No job has reached both the Dask scheduler at {self._nodes.scheduler.cluster.scheduler_address} "
-                    f"and Prefect at {self._nodes.prefect_url}. Training goes on, and the flow runs its tasks itself."
+                    f"and Prefect at {self._nodes.prefect_url} within a minute. Training goes on, and the flow runs "
+                    "their tasks itself."
                 )
                 add_note(self._run, "route", text)
         return self._num_threads < _MAX_THREADS

@@ -1,5 +1,6 @@
 """Running the flow's Prefect tasks in the run's Slurm jobs, through prefect-dask and the run's `SLURMCluster`."""
 
+import logging
 import math
 import tempfile
 import threading
@@ -57,6 +58,7 @@ def open_nodes(run: RunFolder) -> Iterator["Nodes"]:
         scheduler.invite_workers(url, certificate)
         # A runner that is given to `@flow` gets duplicated, and would lose its cluster on the way.
         runner = stack.enter_context(DaskTaskRunner(cluster=scheduler.cluster))
+        runner.logger.setLevel(logging.WARNING)  # It would name a dashboard that is not there.
         yield Nodes(scheduler, runner, url, certificate)
 
 
@@ -73,7 +75,6 @@ class Nodes:
         self, task: Task[..., Any], parameters: dict[str, Any], worker: str, wait_for: Sequence[Any]
     ) -> "NodeTask":
         """`wait_for` holds states. A future whose job has gone would hang the task."""
-        self.runner.client  # noqa: B018  It connects on first use, and would log that with the node's settings.
         # The task takes this process's settings along.
         on_the_node: dict[Any, Any] = {
             PREFECT_API_URL: self.prefect_url,

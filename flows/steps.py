@@ -9,7 +9,7 @@ from prefect.futures import PrefectFuture
 from prefect.states import Completed, Crashed, Failed
 
 from prefect_reprise.flows import artifacts, regression
-from prefect_reprise.flows.decorators import uncached_task
+from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.elements import completed, run_elements
 from prefect_reprise.tasks.finishing import finishing_job, has_much_to_read
 from prefect_reprise.tasks.models.report import REGRESSED, report_of
@@ -35,6 +35,7 @@ def upload_snapshot(run: RunFolder) -> None:
 @uncached_task("compare")
 def compare(run: RunFolder) -> None:
     """Compare a rerun's metrics, fingerprints and files with its original's."""
+    say_if_on_a_node()
     do_step(Step.COMPARE, run)
 
 
@@ -47,6 +48,7 @@ def locate(run: RunFolder) -> None:
 @uncached_task("check regression")
 def check_regression(run: RunFolder) -> Any:
     """Judge the run against its job's baseline."""
+    say_if_on_a_node()
     do_step(Step.CHECK, run)
     return state_of_check(run)
 
@@ -54,6 +56,7 @@ def check_regression(run: RunFolder) -> Any:
 @uncached_task("publish")
 def publish(run: RunFolder) -> None:
     """Complete the record. Failed and cancelled runs are published too."""
+    say_if_on_a_node()
     do_step(Step.PUBLISH, run)
     get_run_logger().info("The record is in %s", run.facts.record or f"{run.root}, and stays local")
 

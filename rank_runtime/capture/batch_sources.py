@@ -15,8 +15,6 @@ import torch
 import wrapt
 from torch.utils.data import DataLoader, IterableDataset
 
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.hooks.child_processes import ignore_signals_except_from_parent
 from rank_runtime.capture.randomness import (
     derive_seed,
     generator_states,
@@ -24,6 +22,8 @@ from rank_runtime.capture.randomness import (
     seed_cpu_generators,
     set_generator_states,
 )
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.hooks.child_processes import ignore_signals_except_from_parent
 
 T = TypeVar("T")
 _END: Any = object()

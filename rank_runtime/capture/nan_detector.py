@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from rank_runtime.capture.tensor_access import dense_values
 from rank_runtime.config.elements import element_label
 from rank_runtime.distributed import cuda
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
-from rank_runtime.capture.tensor_access import dense_values
 from rank_runtime.tracking.row_writer import NOT_FINITE
 
 _STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.hooks.ddp import fix_buckets
 from rank_runtime.hooks.objects import instances_of
-from rank_runtime.capture.checkpoints.tracked import TrackedState
 
 
 def track_accelerator(tracked: TrackedState) -> None:

@@ -19,14 +19,14 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
-from rank_runtime.frameworks.module_state import Trainability, extra_state, load_extra_state
-from rank_runtime.frameworks.trainer_loop import TrainerLoop, give_own_generator
-from rank_runtime.hooks.ddp import fix_buckets
 from rank_runtime.capture.batch_sources import source_for
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.randomness import generator_states, set_generator_states
 from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import with_left_out
+from rank_runtime.frameworks.module_state import Trainability, extra_state, load_extra_state
+from rank_runtime.frameworks.trainer_loop import TrainerLoop, give_own_generator
+from rank_runtime.hooks.ddp import fix_buckets
 
 # The Trainer starts these again on a resume, so that the losses it reports would cover only the steps since.
 _RUNNING_TOTALS = ("current_flos", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")

@@ -19,11 +19,11 @@ from typing import Any
 import torch
 import wrapt
 
+from rank_runtime.capture.batch_sources import BatchSource, source_for
+from rank_runtime.capture.trees import leaves
 from rank_runtime.frameworks.lightning_state import TrainerState, ended_with_its_epoch
 from rank_runtime.frameworks.trainer_loop import TrainerLoop, give_own_generator
 from rank_runtime.hooks.ddp import fix_buckets
-from rank_runtime.capture.batch_sources import BatchSource, source_for
-from rank_runtime.capture.trees import leaves
 
 _END: Any = object()
 

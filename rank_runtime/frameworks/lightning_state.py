@@ -8,9 +8,9 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from rank_runtime.frameworks.module_state import Trainability, extra_state, load_extra_state
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.trees import with_left_out
+from rank_runtime.frameworks.module_state import Trainability, extra_state, load_extra_state
 
 # A ModelCheckpoint does not load these itself, and they decide when it writes `last.ckpt`, and with what.
 _SAVER_STATE = ("current_score", "_last_checkpoint_saved", "_last_global_step_saved")

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.fingerprints.tracing import Tracer
 from rank_runtime.hooks.objects import instances_of
 from rank_runtime.loop.loop import PartDone
 from rank_runtime.loop.rank import Rank
@@ -21,8 +23,6 @@ from rank_runtime.loop.recorder import Recorder
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row
-from rank_runtime.capture.fingerprints.tensors import start_fingerprints
-from rank_runtime.capture.fingerprints.tracing import Tracer
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 _SMALL_MODEL_BYTES = 16 << 20

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from rank_runtime.config.paths import remap_paths
-from rank_runtime.loop.rank import Rank
-from rank_runtime.record.attempt import Attempt
 from rank_runtime.capture.batch_sources import BatchSource
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.capture.randomness import derive_seed, preserving_generators
 from rank_runtime.capture.trees import left_out_paths, without_unstorable
+from rank_runtime.config.paths import remap_paths
+from rank_runtime.loop.rank import Rank
+from rank_runtime.record.attempt import Attempt
 from rank_runtime.tracking.row_writer import checked_metric
 
 _NAME = "trainer"

@@ -8,6 +8,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Protocol
 
+from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.config.elements import element_label
 from rank_runtime.config.schema import Script
 from rank_runtime.distributed.process_group import Placement
@@ -19,7 +20,6 @@ from rank_runtime.loop.rank import Rank
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Seen
 from rank_runtime.record.ledger import add_note, add_sighting
-from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 
 
 class Adapter(Protocol):

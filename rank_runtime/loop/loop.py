@@ -11,6 +11,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
+from rank_runtime.capture.checkpoints.manager import Checkpoints
+from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.config.schema import Recovery
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
@@ -23,9 +26,6 @@ from rank_runtime.loop.step_agreement import StepAgreement
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.facts import Part
-from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
-from rank_runtime.capture.checkpoints.manager import Checkpoints
-from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.randomness import derive_seed
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed import process_group
 from rank_runtime.distributed.exchange import Exchange
@@ -23,8 +25,6 @@ from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.versions import Behaviour
 from rank_runtime.s3.store import JobStore
-from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.randomness import derive_seed
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.row_writer import checked_metric
 

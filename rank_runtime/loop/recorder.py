@@ -5,6 +5,13 @@ from typing import Any
 
 import torch
 
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.fingerprints.generators import generator_digests
+from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.fingerprints.tracing import Tracer
+from rank_runtime.capture.fingerprints.values import other_values
+from rank_runtime.capture.nan_detector import NanDetector
+from rank_runtime.capture.trees import tensors_in
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed import cuda
 from rank_runtime.distributed.exchange import Exchange
@@ -13,13 +20,6 @@ from rank_runtime.loop.failures import NotFinite
 from rank_runtime.loop.resume_check import MAX_COMPARED_STEPS, ResumeCheck
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.rows import OBSERVED, Row, read_rows, storable_number
-from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.fingerprints.generators import generator_digests
-from rank_runtime.capture.fingerprints.tensors import start_fingerprints
-from rank_runtime.capture.fingerprints.tracing import Tracer
-from rank_runtime.capture.fingerprints.values import other_values
-from rank_runtime.capture.nan_detector import NanDetector
-from rank_runtime.capture.trees import tensors_in
 from rank_runtime.tracking.row_writer import RowWriter
 
 

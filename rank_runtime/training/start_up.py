@@ -12,6 +12,9 @@ import hydra.utils
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
+from rank_runtime.capture.checkpoints.fork_start import not_restored_error
+from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
 from rank_runtime.config.trees import for_rank, map_strings, merged
@@ -30,9 +33,6 @@ from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
 from rank_runtime.s3.store import JobStore
-from rank_runtime.capture.checkpoints.fork_start import not_restored_error
-from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading

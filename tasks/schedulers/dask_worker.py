@@ -43,13 +43,14 @@ DASK_SETTINGS = {
 }
 
 
+WORKER_PLACE = "REPRISE_WORKER_PLACE"
+"""The variable that tells a task on a worker where it is."""
 EXIT_TIMEOUT_S = 10
 LASTING_S = 4
 """Importing Dask and Prefect takes seconds from the ranks' cores. A job of attempts shorter than this is spared it."""
 _SLOW_START_S = 20
 _CONNECT_TIMEOUT_S = 20
 _MAX_PAUSE_S = 30
-_NICENESS = 10
 _LAST_SCHEDULER = "REPRISE_LAST_SCHEDULER"
 _has_joined = threading.Event()
 
@@ -158,6 +159,7 @@ def main(run: RunFolder, number: int) -> None:
         signal.signal(each, signal.SIG_IGN)
     # Prefect would copy the ranks' output into the job's log.
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+    os.environ[WORKER_PLACE] = f"Slurm job {os.environ['SLURM_JOB_ID']}, on {os.environ['SLURMD_NODENAME']}"
     job_is_over = threading.Event()
 
     def end_with_job() -> None:
@@ -169,7 +171,6 @@ def main(run: RunFolder, number: int) -> None:
     threading.Thread(target=end_with_job, daemon=True).start()
     is_finishing = PartialLedger(run, number, number).allocation(number).stage is Stage.FINISH
     if not is_finishing:
-        os.nice(max(0, _NICENESS - os.nice(0)))  # It shares its cores with the ranks.
         _wait_for_a_lasting_attempt(run, number)
     invitation = _wait_for_invitation(run)
     try:

@@ -12,6 +12,7 @@ import torch
 
 from prefect_reprise import open_run
 from prefect_reprise.cli.app import main
+from prefect_reprise.tasks.models.verdict import RerunVerdict
 from prefect_reprise.tasks.regression.accept import accept
 from prefect_reprise.tasks.results.outputs import describe_outputs
 from prefect_reprise.tasks.runs.create import create_run
@@ -146,7 +147,8 @@ def test_clean_lists_then_frees_old_checkpoints_and_spares_what_is_needed(projec
     rerun = end(prepare_rerun(plain))
     rerun.ledger.add(Ended(allocation=0, generation=0, state="COMPLETED"))
     write_json(rerun.folder.checkpoints(0).at(3) / "complete.json", {})
-    write_json(rerun.folder.verdict_file, {"verdict": "identical"})
+    verdict = RerunVerdict(answer="identical", original=str(plain.root), run_id="", run_dir="")
+    verdict.store(rerun.folder.verdict_file)
 
     def steps():
         return [each.folder.checkpoints(0).steps() for each in (plain, baseline, watched, failed, rerun)]

@@ -81,7 +81,7 @@ def test_dask(slurm, shell, same_as_local, tmp_path):
     run = same_as_local(summary, "dask")
 
     array_job, reducer_job = run.job_ids()
-    assert jobs_file.read_text().split() == [array_job]
+    assert jobs_file.read_text().split() == [array_job, reducer_job]
     assert [element["job_id"] for element in summary["elements"]] == [array_job] * 2
     assert (summary["reducer"]["job_id"], len(nodes_of(run))) == (reducer_job, 2)
 

@@ -1,42 +1,81 @@
-"""A cluster is a shared machine."""
+"""A cluster is a shared machine. Here each host has a network of its own, so loopback cannot stand in for a guard."""
 
-import socket
-import ssl
+import json
+import re
+import subprocess
+import sys
 
-import psutil
-import pytest
+from tests.support.faulty import Trial
+from tests.support.user import Shell
+from tests.support.waiting import wait_for
 
-from rank_runtime.record.files import read_json
-from tests.support.faulty import CRAWLING, Trial
+# What a stranger gets from a listener: in the clear, and over TLS with no certificate and no password.
+PROBE = """
+import json, socket, ssl, sys
+anonymous = ssl.create_default_context()
+anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
+request = b"POST /api/flow_runs/filter HTTP/1.1\\r\\nHost: x\\r\\nContent-Length: 0\\r\\n\\r\\n"
+
+def ask(address, wrap):
+    connection = socket.create_connection(address.split(":"), 60)
+    try:
+        connection = wrap(connection)
+        connection.sendall(request)
+        answer = connection.recv(12)
+    except (ssl.SSLError, ConnectionError):
+        return ""
+    return "" if answer.startswith(b"\\x15") else answer.decode("latin-1")  # That is TLS's own refusal.
+
+print(json.dumps([[ask(each, wrap) for wrap in (lambda it: it, anonymous.wrap_socket)] for each in sys.argv[1:]]))
+"""
+READ_LOGS = """
+import httpx
+from prefect_reprise.services.server import PrivateServer
+server = PrivateServer()
+print(httpx.post(f"{server.api_url}/logs/filter", auth=tuple(server.password.split(":"))).text)
+"""
 
 
-def listening(processes):
-    connections = (each for process in processes for each in process.net_connections("tcp"))
-    return {tuple(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN}
+def listeners(cluster, host, processes=None):
+    """The addresses on which other hosts can reach these processes, or all of the user's."""
+    lines = subprocess.check_output([*cluster.on(host), "ss", "-Htlnp"], text=True).splitlines()
+    pids = {str(each.pid) for each in processes} if processes else None
+    ours = (
+        line
+        for line in lines
+        if (pids & set(re.findall(r"pid=(\d+)", line)) if pids else "slurm" not in line)
+    )
+    return [address for line in ours if not (address := line.split()[3]).startswith("127.")]
 
 
-def test_dask_listens_only_on_loopback_and_wants_a_certificate(slurm, shell, deployed):
-    trial = Trial(shell)
-    trial.crawl()
-    run = trial.start("job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1")
-    run.wait_for_step(CRAWLING)
-    deployed.wait_for_the_dask_worker(deployed.flow_run_of(run))
-    workers = [
-        each for each in slurm.processes(*run.job_ids()) if "dask_worker" in " ".join(each.cmdline()[:4])
-    ]
-    addresses = listening([*run.flows(), *workers])
+def test_a_task_reports_from_its_node_and_no_listener_lets_a_stranger_in(distant_cluster, project, tmp_path):
+    cluster, login = distant_cluster
+    homes = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
+    trial = Trial(Shell(project, cluster.env | homes, host=login))
+    trial.hold_at(5)
+    try:
+        run = trial.start(
+            "job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1", "+runner.num_epochs=1"
+        )
+        run.wait_for_step(5)
+        in_job = cluster.processes(*run.job_ids())
+        workers = [each for each in in_job if "dask_worker" in " ".join(each.cmdline()[:4])]
+        on_node = wait_for(lambda: listeners(cluster, "n1", workers), "the worker")
+        addresses = [*listeners(cluster, "login"), *on_node]
+        answers = subprocess.check_output([*cluster.on("n4"), sys.executable, "-c", PROBE, *addresses])
 
-    assert read_json(run.folder.dask_connection_file)["scheduler"].startswith("tls://127.0.0.1:")
-    assert [host for host, _ in addresses] == ["127.0.0.1"] * 3
-    anonymous = ssl.create_default_context()
-    anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
-    for address in addresses:
-        with (
-            socket.create_connection(address) as plain,
-            pytest.raises((ssl.SSLError, ConnectionError, EOFError)),
-        ):
-            if not anonymous.wrap_socket(plain).recv(1):
-                raise EOFError
-    assert run.folder.private.stat().st_mode & 0o077 == 0
-    trial.finish()
+        # Prefect's relay asks for the password. Dask's scheduler and worker want a certificate.
+        assert sorted(json.loads(answers)) == [["", ""], ["", ""], ["", "HTTP/1.1 401"]]
+        assert run.folder.private.stat().st_mode & 0o077 == 0
+
+        def logs():
+            return trial.shell.call("python", "-c", READ_LOGS).stdout
+
+        wait_for(
+            lambda: f"This task runs in Slurm job {run.job_ids()[0]}, on n1." in logs(),
+            "the task's first line",
+        )
+        trial.finish()
+    finally:
+        trial.shell.reprise("down")
     assert not list(run.folder.private.glob("keys-*"))

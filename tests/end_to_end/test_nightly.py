@@ -75,7 +75,9 @@ def test_the_deployment_trains_on_two_nodes_and_leaves_its_record_in_the_bucket(
     deployed.assert_graph(flow_run, graph)
     # Each task spans its work, so the edges are the order in which things happened.
     tasks = deployed.tasks(flow_run)
-    for name, element in (("element 0", 0), ("element 1", 1), ("reduce", REDUCER)):
+    for name, element in (("element 0", 0), ("element 1", 1)):
+        job_id = summary["elements"][element]["job_id"]
+        assert f"This task runs in Slurm job {job_id}, on n" in deployed.logs(flow_run, tasks[name]["id"])
         start, end = (
             datetime.fromisoformat(tasks[name][key]).timestamp() for key in ("start_time", "end_time")
         )

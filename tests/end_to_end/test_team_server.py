@@ -97,6 +97,6 @@ def test_a_schedule_from_the_ui_survives_up_and_fires_and_its_rerun_diverges(
         expect(plot.get_by_role("img")).to_have_js_property("naturalWidth", 720)
         assert "base64" not in page.get_by_role("main").inner_text()
 
-    graph = {"element 0": {"restore record"}, "compare": {"restore record", "element 0", "upload snapshot"}}
-    graph |= {"report": {"restore record", "compare"}, "publish": {"restore record", "report"}}
+    graph = {"element 0": {"restore record"}, "compare": {"restore record", "element 0"}}
+    graph["publish"] = {"restore record", "upload snapshot", "compare"}
     api.assert_graph(night["id"], graph)

@@ -157,7 +157,5 @@ def test_a_node_with_no_way_back_costs_one_warning(trial, deployed):
     wait_for(lambda: run.ledger.get(Note, "route"), "the warning")
     wait_for(lambda: "step 0" in deployed.logs(deployed.flow_run_of(run)), "the flow to report")
 
-    assert (
-        trial.finish().stdout.count("warning: No job has reached both the Dask scheduler at tls://") == 1
-    )
+    assert trial.finish().stdout.count("warning: No job has reached both the Dask scheduler at tls://") == 1
     assert history(run) == UNBROKEN

@@ -36,7 +36,7 @@ def test_the_time_limit_several_times(clean, trial, slurm):
     assert_same_training(run, clean)
 
 
-def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean, trial, slurm):
+def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean, trial, slurm, deployed):
     """One after another, so that each start serves two of them."""
     timed_out = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
     refusal = "slurm_load_jobs error: Unable to contact slurm controller (connect failure)"
@@ -61,6 +61,11 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     slurm.call("scancel", urgent)
     run.wait_for_step(CRAWLING, attempt=2)
 
+    deployed.wait_for_tasks(flow_run := deployed.flow_run_of(run), {"element 0, attempt 2": "Running"})
+    deployed.wait_for_the_dask_worker(flow_run)
+
+    (worker,) = [each for each in slurm.processes(job_id) if "dask_worker" in " ".join(each.cmdline()[:4])]
+    worker.kill()  # As if it too had been on the node that dies.
     victim = psutil.Process(run.heartbeat(rank=3).pid)
     slurm.kill_node("n2")
     try:
@@ -84,6 +89,11 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     assert [started.nodes for started in run.ledger.all(Started)][-2:] == ["n[1-2]", "n[3-4]"]
     assert "Node n2 is bad: Slurm lost contact with it" in said
     assert said.count("Slurm did not answer") == 1
+    names = ["element 0", *(f"element 0, attempt {number}" for number in (1, 2, 3))]
+    deployed.wait_for_tasks(
+        flow_run, dict(zip(names, ["Requeued", "Preempted", "Requeued", "Completed"], strict=True))
+    )
+    deployed.assert_tidy(flow_run)
     assert_same_training(run, clean)
 
 

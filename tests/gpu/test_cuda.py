@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from rank_runtime.record.entries import Note
-from rank_runtime.record.files import read_yaml
 from rank_runtime.capture.fingerprints.device import checksums_and_norms
 from rank_runtime.capture.trees import leaves
+from rank_runtime.record.entries import Note
+from rank_runtime.record.files import read_yaml
 from tests.support.faulty import Trial, assert_same_training, history, planned
 from tests.support.user import Shell
 from tests.support.without_prefect import carry_out, prepare, train

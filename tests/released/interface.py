@@ -1,4 +1,4 @@
-"""What a program can depend on: flags, config keys, and the signatures of `rt` and of the flows."""
+"""What the manual shows, and so a program can depend on: flags, config keys, and the signatures of `rt` and of the flows."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,9 @@ def _parameters(function):
 
 def _flags(command):
     arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
-    return sorted(name for argument in arguments for name in argument.names if name.startswith("-"))
+    return sorted(
+        name for argument in arguments if argument.show for name in argument.names if name.startswith("-")
+    )
 
 
 def _config_defaults():
@@ -31,10 +33,19 @@ def _config_defaults():
 def describe_interface():
     functions = {f"rt.{name}": getattr(rt, name) for name in rt.__all__}
     functions |= {f"ctx.store.{name}": getattr(JobStore, name) for name in ("put", "get", "exists")}
-    functions |= {name: getattr(prefect_reprise, name).fn for name in ("train", "reproduce")}
+    signatures = {name: _parameters(function) for name, function in functions.items()}
+    for name in (
+        "train",
+        "reproduce",
+    ):  # The manual gives their parameters by name, and `run_folder` is our own.
+        by_name = (
+            each.replace("positional or keyword", "keyword-only")
+            for each in _parameters(getattr(prefect_reprise, name).fn)
+        )
+        signatures[name] = [each for each in by_name if "run_folder" not in each]
     return {
         "flags": {command: _flags(command) for command in app if not command.startswith("-")},
         "config": _config_defaults(),
-        "signatures": {name: _parameters(function) for name, function in functions.items()},
+        "signatures": signatures,
         "context": [field.name for field in dataclasses.fields(Context)],
     }

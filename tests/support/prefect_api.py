@@ -136,6 +136,8 @@ class PrefectApi:
 
         wait_for(has_answered, "the Dask worker", every_s=_POLL_S)
 
-    def logs(self, flow_run_id):
-        lines = self.request("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run_id]}}})
-        return "\n".join(line["message"] for line in lines)
+    def logs(self, flow_run_id, task_run_id=None):
+        wanted = {"flow_run_id": {"any_": [flow_run_id]}} | (
+            {"task_run_id": {"any_": [task_run_id]}} if task_run_id else {}
+        )
+        return "\n".join(line["message"] for line in self.request("POST", "/logs/filter", {"logs": wanted}))

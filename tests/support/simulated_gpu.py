@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rank_runtime.distributed import cuda
 from rank_runtime.capture.trees import leaves
+from rank_runtime.distributed import cuda
 
 GPU = torch.device("cuda", 0)
 _ANSWERS = {"is_cuda": True, "is_cpu": False, "device": GPU}

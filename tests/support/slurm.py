@@ -56,7 +56,7 @@ class Slurm:
         self.folder.chmod(0o755)
         self._write_config()
         for name in ["login", *NODES] if self._shared else ():
-            host = Host(self._shared, name if CACHES_AS_NFS and name in NODES else None, self._on(name))
+            host = Host(self._shared, name if CACHES_AS_NFS and name in NODES else None, self.on(name))
             self._hosts[name] = self._stack.enter_context(host)
         key, munge_socket = self.folder / "munge.key", self.folder / "munge.sock"
         self.call("mungekey", "--create", f"--keyfile={key}")
@@ -111,7 +111,7 @@ class Slurm:
 
     def _run(self, *argv):
         return subprocess.run(
-            [*self._on("login"), *argv],
+            [*self.on("login"), *argv],
             env=os.environ | self.env,
             capture_output=True,
             text=True,
@@ -183,7 +183,7 @@ class Slurm:
 
         wait_for(lambda: num_idle() == len(NODES), f"idle nodes; see {self.folder}")
 
-    def _on(self, host):
+    def on(self, host):
         if host in self._hosts:
             return self._hosts[host].enter
         return self._network.enter(host) if self._network else []
@@ -194,7 +194,7 @@ class Slurm:
     def _spawn(self, name, *argv):
         with open(self.folder / f"{name}.out", "ab") as log:
             self._daemons[name] = subprocess.Popen(
-                [*self._on(name if name in NODES else "login"), *argv],
+                [*self.on(name if name in NODES else "login"), *argv],
                 env=os.environ | self.env,
                 stdout=log,
                 stderr=log,

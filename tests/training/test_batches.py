@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 
-from rank_runtime.loop.batches import Epochs
 from rank_runtime.capture.randomness import seed_cpu_generators
+from rank_runtime.loop.batches import Epochs
 
 
 def augmented(index):

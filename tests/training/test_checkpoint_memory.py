@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from rank_runtime.record.entries import Note
 from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
 from rank_runtime.capture.checkpoints.staging import RankPart
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.trees import from_storable, map_leaves
+from rank_runtime.record.entries import Note
 from tests.support.without_prefect import train, write_files
 
 MB = 1 << 20

@@ -7,16 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rank_runtime.config.schema import Job
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.loop.recorder import Recorder
-from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.rows import read_rows
 from rank_runtime.capture.checkpoints.manager import Checkpoints
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.fingerprints import device
 from rank_runtime.capture.fingerprints.host import digest_and_norm
 from rank_runtime.capture.nan_detector import NanDetector
+from rank_runtime.config.schema import Job
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.loop.recorder import Recorder
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.rows import read_rows
 from rank_runtime.tracking.row_writer import checked_metric
 from tests.support.simulated_gpu import GPU, SimulatedGpu, on_gpu
 from tests.support.without_prefect import prepare, write_project

@@ -11,14 +11,14 @@ import psutil
 import pytest
 import torch
 
-from rank_runtime.distributed import process_group
-from rank_runtime.distributed.process_group import device_index
-from rank_runtime.errors import BadInput
-from rank_runtime.record.rows import encode_row, read_rows
 from rank_runtime.capture.checkpoints.memory import HostBuffers
 from rank_runtime.capture.checkpoints.staging import RankPart
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.trees import from_storable, map_leaves
+from rank_runtime.distributed import process_group
+from rank_runtime.distributed.process_group import device_index
+from rank_runtime.errors import BadInput
+from rank_runtime.record.rows import encode_row, read_rows
 from rank_runtime.tracking.row_writer import RowWriter, checked_metric
 
 CPU = torch.device("cpu")

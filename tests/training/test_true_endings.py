@@ -1,9 +1,7 @@
 """How a run has ended is what it says, and its hint is a command that helps."""
 
-import os
 import re
 import shutil
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -190,17 +188,30 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
 
 
 def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
-    write_project(project, ENDLESS)
+    write_project(project, ENDLESS, recovery={"checkpoint_every_steps": 5})
     run = prepare(project)
     next(Dispatcher(LocalScheduler(run.folder), Stage.ARRAY).submit_and_poll())
-    wait_for(run.metrics, "some rows")
-    supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), run.heartbeat().pid
+    wait_for(lambda: run.metrics() and run.folder.checkpoints(0).steps(), "some rows and a checkpoint")
+    supervisor, rank = local_process(run.folder.supervisor_pid_file(0)), psutil.Process(run.heartbeat().pid)
+
+    def written():
+        return run.metrics(), run.folder.checkpoints(0).steps()
+
     supervisor.suspend()
     try:
+        rank.suspend()
+        wait_for(lambda: rank.status() == psutil.STATUS_STOPPED, "the rank to freeze")
         close_claim(run.ledger, run.ledger.get(Claim, 0, 0), Ending.LOST, Cause.NONE, Failure("went away"))
-        wait_for(lambda: is_gone(rank), "the rank to end by itself")
+        rows, checkpoints = written()
+        rank.resume()
+        wait_for(lambda: is_gone(rank.pid), "the rank to end by itself")
     finally:
-        os.kill(supervisor.pid, signal.SIGCONT)
+        supervisor.resume()
+
+    # Only a write that had been checked, and had not begun, may still land.
+    assert len(set(written()[1]) - set(checkpoints)) <= 1
+    assert max(row["step"] for row in written()[0]) <= run.heartbeat().step <= max(checkpoints) + 2 * 5 + 1
+    assert written()[0][: len(rows)] == rows
 
 
 def test_ranks_with_different_numbers_of_batches_are_told_at_once(project):

@@ -15,6 +15,10 @@ from typing import Any, BinaryIO
 import torch
 import xxhash
 
+from rank_runtime.capture.checkpoints import sharded
+from rank_runtime.capture.checkpoints.replicas import owner_of
+from rank_runtime.capture.checkpoints.staging import StateSnapshot
+from rank_runtime.capture.trees import from_storable, is_marked, leaves, map_leaves
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import (
@@ -26,10 +30,6 @@ from rank_runtime.record.files import (
     write_json,
 )
 from rank_runtime.record.folder import CheckpointFolder
-from rank_runtime.capture.checkpoints import sharded
-from rank_runtime.capture.checkpoints.replicas import owner_of
-from rank_runtime.capture.checkpoints.staging import StateSnapshot
-from rank_runtime.capture.trees import from_storable, is_marked, leaves, map_leaves
 
 _SHARDED = "sharded"
 _FLUSH_EVERY_BYTES = 64 << 20

@@ -11,13 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rank_runtime.config.elements import element_label
-from rank_runtime.config.ignore_patterns import matching_pattern
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.errors import BadInput
-from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.facts import Fork
-from rank_runtime.record.ledger import add_note
 from rank_runtime.capture.batch_sources import BatchSource
 from rank_runtime.capture.checkpoints import files
 from rank_runtime.capture.checkpoints.tracked import TrackedState
@@ -28,6 +21,13 @@ from rank_runtime.capture.randomness import (
     set_generator_states,
 )
 from rank_runtime.capture.trees import leaves, map_leaves
+from rank_runtime.config.elements import element_label
+from rank_runtime.config.ignore_patterns import matching_pattern
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.errors import BadInput
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.facts import Fork
+from rank_runtime.record.ledger import add_note
 
 _MAX_LISTED = 5
 

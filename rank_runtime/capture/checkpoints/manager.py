@@ -6,11 +6,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from rank_runtime.config.elements import element_label
-from rank_runtime.config.schema import job_of
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.ledger import add_note
 from rank_runtime.capture.checkpoints import files
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, checking_overrides_survive
 from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall
@@ -19,6 +14,11 @@ from rank_runtime.capture.checkpoints.staging import RankPart, StateSnapshot
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.nan_detector import NanDetector, start_nan_check
 from rank_runtime.capture.trees import leaves
+from rank_runtime.config.elements import element_label
+from rank_runtime.config.schema import job_of
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking import telemetry
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.record.files import digest_of
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import MARK, is_marked, leaves, map_leaves
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.record.files import digest_of
 
 _LARGE_BYTES = 64 << 10
 

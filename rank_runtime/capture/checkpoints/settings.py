@@ -16,10 +16,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from rank_runtime.errors import BadInput
-from rank_runtime.record.files import digest_of
 from rank_runtime.capture.randomness import preserving_generators
 from rank_runtime.capture.trees import leaves, map_leaves
+from rank_runtime.errors import BadInput
+from rank_runtime.record.files import digest_of
 
 _MAX_LISTED_ITEMS = 1000
 _LAST_RATES = "_last_lr"

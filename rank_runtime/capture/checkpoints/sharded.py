@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import torch
 
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.record.files import write_atomically
 from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import MARK
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.record.files import write_atomically
 
 METADATA = ".metadata"
 

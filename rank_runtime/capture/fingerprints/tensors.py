@@ -10,11 +10,11 @@ from typing import TypedDict
 import torch
 import xxhash
 
-from rank_runtime.distributed import cuda
-from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, storable_number
 from rank_runtime.capture.fingerprints.device import checksums_and_norms
 from rank_runtime.capture.fingerprints.host import digest_and_norm
 from rank_runtime.capture.tensor_access import dense_values, identity
+from rank_runtime.distributed import cuda
+from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, storable_number
 
 _SMALL_BYTES = 64 << 10
 
