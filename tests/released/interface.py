@@ -1,4 +1,4 @@
-"""What the manual shows, and so a program can depend on: flags, config keys, and the signatures of `rt` and of the flows."""
+"""What the manual shows, and a program can depend on: flags, config keys, and the calls of `rt` and the flows."""
 
 import dataclasses
 import inspect
