@@ -164,5 +164,5 @@ def train_element(run: RunFolder, attempt: AttemptWatcher) -> Any:
 
 @uncached_task("reduce", run_name=lambda parameters: parameters["attempt"].name)
 def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
-    """Watches one attempt of the reducer, which has a job of its own."""
+    """Watches one attempt of the reducer, which on Slurm has a job of its own."""
     return attempt.follow(run)

@@ -85,7 +85,9 @@ class _FlowDriver:
         self._stack = stack
         self._uploads: list[PrefectFuture[Any]] = []
         self._clusters: dict[Path, Nodes] = {}
-        self._finishing_worker: dict[Path, str | None] = {}
+        self._finishing_job = ExitStack()
+        self._finishing_worker: list[str | None] = []
+        """Empty until a finishing job has been asked for."""
         self._has_shown_verdict = False
 
     def _nodes_of(self, run: RunFolder) -> "Nodes":
@@ -93,9 +95,12 @@ class _FlowDriver:
 
         if run.root not in self._clusters:
             self._clusters[run.root] = self._stack.enter_context(open_nodes(run))
+            self._stack.callback(self._finishing_job.close)  # Before its cluster.
         return self._clusters[run.root]
 
     def train(self, run: RunFolder, stage: Stage) -> None:
+        self._finishing_job.close()  # The replays may need its place in the queue.
+        self._finishing_worker.clear()
         has_work = not all(state.is_final for state in Ledger(run).tally(stage))
         nodes = self._nodes_of(run) if run.facts.launcher == "dask" and has_work else None
         self.upstream = run_elements(
@@ -109,8 +114,10 @@ class _FlowDriver:
         if step is Step.PUBLISH:
             self.upstream += completed(self._uploads)
         state = self._on_node(step, run) if _needs_a_node(step, run) else None
+        if step is Step.COMPARE and Ledger(run).is_cancelled:
+            return
         # The job may have died, or its node may have no way to S3.
-        if not state or has_much_to_read(step, run):
+        if not state or (step is not Step.COMPARE and has_much_to_read(step, run)):
             state = _TASKS[step](run, wait_for=self.upstream, return_state=True)
         if step is Step.PUBLISH:
             state.result()  # Its failure is the flow's. That of another step shows in what is missing.
@@ -120,10 +127,10 @@ class _FlowDriver:
     def _on_node(self, step: Step, run: RunFolder) -> Any:
         """Run the step's task in the finishing job, and return its state, or None if it has not run to its end."""
         nodes = self._nodes_of(run)
-        if run.root not in self._finishing_worker:
+        if not self._finishing_worker:
             job = finishing_job(nodes.scheduler, nodes.scheduler.has_worker)
-            self._finishing_worker[run.root] = self._stack.enter_context(job)
-        if not (worker := self._finishing_worker[run.root]) or not nodes.scheduler.has_worker(worker):
+            self._finishing_worker.append(self._finishing_job.enter_context(job))
+        if not (worker := self._finishing_worker[0]) or not nodes.scheduler.has_worker(worker):
             return None
         task = nodes.submit(_TASKS[step], {"run": run}, worker, self.upstream)
         if task.wait_while_it_runs():

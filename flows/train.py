@@ -1,4 +1,4 @@
-"""The `train` flow: resolve config → snapshot code → train element 0..N-1 → reduce → check regression → publish.
+"""The `train` flow: resolve config → snapshot code → upload → train element 0..N-1 → reduce → check → publish.
 
 An element is one training of a sweep, and an attempt is one start of its ranks. The reducer runs once, after
 all elements have succeeded.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from prefect_reprise.tasks.models.report import report_of
 from prefect_reprise.tasks.pipeline import Step
 from prefect_reprise.tasks.records import is_needed_to_compare
 from prefect_reprise.tasks.schedulers import bad_nodes
@@ -45,7 +46,7 @@ def _sizes_to_read(step: Step, run: RunFolder) -> list[int]:
             for path in contents.all_files(run)
             if is_needed_to_compare(contents.name_in_record(run, path))
         )
-    elif step is Step.CHECK and not run.regression_file.exists():
+    elif step is Step.CHECK and not ((report := report_of(run)) and not report.problem):
         paths = (path for name in ("metrics", "fingerprints") for path in files_under(run.root / name))
     elif step is Step.PUBLISH and run.facts.record:
         paths = (path for path in contents.all_files(run) if not synced_digest(run, path))

@@ -44,15 +44,15 @@ class Step(StrEnum):
 def next_step(ledger: Ledger, after: Step | None = None) -> Step | None:
     """Return the first step beyond `after` that the run calls for, as it stands."""
     facts, state = ledger.run.facts, ledger.run_state()
-    is_compared = facts.gets_verdict and state.is_final and not ledger.is_cancelled
-    is_located = is_compared and bool(facts.rerun and facts.rerun.locate)
+    wants_verdict = facts.gets_verdict and state.is_final and not ledger.is_cancelled
+    wants_replays = wants_verdict and bool(facts.rerun and facts.rerun.locate)
     is_called_for = {
         Step.UPLOAD: facts.record is not None,
         Step.TRAIN: True,
         Step.REDUCE: facts.has_reducer and ledger.array_has_succeeded,
-        Step.COMPARE: is_compared,
-        Step.REPLAY: is_located,
-        Step.LOCATE: is_located,
+        Step.COMPARE: wants_verdict,
+        Step.REPLAY: wants_replays,
+        Step.LOCATE: wants_replays,
         Step.CHECK: state is State.SUCCEEDED and has_limits(ledger.run),
         Step.PUBLISH: state.is_final or not ledger.working_allocations(),
     }

@@ -1,5 +1,6 @@
 """`reprise run --dry-run`, which shows what would be launched."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.runs.launch import draft_plan
 from prefect_reprise.tasks.runs.plan import RunPlan
 from prefect_reprise.tasks.schedulers import batch_script
-from prefect_reprise.tasks.schedulers.wanted import array_dependency, in_arrays, reducer_dependency
+from prefect_reprise.tasks.schedulers.wanted import array_dependency, reducer_dependency
 from rank_runtime.config.elements import Configs, Stage
 from rank_runtime.config.trees import node_at
 from rank_runtime.record.entries import Allocation
@@ -50,7 +51,7 @@ def _batch_scripts(plan: RunPlan, site: Site) -> list[str]:
     allocations, job_ids = [Allocation(number=0, generation=0)], list[str]()
     if job.scheduler.launcher == "sbatch":
         allocations, number = [], 0
-        for elements in in_arrays(list(plan.configs.indices), site.slurm.array_size(job.scheduler.slurm)):
+        for elements in _in_arrays(list(plan.configs.indices), site.slurm.array_size(job.scheduler.slurm)):
             dependency = array_dependency(job, job_ids)
             allocations.append(
                 Allocation(number=number, generation=0, elements=elements, dependency=dependency)
@@ -67,6 +68,11 @@ def _batch_scripts(plan: RunPlan, site: Site) -> list[str]:
         batch_script.render(run, job, each, site.slurm.usable_partition(job.shape(each.stage).slurm))
         for each in allocations
     ]
+
+
+def _in_arrays(elements: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Split the elements into job arrays of at most `size`."""
+    return (list(elements[first : first + size]) for first in range(0, len(elements), size))
 
 
 def _show_differences(configs: Configs, output: Output) -> None:

@@ -377,7 +377,15 @@ class Job(Section):
         place = reducer.slurm.model_dump(
             include={"partition", "account", "qos", "time", "timeout_hr", "setup"}
         )
-        return Shape(mode=reducer.mode, slurm=Slurm(**place, cpus_per_task=1, gpus_per_node=0))
+        named = {
+            key: each
+            for key, each in reducer.slurm.options.items()
+            if key in ("account", "qos", "reservation")
+        }
+        return Shape(
+            mode=reducer.mode,
+            slurm=Slurm(**place, additional_parameters=named, cpus_per_task=1, gpus_per_node=0),
+        )
 
 
 def job_of(config: dict[str, Any]) -> Job:

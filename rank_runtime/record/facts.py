@@ -52,7 +52,7 @@ class Fork:
     steps: dict[str, int]
     """The step of the parent's checkpoint, by the element's index."""
     changed: dict[str, list[Any]]
-    """The old and the new value of each key outside `job` that differs from the parent's."""
+    """The old and the new value of each key of `runner`, `script` and `job.env` that differs from the parent's."""
     has_new_seed: bool = False
     has_new_code: bool = False
 
@@ -112,7 +112,7 @@ class RunFacts:
 
     @property
     def is_fenced(self) -> bool:
-        """True if the run is made from another, and so may change nothing outside its own folder."""
+        """True of a rerun, a fork and a reduction, which may change nothing outside their own folder."""
         return bool(self.rerun or self.fork or self.is_reduction)
 
     @property
@@ -132,11 +132,6 @@ class RunFacts:
     def is_replay(self) -> bool:
         """True for the runs that `--locate` and `bisect` make for themselves."""
         return bool(self.rerun and self.rerun.replay)
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether the run shows in its job's history, in W&B and on S3."""
-        return not self.is_replay
 
     def first_step_of(self, element: int) -> int:
         """The step at which the element's rows begin, unless a rerun starts it later."""

@@ -297,6 +297,10 @@ class RunFolder:
     def elements_and_reducer(self) -> list[int]:
         return [*self.elements, *([REDUCER] if self.facts.has_reducer else [])]
 
+    def chosen_replay(self, generation: int, number: int) -> Path:
+        """The file that names the folder of one of `--locate`'s two replays."""
+        return self.private / f"replay-{generation}-{number}"
+
     def supervisor_pid_file(self, allocation: int) -> Path:
         return self.pid_folder / f"allocation-{allocation:04}.json"
 

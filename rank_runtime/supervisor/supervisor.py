@@ -2,21 +2,22 @@
 
 One run, in order:
 
-1. The batch script, through `tasks.batch_job`, runs `main`, which picks a `Backend` and calls `Supervisor.serve`.
+1. The batch script, through `tasks.batch_job`, calls `main.supervise`, which picks a `Backend` and calls `serve`.
 2. `backlog` yields a pending element, and `_run_attempt` adds a `Claim` for it to the ledger.
-3. `start_command` prepares the working folder and builds the "start" command. `channels` lead to one `slot`
-   process per rank.
-4. `monitor` has rank 0's slot reserve a port, and all slots start their ranks (`rank_process`, `fork_server`). It
+3. `start_command` prepares the working folder and builds the "start" command. `slots.channels` lead to one
+   `slots.slot` process per rank.
+4. `monitor` has rank 0's slot reserve a port, and all slots start their ranks (`slots.rank_process`). It
    follows their events until every rank has exited. If one failed, `diagnosis` says which.
 5. `outcomes.close_claim` asks `policy.decide` what comes next, and adds that `Outcome` to the ledger.
 
 One preemption, in order:
 
-1. Slurm signals the job. Whichever process gets the signal, it is recorded in the supervisor's `StopRequest`:
+1. Slurm signals the job. Whichever process gets the signal, it is recorded in the supervisor's `monitor.StopRequest`:
    a slot reports its own signals and its rank's as "signal" events.
-2. `monitor` sends a "signal" command to every slot, and `rank_process` signals the rank.
-3. The ranks agree on a step, save a checkpoint and exit (`rank_runtime.training`). `monitor` kills those that
-   are still there at the request's deadline, and returns `Ending.INTERRUPTED`.
+2. `monitor` sends a "signal" command to every slot, and `slots.rank_process` signals the rank.
+3. The ranks agree on a step, save a checkpoint and exit (`interruption`, `step_agreement` and `loop`, in
+   `rank_runtime.loop`). `monitor` kills those that are still there at the request's deadline. That is an
+   `Ending.INTERRUPTED`.
 4. `_find_cause` asks Slurm for the job's status, which `policy.cause_of` reads as `Cause.PREEMPTION`.
 5. `close_claim` records `Action.REQUEUE`. A preemption does not count against `max_restarts`.
 6. `_give_up_allocation` closes the slots, `backends.SlurmJob` requeues the job unless Slurm is already doing

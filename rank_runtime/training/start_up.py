@@ -70,7 +70,10 @@ class RankLifecycle:
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(attempt.run, self._job.store.credentials)
         logs_to_wandb = (
-            self._job.wandb and self._place.rank == 0 and not self._job.debug and attempt.run.facts.is_listed
+            self._job.wandb
+            and self._place.rank == 0
+            and not self._job.debug
+            and not attempt.run.facts.is_replay
         )
         self._wandb_run = (
             WandbRun(attempt.run, attempt.element, attempt.number, self._job, heartbeat_writer.heartbeat)

@@ -31,7 +31,7 @@ from rank_runtime.outputs.variables import store_variables
 from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record import space
 from rank_runtime.record.facts import RunFacts
-from rank_runtime.record.files import digest_of_file, with_version, write_yaml
+from rank_runtime.record.files import digest_of_file, files_under, with_version, write_yaml
 from rank_runtime.record.folder import RunFolder, write_sweep
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
@@ -83,31 +83,33 @@ def _making(run: RunFolder) -> Iterator[None]:
         raise
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)  # It may be a link of the snapshot's, which must not be written through.
+    shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # It is on another file system, or is another user's.
-        shutil.copy2(source, target)
+        _copy(source, target)
 
 
 def _inherit(run: RunFolder, start: StartFrom) -> None:
-    for pairs, take, links_stay in ((start.links, _link_or_copy, False), (start.copies, shutil.copy2, True)):
+    for pairs, take in ((start.links, _link_or_copy), (start.copies, _copy)):
         for source, target in pairs:
             if target.is_relative_to(run.outside):
                 make_folders(
                     str(run.outside), f"/{target.parent.relative_to(run.outside)}".removesuffix("/.")
                 )
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                if source.is_dir():
-                    shutil.copytree(source, target, links_stay, copy_function=take, dirs_exist_ok=True)
-                else:
-                    take(str(source), str(target))
-            except (
-                FileNotFoundError,
-                shutil.Error,
-            ) as error:  # A parent that still trains deletes old checkpoints.
-                raise BadInput(f"{source} cannot be taken: {error}") from None
+            for file in files_under(source) if source.is_dir() else [source]:
+                (new := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    take(file, new)
+                except FileNotFoundError:  # A parent that still trains deletes its old checkpoints.
+                    raise BadInput(
+                        f"{source} cannot be taken, since {file.name} has just been deleted."
+                    ) from None
     if start.earlier:
         start.earlier.store(run)
 

@@ -11,9 +11,8 @@ from prefect_reprise.tasks.config.request import with_script_args
 from prefect_reprise.tasks.records import Record, StoredRecord, is_address
 from prefect_reprise.tasks.runs.child import open_parent, plan_child, refusing, todays_project
 from prefect_reprise.tasks.runs.child_configs import derive_configs
-from prefect_reprise.tasks.runs.origin import Origin
+from prefect_reprise.tasks.runs.origin import Origin, check_has_step, check_takes_its_folder
 from prefect_reprise.tasks.runs.plan import RunPlan
-from prefect_reprise.tasks.runs.rerun import check_has_step, check_takes_its_folder
 from rank_runtime.config.elements import Config, Configs, element_label
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted

@@ -27,7 +27,7 @@ def local_history(job_path: str | None) -> list[HistoryEntry]:
     """
     wanted = (job_path or "").strip("/").split("/") if job_path else []
     runs = (run for run in known_runs(Path("runs")) if run.facts.job_path.split("/")[: len(wanted)] == wanted)
-    return [_current_entry(run) for run in runs if run.facts.is_listed]
+    return [_current_entry(run) for run in runs if not run.facts.is_replay]
 
 
 def baselines_among(entries: list[HistoryEntry]) -> set[str]:

@@ -154,3 +154,22 @@ def moved_inputs(record: Record, inputs: dict[str, Path]) -> dict[str, str]:
         for name, facts in record.inputs.items()
         if facts["path"] != str(inputs[name])
     }
+
+
+def check_has_step(element: int, step: int, steps: list[int]) -> None:
+    if step not in steps:
+        raise BadInput(
+            f"--from-step {step}: element {element} has checkpoints at {steps or 'no step'}. "
+            "Name one of them; job.recovery.keep says how many a run keeps."
+        )
+
+
+def check_takes_its_folder(name: str, record: Record, configs: Configs) -> None:
+    """Refuse a script for stool that cannot be told to write elsewhere than it did."""
+    if record.folder.facts.dump_dir and not any(
+        "dump_dir=" in str(each) for each in configs.first["script"]["args"]
+    ):
+        raise Unverifiable(
+            f"The script of {name} takes its folder from its config, so a rerun would write into the "
+            "original. Launch with script_args=config,dump_dir to make a run that can be checked."
+        )

@@ -9,8 +9,14 @@ from prefect_reprise.tasks.environments.description import Environment
 from prefect_reprise.tasks.environments.rebuild import Project, Rebuilt, rebuild
 from prefect_reprise.tasks.records import Record, is_address, is_needed_to_compare, open_record
 from prefect_reprise.tasks.runs.earlier_files import earlier_files
-from prefect_reprise.tasks.runs.origin import Origin, find_inputs, plan_like
-from prefect_reprise.tasks.runs.plan import RunPlan
+from prefect_reprise.tasks.runs.origin import (
+    Origin,
+    check_has_step,
+    check_takes_its_folder,
+    find_inputs,
+    plan_like,
+)
+from prefect_reprise.tasks.runs.plan import RunPlan, new_folder
 from rank_runtime.config.elements import Configs
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import dotted, merged
@@ -94,11 +100,12 @@ def plan_rerun(origin: Origin, options: RerunOptions) -> RunPlan:
     return plan
 
 
-def plan_replay(rerun: RunFolder, folder: RunFolder, number: int, element: int, last_step: int) -> RunPlan:
+def plan_replay(rerun: RunFolder, number: int, element: int, last_step: int) -> RunPlan:
     """One element of a rerun once more, with its modules traced up to `last_step`. `--locate` compares two."""
     facts, record = rerun.facts, Record(rerun)
     assert facts.rerun is not None
     inputs = {name: Path(each["path"]) for name, each in record.inputs.items()}
+    folder = RunFolder(rerun.replays / new_folder(rerun.configs).root.name)
     plan = plan_like(record, rerun.configs, inputs, read_yaml(rerun.launch_info_file)["cmd"], folder)
     trace_from = max(facts.part.first_step, last_step + 1 - _STEPS_TO_TRACE)
     part = replace(facts.part, end_step=last_step + 1, trace_from=trace_from, only_element=element)
@@ -133,17 +140,6 @@ def check_repeatable(name: str, record: Record, configs: Configs) -> None:
             f"{name} has only reduced {record.folder.facts.parent}. Rerun that, or reduce it again."
         )
     check_takes_its_folder(name, record, configs)
-
-
-def check_takes_its_folder(name: str, record: Record, configs: Configs) -> None:
-    """Refuse a script for stool that cannot be told to write elsewhere than it did."""
-    if record.folder.facts.dump_dir and not any(
-        "dump_dir=" in str(each) for each in configs.first["script"]["args"]
-    ):
-        raise Unverifiable(
-            f"The script of {name} takes its folder from its config, so a rerun would write into the "
-            "original. Launch with script_args=config,dump_dir to make a run that can be checked."
-        )
 
 
 def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
@@ -198,14 +194,6 @@ def _checkpoint_to_start_from(record: Record, element: int, step: int, job: Job)
             "Leave out --from-step, keep the number of ranks, or use `reprise fork`."
         )
     return stored.at(step)
-
-
-def check_has_step(element: int, step: int, steps: list[int]) -> None:
-    if step not in steps:
-        raise BadInput(
-            f"--from-step {step}: element {element} has checkpoints at {steps or 'no step'}. "
-            "Name one of them; job.recovery.keep says how many a run keeps."
-        )
 
 
 def rebuild_environment(record: Record, wanted: Environment | None = None) -> Rebuilt:

@@ -94,9 +94,9 @@ def _wait_for_a_lasting_attempt(run: RunFolder, allocation: int) -> None:
                 ready_at = min(ready_at, time.monotonic() + LASTING_S)
 
 
-def _wait_for_invitation(run: RunFolder) -> Invitation:
-    backoff = Backoff(0.2, _MAX_PAUSE_S, share=0.1)
-    while True:
+def _wait_for_invitation(run: RunFolder, timeout_s: float) -> Invitation:
+    backoff, deadline = Backoff(0.2, _MAX_PAUSE_S, share=0.1), time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
         with suppress(FileNotFoundError):
             invitation = Invitation(**read_json(run.dask_connection_file))
             is_new = invitation.scheduler != os.environ.get(_LAST_SCHEDULER)
@@ -105,6 +105,7 @@ def _wait_for_invitation(run: RunFolder) -> Invitation:
             ):  # A flow deletes its keys as it ends.
                 return invitation
         backoff.sleep()
+    sys.exit("No flow has invited the Dask worker.")
 
 
 def _check_prefect(url: str, certificate: str | None) -> None:
@@ -172,7 +173,7 @@ def main(run: RunFolder, number: int) -> None:
     is_finishing = PartialLedger(run, number, number).allocation(number).stage is Stage.FINISH
     if not is_finishing:
         _wait_for_a_lasting_attempt(run, number)
-    invitation = _wait_for_invitation(run)
+    invitation = _wait_for_invitation(run, _CONNECT_TIMEOUT_S if is_finishing else math.inf)
     try:
         if invitation.prefect_url:
             _check_prefect(invitation.prefect_url, invitation.certificate)

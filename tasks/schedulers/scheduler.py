@@ -12,7 +12,7 @@ from rank_runtime.slurm.commands import JobStatus
 
 
 class Scheduler(ABC):
-    """Submits, describes and cancels the jobs of one run. It decides only where a supervisor starts."""
+    """Submits, describes and cancels the jobs of one run. It decides only where supervisors start, and how many fit."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run

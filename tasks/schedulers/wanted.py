@@ -120,11 +120,6 @@ def _dependent_reducer(ledger: Ledger) -> list[Allocation]:
     ]
 
 
-def in_arrays(elements: Sequence[int], size: int) -> Iterator[list[int]]:
-    """Split the elements into job arrays of at most `size`."""
-    return (list(elements[first : first + size]) for first in range(0, len(elements), size))
-
-
 def array_dependency(job: Job, earlier: Sequence[str]) -> str | None:
     """The `--dependency` of a further array.
 

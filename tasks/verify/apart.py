@@ -12,6 +12,7 @@ from pathlib import Path
 from prefect_reprise.tasks.models.verdict import Verdict
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
 
 
@@ -28,4 +29,8 @@ def compare_apart(first: Record, second: Record, tolerance: float | None = None)
 
 if __name__ == "__main__":
     before, after = (Record(RunFolder(Path(root))) for root in sys.argv[1:3])
-    print(json.dumps(compare(before, after, json.loads(sys.argv[3])).as_json()))
+    try:
+        verdict = compare(before, after, json.loads(sys.argv[3]))
+    except BadInput as error:
+        verdict = Verdict.unverifiable(error)
+    print(json.dumps(verdict.as_json()))

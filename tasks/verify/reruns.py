@@ -12,6 +12,7 @@ from prefect_reprise.tasks.verify.apart import compare_apart
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
+from rank_runtime.record.files import is_listed, write_once
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.record.rows import read_rows
@@ -20,18 +21,24 @@ from rank_runtime.record.rows import read_rows
 def compare_rerun(run: RunFolder) -> None:
     """Store the verdict or, if replays are to follow, its draft. Only an "unverifiable" is ever looked at again."""
     assert run.facts.rerun is not None
-    if is_compared(run):
+    ledger = Ledger(run)
+    if is_compared(run) or not ledger.run_state().is_final:
         return
     try:
         verdict = compare_apart(original_of(run), Record(run), run.facts.rerun.tolerance)
     except BadInput as error:  # The original has gone or changed while the rerun trained.
         verdict = Verdict.unverifiable(error)
+    if (
+        Ledger(run).generation != ledger.generation
+    ):  # It has been resumed meanwhile, and will be compared again.
+        return
     stored = RerunVerdict(
         **dict(verdict), original=run.facts.rerun.original, run_id=run.facts.run_id, run_dir=str(run.root)
     )
-    stored.store(
-        run.verdict_draft if run.facts.rerun.locate and verdict.first_divergence else run.verdict_file
-    )
+    is_draft = run.facts.rerun.locate and verdict.first_divergence
+    stored.store(run.verdict_draft if is_draft else run.verdict_file)
+    if is_draft:
+        run.verdict_file.unlink(missing_ok=True)
 
 
 def is_compared(run: RunFolder) -> bool:
@@ -48,18 +55,23 @@ def replays_of(run: RunFolder) -> Iterator[RunFolder]:
     text = f"Replaying element {found.element} twice, up to step {found.step}, with hooks."
     add_note(run, "locate", text, is_warning=False)
     for number in (1, 2):
-        replay = RunFolder(run.replays / f"{run.facts.run_id}-replay-{Ledger(run).generation}-{number}")
-        if not replay.facts_file.exists():
-            shutil.rmtree(replay.root, ignore_errors=True)
-            create_run(plan_replay(run, replay, number, found.element, found.step))
-        yield replay
+        if (ledger := Ledger(run)).is_cancelled:
+            return
+        # Two jobs may get here at once. Each then makes a replay, and the first to name its own has won.
+        if not is_listed(chosen := run.chosen_replay(ledger.generation, number)):
+            made = create_run(plan_replay(run, number, found.element, found.step))
+            if not write_once(chosen, made.root.name):
+                shutil.rmtree(made.root)
+        yield RunFolder(run.replays / chosen.read_text())
 
 
 def locate_difference(run: RunFolder) -> None:
     """Turn the draft into the verdict, with what the replays show."""
     if verdict := RerunVerdict.stored_at(run.verdict_draft):
         why_not = "the first difference is not in a step of an element, so there is nothing to replay"
-        verdict.located = locate(*replays) if (replays := list(replays_of(run))) else Located(text=why_not)
+        verdict.located = (
+            locate(*replays) if len(replays := list(replays_of(run))) == 2 else Located(text=why_not)
+        )
         verdict.store(run.verdict_file)
         run.verdict_draft.unlink(missing_ok=True)
 
