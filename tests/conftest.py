@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import s3 as s3_server
+from tests.support import shared_torch
 from tests.support import slurm as slurm_cluster
-from tests.support.hosts import Host
+from tests.support.hosts import CACHES_AS_NFS, Host
 from tests.support.network import Network
 
 _FROM_OUTSIDE = (
@@ -184,6 +185,8 @@ def services(tmp_path_factory, shared):
 
     with Host(shared) if os.geteuid() == 0 else nullcontext() as login:
         shell = Shell(tmp_path_factory.mktemp("services"), {}, host=login)
+        if not CACHES_AS_NFS:  # There each host has its own view of the files.
+            shell.env[shared_torch.VARIABLE] = shared_torch.start_servers(shell.prefix)
         yield shell
         shell.reprise("down")
 

@@ -14,7 +14,9 @@ def test_the_example_is_preempted_on_slurm_and_goes_on_from_that_step(slurm, she
     shutil.copy(REPOSITORY / "examples/lightning_script/train.py", script)
     script.write_text(script.read_text().replace(STEP, CRAWL.format(flag=str(flag)) + STEP))
     flag.touch()
-    command = shell.start("reprise", "run", "train.py", "job.scheduler.ranks_per_node=2", "--", "--devices=2")
+    command = shell.with_own_torch().start(
+        "reprise", "run", "train.py", "job.scheduler.ranks_per_node=2", "--", "--devices=2"
+    )
     run = Run.appearing_in(project / "runs")
     run.wait_for_step(13)
     urgent = slurm.occupy("urgent")

@@ -19,7 +19,7 @@ def clean(services, cluster, shared):
     with (folder.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "runs").exists():
-            trial = Trial(services.with_(cwd=folder, **cluster.env))
+            trial = Trial(services.with_(cwd=folder, **cluster.env).with_own_torch())
             trial.start("job.recovery.checkpoint_every_steps=null", "job.scheduler.warm=false")
             trial.finish()
     run = Run.appearing_in(folder / "runs")

@@ -32,7 +32,9 @@ FAULTS = [(*fault, element) for element, faults in enumerate(ROWS.values()) for 
 
 @pytest.fixture(scope="module")
 def trial(services, cluster, tmp_path_factory):
-    trial = Trial(services.with_(cwd=tmp_path_factory.mktemp("rank-faults") / "project", **cluster.env))
+    trial = Trial(
+        services.with_(cwd=tmp_path_factory.mktemp("rank-faults") / "project", **cluster.env).with_own_torch()
+    )
     array = [f"job.scheduler.num_array_jobs={len(ROWS)}", "job.scheduler.max_parallel=1"]
     run = trial.start(*array, planned(*FAULTS), "job.recovery.hang_timeout_s=15")
 

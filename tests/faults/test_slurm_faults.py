@@ -6,11 +6,16 @@ import psutil
 import pytest
 
 from rank_runtime.record.entries import Started
-from tests.support.faulty import CRAWLING, assert_same_training, history, planned
+from tests.support.faulty import CRAWLING, Trial, assert_same_training, history, planned
 from tests.support.waiting import wait_for
 
 NO_RESTARTS = "job.recovery.max_restarts=0"
 FINISHED = ("succeeded", "none", "finish")
+
+
+@pytest.fixture
+def trial(slurm, shell):
+    return Trial(shell.with_own_torch())
 
 
 def saved_where_it_stopped(run, attempt=0):

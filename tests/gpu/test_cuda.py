@@ -112,7 +112,7 @@ def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
     code = """
     from torch.distributed.fsdp import fully_shard
     from torch.utils.checkpoint import checkpoint
-    from rank_runtime.training.checkpoints import memory
+    from rank_runtime.capture.checkpoints import memory
 
     class Model(torch.nn.Sequential):
         def forward(self, given):

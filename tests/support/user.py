@@ -14,6 +14,7 @@ from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
 from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.pid_files import local_process
 from rank_runtime.record.rows import read_rows
+from tests.support import shared_torch
 from tests.support.waiting import wait_for
 
 REPOSITORY = Path(__file__).parents[2]
@@ -29,8 +30,13 @@ class Shell:
     def with_(self, cwd=None, **env):
         return Shell(cwd or self.cwd, self.env | env, self.bin_folder, self.host)
 
+    def with_own_torch(self):
+        """Each slot then imports torch itself, and is the process that was started for it."""
+        env = {name: value for name, value in self.env.items() if name != shared_torch.VARIABLE}
+        return Shell(self.cwd, env, self.bin_folder, self.host)
+
     def on(self, host):
-        return Shell(self.cwd, self.env, self.bin_folder, host)
+        return Shell(self.cwd, self.with_own_torch().env, self.bin_folder, host)
 
     @property
     def prefix(self):

@@ -17,7 +17,7 @@ MB = 1 << 20
 CODE = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from rank_runtime.training.checkpoints import memory
+from rank_runtime.capture.checkpoints import memory
 
 def parameters(tensor):
     return torch.nn.ParameterList([tensor])

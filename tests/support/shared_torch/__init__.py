@@ -1,49 +1,47 @@
-"""One import of torch for all the local runs of a test process.
+"""One import of torch for most of the runs of a test process.
 
-Each run's slot imports torch, which takes three seconds where most of these runs take a tenth of one. So a server
-imports it once, and forks each slot. The supervisor, the slot and the ranks run the product's code unchanged; only
-the `exec` of the slot is replaced. Runs through the command line or on Slurm always start their own slots.
+Each slot imports torch, which takes three seconds where most of these runs take a tenth of one. So a server imports
+it once, and forks each slot, and another does the same for local supervisors. They and the ranks run the product's code
+unchanged. The process that was started stays, passes on its signals, and ends as the fork does.
 
-`supervisor.py` starts `client.py` in place of a slot, and that hands its pipes and variables to `server.py`.
+A `.pth` file runs `client.py` in each Python that has `VARIABLE`. The tests of faults in ranks and in Slurm, of the
+README's example and of other environments go without it.
 """
 
 import os
 import subprocess
 import sys
-import threading
+import sysconfig
+import tempfile
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
-from prefect_reprise.tasks.schedulers import batch_script
-from prefect_reprise.tasks.schedulers.local import LocalScheduler
+from rank_runtime.record.files import write_atomically
 
 HERE = Path(__file__).parent
-_PATCHING = threading.Lock()
+VARIABLE = "REPRISE_TEST_SERVERS"
 # What the ranks of most runs get. A slot that needs other values starts in the usual way.
 START_UP_VARIABLES = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_HOOK = f"import os; {VARIABLE!r} in os.environ and exec(open({str(HERE / 'client.py')!r}).read(), {{}})\n"
+_servers = []
+
+
+def start_servers(prefix=(), preload=()):
+    """Returns the value for `VARIABLE`. The servers end when this process does, and with that their standard input."""
+    write_atomically(Path(sysconfig.get_path("purelib"), "reprise-tests.pth"), _HOOK)
+    folder = Path(tempfile.mkdtemp(prefix="torch-"))
+    folder.chmod(0o777)
+    for module, env in (
+        ("rank_runtime.supervisor.slots.slot", os.environ | START_UP_VARIABLES),
+        ("rank_runtime.supervisor.main", os.environ),
+    ):
+        argv = [*prefix, sys.executable, "-P", "-u", HERE / "server.py", folder / module, *preload]
+        _servers.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env))
+    for server in _servers[-2:]:
+        assert server.stdout.readline() == b"listening\n"
+    return str(folder)
 
 
 @cache
-def _server(*preload):
-    """It ends when this process does, and with that its standard input. Returns it and its socket's path."""
-    env = os.environ | START_UP_VARIABLES
-    argv = [sys.executable, "-P", "-u", HERE / "server.py", *preload]
-    server = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, text=True)
-    return server, next(line for line in server.stdout if line.endswith("/socket\n")).strip()
-
-
-class SharedTorchScheduler(LocalScheduler):
-    def submit(self, allocation, job, avoided=()):
-        if job.device_type != "cpu" or job.scheduler.environment or not job.scheduler.warm:
-            return super().submit(allocation, job)
-        argv = [
-            sys.executable,
-            "-P",
-            HERE / "supervisor.py",
-            _server(*job.scheduler.preload)[1],
-            self.run.root,
-            str(allocation.number),
-        ]
-        with _PATCHING, mock.patch.object(batch_script, "python_command", return_value=argv):
-            return super().submit(allocation, job)
+def own_servers(*preload):
+    return start_servers(preload=preload)

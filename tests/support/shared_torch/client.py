@@ -1,19 +1,35 @@
-"""`client.py SOCKET SLOT COMMAND...`: has the server run the slot, and waits for as long as that lives."""
+"""Runs as Python starts. If a server has the module that `-m` names, it has that server run it, and never returns."""
 
-import json
 import os
-import socket
 import sys
 
-if __name__ == "__main__":
+
+def run_in_server(path):
+    import json
+    import signal
+    import socket
+
     descriptors = [
         each for each in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{each}")
     ]
-    request = {"argv": sys.argv[2:], "env": dict(os.environ), "cwd": os.getcwd(), "descriptors": descriptors}
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.connect(sys.argv[1])
-        socket.send_fds(connection, [json.dumps(request).encode()], descriptors)
-        for each in descriptors:  # Or the supervisor would not see the slot's end.
-            os.close(each)
-        connection.recv(1)
-    os._exit(0)
+    request = {"argv": sys.orig_argv, "env": dict(os.environ), "cwd": os.getcwd(), "descriptors": descriptors}
+    passed_on = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.connect(path)
+    socket.send_fds(connection, [json.dumps(request).encode()], descriptors)
+    for each in descriptors:  # Or the other end of a pipe would not see the fork close it.
+        os.close(each)
+    pid = int(connection.recv(16))
+    for number in passed_on:
+        signal.signal(number, lambda number, _: os.path.exists(f"/proc/{pid}") and os.kill(pid, number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
+    os._exit(int(connection.recv(16) or 1))
+
+
+if "-m" in sys.orig_argv[:4]:
+    socket_path = os.path.join(
+        os.environ["REPRISE_TEST_SERVERS"], sys.orig_argv[sys.orig_argv.index("-m") + 1]
+    )
+    if os.path.exists(socket_path):
+        run_in_server(socket_path)
