@@ -60,6 +60,14 @@ _QUIET_PREFECT = {
     )
 }
 _SERVERS = {"cluster", "distant_cluster", "s3", "services"}
+_SERVERS_FOLDER = "TEST_SERVERS_FOLDER"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # The test processes inherit it. Its servers end when it is gone.
+        folder = os.environ[_SERVERS_FOLDER] = tempfile.mkdtemp(prefix="torch-")
+        os.chmod(folder, 0o1777)
+        config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
 def pytest_collection_modifyitems(items):
@@ -75,8 +83,10 @@ def _require(problem):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolation(tmp_path_factory):
+    shared_torch.install_hook()
     home = tmp_path_factory.mktemp("home")
     (home / "slurm.conf").touch()  # With no file at all, Slurm's commands would look for a controller in DNS.
+    servers_folder = os.environ[_SERVERS_FOLDER]
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(_FROM_OUTSIDE)]:
             patch.delenv(name)
@@ -88,6 +98,8 @@ def isolation(tmp_path_factory):
             "GIT_CONFIG_COUNT": 1,
             "GIT_CONFIG_KEY_0": "safe.directory",
             "GIT_CONFIG_VALUE_0": "*",
+            # With caching clients, each host has its own view of the files.
+            shared_torch.VARIABLE: "" if CACHES_AS_NFS else servers_folder,
         }
         for name, value in (LOOPBACK_ONLY | _QUIET_PREFECT | own).items():
             patch.setenv(name, str(value))
@@ -130,7 +142,7 @@ def slurm(cluster):
 
 
 @pytest.fixture
-def distant_cluster(shared):
+def distant_cluster(shared, own_torch):
     """Loopback on a node does not lead to the login host."""
     _require(slurm_cluster.why_unavailable() or (None if shutil.which("ip") else "iproute2 is not installed"))
     with (
@@ -139,6 +151,12 @@ def distant_cluster(shared):
         Host(shared, network=network.enter("login")) as login,
     ):
         yield cluster, login
+
+
+@pytest.fixture
+def own_torch(monkeypatch):
+    """Each slot and supervisor is then the very process that was started for it."""
+    monkeypatch.setenv(shared_torch.VARIABLE, "")
 
 
 @pytest.fixture
@@ -185,8 +203,6 @@ def services(tmp_path_factory, shared):
 
     with Host(shared) if os.geteuid() == 0 else nullcontext() as login:
         shell = Shell(tmp_path_factory.mktemp("services"), {}, host=login)
-        if not CACHES_AS_NFS:  # There each host has its own view of the files.
-            shell.env[shared_torch.VARIABLE] = shared_torch.start_servers(shell.prefix)
         yield shell
         shell.reprise("down")
 

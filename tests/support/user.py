@@ -31,9 +31,7 @@ class Shell:
         return Shell(cwd or self.cwd, self.env | env, self.bin_folder, self.host)
 
     def with_own_torch(self):
-        """Each slot then imports torch itself, and is the process that was started for it."""
-        env = {name: value for name, value in self.env.items() if name != shared_torch.VARIABLE}
-        return Shell(self.cwd, env, self.bin_folder, self.host)
+        return self.with_(**{shared_torch.VARIABLE: ""})
 
     def on(self, host):
         return Shell(self.cwd, self.with_own_torch().env, self.bin_folder, host)

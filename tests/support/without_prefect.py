@@ -18,11 +18,9 @@ from prefect_reprise.tasks.schedulers.dispatcher import Dispatcher
 from prefect_reprise.tasks.schedulers.local import LocalScheduler
 from prefect_reprise.tasks.status.summary import describe_failure
 from prefect_reprise.tasks.verify.compare import compare
-from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import merged
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import to_yaml
-from tests.support import shared_torch
 from tests.support.user import Run
 
 PRELOAD_FRAMEWORKS = "job.scheduler.preload=[lightning.pytorch,transformers.trainer]"
@@ -75,14 +73,8 @@ def prepare_script(project, *overrides, arguments=()):
     return Run(create_run(plan_run(request)).root)
 
 
-class _Scheduler(LocalScheduler):
-    def _environment(self):
-        preload = job_of(self.run.config).scheduler.preload
-        return super()._environment() | {shared_torch.VARIABLE: shared_torch.own_servers(*preload)}
-
-
 def _train(run, stage):
-    for _ in Dispatcher(_Scheduler(run), stage).submit_and_poll():
+    for _ in Dispatcher(LocalScheduler(run), stage).submit_and_poll():
         pass
 
 

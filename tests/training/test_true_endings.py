@@ -173,7 +173,7 @@ def test_a_run_whose_folder_is_moved_stops(project):
     assert status(RunFolder(project / "moved")).state == "pending"
 
 
-def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
+def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project, own_torch):
     write_project(project, "class Runner:\n def run(self): rt.log(step=1); time.sleep(1000)")
     run = prepare(project)
     next(Dispatcher(LocalScheduler(run.folder), Stage.ARRAY).submit_and_poll())
@@ -187,7 +187,7 @@ def test_a_supervisor_that_was_taken_for_dead_stops_its_ranks(project):
     assert run.ledger.num_attempts(0) == 1
 
 
-def test_a_rank_that_was_frozen_too_writes_nothing_more(project):
+def test_a_rank_that_was_frozen_too_writes_nothing_more(project, own_torch):
     write_project(project, ENDLESS, recovery={"checkpoint_every_steps": 5})
     run = prepare(project)
     next(Dispatcher(LocalScheduler(run.folder), Stage.ARRAY).submit_and_poll())
