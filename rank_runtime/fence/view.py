@@ -31,6 +31,8 @@ class View:
         self.places, self.journal, self.overlay, self.owners = places, journal, overlay, owners
         self._spared: set[str] = set()
         """What the code believes it has removed. It stays for another element, and is hidden from this one."""
+        self._made: set[str] = set()
+        """What it has set out to make where nothing was. Of two that race for a lock, the loser may have the claim."""
 
     @property
     def redirects_reads(self) -> bool:
@@ -80,6 +82,8 @@ class View:
         if self.owners and name and not self.places.is_shared(entry.place):
             if kind is not Kind.REPLACED and not self.is_kept(path):
                 self.owners.claim(name)
+                if kind is Kind.UPDATED and not entry.found:
+                    self._made.add(name)
             elif self.is_kept(path) or not self.owners.take_over(name, path):
                 return self.owners.own_path(name)
         return path
@@ -135,7 +139,7 @@ class View:
             return True
         if entry.is_folder:
             return self.owners.leave_folder(name)
-        if not self._is_contested(entry):
+        if not self._is_contested(entry) or name in self._made:
             return True
         return self.owners.take_over(name, entry.path)
 
@@ -147,6 +151,7 @@ class View:
         if self.owners and (name := self.places.name_of(entry.place)):
             if self._is_contested(entry):
                 self.owners.release(name)
+                self._made.discard(name)
             elif self.is_kept(entry.path):  # The other element's file must not come into view.
                 self._spared.add(entry.place)
 

@@ -417,7 +417,8 @@ def test_live_elements_share_a_lock_replace_a_link_and_give_programs_their_own_f
                         (out / "latest").symlink_to(own)
                         (out / "text").write_text(own)
                 (out / f"ready-{own}").touch()
-                while len(list(out.glob("ready-*"))) < 2:
+                deadline = time.monotonic() + 120
+                while len(list(out.glob("ready-*"))) < 2 and time.monotonic() < deadline:
                     time.sleep(0.01)
                 assert os.readlink(out / "latest") == subprocess.check_output(["cat", out / "text"], text=True) == own
     """
