@@ -66,8 +66,8 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     slurm.call("scancel", urgent)
     run.wait_for_step(CRAWLING, attempt=2)
 
-    deployed.wait_for_tasks(flow_run := deployed.flow_run_of(run), {"element 0, attempt 2": "Running"})
-    deployed.wait_for_the_dask_worker(flow_run)
+    deployed.wait_for_the_dask_worker(flow_run := deployed.flow_run_of(run), "element 0, attempt 2")
+    deployed.wait_for_usage(flow_run)
 
     (worker,) = [each for each in slurm.processes(job_id) if "dask_worker" in " ".join(each.cmdline()[:4])]
     worker.kill()  # As if it too had been on the node that dies.

@@ -127,14 +127,20 @@ class PrefectApi:
     def artifacts(self, flow_run_id):
         return {each["key"] or each["type"]: each for each in self._artifacts(flow_run_id)}
 
-    def wait_for_the_dask_worker(self, flow_run_id):
-        """Only a worker on the node can see what rank 0 uses, which the progress bar then says."""
+    def wait_for_the_dask_worker(self, flow_run_id, task="element 0"):
+        task_run_id = self.wait_for_tasks(flow_run_id, {task: "Running"})[task]["id"]
+        wait_for(
+            lambda: "runs in Slurm job" in self.logs(flow_run_id, task_run_id), "the worker", every_s=_POLL_S
+        )
+
+    def wait_for_usage(self, flow_run_id):
+        """Only a task on the node can see what rank 0 uses, which the progress bar then says."""
 
         def has_answered():
             bar = self.artifacts(flow_run_id).get("progress", {})
             return re.search(r"Rank 0 on n\d uses [\d.]+ GB", bar.get("description", ""))
 
-        wait_for(has_answered, "the Dask worker", every_s=_POLL_S)
+        wait_for(has_answered, "the progress bar", every_s=_POLL_S)
 
     def logs(self, flow_run_id, task_run_id=None):
         wanted = {"flow_run_id": {"any_": [flow_run_id]}} | (

@@ -9,6 +9,7 @@ A `.pth` file runs `client.py` in each Python in which `VARIABLE` names a folder
 Slurm, of the README's example, of other hosts and of other environments go without it.
 """
 
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from rank_runtime.record.files import write_atomically
 
 VARIABLE = "REPRISE_TEST_SERVERS"
 _CLIENT = str(Path(__file__).with_name("client.py"))
-_HOOK = f"import os; os.environ.get({VARIABLE!r}) and exec(open({_CLIENT!r}).read(), dict(__file__={_CLIENT!r}))\n"
+_IS_WANTED = f"os.environ.get({VARIABLE!r}) and sys.prefix == {sys.prefix!r}"
+_HOOK = f"import os, sys; {_IS_WANTED} and exec(open({_CLIENT!r}).read(), dict(__file__={_CLIENT!r}))\n"
 
 
 def install_hook():

@@ -68,7 +68,12 @@ def run_in_server(module):
     ):
         return  # That code would run once for all.
     wanted = {"module": module, "hooks": request["hooks"], "modules": request["modules"]}
-    key = [os.getuid(), wanted, sorted(each for each in env.items() if each[0].startswith(READ_AT_START_UP))]
+    key = [
+        os.getuid(),
+        sys.executable,
+        wanted,
+        sorted(each for each in env.items() if each[0].startswith(READ_AT_START_UP)),
+    ]
     descriptors = [
         each for each in map(int, os.listdir("/proc/self/fd")) if os.path.exists(f"/proc/self/fd/{each}")
     ]
