@@ -12,6 +12,7 @@ from prefect_reprise.tasks.runs.create import create_run
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.environment import numerics_variables
+from rank_runtime.record.versions import Behaviour
 from tests.released.stored import HERE, JOB, WHOLE_RUN, assert_holds, verdict_of_rerun
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out, fork
@@ -128,3 +129,7 @@ def test_a_fork_of_the_cancelled_run_has_the_bits_of_the_finished_one(answers):
 
     verdict = compare(Record(Run("runs/finished-run").folder), Record(run.folder))
     assert (verdict.answer, "steps 6 to 11" in verdict.covered) == ("identical", True)
+    assert (run.folder.facts.behaviour, run.folder.config["job"]["fill_uninitialized_memory"]) == (
+        Behaviour(),
+        False,
+    )

@@ -15,6 +15,8 @@ from prefect_reprise.tasks.runs.create import create_run
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.runs.rerun import RerunOptions, original_of, plan_rerun
 from prefect_reprise.tasks.verify.compare import compare
+from rank_runtime.record.files import read_json
+from tests.support.faulty import end_flow
 from tests.support.user import PROJECTS, REPOSITORY, Run
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import carry_out, write_files
@@ -184,3 +186,17 @@ def test_a_window_from_a_stored_checkpoint(verdict_of, elsewhere):
     assert [row["step"] for row in Run(verdict["run_dir"]).metrics()] == [4, 5, 6]
     assert not list(Path(verdict["run_dir"], "results").iterdir())
     assert "has checkpoints at [4, 8, 12]" in json.dumps(elsewhere.rerun("--from-step", "5", code=2))
+
+
+@pytest.mark.long
+def test_with_no_flow_the_jobs_themselves_compare_replay_and_locate(
+    original, slurm, elsewhere, s3, project, monkeypatch
+):
+    monkeypatch.setenv("PLANT", "generator")
+    options = ["job.scheduler.mode=slurm", "--locate", "--detach", "--credentials", s3.credentials]
+    elsewhere.reprise("rerun", original.record, *options)
+    end_flow(rerun := Run.appearing_in(project / "runs"))
+    wait_for(lambda: rerun.folder.verdict_file.exists() and not slurm.queue(), "the verdict")
+
+    assert read_json(rerun.folder.verdict_file)["located"]["module"] == "model.noise"
+    assert {"verdict.json", "manifest.json"} <= s3.listing(rerun.folder.facts.record).keys()
