@@ -162,7 +162,7 @@ def test_started_ranks_save_on_a_signal_and_resume(slurm, shell, project):
 
 
 @pytest.mark.long
-def test_a_rank_submits_a_run_of_its_own_in_another_environment(slurm, shell, project, tmp_path):
+def test_a_rank_submits_a_run_of_its_own_in_another_environment(slurm, shell, project, tmp_path, own_torch):
     """As training code does for evaluations. The environment has what makes a folder conda's."""
     environment = tmp_path / "my env"
     shell.call("python", "-m", "venv", "--without-pip", environment)
