@@ -2,18 +2,21 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import coolname
 from coolname.loader import load_config
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed
 from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -27,13 +30,14 @@ from prefect_reprise.tasks.config.request import Trigger
 from prefect_reprise.tasks.schedulers.slurm import SlurmScheduler
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
-from rank_runtime.record.pid_files import keep_pid_file
+from rank_runtime.record.pid_files import is_alive, keep_pid_file
 
 FOLDER_LABEL = "reprise.run_folder"
 RECONNECT_LABEL = "reprise.reconnect"
 """True if the next try is to watch the run as it stands, and not to resume what has failed or was cancelled."""
 _BISECTION_LABEL = "reprise.bisection"
 _DESCRIBE_TIMEOUT_S = 5
+_FLOW_RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def _context() -> Any:
@@ -114,7 +118,8 @@ def attached(run: RunFolder) -> Iterator[None]:
     pid_file = run.flow_pid_file(f"{flow_run.id}-{os.getpid()}")
     keep_pid_file(pid_file)
     run.starting_flow_pid_file(os.getpid()).unlink(missing_ok=True)
-    described = in_thread(lambda: _describe(flow_run, run))  # The first jobs need not wait for it.
+    # The first jobs need not wait for these.
+    threads = [in_thread(lambda: _describe(flow_run, run)), in_thread(lambda: _close_lost_flow_runs(run))]
     try:
         with stopping_on_request(run):
             yield
@@ -125,7 +130,8 @@ def attached(run: RunFolder) -> Iterator[None]:
             SlurmScheduler(run).cancel_all()
         raise RunFolderGone(run.root) from None
     finally:
-        described.join(_DESCRIBE_TIMEOUT_S)
+        for thread in threads:
+            thread.join(_DESCRIBE_TIMEOUT_S)
         pid_file.unlink(missing_ok=True)
 
 
@@ -135,6 +141,22 @@ def _describe(flow_run: FlowRun, run: RunFolder) -> None:
             client.set_flow_run_name(flow_run.id, f"{run.facts.job_path} {run.facts.run_id}")
         add_tags(run.configs.shared_tags())
     artifacts.show_config(run)
+
+
+def has_flow(flow_run_id: UUID, run: RunFolder) -> bool:
+    """Whether a process still carries out that flow run."""
+    return any(is_alive(path) for path in run.flow_pid_files() if str(flow_run_id) in path.name)
+
+
+def _close_lost_flow_runs(run: RunFolder) -> None:
+    """Mark as Crashed the run's killed flow runs, which have left their pid files and still show as running."""
+    ids = {UUID(found[0]) for path in run.flow_pid_files() if (found := _FLOW_RUN_ID.search(path.name))}
+    for each in (each for each in ids if not has_flow(each, run)):
+        with suppress(ObjectNotFound, *SERVER_ERRORS), get_client(sync_client=True) as client:
+            if (lost := client.read_flow_run(each)).state_type is StateType.RUNNING:
+                close_open_tasks(lost)
+                message = "Its flow was lost. The run goes on in a later flow run."
+                client.set_flow_run_state(each, Crashed(message=message), force=True)
 
 
 def _is_generated(name: str) -> bool:

@@ -149,4 +149,5 @@ class NodeTask:
                 client.set_task_run_state(self._id, state.model_copy(update={"data": None}), force=True)
             artifacts.delete_progress_bar(self._id)
             state.state_details.task_run_id = self._id
-            self.state = state
+            # A later task that waits for this one reads its result, and Prefect takes None for a lost one.
+            self.state = state.model_copy(update={"data": state.data or state.message})

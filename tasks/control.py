@@ -37,9 +37,7 @@ _CANCEL_TIMEOUT_S = 180
 def mark_cancelled(run: RunFolder) -> Ledger:
     """Record the cancel in the ledger. Supervisors and flows act on it when they see it."""
     ledger = Ledger(run)
-    if ledger.run_state() is not State.SUCCEEDED or (
-        run.facts.gets_verdict and not run.verdict_file.exists()
-    ):
+    if ledger.run_state() is not State.SUCCEEDED or run.lacks_verdict:
         ledger.add(Cancel(generation=ledger.generation))
         for replay in runs_in(run.replays):
             mark_cancelled(replay)

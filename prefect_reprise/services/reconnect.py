@@ -13,7 +13,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Cancelled, Crashed, Scheduled
 
 from prefect_reprise.flows.artifacts import describe_cancel
-from prefect_reprise.flows.flow_run import FOLDER_LABEL, RECONNECT_LABEL, close_open_tasks
+from prefect_reprise.flows.flow_run import FOLDER_LABEL, RECONNECT_LABEL, close_open_tasks, has_flow
 from prefect_reprise.flows.server import SERVER_ERRORS, read_all
 from prefect_reprise.flows.stopping import finish_stop
 from prefect_reprise.services.deployments import PREFECT
@@ -22,7 +22,6 @@ from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.pid_files import is_alive
 
 _MESSAGE = "Its flow was lost, and `reprise up` has started a new one."
 
@@ -37,7 +36,7 @@ def reconnecting_later() -> Iterator[list[str]]:
     yield [run.facts.run_id for _, run in running]
     with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
         for flow_run, run in running:
-            if not _has_flow(flow_run, run):
+            if not has_flow(flow_run.id, run):
                 client.update_flow_run_labels(flow_run.id, {RECONNECT_LABEL: True})
 
 
@@ -51,7 +50,7 @@ def reconnect(env: dict[str, str]) -> tuple[list[str], list[str]]:
         for flow_run, run in _own_flow_runs("RUNNING", "CRASHED", "CANCELLING", "PAUSED"):
             state, run_id = flow_run.state, run.facts.run_id
             has_really_crashed = state and state.is_crashed() and not flow_run.labels.get(RECONNECT_LABEL)
-            if not state or has_really_crashed or _has_flow(flow_run, run):
+            if not state or has_really_crashed or has_flow(flow_run.id, run):
                 continue
             close_open_tasks(flow_run)
             if state.is_cancelling() or state.is_paused():  # That may have been asked while no flow listened.
@@ -76,10 +75,6 @@ def reconnect(env: dict[str, str]) -> tuple[list[str], list[str]]:
                 client.update_flow_run_labels(flow_run.id, {RECONNECT_LABEL: False})
                 client.set_flow_run_state(flow_run.id, Crashed(message=hints[-1]), force=True)
     return reconnected, hints
-
-
-def _has_flow(flow_run: FlowRun, run: RunFolder) -> bool:
-    return any(is_alive(path) for path in run.flow_pid_files() if str(flow_run.id) in path.name)
 
 
 def _can_go_on_here(run: RunFolder) -> bool:

@@ -308,6 +308,11 @@ class RunFolder:
         """The file with a line per claim of the allocation, so that its Dask worker need not read the whole ledger."""
         return self.pid_folder / f"allocation-{allocation:04}.taken"
 
+    @property
+    def lacks_verdict(self) -> bool:
+        """True for a rerun that is not over yet, even if its training is."""
+        return self.facts.gets_verdict and not self.verdict_file.exists()
+
     def flow_pid_file(self, name: str) -> Path:
         return self.pid_folder / f"flow-{name}.json"
 

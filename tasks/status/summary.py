@@ -187,7 +187,10 @@ def status(run: RunFolder) -> Status:
     for row in (row for row in result.rows if row.element in cut_off):
         row.state = not_running
 
-    is_over = ledger.run_state().is_final
+    is_being_judged = ledger.run_state() is State.SUCCEEDED and run.lacks_verdict
+    if is_being_judged:
+        result.state = State.CANCELLED if ledger.is_cancelled else State.RUNNING
+    is_over = ledger.run_state().is_final and not is_being_judged
     result.needs_resume = not is_over and not result.has_flow and has_answered and not jobs
     if result.needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
         result.state = State.FAILED

@@ -25,14 +25,38 @@ def daemon(deployed, name):
     return local_process(deployed.password_file.with_name(f"{name}.json"))
 
 
-def test_a_killed_dask_worker_and_a_flow_that_is_killed_and_retried_twice(clean, trial, slurm, deployed):
-    trial.hold_at(5)
-    run = trial.trigger(deployed)
-    deployed.wait_for_the_dask_worker(trial.flow_run)
+def kill_dask_worker(slurm, deployed, run):
+    deployed.wait_for_the_dask_worker(deployed.flow_run_of(run))
     (worker,) = [
         each for each in slurm.processes(*run.job_ids()) if "dask_worker" in " ".join(each.cmdline()[:4])
     ]
     worker.kill()
+
+
+def test_a_killed_flow_shows_as_crashed_and_the_next_outlives_its_dask_worker(trial, slurm, deployed):
+    trial.hold_at(5)
+    run = trial.start(*ONE_RANK, "--detach")
+    finish(trial.command)
+    run.wait_for_step(5)
+    deployed.wait_for_the_dask_worker(lost := deployed.flow_run_of(run))
+    end_flow(run)
+    command = trial.shell.start("reprise", "resume", run.root.name)
+
+    assert deployed.final_state(lost)["type"] == "CRASHED"
+    deployed.wait_for_tasks(lost, {"element 0": "Crashed"})
+    kill_dask_worker(slurm, deployed, run)
+    trial.hurry()
+    finish(command)
+    flow_run = deployed.flow_run_of(run)
+    assert deployed.final_state(flow_run)["type"] == "COMPLETED"
+    deployed.wait_for_tasks(flow_run, {"element 0": "Completed", "publish": "Completed"})
+
+
+def test_a_killed_dask_worker_and_a_flow_that_is_killed_and_retried_twice(clean, trial, slurm, deployed):
+    trial.hold_at(5)
+    run = trial.trigger(deployed)
+    run.wait_for_step(5)
+    kill_dask_worker(slurm, deployed, run)
     trial.assert_it_trains_on()
 
     for num_crashes, number in enumerate([signal.SIGTERM, signal.SIGKILL], 1):

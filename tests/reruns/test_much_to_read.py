@@ -6,7 +6,7 @@ import pytest
 
 from rank_runtime.record.entries import Retired
 from tests.support.faulty import Trial
-from tests.support.user import Run
+from tests.support.user import Run, finish
 from tests.support.waiting import free_ports, wait_for
 from tests.support.without_prefect import carry_out, prepare, warnings_of, write_files, write_project
 
@@ -74,3 +74,27 @@ def test_without_a_worker_there_is_a_verdict_all_the_same(slurm, shell, project,
         rerun = rerun_on_slurm(shell, project, 272, "job.scheduler.slurm.setup=[bash code/blocked.sh]")
         assert "cannot reach the flow" in rerun.folder.allocation_log(1).read_text()
         assert rerun.folder.verdict_file.stat().st_mtime < rerun.ledger.get(Retired, 1).time
+
+
+def test_a_rerun_has_not_succeeded_while_its_comparison_is_queued(slurm, shell, deployed, project):
+    trial = Trial(shell)
+    trial.wrap("sbatch", 'exec "$REAL" $(grep -q cpus-per-task=1 "${@: -1}" && echo --begin=now+1hour) "$@"')
+    write_project(project, SOURCE.format(size_mb=272))
+    original = carry_out(prepare(project))
+    command = trial.shell.start("reprise", "rerun", original.root, "job.scheduler.mode=slurm")
+    rerun = Run(
+        wait_for(
+            lambda: set(original.root.parent.glob("*/run.json")) - {original.root / "run.json"}, "the rerun"
+        )
+        .pop()
+        .parent
+    )
+    wait_for(lambda: len(rerun.job_ids()) == 2 and len(slurm.queue()) == 1, "the finishing job")
+
+    assert shell.json("status", rerun.root)["state"] == "pending"
+    assert "is cancelled" in shell.reprise("cancel", rerun.root).stdout
+    finish(command, 1)
+    assert deployed.final_state(deployed.flow_run_of(rerun))["type"] == "CANCELLED"
+    status = shell.json("status", rerun.root)
+    assert (status["state"], "reprise resume" in status["hint"]) == ("cancelled", True)
+    assert shell.json("resume", rerun.root)["verdict"] == "identical"
