@@ -11,7 +11,7 @@ from prefect.states import Completed, Crashed, Failed
 from prefect_reprise.flows import artifacts, regression
 from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.elements import completed, run_elements
-from prefect_reprise.tasks.finishing import finishing_job, has_much_to_read
+from prefect_reprise.tasks.finishing import finishing_job, has_much_to_read, wait_until_seen
 from prefect_reprise.tasks.models.report import REGRESSED, report_of
 from prefect_reprise.tasks.models.verdict import verdict_of
 from prefect_reprise.tasks.pipeline import Step, carry_out, do_step
@@ -134,6 +134,8 @@ class _FlowDriver:
             return None
         task = nodes.submit(_TASKS[step], {"run": run}, worker, self.upstream)
         if task.wait_while_it_runs():
+            if task.state.is_completed():
+                wait_until_seen(step, run)
             return task.state
         task.end(_TASKS[step].name, Crashed(message="Its job has ended under it."), at_once=True)
         task.wait()

@@ -35,6 +35,7 @@ _COPIES_IN_MEMORY = (
 )
 _QUEUE_TIMEOUT_S = 3600
 _EXIT_TIMEOUT_S = 30
+_CACHE_TIMEOUT_S = 65  # By default, NFS trusts what it knows of a folder for up to a minute.
 
 
 def _sizes_to_read(step: Step, run: RunFolder) -> list[int]:
@@ -58,6 +59,13 @@ def has_much_to_read(step: Step, run: RunFolder) -> bool:
     return sum(_sizes_to_read(step, run)) > (
         _MAX_BYTES_TO_COMPARE if step is Step.COMPARE else _MAX_BYTES_TO_STREAM
     )
+
+
+def wait_until_seen(step: Step, run: RunFolder) -> None:
+    """Wait for this host to see the work of a node. NFS remembers for a while that a file was missing."""
+    deadline = time.monotonic() + _CACHE_TIMEOUT_S
+    while has_much_to_read(step, run) and time.monotonic() < deadline:
+        time.sleep(1)
 
 
 @contextmanager
