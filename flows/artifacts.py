@@ -75,6 +75,7 @@ def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
         *([summary.time.describe()] if summary.time else []),
         f"Folder: {run.root}",
         f"Record: {run.facts.record or 'local only'}",
+        *summary.describe_resumes()[-_MAX_WARNINGS:],
         *(f"Warning: {text}" for text in summary.warnings[:_MAX_WARNINGS]),
     ]
     report = f"{_table(summary)}\n\n{_paragraphs(lines)}"

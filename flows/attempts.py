@@ -4,6 +4,7 @@ An attempt's task runs on the Dask worker of its job, or else in a thread of the
 costs the training nothing.
 """
 
+import logging
 import os
 import socket
 import threading
@@ -19,13 +20,14 @@ from prefect.states import Cancelled, Completed, Crashed, Failed, Scheduled
 from prefect_reprise.flows.artifacts import ProgressBar
 from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.server import SERVER_ERRORS
-from prefect_reprise.tasks.status.summary import describe_interruption
+from prefect_reprise.tasks.models.summary import Restart
+from prefect_reprise.tasks.status.summary import describe_interruption, restart_of
 from rank_runtime.backoff import Backoff
 from rank_runtime.errors import RepriseError
-from rank_runtime.record.entries import Action, Cause, Claim, Outcome
+from rank_runtime.record.entries import Action, Cause, Claim, Outcome, Proof
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
-from rank_runtime.record.ledger import is_superseded, read_entry
+from rank_runtime.record.ledger import is_superseded, read_check, read_entry
 from rank_runtime.record.logs import LogFollower
 from rank_runtime.wording import describe_duration
 
@@ -42,6 +44,7 @@ class AttemptWatcher:
     def __init__(self, name: str, claim: Claim, *, is_kept: bool = False) -> None:
         """`is_kept` is for an attempt that had ended before this flow began."""
         self.name, self.claim, self._is_kept = name, claim, is_kept
+        self._restart: Restart | None = None
 
     def follow(self, run: RunFolder) -> Any:
         """Pass on rank 0's output and step until the attempt is over, and return the task's final state."""
@@ -52,14 +55,23 @@ class AttemptWatcher:
         with ProgressBar(self.name, num_elements=len(run.elements)) as bar:
             while not self._wait_for_end(run, backoff.pause_s):
                 _log_output(log.new_lines())
+                self._log_proof(run)
                 if bar.is_due and (heartbeat := read_heartbeat(folder.heartbeat(0))):
                     bar.update(heartbeat, self._describe_usage(heartbeat))
         if not self._is_kept:
             _log_output(log.new_lines(is_finished=True))
+        self._log_proof(run, is_over=True)
         outcome = self._outcome(run)
         if outcome and outcome.action is Action.FAIL and outcome.failure:
             get_run_logger().error("%s\n%s", outcome.failure.headline, outcome.failure.detail)
         return self.state_after(outcome)
+
+    def _log_proof(self, run: RunFolder, *, is_over: bool = False) -> None:
+        if self.claim.attempt and (is_over or read_check(run, *self.claim.key)):
+            if (restart := restart_of(run, *self.claim.key)) and restart != self._restart:
+                self._restart = restart
+                level = logging.INFO if restart.proof == Proof.EXACT else logging.WARNING
+                get_run_logger().log(level, "The resume: %s.", restart.describe())
 
     def _wait_for_end(self, run: RunFolder, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s

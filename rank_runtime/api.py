@@ -63,8 +63,6 @@ def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]
         source = Epochs(
             loader, epochs, rank.context.rank, calls_own_iter=rank.behaviour.calls_loaders_own_iter
         )
-        if source.caveat:
-            rank.warn("loader", f"A resume may not be exact: {source.caveat}.")
         items = _new_loop().over_batches(source)
         return items if source.num_steps is None else _SizedIterator(items, source.num_steps)
 

@@ -109,15 +109,18 @@ def _without_empty_columns(cells: list[dict[str, Any]]) -> Table:
 
 
 def survived_faults(summary: Summary) -> list[str]:
-    """A line for each of the last few faults from which an element has recovered."""
+    """A line for each of the last few faults from which an element has recovered, and for each of the last resumes."""
     faults = [
         f"{element_label(row.element)} survived: {fault}"
         for row in summary.rows
         if row.state != "failed"
         for fault in row.survived
     ]
-    rest = len(faults) - _MAX_FAULTS
-    return [*faults[-_MAX_FAULTS:], *([f"`reprise status --json` lists {rest} more."] if rest > 0 else [])]
+    rest = max(0, len(faults) - _MAX_FAULTS) + max(
+        0, len(resumes := summary.describe_resumes()) - _MAX_FAULTS
+    )
+    more = [f"`reprise status --json` lists {rest} more."] if rest else []
+    return [*faults[-_MAX_FAULTS:], *resumes[-_MAX_FAULTS:], *more]
 
 
 def queued_jobs(summary: Status) -> list[str]:

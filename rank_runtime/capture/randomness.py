@@ -50,10 +50,10 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
 
 
 @contextmanager
-def preserving_generators() -> Iterator[None]:
-    """Restore the global CPU generators after the block, whatever it seeds or draws."""
-    states = generator_states()
+def preserving_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Restore the global generators of the CPU and of `device` after the block, whatever it seeds or draws."""
+    states = generator_states(device)
     try:
         yield
     finally:
-        set_generator_states(states)
+        set_generator_states(states, device)

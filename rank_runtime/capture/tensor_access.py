@@ -23,6 +23,11 @@ def local_part(tensor: Any) -> torch.Tensor:
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor as a dense one that is not quantized."""
     part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)
+    if hasattr(
+        part, "__tensor_flatten__"
+    ):  # A subclass such as 8-bit optimizer state, which is made of others.
+        inner = (dense_values(getattr(part, name)) for name in part.__tensor_flatten__()[0])
+        return torch.cat([each.contiguous().reshape(-1).view(torch.uint8) for each in inner])
     if part.is_quantized:
         return part.dequantize()
     return part if part.layout is torch.strided else part.to_dense()

@@ -183,6 +183,7 @@ class Recovery(Section):
     checkpoint_every_s: PositiveFloat | None = 900
     keep: PositiveInt = 2
     on_nan: Annotated[Literal["warn", "stop"], AnyCase] = "warn"
+    on_inexact: Annotated[Literal["stop", "continue"], AnyCase] = "stop"
     check_inputs: bool = True
 
 

@@ -3,8 +3,10 @@
 import errno
 import os
 import posix
+import stat
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from rank_runtime.fence.overlay import Overlay
 from rank_runtime.fence.owners import Owners
@@ -22,6 +24,16 @@ def kind_of_open(flags: int) -> Kind | None:
     return Kind.APPENDED if flags & os.O_APPEND else Kind.UPDATED
 
 
+class Hiding(Protocol):
+    """What a resumed attempt must not see yet. `rewind.hidden` has it. It is false once there is nothing."""
+
+    def hides(self, path: str, found: os.stat_result) -> bool: ...
+    def is_our_link(self, path: str) -> bool: ...
+    def make_way(self, path: str, *, keeps_name: bool) -> None: ...
+    def show_folders(self, path: str) -> None: ...
+    def earlier_name(self, path: str) -> str | None: ...
+
+
 class View:
     """Leads from places to paths. With neither an overlay nor owners the two are the same, and it only records."""
 
@@ -29,6 +41,7 @@ class View:
         self, places: Places, journal: Journal, overlay: Overlay | None = None, owners: Owners | None = None
     ) -> None:
         self.places, self.journal, self.overlay, self.owners = places, journal, overlay, owners
+        self.hiding: Hiding | None = None
         self._spared: set[str] = set()
         """What the code believes it has removed. It stays for another element, and is hidden from this one."""
         self._made: set[str] = set()
@@ -36,7 +49,7 @@ class View:
 
     @property
     def redirects_reads(self) -> bool:
-        return bool(self.overlay or self._spared or (self.owners and self.owners.has_copies()))
+        return bool(self.overlay or self.hiding or self._spared or (self.owners and self.owners.has_copies()))
 
     def resolve(self, path: str, *, follows: bool = True) -> tuple[Entry, Entry]:
         """Return the parent and the entry of an absolute path."""
@@ -44,7 +57,26 @@ class View:
         is_copy = self.overlay is not None and f"{path}/".startswith(f"{self.overlay.copies}/")
         place = path.removeprefix(self.overlay.copies) if self.overlay and is_copy else path
         parent, entry = walk(place, self._look_up, follows=follows or path.endswith("/"))
-        return parent, entry._replace(is_direct=False) if is_copy else entry
+        return parent, self._unless_hidden(entry._replace(is_direct=False) if is_copy else entry)
+
+    def _unless_hidden(self, entry: Entry) -> Entry:
+        """A way may lead through a hidden folder, since another node may have made it again a moment ago."""
+        if self.hiding and entry.found and self.hiding.hides(entry.path, entry.found):
+            return Entry(
+                entry.place, f"{entry.path}.reprise-hidden", None, is_direct=False, hidden=entry.path
+            )
+        return entry
+
+    def _as_earlier(self, entry: Entry, path: str) -> Entry:
+        """Return the entry that an earlier attempt has made in place of a new one at `path`, or else that one."""
+        if (
+            self.hiding
+            and not entry.found
+            and not entry.hidden
+            and (earlier := self.hiding.earlier_name(path))
+        ):
+            return self.resolve(f"{os.path.dirname(entry.place)}/{os.path.basename(earlier)}")[1]
+        return entry
 
     def _look_up(self, parent: Entry, name: str) -> Entry:
         entry = self._look_up_shared(parent, name)
@@ -73,6 +105,15 @@ class View:
 
     def path_to_write(self, parent: Entry, entry: Entry, kind: Kind) -> str:
         """Return the path at which to open, make or replace `entry`."""
+        if self.hiding and entry.hidden:
+            self.hiding.make_way(entry.hidden, keeps_name=kind is not Kind.UPDATED)
+            entry = self.resolve(entry.place, follows=False)[1]
+        path = self._path_to_write(parent, entry, kind)
+        if kind is not Kind.UPDATED and (earlier := self._as_earlier(entry, path)) is not entry:
+            return self.path_to_write(parent, earlier, kind)
+        return path
+
+    def _path_to_write(self, parent: Entry, entry: Entry, kind: Kind) -> str:
         if entry.found and not entry.is_file and not entry.is_link:  # A folder, a pipe or a device.
             return entry.path
         if overlay := self._overlay_of(entry):
@@ -100,8 +141,17 @@ class View:
         parent, entry = self.resolve(entry.place or "/", follows=False)
         if self.owners and (name := self.places.name_of(entry.place)):
             self.owners.use_folder(name)
-        if not was_spared or not entry.is_folder:
-            self.make(parent, entry, call)
+
+        def make_unless_earlier(path: str) -> None:
+            if self.hiding and (earlier := self._as_earlier(entry, path)) is not entry:
+                self.hiding.show_folders(earlier.hidden or earlier.path)
+            else:
+                call(path)
+
+        if self.hiding and entry.hidden and stat.S_ISDIR(posix.lstat(entry.hidden).st_mode):
+            self.hiding.show_folders(entry.hidden)
+        elif not was_spared or not entry.is_folder:
+            self.make(parent, entry, make_unless_earlier)
 
     def make(self, parent: Entry, entry: Entry, call: Callable[[str], None]) -> None:
         """Make a link or a pipe, by calling `call` with its path."""
@@ -121,12 +171,17 @@ class View:
             with suppress(OSError):
                 kept = posix.listdir(f"{self.owners.kept}/{known_as}")
         has_spared = any(place.rpartition("/")[0] == folder.place for place in self._spared)
-        if not folder.is_folder or not (has_changed or kept or has_spared):
+        if not folder.is_folder or not (has_changed or kept or has_spared or self.hiding):
             return None
         names = (
             self.overlay.candidates(folder) if self.overlay and has_changed else posix.listdir(folder.path)
         )
-        return {name: entry for name in (*names, *kept) if (entry := self._look_up(folder, name)).found}
+        entries = {name: self._unless_hidden(self._look_up(folder, name)) for name in (*names, *kept)}
+        return {
+            name: entry
+            for name, entry in entries.items()
+            if entry.found and not (self.hiding and self.hiding.is_our_link(entry.path))
+        }
 
     def _children(self, folder: Entry) -> dict[str, Entry]:
         if (listing := self.listing(folder)) is not None:
@@ -160,6 +215,9 @@ class View:
             raise os_error(errno.ENOENT if not entry.found else errno.ENOTDIR if as_folder else errno.EISDIR)
         if as_folder and self._children(entry):
             raise os_error(errno.ENOTEMPTY)
+        for name in posix.listdir(entry.path) if as_folder and self.hiding else ():
+            if self.hiding and self._unless_hidden(self._look_up(entry, name)).hidden:
+                self.hiding.make_way(f"{entry.path}/{name}", keeps_name=False)
         has_spared = as_folder and any(each.startswith(f"{entry.place}/") for each in self._spared)
         if not self._may_remove(entry) or (has_spared and self._holds_anything(entry)):
             self._spared.add(entry.place)

@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     """True if the run has a copy. A folder's copy has only what the run wrote there."""
     is_direct: bool = True
     """True if the kernel would come to `path` by the name that the code gave."""
+    hidden: str | None = None
+    """The path of what an earlier attempt has left there, and this one does not see."""
 
     @property
     def is_folder(self) -> bool:

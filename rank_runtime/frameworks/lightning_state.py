@@ -1,26 +1,23 @@
-"""What a checkpoint holds of a Lightning Trainer, beside the model and the optimizers."""
+"""A Lightning Trainer's place in its loop, and what its own checkpoints would hold. The walk finds all else."""
 
 import copy
 import math
-import os
-from contextlib import suppress
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
+from rank_runtime.capture.checkpoints.settings import Trainability
 from rank_runtime.capture.trees import with_left_out
-from rank_runtime.frameworks.module_state import Trainability, extra_state, load_extra_state
-
-# A ModelCheckpoint does not load these itself, and they decide when it writes `last.ckpt`, and with what.
-_SAVER_STATE = ("current_score", "_last_checkpoint_saved", "_last_global_step_saved")
+from rank_runtime.frameworks.format_2 import load_module_state
+from rank_runtime.frameworks.trainer_loop import by_class
 
 
 class TrainerState:
     """Gets and sets that state. It calls the same hooks as Lightning's own checkpoints do."""
 
-    def __init__(self, trainer: Any, package: ModuleType) -> None:
-        self._trainer, self._package = trainer, package
+    def __init__(self, trainer: Any, package: ModuleType, own_callback: object) -> None:
+        self._trainer, self._package, self._own_callback = trainer, package, own_callback
         self._model = trainer.lightning_module
         self._pending_sums: dict[str, dict[str, Any]] = {}
 
@@ -31,13 +28,37 @@ class TrainerState:
         names = ["optimizer"] if len(optimizers) == 1 else [f"optimizer{n}" for n in range(len(optimizers))]
         return {"model": self._model, **dict(zip(names, optimizers, strict=True))}
 
+    def roots(self) -> dict[str, Any]:
+        """Return where the walk starts."""
+        trainer = self._trainer
+        callbacks = by_class([each for each in trainer.callbacks if each is not self._own_callback])
+        schedulers = {f"scheduler{n}": each.scheduler for n, each in enumerate(trainer.lr_scheduler_configs)}
+        holders = {
+            "wrapper": trainer.strategy.model,
+            "datamodule": trainer.datamodule,
+            "logging": tuple(trainer.loggers),
+        }
+        return self.objects() | callbacks | schedulers | holders
+
+    def machinery(self) -> tuple[type, ...]:
+        package = self._package
+        return (
+            package.Trainer,
+            package.strategies.Strategy,
+            package.callbacks.Timer,
+            package.callbacks.ProgressBar,
+        )
+
+    def anew_in_forks(self) -> tuple[str, ...]:
+        return ("logging", *(name for name, each in self.roots().items() if self._starts_anew(each)))
+
     def get(self) -> dict[str, Any]:
         trainer = self._trainer
         progress = trainer.fit_loop.state_dict()
         del progress["state_dict"]  # That is the loaders' own state, and we seek in them ourselves.
         return {
             "position": (trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready),
-            "num_batches": self._num_batches(),
+            "num_batches": self.num_batches(),
             "progress": progress,
             "should_stop": trainer.should_stop,
             "from_hooks": self._from_hooks(),
@@ -46,14 +67,11 @@ class TrainerState:
             "learning_rates": [
                 [group.get("lr") for group in each.param_groups] for each in trainer.optimizers
             ],
-            "module": extra_state(self._model, trainer.strategy.model),
             "metrics": dict(trainer.callback_metrics),
             "sums": self._pending_sums | self._sums(),
-            "saved_files": [_files_in(each.dirpath) for each in self._savers()],
-            "savers": [{name: getattr(each, name, None) for name in _SAVER_STATE} for each in self._savers()],
         }
 
-    def _num_batches(self) -> int | None:
+    def num_batches(self) -> int | None:
         count = self._trainer.num_training_batches
         return int(count) if 0 < count < math.inf else None
 
@@ -95,7 +113,7 @@ class TrainerState:
         ):
             window = self._trainer.accumulate_grad_batches
             taken = fork.position(
-                batches["current"]["ready"], saved.get("num_batches"), self._num_batches(), window
+                batches["current"]["ready"], saved.get("num_batches"), self.num_batches(), window
             )
             batches["current"] = dict.fromkeys(batches["current"], taken)
         return saved | {
@@ -105,24 +123,24 @@ class TrainerState:
             "parts": {
                 name: each for name, each in saved["parts"].items() if not self._starts_anew(parts.get(name))
             },
-            "saved_files": [_files_in(each.dirpath) for each in self._savers()],
             "savers": [{} for _ in self._savers()],
         }
 
     def prepare_to_resume(self, saved: dict[str, Any]) -> None:
         """Load what the hooks before the first step may read: the counters, and the state of callbacks and data."""
-        for saver, names in zip(self._savers(), saved["saved_files"], strict=True):
-            # A logger picks a new folder in each attempt, and the best checkpoints so far are in the old one.
+        for saver in self._savers():
+            # It loads its best checkpoints only if its folder is the saved one.
             saver.dirpath = saved["parts"].get(saver.state_key, {}).get("dirpath", saver.dirpath)
-            _overwrite_files_of_lost_steps(saver, set(_files_in(saver.dirpath)) - set(names))
         self._set_progress_and_hooks(saved)
 
     def set(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
         self._set_progress_and_hooks(saved)
         trainer.should_stop = saved["should_stop"]
-        for saver, state in zip(self._savers(), saved["savers"], strict=True):
-            vars(saver).update(state)
+        if "module" in saved:
+            load_module_state(saved["module"], self._model, trainer.strategy.model)
+            for saver, state in zip(self._savers(), saved["savers"], strict=True):
+                vars(saver).update(state)
         for config, state in zip(trainer.lr_scheduler_configs, saved["schedulers"], strict=True):
             config.scheduler.load_state_dict(with_left_out(state, config.scheduler.state_dict))
         for optimizer, rates in zip(trainer.optimizers, saved["learning_rates"], strict=True):
@@ -130,7 +148,6 @@ class TrainerState:
                 zip(optimizer.param_groups, rates, strict=True) if hasattr(optimizer, "optim") else ()
             ):
                 group["lr"] = rate
-        load_extra_state(saved["module"], self._model, trainer.strategy.model)
         # Hooks at the start of the epoch have run again, so what they log is there already.
         self._pending_sums = {key: each for key, each in saved["sums"].items() if key not in self._results()}
         trainer.callback_metrics.update(saved["metrics"])
@@ -220,21 +237,3 @@ class TrainerState:
 def ended_with_its_epoch(saved: dict[str, Any]) -> bool:
     """Whether a finished training had read its last epoch to the end. With `max_steps` it need not have."""
     return bool(saved["progress"]["epoch_loop.batch_progress"]["is_last_batch"])
-
-
-def _files_in(folder: str | None) -> list[str]:
-    with suppress(OSError):
-        return os.listdir(folder) if folder else []
-    return []
-
-
-def _overwrite_files_of_lost_steps(saver: Any, names: set[str]) -> None:
-    """Have a ModelCheckpoint replace what it wrote after our checkpoint. It would write `NAME-v1.ckpt` beside it."""
-    exists = saver.file_exists
-
-    def file_exists(path: str, trainer: Any) -> bool:
-        is_lost = os.path.basename(path) in names
-        names.discard(os.path.basename(path))
-        return bool(trainer.strategy.broadcast(exists(path, trainer) and not is_lost))
-
-    saver.file_exists = file_exists

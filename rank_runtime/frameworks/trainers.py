@@ -32,8 +32,11 @@ class Adapter(Protocol):
     def obstacle(self) -> str | None:
         """Return what keeps this training from being resumed exactly, if anything does."""
 
-    def run(self, train: Callable[..., Any], new_loop: Callable[[], TrainerLoop]) -> Any:
-        """Call `train`, which takes further keyword arguments, under a loop. Return what it returns."""
+    def run(self, train: Callable[..., Any], new_loop: Callable[[], TrainerLoop], *, resumes: bool) -> Any:
+        """Call `train`, which takes further keyword arguments, under a loop. Return what it returns.
+
+        If the attempt `resumes`, any checkpoint that the script passes is left out, since ours comes after it.
+        """
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Trainers:
         self._attempt, self._script, self._join, self._observer = attempt, script, join, observer
         self._place = Placement.from_environment()
         self._num_trainings = 0
+        self._takes_given_checkpoint = attempt.run.facts.behaviour.leaves_trainers_bits
 
     def methods(self) -> dict[tuple[str, str], TrainerCall]:
         """What to call in place of a Trainer's method, by its module and its name."""
@@ -83,16 +87,16 @@ class Trainers:
             cluster_env.add_framework(self._attempt.run.cluster_env(self._attempt.element, 0), framework.name)
         if not (adapter := self._adapter_for(framework, trainer, call.arguments)):
             return train()
-        text = (
-            f"{framework.name}'s Trainer is checkpointed, and resumes exactly. For that, Reprise seeds the shuffle and "
-            "each batch, and keeps DDP's buckets fixed, so the numbers differ from those under `python`. "
-            "script.adapt=observe leaves them as they are."
+        self._note(
+            "adapted",
+            f"{framework.name}'s Trainer is checkpointed, and each resume is checked.",
+            is_warning=False,
         )
-        self._note("adapted", text, is_warning=False)
         try:
             return adapter.run(
-                partial(train, **{framework.checkpoint_argument: None}),
+                train,
                 lambda: TrainerLoop(Rank.current or self._join(), self._attempt),
+                resumes=self._has_checkpoint(),
             )
         finally:
             self._observer.go_on_after_loop()
@@ -115,7 +119,9 @@ class Trainers:
         self._num_trainings += 1
         if self._num_trainings > 1:
             self._warn_of_several_trainings()
-        elif arguments.get(framework.checkpoint_argument) and not self._has_checkpoint():
+        elif arguments.get(framework.checkpoint_argument) and not (
+            self._has_checkpoint() or self._takes_given_checkpoint
+        ):
             text = (
                 f"The script passes {framework.checkpoint_argument}, so it resumes by itself and is only observed. "
                 "Leave that argument out to have it resumed exactly."
@@ -129,7 +135,6 @@ class Trainers:
         return None
 
     def _has_checkpoint(self) -> bool:
-        """Many scripts pass a checkpoint only once they find one. Ours is then the better one: it is whole."""
         return self._attempt.is_forked or bool(self._attempt.run.checkpoints(self._attempt.element).steps())
 
     def _obstacle(self, adapter: Adapter) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rank_runtime.hooks.child_processes import shield_forked_children
+from rank_runtime.hooks.files import trail_hooks
 from rank_runtime.hooks.files.writes import watch_writes
 from rank_runtime.hooks.imports import import_from_snapshot
 from rank_runtime.outputs.journal import Journal
@@ -20,11 +21,14 @@ class Listeners:
     around_optimizer_step: tuple[Callable[..., None], Callable[..., None]] | None = None
     hydra_job: tuple[Callable[[Callable[..., Any]], Any], Callable[[], None]] | None = None
     """The function that runs the job, and the one to call before `hydra.compose`."""
+    wandb_init: Callable[..., Any] | None = None
+    """It gets `wandb.init`, and the arguments and the keywords for that."""
 
 
 def install_before_torch(attempt: Attempt) -> None:
     """Call it before any thread starts."""
     watch_writes(attempt.run, attempt.element, attempt.run.config["job"]["verify"].get("shared_paths", []))
+    trail_hooks.install(attempt)
     shield_forked_children()
 
 
@@ -44,3 +48,5 @@ def install(attempt: Attempt, listeners: Listeners) -> None:
         register_optimizer_step_post_hook(listeners.around_optimizer_step[1])
     if listeners.hydra_job:
         libraries.replace_hydra_main(*listeners.hydra_job)
+    if listeners.wandb_init:
+        libraries.wrap_wandb_init(listeners.wandb_init)

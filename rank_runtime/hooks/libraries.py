@@ -1,4 +1,4 @@
-"""The ways into a script that was not written for Reprise: its Trainer's method, and its `hydra.main`."""
+"""The ways into a script that was not written for Reprise: its Trainer's method, `hydra.main` and `wandb.init`."""
 
 import inspect
 from collections.abc import Callable
@@ -53,3 +53,13 @@ def replace_hydra_main(
         return decorate
 
     hydra.main, hydra.compose = main, compose
+
+
+def wrap_wandb_init(call: Callable[..., Any]) -> None:
+    def wrap(module: ModuleType) -> None:
+        if hasattr(module, "init"):  # Without the package, its folder of logs is imported in its place.
+            wrapt.wrap_function_wrapper(
+                module, "init", lambda init, _, arguments, options: call(init, arguments, options)
+            )
+
+    wrapt.register_post_import_hook(wrap, "wandb")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from rank_runtime.capture.batch_sources import is_map_style, source_for
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
+from rank_runtime.capture.data.seeded import is_map_style, source_for
 
 T = TypeVar("T")
 _END: Any = object()
@@ -34,6 +34,7 @@ class Epochs(Generic[T]):
         self._position: dict[str, Any] = {}
         self._batches: Iterator[T] | None = None
         self._next: T = _END
+        self.last: T = _END
 
     @contextmanager
     def resumed(self, position: dict[str, Any], fork: ForkStart | None = None) -> Iterator[None]:
@@ -65,6 +66,6 @@ class Epochs(Generic[T]):
 
     def take(self) -> tuple[int, T]:
         """Return the epoch and the batch that `has_next` has loaded, and advance the position."""
-        batch, self._next = self._next, _END
+        self.last, self._next = self._next, _END
         self._position["num_taken"] += 1
-        return self._position["epoch"], batch
+        return self._position["epoch"], self.last

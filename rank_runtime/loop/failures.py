@@ -29,6 +29,10 @@ class NotFinite(BaseException):
     """
 
 
+class Inexact(BaseException):
+    """Raised when a resume is found to be inexact and `job.recovery.on_inexact` is stop. It is no Exception either."""
+
+
 def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
     """Return the record that tells the supervisor about `error`."""
     now = time.time()
@@ -39,7 +43,7 @@ def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
         and isinstance(error.__context__, Exception)
     ):
         error = error.__context__
-    if isinstance(error, BadInput):
+    if isinstance(error, BadInput | Inexact):
         return RankExit(Ending.REFUSED, now, str(error))
     if isinstance(error, NotFinite):
         return RankExit(Ending.NOT_FINITE, now, f"{error}, and job.recovery.on_nan is stop")

@@ -4,7 +4,9 @@ The handler never saves. It records the signal for the loop to act on, or raises
 """
 
 import signal
+import threading
 from collections.abc import Callable, Collection
+from typing import Any
 
 from rank_runtime import signals
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
@@ -23,6 +25,7 @@ class Interruption:
     def __init__(self, heartbeat_writer: HeartbeatWriter) -> None:
         self.was_passed_to_user_code = False
         self._heartbeat_writer = heartbeat_writer
+        self._displaced: dict[int, Any] = {}
         self._received: set[int] = set()
         self._raising_signals: Callable[[], Collection[int]] = tuple
 
@@ -59,6 +62,45 @@ class Interruption:
         self._raising_signals = choose
         if self.signal:
             raise Interrupted
+
+    def raise_after(self, seconds: float) -> threading.Timer:
+        """Raise `Interrupted` in the main thread after a while, unless the timer is cancelled."""
+
+        def interrupt() -> None:
+            self._raising_signals = lambda: signals.STOP_SIGNALS
+            signal.pthread_kill(threading.main_thread().ident or 0, self.signal or signal.SIGUSR2)
+
+        timer = threading.Timer(seconds, interrupt)
+        timer.daemon = True
+        timer.start()
+        return timer
+
+    def take_signals(self) -> bool:
+        """Displace any handler that the program has set, until `give_signals_back`. Return whether there was one.
+
+        Such a handler ends the training early, which would then look finished.
+        """
+        others = {
+            number: each
+            for number in signals.STOP_SIGNALS
+            if (each := signal.getsignal(number)) != self._handle
+        }
+        if (
+            not others
+            or self.was_passed_to_user_code
+            or threading.current_thread() is not threading.main_thread()
+        ):
+            return False
+        self._displaced.update(others.items())
+        for number in others:
+            signal.signal(number, self._handle)
+        return True
+
+    def give_signals_back(self) -> None:
+        while self._displaced and threading.current_thread() is threading.main_thread():
+            number, handler = self._displaced.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)
 
     def stop_raising(self) -> None:
         self._raising_signals = tuple

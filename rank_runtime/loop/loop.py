@@ -6,6 +6,7 @@ which is the only point where the state is consistent. Boundary n comes before s
 
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -14,22 +15,29 @@ from typing import Any, TypeVar
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.manager import Checkpoints
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.state.restore import Findings
 from rank_runtime.config.schema import Recovery
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
+from rank_runtime.hooks.ddp import StockBuckets
 from rank_runtime.loop import model_spans
 from rank_runtime.loop.batches import Epochs
 from rank_runtime.loop.interruption import Interrupted, Interruption
+from rank_runtime.loop.outputs import note_files, rewind_files
+from rank_runtime.loop.proof import NUM_WITNESSED_STEPS
 from rank_runtime.loop.recorder import Recorder
 from rank_runtime.loop.shutdown import exit_now
 from rank_runtime.loop.step_agreement import StepAgreement
+from rank_runtime.loop.untracked import Untracked
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.entries import Ending
+from rank_runtime.record.entries import Ending, Seen
 from rank_runtime.record.facts import Part
+from rank_runtime.record.ledger import add_note, was_seen
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 T = TypeVar("T")
+_MAX_OVERTIME_S = 10
 
 
 class PartDone(BaseException):
@@ -52,6 +60,7 @@ class Loop:
         interruption: Interruption,
     ) -> None:
         self.step = self._first_step = 0
+        self.has_begun = False
         self._rank = rank
         self._attempt = attempt
         self._tracked = tracked
@@ -71,6 +80,14 @@ class Loop:
         """The boundary at which all ranks end the loop, once they have agreed on one after `rt.stop()`."""
         self._saved_at_time = time.monotonic()
         self._allocate_at_step = self._allocate_at_time = math.inf
+        self._buckets = StockBuckets({}, {})
+        self._untracked: Untracked | None = None
+        self._overtime: tuple[int, Callable[[], None]] | None = None
+        """Once the attempt has saved for the last time: the boundary at which it ends, and how."""
+        self._overtime_limit: threading.Timer | None = None
+        self.last_batch: Callable[[], Any] = tuple
+        self.caveats: Callable[[], list[str]] = list
+        """What may keep the data from resuming exactly."""
 
     @property
     def is_running(self) -> bool:
@@ -93,6 +110,7 @@ class Loop:
                 self.step += 1
 
     def over_batches(self, epochs: Epochs[T]) -> Generator[tuple[int, int, T]]:
+        self.last_batch, self.caveats = lambda: epochs.last, lambda: list(filter(None, [epochs.caveat]))
         with self._running(epochs.num_steps), epochs.resumed(self._data_position, self.fork_start):
             while self._cross_boundary(is_last=not _load_next_batch(epochs)):
                 epoch, batch = epochs.take()
@@ -121,11 +139,26 @@ class Loop:
     @contextmanager
     def _running(self, num_steps: int | None) -> Iterator[None]:
         self._tracked.has_loop_started = True
-        self._restore()
+        restored, is_announced = self._restore()
         self._tracked.settings.clear()
-        self._first_step = self.step
+        self._first_step, self.has_begun = self.step, True
+        if self._checkpoints:
+            self._tracked.mark_start()
+            self._untracked = None if self._tracked.is_frameworks else Untracked(self._tracked)
+        if self._checkpoints and self._attempt:
+            walks = [self._tracked.reachable, *([self._untracked.reachable] if self._untracked else [])]
+            found = (
+                {name: each for walk in walks for name, each in walk.look().objects.items()}
+                if self._exchange.world_size > 2
+                else {}
+            )
+            self._buckets = StockBuckets(found, self._buckets.orders)
+            del found
+            doubts = rewind_files(self._attempt, self.step or None, self._writers(), self._exchange)
+            if restored:
+                restored.doubts += doubts
         if self._recorder:
-            self._recorder.loop_begins_at(self.step, self._exchange)
+            self._recorder.loop_begins_at(self.step, self._exchange, restored, is_announced=is_announced)
         heartbeat = self._heartbeat_writer.heartbeat
         heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
         self._heartbeat_writer.write()
@@ -142,20 +175,37 @@ class Loop:
         finally:
             agreement, self._agreement = self._agreement, None
             agreement.close()
+            self._untracked = None
+            if self._overtime_limit:
+                self._overtime_limit.cancel()
+            self._interruption.give_signals_back()
             self._heartbeat_writer.beat(is_watched=False)
 
-    def _restore(self) -> None:
+    def _restore(self) -> tuple[Findings | None, bool]:
+        """If the attempt resumes, return what is amiss so far, and whether the user was told at the first step."""
         # With nothing tracked, skipping to a saved step would silently go on from fresh weights.
         if not (self._attempt and self._recorder and self._tracked):
             if self._attempt and self._attempt.is_forked:
                 raise not_restored_error("the code has tracked nothing before its loop")
-            return
-        if saved := self._open_checkpoints().restore():
-            self.step, self._data_position, self._stop_at = (
-                saved["step"],
-                saved["position"],
-                saved["leave_at"],
-            )
+            return None, False
+        if not (saved := self._open_checkpoints().restore()):
+            return None, False
+        self.step, self._data_position, self._stop_at = saved["step"], saved["position"], saved["leave_at"]
+        self._buckets.orders = saved.get("buckets", {})
+        if self.fork_start or not self._attempt.number:
+            return None, False
+        findings, caveats = self._tracked.findings, saved.get("caveats", [])
+        findings.doubts += [
+            *caveats,
+            *(f"{name} changes and is not tracked" for name in saved.get("untracked", [])),
+        ]
+        return findings, bool(caveats or self._tracked.lost)
+
+    def _writers(self) -> list[Any]:
+        return [
+            *self._tracked.reachable.flushable,
+            *(self._untracked.reachable.flushable if self._untracked else ()),
+        ]
 
     def _open_checkpoints(self) -> Checkpoints:
         assert self._attempt is not None and self._recorder is not None
@@ -165,6 +215,7 @@ class Loop:
             exchange=Exchange.on_new_group(),
             keep=self._keep,
             flush_rows=self._recorder.flush,
+            on_capture=lambda step: note_files(step, self._writers()),
             nan_detector=self._recorder.nan_detector,
         )
         return self._checkpoints
@@ -207,14 +258,24 @@ class Loop:
         """Do all that is due before `self.step`, and return whether that step should run.
 
         On a preemption, the signal makes `is_due` true on all ranks at one step. The vote shares the signal, and
-        then every rank saves and raises `Interrupted`.
+        every rank saves. All then work overtime, for the steps that will prove the resume, and raise `Interrupted`.
         """
         assert self._agreement is not None
         step, part, recorder = self.step, self._part, self._recorder
         self._heartbeat_writer.beat_at_step(step)
+        self._take_signals()
+        self._buckets.update()
         is_last = is_last or step == part.end_step
+        is_due = self._agreement.is_due(step, is_last=is_last)
+        if self._overtime:
+            self._record(has_ended=is_last or step == self._stop_at)
+            if is_last or step in (self._stop_at, self._overtime[0]):
+                self._overtime[1]()
+            return True
         is_periodic = bool(self._every_steps and step % self._every_steps == 0)
-        simulates_crash = part.interrupt_at == step - 1 and step > self._first_step
+        simulates_crash = (
+            part.interrupt_at == step - 1 and step > self._first_step and self._may_simulate_crash()
+        )
         is_planned = (
             is_periodic
             or simulates_crash
@@ -222,28 +283,73 @@ class Loop:
             or step == self._stop_at
             or step >= self._allocate_at_step
         )
-        votes = self._agreement.is_due(step, is_last=is_last) or is_planned
-        wants_save, wants_buffers, is_signalled = self._vote(is_last=is_last) if votes else (False,) * 3
+        wants_save, wants_buffers, is_signalled = (
+            self._vote(is_last=is_last) if is_due or is_planned else (False,) * 3
+        )
         has_ended = is_last or step == self._stop_at
+        self._record(has_ended=has_ended)
         if recorder:
-            if step > self._first_step:
-                recorder.after_step(step - 1, is_last=has_ended)
-            recorder.before_step(step)
             recorder.stop_if_not_finite()
+        if step == self._first_step + 1 and self._checkpoints and not has_ended:
+            self._announce(self._tracked.find_lost())
         if has_ended and step == self._first_step and self.fork_start:
             text = f"the loop ends at step {step}, where the fork begins, so only the code after it runs."
             self.fork_start.note("no-steps", text, is_warning=True)
+        has_saved = False
         if has_ended or is_periodic or wants_save or simulates_crash:
-            self._save(waits=has_ended or is_signalled or simulates_crash, is_last=has_ended)
+            has_saved = self._save(waits=has_ended or is_signalled or simulates_crash, is_last=has_ended)
         elif wants_buffers:
             self._allocate_buffers()
-        if simulates_crash and not has_ended:
-            assert self._attempt is not None and recorder is not None
-            self._attempt.kill_rank_0_once(self._rank, recorder.flush)
-        if is_signalled and not has_ended:
+        if (simulates_crash or is_signalled) and not has_ended:
             telemetry.event("interruption", step=step)
-            raise Interrupted
+            self._leave(
+                self._raise_interrupted if is_signalled else self._simulate_crash, works_overtime=has_saved
+            )
         return not has_ended
+
+    def _take_signals(self) -> None:
+        """If the program's own handler has had a stop signal, the state may say to stop, and must not be saved."""
+        if self._attempt and self._interruption.take_signals() and self._attempt.folder.signalled.exists():
+            raise Interrupted
+
+    def _record(self, *, has_ended: bool) -> None:
+        if recorder := self._recorder:
+            if self.step > self._first_step:
+                recorder.after_step(self.step - 1, is_last=has_ended)
+            recorder.before_step(self.step)
+            recorder.prover.at_boundary(
+                self.step, self._whole_fingerprint, recorder.flush, self._exchange, is_last=has_ended
+            )
+
+    def _whole_fingerprint(self) -> dict[str, Any]:
+        assert self._recorder is not None
+        return self._recorder.whole_fingerprint(self.step - 1, self.last_batch())
+
+    def _announce(self, lost: list[str]) -> None:
+        reasons = [*([f"{', '.join(lost[:3])} cannot be saved"] if lost else []), *self.caveats()]
+        if reasons and self._attempt:
+            add_note(self._attempt.run, "not-saved", f"A resume may not be exact: {'; '.join(reasons)}.")
+
+    def _leave(self, end: Callable[[], None], *, works_overtime: bool) -> None:
+        if not works_overtime:
+            end()
+            return
+        self._overtime = self.step + NUM_WITNESSED_STEPS, end
+        if end == self._raise_interrupted:
+            self._overtime_limit = self._interruption.raise_after(_MAX_OVERTIME_S)
+
+    def _raise_interrupted(self) -> None:
+        raise Interrupted
+
+    def _may_simulate_crash(self) -> bool:
+        assert self._attempt is not None
+        return not was_seen(self._attempt.run, Seen.SIMULATED_CRASH, self._attempt.element)
+
+    def _simulate_crash(self) -> None:
+        assert self._attempt is not None and self._recorder is not None
+        self._exchange.all_reduce_max(0)  # Each rank has written its fingerprints.
+        self._attempt.kill_rank_0_once(self._rank, self._recorder.flush)
+        self._exchange.all_reduce_max(0)
 
     def _vote(self, *, is_last: bool) -> tuple[bool, bool, bool]:
         """Return whether any rank wants to save, any wants buffers, and any was signalled. It is a collective."""
@@ -270,20 +376,27 @@ class Loop:
         self._checkpoints.allocate_buffers()
         self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
 
-    def _save(self, *, waits: bool, is_last: bool) -> None:
+    def _save(self, *, waits: bool, is_last: bool) -> bool:
+        """Return whether there was anything new to save."""
         # A save allocates the buffers itself, except at the first boundary, where nothing new is saved.
         if self.step > self._first_step:
             self._allocate_at_step = self._allocate_at_time = math.inf
         # The timer is off during the copy, or `StepAgreement` would already schedule the next save.
         began, self._saved_at_time = time.monotonic(), math.inf
-        if self._checkpoints:
-            self._checkpoints.save(
-                {"step": self.step, "position": self._data_position, "leave_at": self._stop_at},
-                waits=waits,
-                is_last=is_last,
-            )
+        is_new = self._checkpoints is not None and not self._checkpoints.has(self.step)
+        if self._checkpoints and self._recorder and is_new:
+            own = {"step": self.step, "position": self._data_position, "leave_at": self._stop_at}
+            own |= {
+                "buckets": self._buckets.orders,
+                "caveats": self.caveats(),
+                "untracked": self._untracked.changed()[:3] if self._untracked else [],
+            }
+            self._recorder.prover.after_save(self.step)
+            self._checkpoints.save(own, waits=waits, is_last=is_last)
+            self._announce(self._tracked.lost)
             self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
         self._saved_at_time = time.monotonic()
+        return is_new
 
 
 def _uneven_steps_error(rank: int, step: int, other: str) -> BadInput:

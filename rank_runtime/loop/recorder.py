@@ -6,18 +6,20 @@ from typing import Any
 import torch
 
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.data.recorded import digest_of_batch
 from rank_runtime.capture.fingerprints.generators import generator_digests
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.fingerprints.tracing import Tracer
 from rank_runtime.capture.fingerprints.values import other_values
 from rank_runtime.capture.nan_detector import NanDetector
+from rank_runtime.capture.state.restore import Findings
 from rank_runtime.capture.trees import tensors_in
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed import cuda
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.loop import cluster_env
 from rank_runtime.loop.failures import NotFinite
-from rank_runtime.loop.resume_check import MAX_COMPARED_STEPS, ResumeCheck
+from rank_runtime.loop.proof import MAX_COMPARED_STEPS, Prover
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.rows import OBSERVED, Row, read_rows, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
@@ -39,17 +41,15 @@ class Recorder:
         """`on_metrics` gets the metric rows as they are flushed, usually in a background thread."""
 
         def on_metrics_flushed(rows: list[Row]) -> None:
-            self._resume_check.compare(rows)
+            self.prover.compare(rows)
             if on_metrics:
                 on_metrics(rows)
 
         run, element, before_writing = attempt.run, attempt.element, attempt.exit_if_superseded
         self.nan_detector = NanDetector(run, element, rank)
-        self._resume_check = ResumeCheck(run, element, rank, job.verify.ignore)
+        self.prover = Prover(attempt, rank, job)
         self._metrics = RowWriter(run.metrics(element, rank), on_metrics_flushed, before_writing)
-        self._fingerprints = RowWriter(
-            run.fingerprints(element, rank), self._resume_check.compare, before_writing
-        )
+        self._fingerprints = RowWriter(run.fingerprints(element, rank), self.prover.compare, before_writing)
         self._attempt = attempt
         self._rank = rank
         self.tracked = tracked
@@ -62,7 +62,9 @@ class Recorder:
         self._tracer: Tracer | None = None
         self._has_observed = False
 
-    def loop_begins_at(self, step: int, exchange: Exchange) -> None:
+    def loop_begins_at(
+        self, step: int, exchange: Exchange, restored: Findings | None, *, is_announced: bool
+    ) -> None:
         """Drop the rows of the steps that will run again, and expect the same values. All ranks call it."""
         if self._has_observed:  # Those were steps of a warm-up or a search.
             self.drop_observed(from_step=0)
@@ -75,10 +77,21 @@ class Recorder:
             attempt.number > 0
             and exchange.all_reduce_max(cluster_env.has_changed_in(path, attempt.number))[0]
         )
-        has_exact_sums = self._has_deterministic_kernels and not has_new_environment
-        for writer in (self._metrics, self._fingerprints):
-            dropped = writer.loop_begins_at(step, MAX_COMPARED_STEPS)
-            self._resume_check.set_expected(dropped, step, has_exact_sums=has_exact_sums)
+        varies = "the hardware or the software is another" if has_new_environment else None
+        varies = varies if self._has_deterministic_kernels else "job.deterministic is off"
+        writers = self._metrics, self._fingerprints
+        dropped = [row for writer in writers for row in writer.loop_begins_at(step, MAX_COMPARED_STEPS)]
+        self.prover.begin(step, restored, dropped, varies=varies, is_announced=is_announced)
+
+    def whole_fingerprint(self, step: int, batch: Any) -> Row:
+        """Return all that shows whether `step` came out the same. It waits for the GPU."""
+        gradients = {str(index): each.grad for index, each in enumerate(self.tracked.parameters())}
+        return self._start_fingerprints(with_gradients=False)() | {
+            "step": step,
+            "generators": generator_digests(self._device),
+            "gradients": start_fingerprints(tensors_in({"parameter": gradients}))(),
+            "batch": {"": digest_of_batch(batch)},
+        }
 
     def add_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
         """Queue a row. Values on a GPU are read when the row is flushed, so that training does not wait for them."""

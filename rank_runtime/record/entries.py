@@ -270,6 +270,31 @@ class Halt(Entry):
         return replace(self, reason=redact(self.reason))
 
 
+class Proof(StrEnum):
+    """What the check of a resume has found, from best to worst."""
+
+    EXACT = "exact"
+    """The restored state and the next steps were compared, and are those of the earlier attempt."""
+    UNPROVEN = "unproven"
+    """What could be compared is equal."""
+    INEXACT = "inexact"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Entry):
+    """A finding on an attempt's resume. A worse one may follow, and then holds."""
+
+    KEY = ("element", "attempt", "proof")
+    element: int
+    attempt: int
+    proof: Proof
+    detail: str
+    step: int
+
+    def redacted(self) -> Self:
+        return replace(self, detail=redact(self.detail))
+
+
 class Seen(StrEnum):
     """What a rank can tell later attempts. The values are the topics of the notes that said so in format 2."""
 

@@ -63,6 +63,10 @@ class AttemptFolder:
         return self.scratch / "has-resumed"
 
     @property
+    def rewind_plan(self) -> Path:
+        return self.scratch / "rewind.json"
+
+    @property
     def return_value(self) -> Path:
         """What the function of a Hydra job has returned."""
         return self.scratch / "return-value.json"
@@ -100,6 +104,26 @@ class CheckpointFolder:
 
     def all_unfinished(self) -> list[Path]:
         return list(self.root.glob("unfinished-*"))
+
+    def sequel(self, step: int) -> Path:
+        """What came after a checkpoint: the fingerprints of the next steps, and the files that were written over."""
+        return self.root / f"after-{step:09}"
+
+    @property
+    def trail(self) -> Path:
+        """The folder of the lists of what the ranks have written."""
+        return self.root / "trail"
+
+    @property
+    def undone(self) -> Path:
+        """What a resume has cut from files or taken away, since the steps that wrote it are done again."""
+        return self.root / "undone"
+
+    def steps_with_sequels(self) -> list[int]:
+        return sorted(int(path.name.removeprefix("after-")) for path in self.root.glob("after-*"))
+
+    def next_steps(self, step: int, rank: int) -> Path:
+        return self.sequel(step) / f"rank-{rank:06}.json"
 
     def damaged(self, step: int, attempt: int) -> Path:
         return self.root / f"damaged-{step:09}-{attempt:03}"

@@ -20,12 +20,14 @@ from rank_runtime.record.entries import (
     Action,
     Allocation,
     Cancel,
+    Check,
     Claim,
     Ended,
     Entry,
     Halt,
     Note,
     Outcome,
+    Proof,
     Resume,
     Retired,
     Seen,
@@ -381,6 +383,13 @@ def read_entry(run: RunFolder, kind: type[E], *key: object) -> E | None:
     return None
 
 
+def time_of(run: RunFolder, kind: type[Entry], *key: object) -> float:
+    """Return when an entry was written, by the clock of the file server, or 0 if it was not."""
+    with suppress(FileNotFoundError):
+        return (run.ledger / _name(kind, key)).stat().st_mtime
+    return 0
+
+
 def read_note(run: RunFolder, topic: str) -> str | None:
     note = read_entry(run, Note, topic)
     return note.text if note else None
@@ -412,6 +421,17 @@ def save_notes() -> None:
 def add_sighting(run: RunFolder, what: Seen, *where: int) -> None:
     sighting = Sighting(what=what, where=where)
     write_once(run.ledger / _name(Sighting, sighting.key), json.dumps(asdict(sighting)))
+
+
+def add_check(run: RunFolder, check: Check) -> None:
+    with suppress(OSError):  # Without it the resume reads as unproven.
+        write_once(run.ledger / _name(Check, check.key), json.dumps(asdict(check.redacted())))
+
+
+def read_check(run: RunFolder, element: int, attempt: int) -> Check | None:
+    """Return the finding that holds for an attempt's resume."""
+    found = (read_entry(run, Check, element, attempt, proof) for proof in reversed(Proof))
+    return next(filter(None, found), None)
 
 
 def was_seen(run: RunFolder, what: Seen, *where: int) -> bool:

@@ -24,6 +24,8 @@ class Behaviour:
     """If so, its configs lack `job.fill_uninitialized_memory`."""
     seeds_script_ranks_apart: bool = True
     """Otherwise all ranks of a script start from the same seed."""
+    leaves_trainers_bits: bool = True
+    """Otherwise a Trainer's batches are seeded as `rt.batches` does, and its DDP's buckets are fixed."""
 
 
 BEHAVIOURS = {
@@ -36,7 +38,8 @@ BEHAVIOURS = {
         keeps_compile_cache=False,
         always_fills_memory=True,
         seeds_script_ranks_apart=False,
+        leaves_trainers_bits=False,
     ),
-    2: Behaviour(seeds_script_ranks_apart=False),
+    2: Behaviour(seeds_script_ranks_apart=False, leaves_trainers_bits=False),
     3: Behaviour(),
 }

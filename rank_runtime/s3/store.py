@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import json
+import random
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,13 +68,20 @@ def _stored_digest(response: dict[str, Any]) -> str:
 
 
 def _delay_before_retry(attempts: int, response: Any = None, **_: Any) -> float | None:
-    """Replaces boto3's own retries, which draw their delays from `random` and so would change the training."""
+    """Replaces boto3's own retries, with fixed delays."""
     is_transient = (
         response is None
         or response[0].status_code in (408, 429, 500, 502, 503, 504)
         or response[1].get("Error", {}).get("Code") in _TRANSIENT_CODES
     )
     return _RETRY_DELAYS_S[attempts - 1] if is_transient and attempts <= len(_RETRY_DELAYS_S) else None
+
+
+def _keep_from_global_generator() -> None:
+    """Give the libraries below boto3 a generator of their own. They draw from `random`, as when credentials expire."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("botocore", "s3transfer", "urllib3")) and vars(module).get("random") is random:
+            vars(module)["random"] = random.SystemRandom()
 
 
 def _add_checksum(params: dict[str, Any], **_: Any) -> None:
@@ -109,6 +118,7 @@ class Store:
             session = boto3.Session(**settings)
             self.has_credentials = session.get_credentials() is not None
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
+        _keep_from_global_generator()
         self._client.meta.events.register("needs-retry.s3", _delay_before_retry)
         for operation in ("PutObject", "UploadPart"):
             self._client.meta.events.register(f"provide-client-params.s3.{operation}", _add_checksum)

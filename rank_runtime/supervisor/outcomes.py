@@ -14,6 +14,7 @@ from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, add_note, read_note
 from rank_runtime.record.logs import tail
+from rank_runtime.rewind.plan import forget
 from rank_runtime.slurm import cluster
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.policy import decide
@@ -33,6 +34,8 @@ def account_for_writes(
             return Ending.REFUSED, replace(failure, message=explain(refused[-1]))
         if refused:
             add_note(run, "refused-write", f"{explain(refused[0])}.")
+        if ending is Ending.SUCCEEDED:
+            forget(run, claim.element)
         if ending is Ending.SUCCEEDED and seal_outputs(run, claim.element) and len(run.elements) > 1:
             _note_kept_files(run)
     return ending, failure

@@ -86,7 +86,7 @@ def decide(
         return Decision(Action.FAIL, failure)
     if ending in _FAULTS and cause is Cause.NONE:
         assert failure is not None
-        decision = _after_fault(ending, failure, earlier, max_restarts)
+        decision = _after_fault(ending, failure, earlier, max_restarts, made_progress=made_progress)
         bad_node = can_move and blame(failure, earlier, is_last_try=decision.action is Action.FAIL)
         return Decision(Action.MOVE, failure, bad_node) if bad_node else decision
     if not made_progress and _num_tries_without_progress(earlier) + 1 >= MAX_TRIES_WITHOUT_PROGRESS:
@@ -99,7 +99,9 @@ def decide(
     return Decision(Action.REQUEUE, failure)
 
 
-def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], max_restarts: int) -> Decision:
+def _after_fault(
+    ending: Ending, failure: Failure, earlier: Sequence[Outcome], max_restarts: int, *, made_progress: bool
+) -> Decision:
     # The restarts that a bad node has used up are given back.
     blamed = {node.name for node in blamed_nodes(earlier, failure)}
     restarts = (outcome for outcome in earlier if outcome.action is Action.RESTART)
@@ -107,7 +109,10 @@ def _after_fault(ending: Ending, failure: Failure, earlier: Sequence[Outcome], m
     last = faults[-1] if faults else None
     if last and last.failure and last.ending is ending and _is_repeat(last.failure, failure):
         return Decision(Action.FAIL, replace(failure, message=failure.message + REPEATED))
-    return Decision(Action.RESTART if len(faults) < max_restarts else Action.FAIL, failure)
+    # Only those since the last progress count, or faults that are months apart would end a long run.
+    progress = [each.attempt for each in earlier if each.made_progress]
+    recent = [] if made_progress else [each for each in faults if each.attempt >= max(progress, default=0)]
+    return Decision(Action.RESTART if len(recent) < max_restarts else Action.FAIL, failure)
 
 
 def _is_repeat(before: Failure, now: Failure) -> bool:

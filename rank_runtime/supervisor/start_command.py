@@ -12,11 +12,14 @@ from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import has_interpolation
 from rank_runtime.outputs import dump
 from rank_runtime.outputs.variables import variables_read, with_launch_variables
+from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import JOB_LOG_VARIABLE, RESUMES_VARIABLE, attempt_config, element_script
 from rank_runtime.record.entries import Claim
 from rank_runtime.record.files import to_yaml, write_scratch
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
+from rank_runtime.rewind.plan import forget, make_plan, write_plan
+from rank_runtime.rewind.put_back import put_back
 from rank_runtime.supervisor import scripts
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.working_folder import WorkingFolders
@@ -45,6 +48,8 @@ def start_command(
     run.outputs_file(claim.element).unlink(missing_ok=True)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
+    if claim.attempt and not resumes:
+        _prepare_rewind(Attempt(run, *claim.key), is_script=script is not None)
     cwd = folders.prepare(claim.element)
     env = {
         **(_variables_read_before(run) if run.facts.launcher == "external" else {}),
@@ -132,3 +137,13 @@ def _gpu_variables(lane: int, world_size: int) -> dict[str, object]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = visible.split(",") if visible else [str(index) for index in range((lane + 1) * world_size)]
     return {"CUDA_VISIBLE_DEVICES": ",".join(devices[lane * world_size : (lane + 1) * world_size])}
+
+
+def _prepare_rewind(attempt: Attempt, *, is_script: bool) -> None:
+    """Leave the ranks a plan for their restore. If there is no checkpoint, undo the earlier attempts' writes now."""
+    if plan := make_plan(attempt, is_script=is_script):
+        if plan.step is None:
+            put_back(plan, attempt.run.checkpoints(attempt.element), None)
+            forget(attempt.run, attempt.element, keeps_undone=True)
+        else:
+            write_plan(attempt, plan)

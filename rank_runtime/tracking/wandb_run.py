@@ -9,6 +9,7 @@ from typing import Any
 
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.schema import EXPERIMENT_RUNNER, Job, Wandb
+from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import JOB_LOG_VARIABLE
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
@@ -17,6 +18,7 @@ from rank_runtime.record.ledger import add_note, read_note
 from rank_runtime.record.rows import Row
 from rank_runtime.secrets import redact
 from rank_runtime.tracking.uploader import UPLOAD_THREAD
+from rank_runtime.tracking.wandb_calls import LogOnce, LoopStep
 from rank_runtime.tracking.wandb_history import AXIS, History
 
 _USERS_AXIS = "step"
@@ -61,11 +63,13 @@ class WandbRun:
         self._defined = {AXIS, _USERS_AXIS}
         self._lock = threading.Lock()
 
-    def start(self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None]) -> None:
+    def start(
+        self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None], loop_step: LoopStep
+    ) -> None:
         """Open the run, offline if the server cannot be used. It is called before the user's code."""
         try:
             self._open(config)
-            self._wrap_log_and_finish(flush_rows)
+            self._wrap_log_and_finish(flush_rows, loop_step)
             self._record_job_details(world_size)
         except Exception as error:
             self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
@@ -95,7 +99,7 @@ class WandbRun:
         last_logged_step = self._run.summary.get(AXIS) if self._run.resumed else None
         self._history = History(self._folder.metrics(self._element, 0), last_logged_step, self._log)
 
-    def _wrap_log_and_finish(self, flush_rows: Callable[[], None]) -> None:
+    def _wrap_log_and_finish(self, flush_rows: Callable[[], None], loop_step: LoopStep) -> None:
         """Make the user's own `wandb.log` and `wandb.finish` work alongside `rt.log`."""
         import wandb
 
@@ -113,8 +117,9 @@ class WandbRun:
             flush_rows()
             self.close(has_succeeded=not exit_code, is_preempted=False)
 
-        run.log, run.finish = log, finish
-        vars(wandb)["log"] = log
+        attempt = Attempt(self._folder, self._element, self._attempt)
+        run.log = vars(wandb)["log"] = LogOnce(attempt, "job", run, log, loop_step)
+        run.finish = finish
 
     def _arguments(self, config: dict[str, Any]) -> dict[str, Any]:
         job, options, facts = self._job, self._options, self._folder.facts

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
-from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.checkpoints.tracked import Places, TrackedState
 from rank_runtime.capture.randomness import derive_seed, make_deterministic, seed_everything
 from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
@@ -36,6 +36,7 @@ from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
+from rank_runtime.tracking.wandb_calls import OwnRuns
 from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
@@ -84,16 +85,21 @@ class RankLifecycle:
         if "script" in self._config and not self._is_reducer:
             section: Any = OmegaConf.to_container(self._config.script, resolve=True)
             self._script = script_of(section | {"hydra": self._hydra_job})
-        install(attempt, self._listeners_for(self._script) if self._script else Listeners())
+        listeners = self._listeners_for(self._script) if self._script else Listeners()
+        if not self._job.wandb:
+            listeners.wandb_init = OwnRuns(attempt, self._place.rank, _loop_step).init
+        install(attempt, listeners)
 
     @cached_property
     def _recorder(self) -> Recorder:
         """It is made on first use, since a script may have nothing to record."""
+        run = self._attempt.run
+        project = os.path.abspath(run.code_of(self._attempt.element))
         return Recorder(
             self._attempt,
             self._place.rank,
             self._job,
-            tracked=TrackedState(self._device),
+            tracked=TrackedState(self._device, project, Places(str(run.root), run.facts.own_places)),
             device=self._device,
             on_metrics=self._wandb_run.add if self._wandb_run else None,
         )
@@ -155,7 +161,9 @@ class RankLifecycle:
                 init_disabled_run(for_rank(self._config_for_all_ranks, self._place.rank))
             yield
             return
-        self._wandb_run.start(self._config_for_all_ranks, self._place.world_size, self._flush_rows)
+        self._wandb_run.start(
+            self._config_for_all_ranks, self._place.world_size, self._flush_rows, _loop_step
+        )
         has_returned = False
         try:
             yield
@@ -283,3 +291,8 @@ class RankLifecycle:
         if self._job.shape(self._stage).distributed_init_method == "file":
             return process_group.file_store(self._place, self._attempt.folder.rendezvous)
         return process_group.tcp_store(self._place, self._timeout())
+
+
+def _loop_step() -> int | None:
+    loop = Rank.current and Rank.current.loop
+    return loop.step if loop and loop.has_begun else None

@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from prefect_reprise.tasks.models.report import Report
 from prefect_reprise.tasks.models.verdict import Answer
-from rank_runtime.config.elements import REDUCER
-from rank_runtime.record.entries import BadNode, Failure
+from rank_runtime.config.elements import REDUCER, element_label
+from rank_runtime.record.entries import BadNode, Failure, Proof
 from rank_runtime.record.ledger import State
 from rank_runtime.record.model import Model
 from rank_runtime.wording import describe_duration
@@ -26,6 +26,12 @@ class Restart(Model):
 
     attempt: int
     step: int | None = None
+    proof: Proof = Proof.UNPROVEN
+    detail: str = "the release that ran it did not check resumes"
+
+    def describe(self) -> str:
+        place = "" if self.step is None else f" at step {self.step}"
+        return f"attempt {self.attempt} went on{place}, {self.proof}: {self.detail}"
 
 
 class ElementRow(Model):
@@ -112,6 +118,12 @@ class Summary(Model):
     def rows(self) -> list[ElementRow]:
         """The elements, and then the reducer."""
         return [*self.elements, *([self.reducer] if self.reducer else [])]
+
+    def describe_resumes(self) -> list[str]:
+        """Return a line for each restart, with the worst proofs last."""
+        found = [(row.element, each) for row in self.rows for each in row.restarts]
+        found.sort(key=lambda pair: list(Proof).index(pair[1].proof))
+        return [f"{element_label(element)}: {each.describe()}." for element, each in found]
 
 
 class LiveJob(Model):

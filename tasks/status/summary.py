@@ -20,7 +20,7 @@ from rank_runtime.record.entries import Action, Cause, Ending, Failure, Note, Ou
 from rank_runtime.record.files import read_json, read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
-from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.ledger import Ledger, State, read_check
 from rank_runtime.record.pid_files import is_alive, local_process
 from rank_runtime.s3 import receipts
 from rank_runtime.s3.history import HistoryEntry, Progress
@@ -88,16 +88,21 @@ def _fault_of(outcome: Outcome) -> str | None:
     return outcome.failure.headline if outcome.failure else None
 
 
-def _restarts(ledger: Ledger, element: int) -> list[Restart]:
-    attempts = range(1, ledger.num_attempts(element))
-    heartbeats = {
-        attempt: read_heartbeat(ledger.run.attempt(element, attempt).heartbeat(0)) for attempt in attempts
-    }
-    return [
-        Restart(attempt=attempt, step=heartbeat.first_step if heartbeat.loop_began_at else None)
-        for attempt, heartbeat in heartbeats.items()
-        if heartbeat and heartbeat.work_began_at
-    ]
+def restart_of(run: RunFolder, element: int, attempt: int) -> Restart | None:
+    """Return None for a first attempt, and for one that has not reached the user's code."""
+    heartbeat = read_heartbeat(run.attempt(element, attempt).heartbeat(0)) if attempt else None
+    if not heartbeat or not heartbeat.work_began_at:
+        return None
+    step = heartbeat.first_step if heartbeat.loop_began_at else None
+    if check := read_check(run, element, attempt):
+        return Restart(attempt=attempt, step=check.step, proof=check.proof, detail=check.detail)
+    if step == 0:
+        return Restart(attempt=attempt, step=step, detail="it has started over")
+    is_ours = run.checkpoints(element).steps()
+    detail = (
+        "its next steps have not been compared" if is_ours else "the code itself decides what it goes on from"
+    )
+    return Restart(attempt=attempt, step=step, detail=detail)
 
 
 def _row_of(ledger: Ledger, element: int) -> ElementRow:
@@ -112,7 +117,12 @@ def _row_of(ledger: Ledger, element: int) -> ElementRow:
         attempts=ledger.num_attempts(element),
         error=failure,
         survived=list(filter(None, map(_fault_of, survived))),
-        restarts=_restarts(ledger, element),
+        restarts=list(
+            filter(
+                None,
+                (restart_of(ledger.run, element, each) for each in range(1, ledger.num_attempts(element))),
+            )
+        ),
         step=heartbeat.step,
         num_steps=heartbeat.num_steps,
         steps_per_s=heartbeat.steps_per_s,

@@ -5,6 +5,8 @@ Each case is two elements of one run, an unbroken one and a hurt one, so that al
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -88,6 +90,8 @@ def test_the_hurt_element_continues_and_ends_as_the_unbroken_one(runs, num_ranks
     assert [outcome.ending for outcome in run.outcomes(hurt)] == [*endings, "succeeded"]
     first_steps = [run.heartbeat(0, hurt, attempt).first_step for attempt in range(len(faults) + 1)]
     assert first_steps == sorted(set(first_steps))
+    restarts = [each for each in run.restarts(hurt) if each.proof != "exact"]
+    assert all("has left no step" in each.detail for each in restarts), restarts
     for rank in range(num_ranks):
         results = [torch.load(run.folder.work(each) / f"final-{rank}.pt") for each in (hurt, clean)]
         torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -113,9 +117,21 @@ def test_steps_and_metrics_are_the_frameworks_own(runs):
     assert [row["step"] for row in run.metrics() if "val_loss" in row["values"]] == [2, 5, 8, 11, 14, 17]
 
 
-def test_only_the_value_that_cannot_be_saved_is_warned_of(runs):
-    assert warnings_of(runs[3]).startswith("A checkpoint cannot hold from_hooks/mine/settings,")
-    assert "\n" not in warnings_of(runs[3])
+def test_nothing_is_warned_of(runs):
+    assert [warnings_of(run) for run in runs.values()] == ["", ""]
+
+
+@pytest.mark.parametrize("name", ["lightning, workers", "lightning, manual", "transformers, workers"])
+def test_the_bits_are_those_of_torchrun(runs, name, tmp_path):
+    file, options, _ = CASES[3][name]
+    project = shutil.copytree(PROJECTS / "trainers", tmp_path / "project")
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"]
+    subprocess.run([sys.executable, "-m", *launcher, file, *options], cwd=project, check=True)
+
+    hurt = runs[3].folder.work(2 * list(CASES[3]).index(name) + 1)
+    for rank in range(3):
+        results = [torch.load(folder / f"final-{rank}.pt") for folder in (hurt, project)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_accelerates_ranks_share_one_shuffle_and_sync_on_an_epochs_last_batch(runs):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
@@ -28,8 +29,6 @@ class Crash(lightning.Callback):
     def on_train_batch_start(self, trainer, *_):
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and trainer.global_step == 35:
             raise ValueError("planted")
-        if "first" not in vars(self):
-            self.first = print("first step", trainer.global_step)
 """
 
 
@@ -58,7 +57,8 @@ def test_an_example_that_is_killed_in_its_rerun_is_identical(project, name, igno
     rerun = carry_out(prepare_rerun(run, interrupt_at=12))
     verdict = verdict_on(rerun)
 
-    assert "resumes exactly" in notes_of(run)
+    assert "each resume is checked" in notes_of(run)
+    assert rerun.proofs() == ["exact"]
     assert warnings_of(run) == ""
     assert rerun.heartbeat().first_step == 13
     assert (verdict.answer, verdict.trained_state) == ("identical", "identical"), verdict.reason
@@ -96,20 +96,28 @@ def test_observing_changes_no_bit(project):
     assert compare(Record(plain.folder), Record(observed.folder)).answer == "identical"
 
 
-def test_a_script_with_a_checkpoint_path_of_its_own_resumes_by_itself(project):
+@pytest.mark.parametrize("path", ["last", "pretrained.ckpt"])
+def test_a_checkpoint_that_the_script_passes_is_where_its_first_attempt_starts(project, path):
+    pretraining = "first = lightning.Trainer(max_steps=11, enable_progress_bar=False, logger=False)\n"
+    pretraining += f"{FIT.replace('trainer', 'first')}\nfirst.save_checkpoint('pretrained.ckpt')"
+    example(project, "lightning_script", FIT, pretraining)
+    shutil.copy(train(project).folder.work(0) / "pretrained.ckpt", project)
     saver = "lightning.pytorch.callbacks.ModelCheckpoint('saved', save_last=True)"
     example(
         project,
         "lightning_script",
         *("\nparser = argparse", CRASH + "\nparser = argparse"),
         *("enable_progress_bar=False", f"enable_progress_bar=False, callbacks=[Crash(), {saver}]"),
-        *("shuffle=False))", "shuffle=False), ckpt_path='last')"),
+        *("shuffle=False))", f"shuffle=False), ckpt_path={path!r})"),
     )
-    run = train(project, OFTEN)
+    included = "job.code.include=[pretrained.ckpt]"
+    hurt = train(project, OFTEN, included)
+    (project / "train.py").write_text((project / "train.py").read_text().replace("== 35", "== -1"))
+    plain = train(project, "script.adapt=off", included)
 
-    assert "passes ckpt_path, so it resumes by itself" in notes_of(run)
-    assert "first step 32" in run.log(attempt=1)
-    assert (run.folder.checkpoints(0).steps(), run.heartbeat().first_step, is_observed(run)) == ([], 32, 64)
+    assert (hurt.proofs(), hurt.heartbeat().first_step > 0) == (["exact"], True)
+    weights = [torch.load(run.folder.work(0) / "saved/last.ckpt")["state_dict"] for run in (hurt, plain)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_our_checkpoint_beats_one_that_the_script_finds_only_after_a_restart(project):

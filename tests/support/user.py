@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.record.entries import Outcome, Submitted
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
@@ -94,6 +95,12 @@ class Run:
             return (self.heartbeat(0, element, attempt).step or 0) >= step
 
         wait_for(is_there, f"step {step}")
+
+    def restarts(self, element=0):
+        return next(row for row in summarize(self.ledger).rows if row.element == element).restarts
+
+    def proofs(self, element=0):
+        return [each.proof for each in self.restarts(element)]
 
     def outcomes(self, element=0):
         return self.ledger.outcomes(element)

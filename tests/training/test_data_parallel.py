@@ -85,13 +85,11 @@ def run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("project"), CODE, ranks=3, **job)
 
 
-def test_resume_is_exact_with_every_option_where_stock_ddps_is_not(run):
+def test_resume_is_exact_with_every_option_and_with_the_stock_ddp(run):
     pairs = zip(run.metrics(element=0), run.metrics(element=1), strict=True)
 
     assert run.heartbeat(element=1).first_step == 4
-    assert {name for unbroken, resumed in pairs if unbroken != resumed for name in resumed["values"]} == {
-        "stock"
-    }
+    assert {name for unbroken, resumed in pairs if unbroken != resumed for name in resumed["values"]} == set()
     assert run.metrics(rank=0) == run.metrics(rank=2)
 
 

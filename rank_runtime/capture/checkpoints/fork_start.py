@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rank_runtime.capture.batch_sources import BatchSource
 from rank_runtime.capture.checkpoints import files
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.data.seeded import BatchSource
 from rank_runtime.capture.randomness import (
     derive_seed,
     generator_states,
@@ -80,7 +80,7 @@ class ForkStart:
                 self._check_initial_tensors(parents["tensors"], own["tensors"], is_ignored)
             generators = generator_states(tracked.device), [each.get_state() for each in tracked.generators()]
             with nullcontext() if parents else checking_overrides_survive(self._fork.changed, tracked):
-                tracked.restore(saved)
+                tracked.restore(saved, is_fork=True)
                 old = parents["settings"] if parents else self._guessed_settings(own["settings"])
                 changes = tracked.settings.reapply(old, is_ignored)
         except (RuntimeError, ValueError, KeyError) as error:
@@ -154,6 +154,10 @@ class ForkStart:
         with preserving_generators():
             torch.default_generator.manual_seed(self._seed)
             return source.base_seed()
+
+    def keeps_data(self, old_length: int | None, length: int | None) -> bool:
+        """Whether a loader may go on just where the parent's stood."""
+        return old_length == length and not self._has_new_world and not self._fork.has_new_seed
 
     def position(self, num_taken: int, old_length: int | None, length: int | None, multiple: int = 1) -> int:
         """Return where to go on in an epoch that had `old_length` batches on a rank, and now has `length`."""

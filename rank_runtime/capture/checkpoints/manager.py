@@ -37,7 +37,10 @@ class Checkpoints:
         keep: int,
         flush_rows: Callable[[], None],
         nan_detector: NanDetector,
+        on_capture: Callable[[int], None] = lambda _step: None,
     ) -> None:
+        """`on_capture` is called in each save, before any rank can go on."""
+        self._on_capture = on_capture
         self.final_save_error: str | None = None
         """The reason why the checkpoint at the end of the loop could not be saved, if so."""
         self._nan_detector = nan_detector
@@ -113,6 +116,11 @@ class Checkpoints:
         self.wait()
         self._reserve(RankPart(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
 
+    def has(self, step: int) -> bool:
+        """Whether there is nothing new to save at `step`. It waits for the checkpoint that is being written."""
+        self.wait()
+        return step == self._newest_step
+
     def save(self, loop: dict[str, Any], *, waits: bool, is_last: bool = False) -> None:
         """Save the tracked state, together with the loop's own.
 
@@ -120,11 +128,12 @@ class Checkpoints:
         for a copy, it returns once the checkpoint is written.
         """
         self.wait()
-        if (step := loop["step"]) == self._newest_step:
-            return
+        step = loop["step"]
         with telemetry.span("checkpoint_save_sync", step=step):
             has_nan = start_nan_check(self._tracked.parameters())
-            part = RankPart(without_replicas({**self._tracked.capture(), "loop": loop}, self._exchange))
+            state = self._tracked.capture()
+            self._on_capture(step)
+            part = RankPart(without_replicas(state | {"loop": loop}, self._exchange))
             # A save that training waits for gains little from buffers, so it uses them only if they exist.
             is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
             can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
@@ -226,6 +235,9 @@ class Checkpoints:
             # It is renamed first, so that a half-deleted checkpoint never looks complete.
             renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt.number))
             shutil.rmtree(renamed, ignore_errors=True)
+        for step in self._folder.steps_with_sequels():
+            if step < min(steps[-self._keep :][0], steps[-1] if last_finite is None else last_finite):
+                shutil.rmtree(self._folder.sequel(step), ignore_errors=True)
 
     def _warn(self, topic: str, text: str) -> None:
         run, element, number = self._attempt.run, self._attempt.element, self._attempt.number

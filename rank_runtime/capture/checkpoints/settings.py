@@ -208,3 +208,17 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]
     for path, value in leaves(_plain(after)).items():
         if not _is_same(old.get(path), value):
             yield f"{path} changes from {old.get(path)!r:.40} to {value!r:.40}"
+
+
+class Trainability:
+    """Which of a model's parameters are trained, as a setting."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, bool]:
+        return {name: each.requires_grad for name, each in self._model.named_parameters()}
+
+    def load_state_dict(self, saved: dict[str, bool]) -> None:
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(saved.get(name, parameter.requires_grad))

@@ -1,7 +1,10 @@
 """The state that a rank needs to resume exactly."""
 
 import json
+import os
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +17,10 @@ from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.randomness import generator_states, set_generator_states
+from rank_runtime.capture.state.leaves import have_same_bits, memory_of
+from rank_runtime.capture.state.reachable import Reachable, Saved
+from rank_runtime.capture.state.restore import Findings, Restore
+from rank_runtime.capture.state.walk import Kind, Scope
 from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import (
     leaves,
@@ -23,26 +30,67 @@ from rank_runtime.capture.trees import (
     with_left_out,
     without_unstorable,
 )
+from rank_runtime.config.paths import remap_paths
+
+_RUN_FOLDER = "<run folder>"
+
+
+@dataclass(frozen=True)
+class Places:
+    """Rewrites saved paths. A run that starts from another's checkpoint must not write into that one's folder."""
+
+    root: str = _RUN_FOLDER
+    redirects: dict[str, str] = field(default_factory=dict)
+
+    def portable(self, text: str) -> str:
+        return text.replace(self.root, _RUN_FOLDER)
+
+    def localized(self, text: str) -> str:
+        return remap_paths(text, self.redirects).replace(_RUN_FOLDER, self.root)
 
 
 class TrackedState:
     """The objects given to `rt.track` and the values of `rt.state`. It is false while it has neither."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, project: str = os.devnull, places: Places | None = None) -> None:
+        """`project` is the folder of the user's code."""
+        self.project, self.places = project, places or Places()
+        self.reachable = self._new_reachable()
+        self.findings = Findings()
+        """What the last restore could not bring back."""
+        self.lost: list[str] = []
+        """What the last save, or the restored checkpoint, has found to change and could not hold."""
+        self.catch_up: Callable[[], None] | None = None
+        """It brings a framework's loaders back to their place, in the middle of a restore."""
+        self.anew_in_forks: tuple[str, ...] = ()
+        """The roots of the walk that a fork does not restore."""
+        self._restored: Saved | None = None
         self.has_loop_started = False
         self.device = device
         self.settings = Settings()
         self.built = ""
         """How the code built the state, as JSON. A fork compares its own with that in the checkpoint."""
         self._objects: dict[str, Any] = {}
-        self._values = SimpleNamespace()
+        self.namespace = SimpleNamespace()
         self.has_gradients = True
         """False if no step uses the gradients that an earlier one has left, so that they need not be saved."""
         self._uncompared: str | None = None
-        self._is_frameworks = False
+        self.is_frameworks = False
 
     def __bool__(self) -> bool:
-        return bool(self._objects or vars(self._values))
+        return bool(self._objects or vars(self.namespace))
+
+    def _new_reachable(self) -> Reachable:
+        def roots() -> dict[str, Any]:
+            # What can be iterated is in the middle of a pass, and only its own `load_state_dict` knows how to go on.
+            return {
+                name: each
+                for name, each in self._objects.items()
+                if isinstance(each, torch.nn.Module)
+                or not (hasattr(each, "__iter__") or hasattr(each, "__next__"))
+            }
+
+        return Reachable(roots, Scope(self.project, follows_variables=False))
 
     def add(self, objects: dict[str, Any]) -> None:
         self._refuse_after_loop_start("rt.track")
@@ -62,18 +110,19 @@ class TrackedState:
         The user has not asked for this, so what a checkpoint cannot hold is left out of it, and not refused.
         """
         self._objects |= objects
-        self._uncompared, self.has_gradients, self._is_frameworks = uncompared, has_gradients, True
+        self._uncompared, self.has_gradients, self.is_frameworks = uncompared, has_gradients, True
 
     def clear(self) -> None:
         """Let go of a framework's objects once its training has ended."""
-        self._objects, self._uncompared = {}, None
-        self.has_gradients, self._is_frameworks, self.has_loop_started = True, False, False
+        self._objects, self._uncompared, self.catch_up = {}, None, None
+        self.reachable = self._new_reachable()
+        self.has_gradients, self.is_frameworks, self.has_loop_started = True, False, False
 
     def add_values(self, values: dict[str, Any]) -> SimpleNamespace:
         self._refuse_after_loop_start("rt.state")
         map_leaves(storable, values)
-        vars(self._values).update(values)
-        return self._values
+        vars(self.namespace).update(values)
+        return self.namespace
 
     def _refuse_after_loop_start(self, call: str) -> None:
         if self.has_loop_started:
@@ -85,7 +134,7 @@ class TrackedState:
     def compared_states(self) -> dict[str, Any]:
         """Return the state of each object that is fingerprinted, by its name."""
         states = {name: _state_of(each) for name, each in self._objects.items() if name != self._uncompared}
-        return without_unstorable(states) if self._is_frameworks else states
+        return without_unstorable(states) if self.is_frameworks else states
 
     def _all_states(self) -> dict[str, Any]:
         # The uncompared object comes first, since it calls hooks that may change the others.
@@ -93,7 +142,7 @@ class TrackedState:
         return first | self.compared_states()
 
     def values(self) -> dict[str, Any]:
-        return vars(self._values)
+        return vars(self.namespace)
 
     def parameters(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = []
@@ -148,11 +197,28 @@ class TrackedState:
         }
         self.built = json.dumps(built)
 
+    def mark_start(self) -> None:
+        """Call it before the first step, after any restore."""
+        self.reachable.mark_start(self._paths_of_tensors(self.compared_states()), self._restored)
+        self._restored = None
+
+    def find_lost(self) -> list[str]:
+        """Name what changes and cannot be saved."""
+        return self.reachable.save(self._paths_of_tensors(self.compared_states())).lost()
+
+    def _paths_of_tensors(self, states: dict[str, Any]) -> dict[Hashable, str]:
+        found = tensors_in({name: each for name, each in states.items() if name != self._uncompared})
+        return {memory_of(tensor): f"tracked/{path}" for path, tensor in found.items()}
+
     def capture(self) -> dict[str, Any]:
         """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
+        states = self._all_states()
+        reachable = self.reachable.save(self._paths_of_tensors(states))
+        self.lost = reachable.lost()
         state = {
-            "tracked": self._all_states(),
-            "values": vars(self._values),
+            "tracked": states,
+            "reachable": reachable.stored(self.places.portable),
+            "values": vars(self.namespace),
             # With gradient accumulation, a boundary can fall between two updates.
             "gradients": [each.grad if self.has_gradients else None for each in self.parameters()],
             "is_training": [module.training for module in self._modules()],
@@ -163,30 +229,84 @@ class TrackedState:
             "on_device": [path for path, tensor in tensors_in(state).items() if not tensor.is_cpu]
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Load what `capture` returned into the tracked objects and the global generators."""
+    def restore(self, saved: dict[str, Any], *, is_fork: bool = False) -> None:
+        """Put back what `capture` returned, and set `findings`.
+
+        A module or an optimizer gets its own `load_state_dict` only if the walk has left it with another state,
+        since that method may cast, refuse or leave out what it is given.
+        """
         if saved["tracked"].keys() != self._objects.keys():
             raise RuntimeError(
                 f"the checkpoint holds {sorted(saved['tracked'])}, but this attempt tracks "
                 f"{sorted(self._objects)}. Track the same objects in every attempt."
             )
-        mapped = leaves(saved)
-        saved = self._moved_to_devices(saved)
-        for name, each in self._objects.items():
+        walked = [
+            name for name, each in self._objects.items() if isinstance(each, torch.nn.Module | Optimizer)
+        ]
+        self._load([name for name in self._objects if name not in walked], saved)
+        own = self._restored = self._reachable_in(saved, self.anew_in_forks if is_fork else ())
+        restore = own and Restore(self.reachable, own, self.device, is_fork=is_fork)
+        stale = [name for name in walked if not own or any(self._differences(name, saved))]
+        self._load(stale, saved)
+        if self.catch_up:
+            self.catch_up()
+        if own and (stale or self.catch_up):
+            restore = Restore(self.reachable, own, self.device, is_fork=is_fork)
+        self.findings = (
+            restore.findings() if restore else Findings(doubts=["the checkpoint is of an older format"])
+        )
+        self.lost = own.lost() if own else self.findings.doubts[:]
+        for name in (name for name in self._objects if name != self._uncompared and not is_fork):
+            for path, is_tensor in self._differences(name, saved) if stale or name not in walked else ():
+                found = self.findings.differences if is_tensor else self.findings.doubts
+                found.append(f"{path} differs from what was saved")
+        rest = self._moved_to_devices(saved, {key: saved[key] for key in ("values", "gradients")})
+        vars(self.namespace).update(_with_defaults_of(vars(self.namespace), rest["values"]))
+        for parameter, gradient in zip(self.parameters(), rest["gradients"], strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
+            module.training = is_training
+        set_generator_states(saved["generators"], self.device)
+
+    def _reachable_in(self, saved: dict[str, Any], left_roots: tuple[str, ...]) -> Saved | None:
+        """Formats 1 and 2 have none."""
+        if "reachable" not in saved:
+            return None
+        self.reachable.mark_entry()
+        own, found = Saved.from_stored(saved["reachable"], self.places.localized), leaves(saved)
+        own.data |= {name: found[path] for name, path in own.elsewhere.items()}
+        for node in (node for name, node in own.nodes.items() if left_roots and name.startswith(left_roots)):
+            node.kind = Kind.LEFT
+        return own
+
+    def _differences(self, name: str, saved: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+        """Yield each path at which an object's state is not the saved one, and whether that is a tensor's."""
+        state = {name: _state_of(self._objects[name])}
+        live, old = leaves(without_unstorable(state)), leaves({name: saved["tracked"][name]})
+        for path in old | live:
+            pair = live.get(path), old.get(path)
+            if all(isinstance(each, torch.Tensor | np.ndarray) for each in pair):
+                yield from () if have_same_bits(*pair) else [(path, True)]
+            elif (
+                pair[0] != pair[1]
+                if all(type(each) is set for each in pair)
+                else repr(pair[0]) != repr(pair[1])
+            ):
+                yield path, any(isinstance(each, torch.Tensor) for each in pair)
+
+    def _load(self, names: list[str], saved: dict[str, Any]) -> None:
+        """Call these objects' own `load_state_dict`."""
+        states = {name: saved["tracked"][name] for name in names}
+        mapped = leaves({"tracked": states})
+        for name, state in self._moved_to_devices(saved, {"tracked": states})["tracked"].items():
+            each = self._objects[name]
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
-            state = saved["tracked"][name]
-            has_gaps = self._is_frameworks and name != self._uncompared
+            has_gaps = self.is_frameworks and name != self._uncompared
             load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
         for path, weight in self._cpu_weights().items():
             # With `assign=True`, a module keeps the memory-mapped tensor itself, whose file is deleted later.
             if isinstance(source := mapped.get(path), torch.Tensor) and weight.is_set_to(source):
                 weight.data = weight.data.clone()
-        vars(self._values).update(_with_defaults_of(vars(self._values), saved["values"]))
-        for parameter, gradient in zip(self.parameters(), saved["gradients"], strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
-        for module, is_training in zip(self._modules(), saved["is_training"], strict=True):
-            module.training = is_training
-        set_generator_states(saved["generators"], self.device)
 
     def _cpu_weights(self) -> dict[str, torch.Tensor]:
         """Return the modules' ordinary parameters on the CPU, by their paths in a checkpoint."""
@@ -197,8 +317,8 @@ class TrackedState:
             if type(each) is torch.nn.Parameter and each.is_cpu and each.layout is torch.strided
         }
 
-    def _moved_to_devices(self, saved: dict[str, Any]) -> Any:
-        """Copy the saved tensors out of the memory-mapped file, except those that loading copies anyway."""
+    def _moved_to_devices(self, saved: dict[str, Any], part: dict[str, Any]) -> Any:
+        """Copy a part's tensors out of the memory-mapped file, except those that loading copies anyway."""
         on_device, cpu_weights = set(saved["on_device"]), self._cpu_weights()
         # These are copied to their own device as they are loaded. Moving them first would take twice the memory.
         moved_later = (
@@ -216,12 +336,12 @@ class TrackedState:
             if not isinstance(leaf, torch.Tensor) or is_sharded(leaf) or path in cpu_weights:
                 return leaf
             if path not in on_device:
-                return leaf.clone()
+                return leaf.to(leaf.device, copy=True)
             return (
                 leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self.device)
             )
 
-        return map_leaves(place, saved)
+        return map_leaves(place, part)
 
 
 def _state_of(tracked: Any) -> Any:

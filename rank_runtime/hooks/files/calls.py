@@ -3,14 +3,19 @@
 import errno
 import os
 import posix
+from contextlib import suppress
 from typing import Any
 
 from rank_runtime.fence.view import View, kind_of_open
-from rank_runtime.fence.walk import Entry, os_error
+from rank_runtime.fence.walk import Entry, look_up_on_disk, os_error, walk
 from rank_runtime.outputs.journal import Kind
+from rank_runtime.rewind.trail import Act, Trail
 
 view: View | None = None
 """None until the process is a rank. The hooks are installed earlier, and do nothing until then."""
+trail: Trail | None = None
+"""None in any process but the rank itself."""
+ACTS = {Kind.REPLACED: Act.REPLACED, Kind.APPENDED: Act.APPENDED, Kind.UPDATED: Act.UPDATED}
 
 
 def absolute(path: Any, dir_fd: int | None = None) -> str | None:
@@ -50,6 +55,21 @@ def to_write(path: Any, kind: Kind, dir_fd: int | None = None, *, follows: bool 
     if not view or not (found := resolve(path, dir_fd, follows=follows)):
         return path
     return argument_for(path, found[1], view.path_to_write(*found, kind))
+
+
+def add_to_trail(
+    act: Act | None, path: Any, dir_fd: int | None = None, *, follows: bool = False
+) -> str | None:
+    """Note a call that is about to reach the disk. Without an `act` it is a removal. Return the disk's path."""
+    with suppress(OSError):
+        if trail and not trail.is_paused and (text := absolute(path, dir_fd)):
+            entry = walk(text, look_up_on_disk, follows=follows)[1]
+            if act in (None, Act.REPLACED):
+                trail.before_loss(entry.place)
+            if act and (not entry.found or entry.is_folder == (act is Act.FOLDER)):
+                trail.add(act, entry.place)
+            return entry.place
+    return None
 
 
 def to_open(path: Any, flags: int, dir_fd: int | None = None) -> Any:

@@ -1,6 +1,6 @@
 """Stand-ins for `open` and the file functions of `os`, which lead each call through the rank's view.
 
-Only fenced runs and sweeps have them all. A run that merely records gets by with the audit hook.
+Only fenced runs, sweeps and resumed scripts have them all. A run that merely records gets by with the audit hook.
 """
 
 import gc
@@ -33,7 +33,9 @@ class _StandIn:
         self._call, self._through_view = call, through_view
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if not (view := calls.view) or not (view.overlay or view.owners or self._is_unaudited(options)):
+        if not (view := calls.view) or not (
+            view.overlay or view.owners or view.hiding or self._is_unaudited(options)
+        ):
             return self._call(*arguments, **options)
         try:
             return self._through_view(self._call, *arguments, **options)
@@ -246,6 +248,8 @@ def install() -> None:
     pairs = [(_open_file, _open), *((getattr(posix, name), call) for call in _OF_OS for name in _OF_OS[call])]
     stand_ins = {id(call): _StandIn(call, through_view) for call, through_view in pairs}
     untouched = {id(vars(sys.modules[name])) for name in ("posix", "_io", __name__)}
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # The collector does not look at what a warm rank has inherited.
     holders = gc.get_referrers(*(call for call, _ in pairs))
     for holder in holders:
         if type(holder) is dict and id(holder) not in untouched:
@@ -257,3 +261,5 @@ def install() -> None:
     for holder in gc.get_referrers(*(each for each in holders if type(each) is tuple)):
         if type(holder) is FunctionType and holder.__defaults__:
             holder.__defaults__ = tuple(stand_ins.get(id(value), value) for value in holder.__defaults__)
+    if was_frozen:
+        gc.freeze()

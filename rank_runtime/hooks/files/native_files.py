@@ -23,25 +23,31 @@ class _Opener(NamedTuple):
     redirect: Callable[[Any], Any]
 
 
+def _to_write(path: Any, kind: Kind, *, follows: bool = True) -> Any:
+    own = calls.to_write(path, kind, follows=follows)
+    calls.add_to_trail(calls.ACTS[kind], own, follows=follows)
+    return own
+
+
 def _to_update(path: Any) -> Any:
     """SQLite also takes names that are no path, and opens a file that it may not write to for reading."""
     is_path = not isinstance(path, str) or not path.startswith((":memory:", "file:"))
     if not is_path or not calls.absolute(path):
         return path
     is_read_only = os.path.exists(path) and not os.access(path, os.W_OK)
-    return calls.to_read(path) if is_read_only else calls.to_write(path, Kind.UPDATED)
+    return calls.to_read(path) if is_read_only else _to_write(path, Kind.UPDATED)
 
 
 def _to_rename_onto(path: Any) -> Any:
     """safetensors replaces a link. Its older versions write through one, which must not lead to the original."""
-    own = calls.to_write(path, Kind.REPLACED, follows=False)
+    own = _to_write(path, Kind.REPLACED, follows=False)
     if own is not path and os.path.islink(path):
         with suppress(FileNotFoundError):
             posix.unlink(own)
     return own
 
 
-_to_replace = partial(calls.to_write, kind=Kind.REPLACED)
+_to_replace = partial(_to_write, kind=Kind.REPLACED)
 _OPENERS = {
     "torch": (
         _Opener("_C.PyTorchFileWriter.__init__", 0, "", _to_replace),

@@ -23,18 +23,18 @@ parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--variant", default="")
 parser.add_argument("--faults", nargs="*", default=[], help="one for each attempt, as kill@7 or term@end")
 OPTIONS = parser.parse_args()
-_has_fired = False
+for seed in (random.seed, np.random.seed, torch.manual_seed):
+    seed(RANK)
 
 
 def fault_at(place):
     """The last rank kills itself, or is preempted, if this attempt's fault is planned for `place`."""
-    global _has_fired
     if OPTIONS.variant == "soak":  # The faults come from outside, and must not be outrun.
         time.sleep(float(Path(os.environ["SOAK_PAUSE_FILE"]).read_text() or 0) / 2)
     kind, _, planned = "".join(OPTIONS.faults[ATTEMPT : ATTEMPT + 1]).partition("@")
-    if planned != str(place) or RANK != WORLD_SIZE - 1 or _has_fired:
+    if planned != str(place) or RANK != WORLD_SIZE - 1 or "HAS_FIRED" in os.environ:
         return
-    _has_fired = True
+    os.environ["HAS_FIRED"] = "1"  # A variable would be restored in the next attempt.
     for thread in threading.enumerate():
         if thread.name == "reprise-checkpoint":
             thread.join()

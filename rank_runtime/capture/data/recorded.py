@@ -1,0 +1,307 @@
+"""Reading a loader just as the program would without Reprise, and bringing it back to the same place later.
+
+Nothing is seeded. An indexed loader's sampler is recorded, so it seeks without loading the batches that were done.
+Any other loader is recorded as a whole, and read again from the start of its pass.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import wrapt
+from torch.utils.data import DataLoader
+
+from rank_runtime.capture.data.seeded import is_map_style
+from rank_runtime.capture.data.tape import MAX_MARKS, Recording, Tape
+from rank_runtime.capture.data.workers import Workers
+from rank_runtime.capture.randomness import generator_states, preserving_generators, set_generator_states
+from rank_runtime.capture.state.leaves import sampled_digest
+from rank_runtime.capture.state.reachable import Reachable, Saved
+from rank_runtime.capture.state.restore import Restore
+from rank_runtime.capture.state.walk import Scope
+from rank_runtime.hooks.objects import replaced
+
+_SAY_EVERY_S = 30
+_END: Any = object()
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+
+
+class Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A loader whose passes come from a function. In all else it is the loader that it wraps."""
+
+    def __init__(self, loader: Any, open_pass: Callable[[], Iterator[Any]]) -> None:
+        super().__init__(loader)
+        self._self_open_pass = open_pass  # wrapt keeps only attributes with this prefix on the proxy itself.
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._self_open_pass()
+
+
+def digest_of_batch(batch: Any) -> str:
+    """Return a digest of a sample of each tensor in a batch."""
+    if isinstance(batch, Mapping | list | tuple):
+        return "".join(map(digest_of_batch, batch.values() if isinstance(batch, Mapping) else batch[:8]))
+    return sampled_digest(batch)[:8] if isinstance(batch, torch.Tensor) else ""
+
+
+@dataclass
+class _Pass(Iterator[Any]):
+    batches: Iterator[Any]
+    num_taken: int = 0
+    last: Any = None
+    has_ended: bool = False
+
+    def __next__(self) -> Any:
+        if self.has_ended or (batch := next(self.batches, _END)) is _END:
+            self.has_ended = True
+            raise StopIteration
+        self.num_taken, self.last = self.num_taken + 1, batch
+        return batch
+
+
+class RecordedLoader:
+    """The passes over one loader. The framework reads them through `proxy`.
+
+    After `resume`, the framework must start its epoch again and take the batches that it had taken, so that its own
+    counts are right. It gets None for each that it had used.
+    """
+
+    def __init__(self, loader: Any, scope: Scope, device: torch.device, beat: Callable[[], None]) -> None:
+        self.loader, self.proxy = loader, Proxy(loader, self._open)
+        self._device, self._beat, self._project = device, beat, scope.project
+        is_plain = type(loader).__iter__ is DataLoader.__iter__
+        # Workers that the program has started already are out of reach.
+        self._has_workers = is_plain and loader.num_workers > 0 and loader._iterator is None
+        self._is_indexed = is_plain and is_map_style(loader) and loader._iterator is None
+        self._sampler_name = (
+            "batch_sampler" if getattr(loader, "batch_sampler", None) is not None else "sampler"
+        )
+        quick = replace(scope, left=(*scope.left, *_TRAINED), is_quick=True)
+        self._surroundings = Reachable(lambda: {"loader": loader}, quick)
+        self._surroundings.mark_start({})
+        self._pass: _Pass | None = None
+        self._tape: Tape | None = None
+        self._workers: Workers | None = None
+        self._opening: dict[str, Any] | None = None
+        """The generators and the program's objects when the workers were started."""
+        self._earlier: list[int] = []
+        """The lengths of this epoch's earlier passes. Of several loaders, the shorter ones start again."""
+        self._is_new_epoch = True
+        self._replayed: list[Iterator[Any]] = []
+        self._indices: Iterator[Any] | None = None
+        self._postponed: dict[str, Any] | None = None
+        self._restores: list[Restore] = []
+        self._is_fork = False
+
+    @property
+    def caveat(self) -> str | None:
+        """What may keep a resumed pass from having the same batches."""
+        if getattr(self.loader, "persistent_workers", False) and not self._has_workers:
+            return (
+                f"the persistent workers of a {type(self.loader).__name__} have generators that are not saved"
+            )
+        if self._tape and not self._tape.recording.has_all_marks:
+            return f"a loader and the training have drawn in turns from one generator, over {MAX_MARKS} times"
+        return None
+
+    @property
+    def last_batch(self) -> Any:
+        return self._pass.last if self._pass else None
+
+    def end_epoch(self) -> None:
+        self._is_new_epoch = True
+
+    def _open(self) -> Iterator[Any]:
+        if self._replayed:
+            return self._replayed.pop(0)
+        if saved := self._postponed:
+            with preserving_generators(self._device):
+                self._postponed = None
+                self._catch_up(saved, restores_objects=False)
+        goes_on = self._pass and self._pass.has_ended and not self._is_new_epoch
+        self._earlier = [*self._earlier, self._pass.num_taken] if self._pass and goes_on else []
+        self._is_new_epoch = False
+        starts_workers = self._has_workers and self.loader._iterator is None
+        if starts_workers:
+            self._workers, self._opening = Workers(self.loader, self._project), None
+        with self._hooked():
+            if not self._is_indexed:
+                self._note_opening()
+                self._tape = Tape(self.loader, self._device, self._snapshot).start()
+            self._pass = _Pass(iter(self.loader) if self._is_indexed else self._tape)  # type: ignore[arg-type]
+        if self._workers and not starts_workers:
+            self._workers.begin_next_pass()
+        return self._pass
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        """A loader's iterator keeps what it finds here."""
+        changes = {"worker_init_fn": self._workers.start} if self._workers else {}
+        if self._is_indexed:
+            sampler = getattr(self.loader, self._sampler_name)
+            changes[self._sampler_name] = Proxy(sampler, lambda: self._open_sampler(sampler))  # type: ignore[assignment]
+        with replaced(self.loader, **changes) if changes else ExitStack():
+            yield
+
+    def _open_sampler(self, sampler: Any) -> Iterator[Any]:
+        if self._indices is not None:
+            return self._indices
+        self._tape = Tape(sampler, self._device, self._snapshot).start()
+        self._note_opening()  # The workers' seed is drawn next.
+        return self._tape
+
+    def _note_opening(self) -> None:
+        if self._workers and not self._opening:
+            objects = self._surroundings.snapshot(with_shared_memory=False).stored()
+            self._opening = {"generators": generator_states(), "objects": objects}
+
+    def _snapshot(self) -> dict[str, Any]:
+        return self._surroundings.snapshot().stored()
+
+    def state(self, *, is_ahead: bool = False) -> dict[str, Any] | None:
+        """`is_ahead` says that the framework holds a batch which it has not used yet."""
+        if self._postponed or not self._pass or not self._tape:
+            return self._postponed
+        workers, taken = self._workers, self._pass.num_taken
+        holds_batch = is_ahead and self._is_indexed and not workers and not self._pass.has_ended
+        return {
+            "tape": vars(self._tape.recording) | {"marks": dict(self._tape.recording.marks)},
+            "earlier": self._earlier,
+            "num_taken": taken,
+            "has_ended": self._pass.has_ended,
+            "last_digest": digest_of_batch(self._pass.last),
+            "held": _Box(self._project).save(self._pass.last) if holds_batch else None,
+            "opening": self._opening,
+            "before_pass": workers and workers.before_pass(),
+            "round": workers.latest_round(taken) if workers and self._is_indexed else None,
+        }
+
+    def resume_later(self, saved: dict[str, Any] | None) -> None:
+        """For a loader that is not in the middle of a pass, and whose persistent workers may never be needed."""
+        self._postponed = saved if self._has_workers and self.loader.persistent_workers else None
+
+    def resume(self, saved: dict[str, Any] | None, *, is_open: bool, is_fork: bool) -> None:
+        """Go back to the saved place. It changes generators and the program's objects, so restore those afterwards."""
+        self._is_fork = is_fork
+        if saved and (is_open or (self._has_workers and self.loader.persistent_workers)):
+            self._catch_up(saved, restores_objects=True)
+        self._is_new_epoch = not is_open
+        if saved and is_open and (own := self._pass):
+            self._earlier = list(saved["earlier"])
+            used = itertools.chain(itertools.repeat(None, own.num_taken - 1), [own.last][: own.num_taken])
+            self._replayed = [
+                *(itertools.repeat(None, each) for each in self._earlier),
+                itertools.chain(used, own),
+            ]
+
+    def skip(self, count: int, saved: dict[str, Any] | None, *, is_fork: bool) -> None:
+        """Go on after `count` batches of an epoch, with the shuffle of `saved` if there is one."""
+        length = len(self.loader) if self._is_indexed and hasattr(self.loader.sampler, "__len__") else 0
+        num_passes, count = divmod(count, length) if length else (0, count)
+        tape = (saved["tape"] if saved else {}) | {"num_calls": count + 1}
+        width = max(1, self.loader.num_workers) if self._is_indexed else 1
+        rough = {
+            "tape": tape,
+            "earlier": [length] * num_passes,
+            "num_taken": count,
+            "round": (count // width, None),
+        }
+        self.resume(rough, is_open=True, is_fork=is_fork)
+
+    def _catch_up(self, saved: dict[str, Any], *, restores_objects: bool) -> None:
+        def restore(objects: Any) -> None:
+            if objects and restores_objects:
+                stored = Saved.from_stored(objects)
+                self._restores.append(
+                    Restore(self._surroundings, stored, self._device, is_fork=self._is_fork)
+                )
+
+        self._opening = saved.get("opening")
+        if not self._is_indexed:
+            self._read_again(saved, restore)
+        else:
+            self._seek(
+                saved, restore, *(saved["round"] if self._has_workers and saved["round"] else (0, None))
+            )
+            # A worker may have more state than its generators, which only loading all batches brings back.
+            digest = digest_of_batch(self.last_batch)
+            if (
+                self._workers
+                and self._workers.start.first_round
+                and saved.get("last_digest", digest) != digest
+            ):
+                self._seek(saved, restore, 0, saved["before_pass"])
+        assert self._pass is not None
+        self._pass.has_ended = saved.get("has_ended", False)
+        while self._restores:
+            self._restores.pop().undo()
+
+    def _start_workers(self, saved: dict[str, Any], restore: Callable[[Any], None], *plan: Any) -> None:
+        if self._has_workers:
+            self.loader._iterator = self._pass = None
+            self._workers = Workers(self.loader, self._project, *plan)
+            self._workers.set_before_pass(saved.get("before_pass") or [None] * self.loader.num_workers)
+            if self._opening:
+                restore(self._opening["objects"])
+                set_generator_states(self._opening["generators"])
+
+    def _read_again(self, saved: dict[str, Any], restore: Callable[[Any], None]) -> None:
+        with ExitStack() as stack:
+
+            def before_call(call: int, objects: Any) -> None:
+                restore(objects)
+                if not call:
+                    self._start_workers(saved, restore, 0, saved.get("before_pass"))
+                    stack.enter_context(self._hooked())
+
+            self._tape = Tape(self.loader, self._device, self._snapshot)
+            own = self._take(
+                _Pass(self._tape.replay(Recording(**saved["tape"]), before_call)), saved["num_taken"] + 1
+            )
+        own.batches, self._pass = self._tape, own
+
+    def _seek(
+        self, saved: dict[str, Any], restore: Callable[[Any], None], first_round: int, states: Any
+    ) -> None:
+        num_skipped = first_round * self.loader.num_workers if self._has_workers else saved["num_taken"]
+        self._tape = Tape(getattr(self.loader, self._sampler_name), self._device, self._snapshot)
+        drawn = self._tape.replay(Recording(**saved["tape"]), lambda _call, objects: restore(objects))
+        self._indices = itertools.chain(list(itertools.islice(drawn, num_skipped, None)), self._tape)
+        self._start_workers(saved, restore, first_round, states)
+        with self._hooked():
+            own = _Pass(iter(self.loader), num_skipped)
+        self._indices = None
+        self._pass = self._take(own, saved["num_taken"])
+        if saved.get("held"):
+            own.last = _Box(self._project).load(saved["held"], self._device)
+
+    def _take(self, own: _Pass, count: int) -> _Pass:
+        said_at = time.monotonic()
+        for _ in itertools.islice(own, count - own.num_taken):
+            self._beat()
+            if time.monotonic() > said_at + _SAY_EVERY_S:
+                print(f"reprise: has read {own.num_taken} of {count} batches again", flush=True)
+                said_at = time.monotonic()
+        return own
+
+
+class _Box:
+    """Saves one value of any kind, as if it had been put into a list during the training."""
+
+    def __init__(self, project: str) -> None:
+        self._items: list[Any] = []
+        self._reachable = Reachable(lambda: {"batch": self._items}, Scope(project, follows_variables=False))
+
+    def save(self, value: Any) -> dict[str, Any]:
+        self._reachable.mark_start({})
+        self._items.append(value)
+        return self._reachable.save({}).stored()
+
+    def load(self, stored: dict[str, Any], device: torch.device) -> Any:
+        self._reachable.mark_entry()
+        Restore(self._reachable, Saved.from_stored(stored), device)
+        return self._items[0] if self._items else None

@@ -1,0 +1,63 @@
+"""The loop's part in keeping the program's files in step with its checkpoints."""
+
+import io
+import os
+import posix
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.hooks.files import calls
+from rank_runtime.hooks.objects import instances_of
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.rewind.hidden import Hidden
+from rank_runtime.rewind.plan import read_plan
+from rank_runtime.rewind.put_back import put_back
+from rank_runtime.rewind.trail import Act, Trail, descriptors_for_writing, read_trail, read_versions
+
+
+def note_files(step: int, writers: Iterable[Any]) -> None:
+    """Note how long each file is at a checkpoint. `writers` have a `flush`, and may hold back rows until then."""
+    if trail := calls.trail:
+        _flush(trail, writers)
+        trail.note_checkpoint(step)
+
+
+def rewind_files(attempt: Attempt, step: int | None, writers: Iterable[Any], exchange: Exchange) -> list[str]:
+    """Put the files back as they were at the restored `step`, and return what is in doubt. All ranks call it."""
+    if not (trail := calls.trail) or not calls.view:
+        return []
+    doubts: list[str] = []
+    if (plan := read_plan(attempt)) and plan.step is not None:
+        _flush(trail, writers)
+        exchange.all_reduce_max(0)
+        if isinstance(hidden := calls.view.hiding, Hidden):
+            hidden.end([each.path for each in read_trail(trail.checkpoints) if each.act is Act.LINK])
+        if exchange.rank == 0:
+            view, calls.view, trail.is_paused = calls.view, None, True
+            try:
+                doubts = put_back(plan, trail.checkpoints, step)
+            finally:
+                calls.view, trail.is_paused = view, False
+            trail.paths |= {*plan.sizes, *plan.shared}
+        doubts = exchange.broadcast(doubts)
+        trail.step, trail.versions = (
+            step,
+            {} if step is None else read_versions(trail.checkpoints, step) or {},
+        )
+        for descriptor, path in descriptors_for_writing():
+            if path in plan.sizes:
+                posix.lseek(descriptor, 0, os.SEEK_END)
+    trail.is_starting = False
+    trail.add(Act.LOOP, "")
+    trail.keep()
+    return doubts
+
+
+def _flush(trail: Trail, writers: Iterable[Any]) -> None:
+    is_any_open = any(path in trail.paths for _, path in descriptors_for_writing())
+    files = instances_of(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom) if is_any_open else []
+    for writer in (*writers, *files) if trail.paths else ():
+        with suppress(Exception):  # It is a stranger's, and may be closed.
+            writer.flush()

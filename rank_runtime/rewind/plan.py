@@ -1,0 +1,107 @@
+"""Which files an element's earlier attempts have left, as the supervisor works out before the next one starts."""
+
+import json
+import os
+import shutil
+import stat
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+
+from rank_runtime.config.elements import REDUCER
+from rank_runtime.fence.walk import status_of
+from rank_runtime.outputs.journal import OUTSIDE, by_name, read_events
+from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.entries import Ending, Outcome
+from rank_runtime.record.files import read_json, write_scratch
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import read_entry, time_of
+from rank_runtime.rewind.trail import Act, Step, read_trail
+
+
+@dataclass
+class Plan:
+    """It has only the files that are the element's alone."""
+
+    step: int | None = None
+    """That of the newest checkpoint."""
+    sizes: dict[str, int | None] = field(default_factory=dict)
+    """The size that each had before the run, or None if the run has made it."""
+    replaced: list[str] = field(default_factory=list)
+    left: dict[str, list[int]] = field(default_factory=dict)
+    """The `mark` of each that the run has made."""
+    shared: list[str] = field(default_factory=list)
+    """The files to which it has added, and others may have too."""
+    names: dict[str, list[str]] = field(default_factory=dict)
+    """What the program's start has made, by the site of the call and the folder."""
+    links: list[str] = field(default_factory=list)
+    hides: bool = False
+    discards: bool = True
+    """Whether what was made after the checkpoint goes."""
+
+
+def mark(found: os.stat_result) -> list[int]:
+    """Return what changes when any process writes a file or adds to a folder."""
+    return [found.st_ino, found.st_size, found.st_mtime_ns]
+
+
+def read_plan(attempt: Attempt) -> Plan | None:
+    with suppress(FileNotFoundError):
+        return Plan(**read_json(attempt.folder.rewind_plan)) if attempt.number else None
+    return None
+
+
+def write_plan(attempt: Attempt, plan: Plan) -> None:
+    write_scratch(attempt.folder.rewind_plan, json.dumps(asdict(plan)))
+
+
+def make_plan(attempt: Attempt, *, is_script: bool) -> Plan | None:
+    """Return None if the files are the program's own business, since it goes on from them by itself."""
+    run, element = attempt.run, attempt.element
+    checkpoints = run.checkpoints(element)
+    trail, steps = read_trail(checkpoints), checkpoints.steps()
+    is_ours = element == REDUCER or any(each.act is Act.LOOP for each in trail)
+    if not trail or not is_ours or (not steps and checkpoints.resume_point()):
+        return None
+    last = read_entry(run, Outcome, element, attempt.number - 1)
+    # A runner knows that it is restarted, and may leave itself a note before a crash.
+    discards = is_script or bool(last and last.ending is Ending.INTERRUPTED)
+    plan = Plan(max(steps, default=None), hides=is_script, discards=discards)
+    plan.links = [each.path for each in trail if each.act is Act.LINK]
+    by_path: dict[str, list[Step]] = {}
+    for each in (each for each in trail if each.act not in (Act.LINK, Act.LOOP)):
+        by_path.setdefault(each.path, []).append(each)
+        if each.site:
+            plan.names.setdefault(f"{each.site} {os.path.dirname(each.path)}", []).append(each.path)
+    root, of_others = os.path.realpath(run.root), _written_by_others(run, element)
+    ended = time_of(run, Outcome, element, attempt.number - 1)
+    for path, own in by_path.items():
+        acts, found, is_inside = {each.act for each in own}, status_of(path), path.startswith(f"{root}/")
+        name = path.removeprefix(f"{root}/") if is_inside else OUTSIDE + path
+        is_in_own_folder = plan.sizes.get(os.path.dirname(path), 0) is None
+        is_alone = name not in of_others and (is_inside or is_in_own_folder or acts != {Act.APPENDED})
+        is_file = bool(found and not stat.S_ISDIR(found.st_mode))
+        if not is_alone or (found and is_file and not is_inside and found.st_mtime > ended):
+            plan.shared += [path] if Act.APPENDED in acts and is_file else []
+        elif Act.UPDATED not in acts:
+            plan.sizes[path] = own[0].size
+            plan.replaced += [path] if Act.REPLACED in acts else []
+            plan.left |= {path: mark(found)} if found and own[0].size is None else {}
+    return plan
+
+
+def _written_by_others(run: RunFolder, element: int) -> set[str]:
+    """All elements have finished before the reducer begins."""
+    others = [] if element == REDUCER else [each for each in run.elements if each != element]
+    return set(by_name(read_events(run, *others)))
+
+
+def forget(run: RunFolder, element: int, *, keeps_undone: bool = False) -> None:
+    """Delete all that a rewind would need, once the element has succeeded or starts over."""
+    checkpoints = run.checkpoints(element)
+    if checkpoints.trail.exists():
+        for link in (each.path for each in read_trail(checkpoints) if each.act is Act.LINK):
+            if os.path.islink(link):
+                os.unlink(link)
+        sequels = map(checkpoints.sequel, checkpoints.steps_with_sequels())
+        for folder in (*sequels, checkpoints.trail, *([] if keeps_undone else [checkpoints.undone])):
+            shutil.rmtree(folder, ignore_errors=True)
