@@ -209,7 +209,7 @@ class Adapter:
                 next(fetcher, None)
 
     def _load(self, stage: str, loop: Any, setup_data: Callable[[], None]) -> None:
-        """Let Lightning ask for new loaders if it wants to. A resumed attempt's first are built as the saved ones were."""
+        """Let Lightning ask for new loaders. A resumed attempt's first are built as the saved ones were."""
         self._num_loaders = 0
         epochs = self._trainer.fit_loop.epoch_progress.current
         saved = (

@@ -148,7 +148,8 @@ class TrainerLoop:
         """Track `objects` and the adapter's own state, restore them, and cross the first boundary.
 
         In a restore, `catch_up` must call `seek` and take the epoch's batches again. `is_ahead` tells whether the
-        framework has fetched the next batch already. `has_gradients` says that a step may use gradients that an earlier one has left.
+        framework has fetched the next batch already.
+        `has_gradients` says that a step may use gradients that an earlier one has left.
         """
         self._get_state, self._set_state, self._is_ahead = get_state, set_state, is_ahead
         self._rank.tracked.catch_up = None if self.has_finished else catch_up

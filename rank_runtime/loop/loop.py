@@ -32,6 +32,7 @@ from rank_runtime.loop.untracked import Untracked
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Ending, Seen
 from rank_runtime.record.facts import Part
+from rank_runtime.record.files import digest_of
 from rank_runtime.record.ledger import add_note, was_seen
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
@@ -328,7 +329,8 @@ class Loop:
     def _announce(self, lost: list[str]) -> None:
         reasons = [*([f"{', '.join(lost[:3])} cannot be saved"] if lost else []), *self.caveats()]
         if reasons and self._attempt:
-            add_note(self._attempt.run, "not-saved", f"A resume may not be exact: {'; '.join(reasons)}.")
+            text = f"A resume may not be exact: {'; '.join(reasons)}."
+            add_note(self._attempt.run, f"not-saved-{digest_of(text.encode())[:8]}", text)
 
     def _leave(self, end: Callable[[], None], *, works_overtime: bool) -> None:
         if not works_overtime:

@@ -68,7 +68,7 @@ class Prover:
         varies: str | None,
         is_announced: bool,
     ) -> None:
-        """`restored` is None unless this attempt resumes. `varies` says why sums may come out otherwise, if they may."""
+        """`restored` is None unless this attempt resumes. `varies` says why sums may differ, if they may."""
         self._first_step, self._has_exact_sums = step, not varies
         for key, value in self._entries(dropped):
             self._earlier[key].append(value)

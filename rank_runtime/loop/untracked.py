@@ -9,8 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.state.reachable import Change, Reachable, Saved, is_reading, shown
-from rank_runtime.capture.state.walk import Kind
+from rank_runtime.capture.state.reachable import Change, Reachable, is_reading, shown
+from rank_runtime.capture.state.slots import attributes
+from rank_runtime.capture.state.walk import REFERENCE, Kind
 
 _SEEDED_OR_REBUILT = (DataLoader, Dataset, Sampler, DistributedDataParallel)
 
@@ -27,6 +28,7 @@ class Untracked:
                 self._frames.append((frame, set(_variables_of(frame))))
             frame = frame.f_back
         objects = [*tracked.reachable.look().objects.values(), *tracked.objects(), tracked.namespace]
+        objects += (part for each in tracked.objects() for part in attributes(each).values())
         self._variables: dict[str, Any] = {}
         scope = replace(scope, left=_SEEDED_OR_REBUILT, left_ids=set(map(id, objects)), is_quick=True)
         self.reachable = Reachable(self._roots, scope)
@@ -40,14 +42,19 @@ class Untracked:
         return {"variables": self._variables}
 
     def changed(self) -> list[str]:
-        saved: Saved = self.reachable.save({})
+        saved = self.reachable.save({})
+
+        def is_state(text: str) -> bool:
+            held = saved.nodes[text[1:]] if text.startswith(REFERENCE) else None
+            return held.kind is not Kind.LEFT if held else not is_reading(text, saved.clocks)
+
         names = (
             shown(name, key if node.kind is Kind.OPEN else "").removeprefix("variables.")
             for name, node in saved.nodes.items()
             for key in node.changes
             if node.change(key) is Change.IN_TRAINING
             and not node.is_born
-            and not is_reading(node.texts.get(key, ""), saved.clocks)
+            and is_state(node.texts.get(key, ""))
         )
         return list(dict.fromkeys(names))
 

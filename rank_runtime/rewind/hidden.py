@@ -1,7 +1,7 @@
 """Showing a resumed script's start the files as its first attempt found them.
 
-Otherwise it would refuse a used folder, open `version_1`, or resume by itself on top of us. Hiding moves nothing. A file
-is hidden for as long as it is as the last attempt left it, so what one rank writes anew is there for all.
+Otherwise it would refuse a used folder, open `version_1`, or resume by itself on top of us. Hiding moves nothing.
+A file is hidden for as long as it is as the last attempt left it, so what one rank writes anew is there for all.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Seeded programs with random state, stopped at random steps. Each ends as under `python`, or does not say exact."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -53,7 +54,7 @@ def test_it_ends_as_under_python_or_says_what_it_has_lost(trial, seed):
     ).read_text()
     if program(seed)[1]:
         assert is_same or "exact" not in [each.proof for each in resumes]
-        assert is_same or "cannot be saved" in warnings_of(run)
+        assert re.search(r"(HASH|generator)\) cannot be saved", warnings_of(run))
     else:
         assert is_same, resumes
         assert all(

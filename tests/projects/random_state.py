@@ -66,7 +66,7 @@ KINDS = {
     "metric": ("torchmetrics.MeanMetric()", "S.update(loss)", "S.mean_value"),
     "function": ("math.sin", "S = [math.cos, math.tanh, math.sin][step % 3]", "S(1)"),
     "closure": ("scaled(1)", "S = scaled(S(1) + 1)", "S(2)"),
-    "cycle": ("itertools.cycle([3, 1, 4, 1, 5])", "next(S)", "next(copy.copy(S))"),
+    "cycle": ("itertools.cycle([3, 1, 4, 1, 5])", "next(S)", "next(copy.deepcopy(S))"),
     "iterator": ("iter(list(range(99)))", "next(S)", "S.__length_hint__()"),
 }
 UNSAVABLE = {

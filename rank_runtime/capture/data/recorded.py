@@ -7,7 +7,7 @@ Any other loader is recorded as a whole, and read again from the start of its pa
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from rank_runtime.capture.randomness import generator_states, preserving_generat
 from rank_runtime.capture.state.leaves import sampled_digest
 from rank_runtime.capture.state.reachable import Reachable, Saved
 from rank_runtime.capture.state.restore import Restore
+from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.state.walk import Scope
 from rank_runtime.hooks.objects import replaced
 
@@ -73,10 +74,16 @@ class RecordedLoader:
     def __init__(self, loader: Any, scope: Scope, device: torch.device, beat: Callable[[], None]) -> None:
         self.loader, self.proxy = loader, Proxy(loader, self._open)
         self._device, self._beat, self._project = device, beat, scope.project
-        is_plain = type(loader).__iter__ is DataLoader.__iter__
+        # A loader of accelerate's that sends batches to the other ranks has a torch loader inside.
+        self._inner = inner = attributes(loader).get("base_dataloader", loader)
         # Workers that the program has started already are out of reach.
-        self._has_workers = is_plain and loader.num_workers > 0 and loader._iterator is None
-        self._is_indexed = is_plain and is_map_style(loader) and loader._iterator is None
+        is_plain = type(inner).__iter__ is DataLoader.__iter__ and inner._iterator is None
+        self._has_workers = is_plain and inner.num_workers > 0
+        self._is_indexed = is_plain and inner is loader and is_map_style(loader)
+        self._source = Proxy(inner, self._open_inner)
+        if inner is not loader:
+            loader.base_dataloader, self._source = self._source, loader
+        self._planned_start: Callable[[], None] | None = None
         self._sampler_name = (
             "batch_sampler" if getattr(loader, "batch_sampler", None) is not None else "sampler"
         )
@@ -125,27 +132,30 @@ class RecordedLoader:
         goes_on = self._pass and self._pass.has_ended and not self._is_new_epoch
         self._earlier = [*self._earlier, self._pass.num_taken] if self._pass and goes_on else []
         self._is_new_epoch = False
-        starts_workers = self._has_workers and self.loader._iterator is None
-        if starts_workers:
-            self._workers, self._opening = Workers(self.loader, self._project), None
-        with self._hooked():
-            if not self._is_indexed:
-                self._note_opening()
-                self._tape = Tape(self.loader, self._device, self._snapshot).start()
-            self._pass = _Pass(iter(self.loader) if self._is_indexed else self._tape)  # type: ignore[arg-type]
-        if self._workers and not starts_workers:
-            self._workers.begin_next_pass()
+        if not self._is_indexed:
+            self._tape = Tape(self._source, self._device, self._snapshot).start()
+        self._pass = _Pass(self._tape if self._tape and not self._is_indexed else self._open_inner())
         return self._pass
 
-    @contextmanager
-    def _hooked(self) -> Iterator[None]:
-        """A loader's iterator keeps what it finds here."""
-        changes = {"worker_init_fn": self._workers.start} if self._workers else {}
+    def _open_inner(self) -> Iterator[Any]:
+        inner, start, self._planned_start = self._inner, self._planned_start, None
+        starts_workers = self._has_workers and (start or inner._iterator is None)
+        if start:
+            start()
+        elif starts_workers:
+            self._workers, self._opening = Workers(inner, self._project), None
+            if not self._is_indexed:
+                self._note_opening()
+        # The loader's iterator keeps what it finds in these attributes.
+        changes: dict[str, Any] = {"worker_init_fn": self._workers.start} if self._workers else {}
         if self._is_indexed:
-            sampler = getattr(self.loader, self._sampler_name)
-            changes[self._sampler_name] = Proxy(sampler, lambda: self._open_sampler(sampler))  # type: ignore[assignment]
-        with replaced(self.loader, **changes) if changes else ExitStack():
-            yield
+            sampler = getattr(inner, self._sampler_name)
+            changes[self._sampler_name] = Proxy(sampler, lambda: self._open_sampler(sampler))
+        with replaced(inner, **changes) if changes else nullcontext():
+            batches: Iterator[Any] = iter(inner)
+        if self._workers and not starts_workers:
+            self._workers.begin_next_pass()
+        return batches
 
     def _open_sampler(self, sampler: Any) -> Iterator[Any]:
         if self._indices is not None:
@@ -182,12 +192,12 @@ class RecordedLoader:
 
     def resume_later(self, saved: dict[str, Any] | None) -> None:
         """For a loader that is not in the middle of a pass, and whose persistent workers may never be needed."""
-        self._postponed = saved if self._has_workers and self.loader.persistent_workers else None
+        self._postponed = saved if self._has_workers and self._inner.persistent_workers else None
 
     def resume(self, saved: dict[str, Any] | None, *, is_open: bool, is_fork: bool) -> None:
         """Go back to the saved place. It changes generators and the program's objects, so restore those afterwards."""
         self._is_fork = is_fork
-        if saved and (is_open or (self._has_workers and self.loader.persistent_workers)):
+        if saved and (is_open or (self._has_workers and self._inner.persistent_workers)):
             self._catch_up(saved, restores_objects=True)
         self._is_new_epoch = not is_open
         if saved and is_open and (own := self._pass):
@@ -240,40 +250,38 @@ class RecordedLoader:
         while self._restores:
             self._restores.pop().undo()
 
-    def _start_workers(self, saved: dict[str, Any], restore: Callable[[Any], None], *plan: Any) -> None:
-        if self._has_workers:
-            self.loader._iterator = self._pass = None
-            self._workers = Workers(self.loader, self._project, *plan)
-            self._workers.set_before_pass(saved.get("before_pass") or [None] * self.loader.num_workers)
+    def _plan_workers(
+        self, saved: dict[str, Any], restore: Callable[[Any], None], first_round: int, states: Any
+    ) -> None:
+        """Have the next workers start as the saved ones did, and go on with `states`."""
+
+        def start() -> None:
+            self._inner._iterator = None
+            self._workers = Workers(self._inner, self._project, first_round, states)
+            self._workers.set_before_pass(saved.get("before_pass") or [None] * self._inner.num_workers)
             if self._opening:
                 restore(self._opening["objects"])
                 set_generator_states(self._opening["generators"])
 
+        self._pass, self._planned_start = None, start if self._has_workers else None
+
     def _read_again(self, saved: dict[str, Any], restore: Callable[[Any], None]) -> None:
-        with ExitStack() as stack:
-
-            def before_call(call: int, objects: Any) -> None:
-                restore(objects)
-                if not call:
-                    self._start_workers(saved, restore, 0, saved.get("before_pass"))
-                    stack.enter_context(self._hooked())
-
-            self._tape = Tape(self.loader, self._device, self._snapshot)
-            own = self._take(
-                _Pass(self._tape.replay(Recording(**saved["tape"]), before_call)), saved["num_taken"] + 1
-            )
-        own.batches, self._pass = self._tape, own
+        self._plan_workers(saved, restore, 0, saved.get("before_pass"))
+        self._tape = Tape(self._source, self._device, self._snapshot)
+        own = self._take(
+            _Pass(self._tape.replay(Recording(**saved["tape"]), restore)), saved["num_taken"] + 1
+        )
+        own.batches, self._pass, self._planned_start = self._tape, own, None
 
     def _seek(
         self, saved: dict[str, Any], restore: Callable[[Any], None], first_round: int, states: Any
     ) -> None:
         num_skipped = first_round * self.loader.num_workers if self._has_workers else saved["num_taken"]
         self._tape = Tape(getattr(self.loader, self._sampler_name), self._device, self._snapshot)
-        drawn = self._tape.replay(Recording(**saved["tape"]), lambda _call, objects: restore(objects))
+        drawn = self._tape.replay(Recording(**saved["tape"]), restore)
         self._indices = itertools.chain(list(itertools.islice(drawn, num_skipped, None)), self._tape)
-        self._start_workers(saved, restore, first_round, states)
-        with self._hooked():
-            own = _Pass(iter(self.loader), num_skipped)
+        self._plan_workers(saved, restore, first_round, states)
+        own = _Pass(self._open_inner(), num_skipped)
         self._indices = None
         self._pass = self._take(own, saved["num_taken"])
         if saved.get("held"):

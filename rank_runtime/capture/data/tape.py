@@ -79,12 +79,12 @@ class Tape(Iterator[Any]):
         recording.num_calls += 1
         return result
 
-    def replay(self, recording: Recording, restore: Callable[[int, Any], None]) -> Iterator[Any]:
+    def replay(self, recording: Recording, restore: Callable[[Any], None]) -> Iterator[Any]:
         """Make the recorded calls again, in place of `start`, and yield their items. It changes the generators."""
         self.recording = recording
         for call in range(recording.num_calls):
             if call < 2:
-                restore(call, recording.snapshots.get(call))
+                restore(recording.snapshots.get(call))
             for name, state in recording.marks.get(call, {}).items():
                 if name in self._generators:
                     set_generator(self._generators[name], state)

@@ -57,7 +57,7 @@ class Workers:
         return [known.get(worker, self._recent[worker][-1].states) for worker in range(self._count)]
 
     def latest_round(self, num_taken: int) -> tuple[int, list[States | None]]:
-        """Return a round, of one batch a worker, that lies a whole round before `num_taken`, and the states before it."""
+        """Return the last round of one batch a worker that ends by `num_taken`, and the states before it."""
         if (number := max(self._first_round, num_taken // self._count - 1)) == 0:
             return 0, self.before_pass()
         wanted = self._pass_number, number

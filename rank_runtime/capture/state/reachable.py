@@ -179,7 +179,9 @@ class Reachable:
             found = walk.objects[name]
             if node.kind in (Kind.TENSOR, Kind.ARRAY) and name not in saved.elsewhere:
                 self._add_values(saved, name, own, node, found)
-            elif node.kind is Kind.OPAQUE and hasattr(type(found), "__next__"):
+            elif node.kind is Kind.OPAQUE and (
+                hasattr(type(found), "__next__") or node.texts.get("sign") == ""
+            ):
                 own.texts["may_change"] = "yes"
             elif node.kind is Kind.OPEN:
                 self._mark_unbuildable(walk, name, own)

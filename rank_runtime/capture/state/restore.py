@@ -42,6 +42,7 @@ from rank_runtime.capture.state.walk import (
     ROOT,
     Kind,
     parts_of,
+    recipe_of,
 )
 from rank_runtime.capture.tensor_access import is_sharded
 
@@ -137,7 +138,7 @@ class Restore:
             return self._objects[name]
         node = self._saved.nodes[name]
         found = self._counterpart(name, node, current, change)
-        if node.kind is Kind.ITERATOR and (change >= self._least or node.is_trained):
+        if node.kind is Kind.ITERATOR:
             found = self._new_iterator(node, found)
         elif found is _MISSING and change >= self._least and node.kind is not Kind.LEFT:
             with suppress(LookupError):
@@ -224,14 +225,17 @@ class Restore:
         raise LookupError(full_name)
 
     def _new_iterator(self, node: SavedNode, current: Any) -> Any:
+        """Set the place of the `current` one if it goes over the same things, and otherwise make another."""
+        old = (current is not _MISSING and recipe_of(current)) or (None, _MISSING)
         texts = [text for key, text in node.texts.items() if key.startswith(POSITION)]
-        arguments, *state = parts = [self._value(text, _MISSING, Change.IN_TRAINING) for text in texts]
+        padded = [*old[1:], _MISSING]
+        parts = [self._value(text, padded[index], Change.IN_TRAINING) for index, text in enumerate(texts)]
         if any(each is _MISSING for each in parts):
             return current
         self._fill_all()  # An iterator's place is cut to the length that its list has now.
-        made = leaves.ITERATOR_MAKERS[node.texts["maker"]](*arguments)
-        if state:
-            made.__setstate__(*state)
+        made = current if parts[0] is old[1] else leaves.ITERATOR_MAKERS[node.texts["maker"]](*parts[0])
+        if parts[1:]:
+            made.__setstate__(parts[1])
         return made
 
     def _fill_slots(self, name: str, node: SavedNode, holder: Any) -> None:

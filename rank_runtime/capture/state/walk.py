@@ -50,6 +50,8 @@ AS_IT_IS = "*"
 """In place of a digest, it keeps a long collection shut."""
 _LOWEST_ADDRESS = 1 << 22
 _MAX_SEARCHED = 300
+_WITHOUT_STATE = ("builtins", "torch", "sqlite3", "_contextvars")
+"""Their objects in C are views, descriptors, streams and connections."""
 _OWN_MODULES = "rank_runtime."
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn", "base_dataloader")
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -272,7 +274,7 @@ class Walk:
             self._is_held_by_project = is_projects or (is_plain and self._is_held_by_project)
             return slots_of(found)
         is_iterator = hasattr(kind, "__next__")
-        if is_iterator and (recipe := _recipe_of(found)):
+        if is_iterator and (recipe := recipe_of(found)):
             node.kind, node.texts["maker"] = Kind.ITERATOR, atoms.name_of(recipe[0])
             return ((POSITION, index, each) for index, each in enumerate(recipe[1:]))
         holds_resource = self._holds_resource(found)
@@ -286,7 +288,10 @@ class Walk:
         if is_transparent(kind) and not holds_resource and not is_iterator:
             return slots_of(found)
         is_resource = holds_resource and not (is_iterator and not issubclass(kind, leaves.RESOURCES))
-        node.kind = Kind.OPAQUE if is_held and not is_resource and not callable(found) else Kind.LEFT
+        is_state = is_iterator or not (
+            node.is_data or callable(found) or kind.__module__.startswith(_WITHOUT_STATE)
+        )
+        node.kind = Kind.OPAQUE if is_held and is_state and not is_resource else Kind.LEFT
         if node.kind is Kind.OPAQUE:
             node.texts["sign"] = leaves.sign_of(found)
         return iter(())
@@ -374,7 +379,7 @@ def _name_of_code(code: Any) -> str:
     return f"{code.__module__}.{code.__qualname__}"
 
 
-def _recipe_of(iterator: Iterator[Any]) -> tuple[Any, ...] | None:
+def recipe_of(iterator: Iterator[Any]) -> tuple[Any, ...] | None:
     """Return the maker of a built-in iterator, its arguments and its state, if it has such."""
     if type(iterator).__module__ in ("builtins", "itertools"):
         with suppress(TypeError):

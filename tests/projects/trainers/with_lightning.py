@@ -2,13 +2,15 @@
 
 import argparse
 import importlib
+import random
 
 import torch
 import torchmetrics
-from common import OPTIONS, WORLD_SIZE, Net, Noisy, Stream, fault_at, save
+from common import OPTIONS, RANK, WORLD_SIZE, Net, Noisy, Stream, fault_at, save
 from torch.utils.data import DataLoader
 
 pl = importlib.import_module("pytorch_lightning" if OPTIONS.variant == "stream" else "lightning.pytorch")
+random.seed(RANK)  # Importing draws from it, unless the package was preloaded.
 
 
 class Model(pl.LightningModule):
