@@ -18,7 +18,15 @@ BENCHMARKS = {
     for each in (
         *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
         *(launches.restart, launches.first_step),
-        *(parts.steps, parts.signals, parts.checkpoint, parts.large_state, parts.shared_state),
+        *(
+            parts.steps,
+            parts.trainers,
+            parts.walk,
+            parts.signals,
+            parts.checkpoint,
+            parts.large_state,
+            parts.shared_state,
+        ),
         *(parts.files, parts.snapshot, parts.upload, parts.commands),
         *(growth.long_runs, growth.long_logs, growth.large_array),
         *(launches.scaling, gpu.gpu, gpu.gpu_long),

@@ -2,7 +2,7 @@
 
 It is an ordinary user's, on the tests' strict cluster. After each fault, what `reprise status` says is checked too.
 
-    python -m benchmarks.chaos [--faults 100] [--seed 0]
+    python -m benchmarks.chaos [--faults 100] [--seed 0] [--script with_lightning.py]
 
 It needs what the tests need and the right to mount a small disk, and prints the table of docs/reference/faults.md.
 """
@@ -17,14 +17,14 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from prefect_reprise.services.server import PrivateServer
 from rank_runtime.record.entries import Cause, Ending, Failure, Note
-from rank_runtime.record.files import digest_of, write_atomically
+from rank_runtime.record.files import digest_of, read_yaml, write_atomically, write_yaml
 from rank_runtime.record.pid_files import local_process
 from rank_runtime.supervisor.outcomes import close_claim
 from tests.conftest import LOOPBACK_ONLY
@@ -33,7 +33,7 @@ from tests.support.hosts import Host
 from tests.support.proxy import flaky_proxy
 from tests.support.s3 import S3
 from tests.support.slurm import Slurm
-from tests.support.user import Run, Shell, finish
+from tests.support.user import PROJECTS, Run, Shell, finish
 from tests.support.waiting import wait_for
 
 HANG_TIMEOUT_S = 5
@@ -247,7 +247,7 @@ class Chaos:
         ), seen
         assert row["attempts"] == self.timeline()[-1][1] + 1, seen
         assert len(row["survived"]) == sum(each.action != "stop" for each in self.run.outcomes()), seen
-        assert not [warning for warning in seen["warnings"] if "not tracked" in warning], seen
+        assert "inexact" not in [each["proof"] for each in row["restarts"]], seen
 
 
 # For each fault: how to cause it, whether it ends an attempt, and its weight in the draw.
@@ -300,7 +300,9 @@ def measure(chaos: Chaos, name: str) -> tuple[float | None, float | None, int]:
     return recorded - struck, first[0] - struck, last[2] + 1 - first[2]
 
 
-def start(folder: Path, slurm: Slurm, login: Host, num_steps: int, *overrides: str, crawls: bool) -> Trial:
+def start(
+    folder: Path, slurm: Slurm, login: Host, num_steps: int, *overrides: str, script: str | None, crawls: bool
+) -> Trial:
     trial = Trial(
         Shell(
             folder / "project", slurm.env | {"PATH": f"{folder}/control/bin:{os.environ['PATH']}"}, host=login
@@ -308,29 +310,41 @@ def start(folder: Path, slurm: Slurm, login: Host, num_steps: int, *overrides: s
     )
     shutil.copy(Path(__file__).with_name("chaos_faults.py"), trial.project)
     for command, before in (("sbatch", f'{shutil.which("sbatch")} "$@"'), ("squeue", "")):
-        script = WRAPPER.format(
+        wrapper = WRAPPER.format(
             flag=trial.control / f"break-{command}",
             real=shutil.which(command),
             before=before,
             ctrl_c=trial.control / "ctrl-c",
         )
-        write_atomically(trial.control / "bin" / command, script, mode=0o755)
+        write_atomically(trial.control / "bin" / command, wrapper, mode=0o755)
     if crawls:
         trial.crawl()
     recovery = f"job.recovery={{max_restarts:9999,keep:3,hang_timeout_s:{HANG_TIMEOUT_S}}}"
-    size = f"+runner.num_epochs={num_steps // STEPS_AN_EPOCH}"
-    trial.start("runner.faults._target_=chaos_faults.OrderedFaults", recovery, size, *overrides, "--detach")
+    work = [
+        "runner.faults._target_=chaos_faults.OrderedFaults",
+        f"+runner.num_epochs={num_steps // STEPS_AN_EPOCH}",
+    ]
+    if script:
+        shutil.copytree(PROJECTS / "trainers", trial.project, dirs_exist_ok=True)
+        job = read_yaml(trial.project / "config.yaml")["job"] | {"env": {"CHAOS_FOLDER": str(trial.control)}}
+        arguments = [f"--steps={num_steps}", f"--epochs={num_steps}", "--variant=chaos", "--workers=1"]
+        write_yaml(trial.project / "config.yaml", {"job": job, "script": {"file": script, "args": arguments}})
+        trial.overrides, work = [], []
+    trial.start(*work, recovery, f"job.verify.shared_paths=[{trial.control}]", *overrides, "--detach")
     finish(trial.command)
     return trial
 
 
-def suffer(folder: Path, slurm: Slurm, login: Host, s3: S3, num_faults: int, seed: int) -> None:
+def suffer(
+    folder: Path, slurm: Slurm, login: Host, s3: S3, num_faults: int, seed: int, script: str | None
+) -> None:
     choices = random.Random(seed)
     weights = [weight for _, _, weight in FAULTS.values()]
     names = [*FAULTS, *choices.choices(list(FAULTS), weights, k=max(0, num_faults - len(FAULTS)))]
     choices.shuffle(names)
+    del names[num_faults:]
     num_steps = len(names) * STEPS_A_FAULT // STEPS_AN_EPOCH * STEPS_AN_EPOCH
-    hurt = start(folder / "hurt", slurm, login, num_steps, *s3.overrides(), crawls=True)
+    hurt = start(folder / "hurt", slurm, login, num_steps, *s3.overrides(), script=script, crawls=True)
     chaos = Chaos(hurt, slurm, s3, choices)
     measured = defaultdict(list)
     furthest = 30
@@ -343,15 +357,17 @@ def suffer(folder: Path, slurm: Slurm, login: Host, s3: S3, num_faults: int, see
         furthest = max(step for _, _, step in chaos.timeline()) + 1
         print(number, name, measured[name][-1], flush=True)
     chaos.trial.hurry()
-    clean = start(folder / "clean", slurm, login, num_steps, crawls=False).run
+    clean = start(folder / "clean", slurm, login, num_steps, script=script, crawls=False).run
     wait_for(lambda: not chaos.run.flows() and not clean.flows(), "both runs to end", 900)
-    assert_same_training(chaos.run, clean, num_steps=num_steps)
+    if not script:
+        assert_same_training(chaos.run, clean, num_steps=num_steps)
     assert (chaos.status()["state"], chaos.status()["unsynced"]) == ("succeeded", [])
     assert hurt.shell.json("compare", clean.root, chaos.run.root)["verdict"] == "identical"
 
     print(f"\n{len(names)} faults, {len(chaos.run.outcomes())} attempts, {num_steps} steps: identical\n")
+    print(f"Proofs: {dict(Counter(map(str, chaos.run.proofs())))}\n")
     print("| fault | times | detected, s | next step, s | steps lost |\n" + "| --- " * 5 + "|")
-    for name in FAULTS:
+    for name in filter(measured.__contains__, FAULTS):
         detected, resumed, lost = (
             [each for each in column if each is not None] for column in zip(*measured[name], strict=True)
         )
@@ -364,6 +380,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--script", choices=["with_lightning.py", "with_transformers.py"], help="in place of rt's runner"
+    )
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Working in {folder}, which is kept if anything goes wrong.", flush=True)
@@ -383,7 +402,7 @@ def main() -> None:
         for server in (slurm, s3):
             stack.callback(server.stop)
             server.start()
-        suffer(folder, slurm, login, s3, arguments.faults, arguments.seed)
+        suffer(folder, slurm, login, s3, arguments.faults, arguments.seed, arguments.script)
     subprocess.run(["umount", disk], check=True)
     shutil.rmtree(folder)
 

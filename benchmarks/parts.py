@@ -11,6 +11,7 @@ import sysconfig
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.lab import Lab, in_turn, seconds
@@ -44,6 +45,24 @@ def steps(lab: Lab) -> Iterator[Row]:
         )
 
 
+def trainers(lab: Lab) -> Iterator[Row]:
+    project = lab.project().cwd
+    shutil.copy(project / "trainers.py", project / "train.py")
+
+    def step_s(framework: str, adapt: str) -> float:
+        run = carry_out(prepare_script(project, f"script.adapt={adapt}", arguments=[framework]))
+        return read_json(run.folder.work(0) / "figures.json")
+
+    for name in ("Lightning", "the Trainer"):
+        ours, bare = in_turn(partial(step_s, name, "auto"), partial(step_s, name, "off"), 5)
+        more_s = [each - other for each, other in zip(ours, bare, strict=True)]
+        yield Row(f"a step of {name}, over the script left alone", "µs", [1e6 * each for each in more_s])
+
+
+def walk(lab: Lab) -> Iterator[Row]:
+    yield Row("the walk of 1,000 modules and a million paths", "s", _figures(lab, "inside.LargeWalk")["ours"])
+
+
 def files(lab: Lab) -> Iterator[Row]:
     project = lab.project().cwd
     (scratch := project.with_name("scratch")).mkdir()
@@ -73,6 +92,10 @@ def signals(lab: Lab) -> Iterator[Row]:
     shell.reprise("cancel", run.root)
     finish(command, 1)
     yield Row("signal to one of 4 ranks, until all have saved and left", "s", delays)
+    redone = [
+        run.heartbeat(attempt=each).step - run.heartbeat(attempt=each + 1).first_step for each in range(4)
+    ]
+    yield Row("steps that are then done again", "steps", redone)
 
 
 def checkpoint(lab: Lab) -> Iterator[Row]:

@@ -73,8 +73,11 @@ def soak(project: Path, script: str, num_faults: int, num_ranks: int, seed: int)
     verdict = compare(Record(carry_out(start(0)).folder), Record(hurt.folder))
     assert hurt.ledger.run_state() is State.SUCCEEDED and len(hurt.outcomes()) == num_faults + 1
     assert verdict.answer == "identical", verdict.reason
-    assert "not tracked" not in warnings_of(hurt), warnings_of(hurt)
-    return f"{script}: {verdict.answer} after {dict(struck)}. Compared {verdict.covered}"
+    assert not warnings_of(hurt), warnings_of(hurt)
+    proofs = Counter(map(str, hurt.proofs()))
+    return (
+        f"{script}: {verdict.answer} after {dict(struck)}. Proofs: {dict(proofs)}. Compared {verdict.covered}"
+    )
 
 
 def main() -> None:

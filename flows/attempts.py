@@ -67,11 +67,11 @@ class AttemptWatcher:
         return self.state_after(outcome)
 
     def _log_proof(self, run: RunFolder, *, is_over: bool = False) -> None:
-        if self.claim.attempt and (is_over or read_check(run, *self.claim.key)):
-            if (restart := restart_of(run, *self.claim.key)) and restart != self._restart:
-                self._restart = restart
-                level = logging.INFO if restart.proof == Proof.EXACT else logging.WARNING
-                get_run_logger().log(level, "The resume: %s.", restart.describe())
+        is_known = self.claim.attempt and (is_over or read_check(run, *self.claim.key))
+        if is_known and (restart := restart_of(run, *self.claim.key)) and restart != self._restart:
+            self._restart = restart
+            level = logging.INFO if restart.proof == Proof.EXACT else logging.WARNING
+            get_run_logger().log(level, "The resume: %s.", restart.describe())
 
     def _wait_for_end(self, run: RunFolder, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s

@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 import rank_runtime as rt
 from examples.language_model.model import ByteTransformer, bits_per_byte
+from rank_runtime.capture.state.leaves import memory_of
+from rank_runtime.capture.state.reachable import Reachable
+from rank_runtime.capture.state.walk import Scope
 
 NUM_ROUNDS = 5
 STEPS_A_ROUND = 10_000
@@ -131,3 +134,25 @@ class LargeCheckpoints:
             time.sleep(0.3)
             step_ended = time.perf_counter()
         report(ours=stalls, peer=saves)
+
+
+class Paths(torch.utils.data.Dataset):
+    def __init__(self) -> None:
+        self.paths = [f"/data/images/{number % 1000}/{number}.jpg" for number in range(10**6)]
+
+
+class LargeWalk:
+    """Times the walk of one checkpoint."""
+
+    def run(self) -> None:
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(1000)))
+        roots = {"model": model, "data": Paths()}
+        elsewhere = {memory_of(each): name for name, each in model.state_dict().items()}
+        reachable = Reachable(lambda: roots, Scope(os.getcwd()))
+        reachable.mark_start(elsewhere)
+        times = []
+        for _ in range(NUM_ROUNDS):
+            began = time.perf_counter()
+            reachable.save(elsewhere).stored()
+            times.append(time.perf_counter() - began)
+        report(ours=times)

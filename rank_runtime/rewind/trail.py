@@ -167,10 +167,14 @@ class Trail:
 
     def before_loss(self, path: str) -> None:
         """Copy a file that is about to be written over or removed, if the newest checkpoint has known it."""
-        if path in self.versions and self.covers(path) and (found := status_of(path)):
-            if not stat.S_ISDIR(found.st_mode) and (found.st_size <= MAX_COPIED_BYTES or self.is_starting):
-                with suppress(OSError):
-                    self.copy(path)
+        found = status_of(path) if path in self.versions and self.covers(path) else None
+        if (
+            found
+            and not stat.S_ISDIR(found.st_mode)
+            and (found.st_size <= MAX_COPIED_BYTES or self.is_starting)
+        ):
+            with suppress(OSError):
+                self.copy(path)
 
     def copy(self, path: str) -> None:
         assert self.step is not None

@@ -146,9 +146,10 @@ class Changer(pl.Callback):
             change(trainer.global_step - 1, float(output["loss"]))
 """,
         """
-loader = torch.utils.data.DataLoader({data}, 3, shuffle={data} is DATA, num_workers={workers}, persistent_workers={persists})
+loader = torch.utils.data.DataLoader({data}, 3, {data} is DATA, num_workers={workers}, persistent_workers={persists})
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-pl.Trainer(accelerator="cpu", max_steps=18, accumulate_grad_batches={window}, callbacks=[CALLBACK], **quiet).fit(MODEL, loader)
+trainer = pl.Trainer(accelerator="cpu", max_steps=18, accumulate_grad_batches={window}, callbacks=[CALLBACK], **quiet)
+trainer.fit(MODEL, loader)
 """,
     ),
     "transformers": (
@@ -159,12 +160,14 @@ class Net(Base):
     def forward(self, x): return {{"loss": loss_of(self, x)}}
 
 class Changer(transformers.TrainerCallback):
-    def on_step_end(self, args, state, control, **_): change(state.global_step - 1, MODEL.layers[0].bias.abs().sum().item())
+    def on_step_end(self, args, state, control, **_):
+        change(state.global_step - 1, MODEL.layers[0].bias.abs().sum().item())
 """,
         """
 settings = transformers.TrainingArguments(
-    "out", use_cpu=True, max_steps=18, per_device_train_batch_size=3, gradient_accumulation_steps={window}, learning_rate=0.01,
-    dataloader_num_workers={workers}, dataloader_persistent_workers={persists}, save_strategy="no", disable_tqdm=True,
+    "out", use_cpu=True, max_steps=18, per_device_train_batch_size=3, gradient_accumulation_steps={window},
+    learning_rate=0.01, dataloader_num_workers={workers}, dataloader_persistent_workers={persists},
+    save_strategy="no", disable_tqdm=True,
 )
 transformers.Trainer(MODEL, settings, train_dataset={data}, callbacks=[CALLBACK]).train()
 """,

@@ -293,7 +293,7 @@ class Restore:
             _write(holder, _slots_in(holder), before, is_reordered=True)
 
     def _is_own(self, saved: str, live: str | None, change: Change) -> bool:
-        """Whether this attempt keeps its own value: a resource, a device, a clock's reading, or its start-up's text."""
+        """Whether this attempt keeps its own: a resource, a device, a clock's reading, or its start-up's text."""
         if live and self._is_left(live) and not saved.startswith(REFERENCE):
             return True
         if live and saved[0] == live[0] == atoms.DEVICE:

@@ -1,6 +1,7 @@
 """What the scripts here share. None of them imports Reprise, but for the two loops."""
 
 import argparse
+import importlib
 import os
 import random
 import signal
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+NUM_NODES = int(os.environ["GROUP_WORLD_SIZE"])
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
 parser = argparse.ArgumentParser()
@@ -31,6 +33,11 @@ def fault_at(place):
     """The last rank kills itself, or is preempted, if this attempt's fault is planned for `place`."""
     if OPTIONS.variant == "soak":  # The faults come from outside, and must not be outrun.
         time.sleep(float(Path(os.environ["SOAK_PAUSE_FILE"]).read_text() or 0) / 2)
+    if OPTIONS.variant == "chaos" and isinstance(place, int) and os.environ.get("LAST_STEP") != str(place):
+        os.environ["LAST_STEP"] = str(place)
+        importlib.import_module("chaos_faults").OrderedFaults(os.environ["CHAOS_FOLDER"], [], []).before_step(
+            place
+        )
     kind, _, planned = "".join(OPTIONS.faults[ATTEMPT : ATTEMPT + 1]).partition("@")
     if planned != str(place) or RANK != WORLD_SIZE - 1 or "HAS_FIRED" in os.environ:
         return

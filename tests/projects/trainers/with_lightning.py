@@ -6,7 +6,7 @@ import random
 
 import torch
 import torchmetrics
-from common import OPTIONS, RANK, WORLD_SIZE, Net, Noisy, Stream, fault_at, save
+from common import NUM_NODES, OPTIONS, RANK, WORLD_SIZE, Net, Noisy, Stream, fault_at, save
 from torch.utils.data import DataLoader
 
 pl = importlib.import_module("pytorch_lightning" if OPTIONS.variant == "stream" else "lightning.pytorch")
@@ -88,7 +88,8 @@ model = (Manual if is_manual else Model)(argparse.Namespace(lr=OPTIONS.lr))
 best = pl.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
 trainer = pl.Trainer(
     accelerator="cpu",
-    devices=WORLD_SIZE,
+    devices=WORLD_SIZE // NUM_NODES,
+    num_nodes=NUM_NODES,
     max_epochs=OPTIONS.epochs,
     max_steps=OPTIONS.steps or -1,
     accumulate_grad_batches=1 if is_manual else 2,

@@ -1,0 +1,44 @@
+"""Measures the CPU time of a framework's tiny steps, which is nearly all the framework's own and Reprise's."""
+
+import json
+import statistics
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+import transformers
+
+NUM_STEPS, STEPS_A_ROUND = 4000, 100
+DATA = [{"x": each} for each in torch.randn(4 * 2000, 8)]
+marks = []
+
+
+class Net(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+
+    def forward(self, x):
+        marks.append(time.process_time())
+        return {"loss": self.layers(x).square().mean()}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+if sys.argv[1] == "Lightning":
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = pl.Trainer(accelerator="cpu", max_steps=NUM_STEPS, **quiet)
+    trainer.fit(Net(), torch.utils.data.DataLoader(DATA, 4, shuffle=True))
+else:
+    options = {"per_device_train_batch_size": 4, "save_strategy": "no", "disable_tqdm": True}
+    settings = transformers.TrainingArguments("out", use_cpu=True, max_steps=NUM_STEPS, **options)
+    transformers.Trainer(Net(), settings, train_dataset=DATA).train()
+rounds = [(end - start) / STEPS_A_ROUND for start, end in pairwise(marks[::STEPS_A_ROUND])]
+Path("figures.json").write_text(json.dumps(statistics.median(rounds)))
