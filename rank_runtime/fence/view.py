@@ -28,6 +28,7 @@ class Hiding(Protocol):
     """What a resumed attempt must not see yet. `rewind.hidden` has it. It is false once there is nothing."""
 
     def hides(self, path: str, found: os.stat_result) -> bool: ...
+    def changes_listing(self, folder: str) -> bool: ...
     def is_our_link(self, path: str) -> bool: ...
     def make_way(self, path: str, *, keeps_name: bool) -> None: ...
     def show_folders(self, path: str) -> None: ...
@@ -171,7 +172,8 @@ class View:
             with suppress(OSError):
                 kept = posix.listdir(f"{self.owners.kept}/{known_as}")
         has_spared = any(place.rpartition("/")[0] == folder.place for place in self._spared)
-        if not folder.is_folder or not (has_changed or kept or has_spared or self.hiding):
+        has_hidden = self.hiding and self.hiding.changes_listing(folder.path)
+        if not folder.is_folder or not (has_changed or kept or has_spared or has_hidden):
             return None
         names = (
             self.overlay.candidates(folder) if self.overlay and has_changed else posix.listdir(folder.path)

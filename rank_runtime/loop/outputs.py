@@ -49,6 +49,8 @@ def rewind_files(attempt: Attempt, step: int | None, writers: Iterable[Any], exc
         for descriptor, path in descriptors_for_writing():
             if path in plan.sizes:
                 posix.lseek(descriptor, 0, os.SEEK_END)
+            elif path in trail.streams:
+                doubts.append(f"{path} is compressed as it is written, and was not put back")
     trail.is_starting = False
     trail.add(Act.LOOP, "")
     trail.keep()
@@ -56,8 +58,13 @@ def rewind_files(attempt: Attempt, step: int | None, writers: Iterable[Any], exc
 
 
 def _flush(trail: Trail, writers: Iterable[Any]) -> None:
-    is_any_open = any(path in trail.paths for _, path in descriptors_for_writing())
-    files = instances_of(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom) if is_any_open else []
-    for writer in (*writers, *files) if trail.paths else ():
+    descriptors = {
+        each for each, path in descriptors_for_writing() if path in trail.paths and path not in trail.streams
+    }
+    for file in instances_of(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom) if descriptors else ():
+        with suppress(OSError, ValueError, AttributeError):  # It may be closed, or stand for no file.
+            if file.fileno() in descriptors and type(getattr(file, "buffer", file)).__module__ == "_io":
+                file.flush()
+    for writer in writers if trail.paths else ():
         with suppress(Exception):  # It is a stranger's, and may be closed.
             writer.flush()

@@ -85,7 +85,8 @@ class Recorder:
 
     def whole_fingerprint(self, step: int, batch: Any) -> Row:
         """Return all that shows whether `step` came out the same. It waits for the GPU."""
-        gradients = {str(index): each.grad for index, each in enumerate(self.tracked.parameters())}
+        parameters = self.tracked.parameters() if self.tracked.has_gradients else []
+        gradients = {str(index): each.grad for index, each in enumerate(parameters)}
         return self._start_fingerprints(with_gradients=False)() | {
             "step": step,
             "generators": generator_digests(self._device),

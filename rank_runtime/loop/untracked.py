@@ -1,6 +1,7 @@
 """Watching the variables around an `rt` loop. Only what is tracked is restored, so a change in them is a doubt."""
 
 import inspect
+import sys
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -62,6 +63,7 @@ class Untracked:
 def _variables_of(frame: FrameType) -> dict[str, Any]:
     own = frame.f_locals
     found = {name: each for name, each in {**frame.f_globals, **own}.items() if not name.startswith("__")}
-    if type(own) is dict and own is not frame.f_globals:
+    # The references are the frame's, ours and the call's, unless the program has kept `locals()`.
+    if type(own) is dict and own is not frame.f_globals and sys.getrefcount(own) == 3:
         own.clear()  # It is Python's copy of the variables, which would keep the step's tensors alive.
     return found

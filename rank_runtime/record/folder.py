@@ -119,6 +119,11 @@ class CheckpointFolder:
         """What a resume has cut from files or taken away, since the steps that wrote it are done again."""
         return self.root / "undone"
 
+    @property
+    def cut(self) -> Path:
+        """The same for the ends of files outside the run folder. It is never deleted."""
+        return self.root / "cut"
+
     def steps_with_sequels(self) -> list[int]:
         return sorted(int(path.name.removeprefix("after-")) for path in self.root.glob("after-*"))
 

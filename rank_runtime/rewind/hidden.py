@@ -20,6 +20,7 @@ class Hidden:
     def __init__(self, plan: Plan, trail: Trail) -> None:
         self._left, self._names, self._trail = dict(plan.left), plan.names, trail
         self._links = set(plan.links)
+        self._folders = set(map(os.path.dirname, [*plan.left, *plan.links]))
         self._claimed: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -29,15 +30,20 @@ class Hidden:
         """Show all again, but for the links of all ranks."""
         self._left, self._names = {}, {}
         self._links.update(links)
+        self._folders = set(map(os.path.dirname, self._links))
 
     def hides(self, path: str, found: os.stat_result) -> bool:
         return self._left.get(path) == mark(found)
+
+    def changes_listing(self, folder: str) -> bool:
+        return folder in self._folders
 
     def is_our_link(self, path: str) -> bool:
         return path in self._links
 
     def make_way(self, path: str, *, keeps_name: bool) -> None:
         """Empty a hidden file or folder, or remove it. It is copied first, so a kill loses nothing."""
+        self._claimed.add(path)
         self.show_folders(os.path.dirname(path))
         if not (found := status_of(path)):
             return
@@ -71,9 +77,11 @@ class Hidden:
         names = self._names.get(f"{site} {os.path.dirname(path)}", [])
         earlier = next((each for each in names if each not in self._claimed and status_of(each)), None)
         if not earlier or path in names:
+            self._claimed.add(path)
             return None
         self._claimed.add(earlier)
         self._links.add(path)
+        self._folders.add(os.path.dirname(path))
         self._trail.add(Act.LINK, path)
         with suppress(FileExistsError):
             posix.symlink(os.path.basename(earlier), path)

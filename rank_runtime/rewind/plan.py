@@ -4,18 +4,24 @@ import json
 import os
 import shutil
 import stat
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from rank_runtime.config.elements import REDUCER
+from rank_runtime.errors import BadInput
 from rank_runtime.fence.walk import status_of
-from rank_runtime.outputs.journal import OUTSIDE, by_name, read_events
+from rank_runtime.outputs.journal import OUTSIDE, by_name, is_within, place_of, read_events
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Ending, Outcome
 from rank_runtime.record.files import read_json, write_scratch
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import read_entry, time_of
-from rank_runtime.rewind.trail import Act, Step, read_trail
+from rank_runtime.rewind.trail import Act, Step, exclude, read_trail
+
+_PREPARED_BYTES = 16 << 20
+_BYTES_A_FILE = 64 << 10
+"""What a file weighs beside its content, since each costs a copy."""
 
 
 @dataclass
@@ -70,29 +76,58 @@ def make_plan(attempt: Attempt, *, is_script: bool) -> Plan | None:
     by_path: dict[str, list[Step]] = {}
     for each in (each for each in trail if each.act not in (Act.LINK, Act.LOOP)):
         by_path.setdefault(each.path, []).append(each)
-        if each.site:
+        if each.site and each.size is None:
             plan.names.setdefault(f"{each.site} {os.path.dirname(each.path)}", []).append(each.path)
-    root, of_others = os.path.realpath(run.root), _written_by_others(run, element)
-    ended = time_of(run, Outcome, element, attempt.number - 1)
+    root, ended = os.path.realpath(run.root), time_of(run, Outcome, element, attempt.number - 1)
+    adds_outside = any(each.act is Act.APPENDED and not each.path.startswith(f"{root}/") for each in trail)
+    of_others = _written_by_others(run, element, with_other_runs=adds_outside)
+    prepared, changed_since = _prepared(by_path), []
     for path, own in by_path.items():
         acts, found, is_inside = {each.act for each in own}, status_of(path), path.startswith(f"{root}/")
         name = path.removeprefix(f"{root}/") if is_inside else OUTSIDE + path
         is_in_own_folder = plan.sizes.get(os.path.dirname(path), 0) is None
         is_alone = name not in of_others and (is_inside or is_in_own_folder or acts != {Act.APPENDED})
         is_file = bool(found and not stat.S_ISDIR(found.st_mode))
-        if not is_alone or (found and is_file and not is_inside and found.st_mtime > ended):
+        if found and is_file and not is_inside and found.st_mtime > ended:
+            changed_since.append(path)
+            is_alone = False
+        if not is_alone or Act.UPDATED in acts:
             plan.shared += [path] if Act.APPENDED in acts and is_file else []
-        elif Act.UPDATED not in acts:
+        elif not is_within(path, prepared):
             plan.sizes[path] = own[0].size
             plan.replaced += [path] if Act.REPLACED in acts else []
             plan.left |= {path: mark(found)} if found and own[0].size is None else {}
+    exclude(checkpoints, changed_since)
     return plan
 
 
-def _written_by_others(run: RunFolder, element: int) -> set[str]:
+def _prepared(by_path: dict[str, list[Step]]) -> set[str]:
+    """Return the large files and folders that only the start has written, such as data that it has fetched."""
+    weights, in_training = Counter[str](), set[str]()
+    for path, own in by_path.items():
+        found, is_from_start = status_of(path), all(each.site for each in own)
+        while path in by_path:
+            weights[path] += _BYTES_A_FILE + (found.st_size if found else 0)
+            in_training |= set() if is_from_start and found else {path}
+            path = os.path.dirname(path)
+    large = {path for path, weight in weights.items() if weight > _PREPARED_BYTES and path not in in_training}
+    # A folder that merely has such data among other things is hidden all the same.
+    return large - {os.path.dirname(path) for path in large}
+
+
+def _written_by_others(run: RunFolder, element: int, *, with_other_runs: bool) -> set[str]:
     """All elements have finished before the reducer begins."""
     others = [] if element == REDUCER else [each for each in run.elements if each != element]
-    return set(by_name(read_events(run, *others)))
+    names = set(by_name(read_events(run, *others)))
+    for other in map(RunFolder, run.root.parent.iterdir() if with_other_runs else ()):
+        with suppress(OSError, BadInput):
+            if (
+                other.root != run.root
+                and other.ledger.stat().st_mtime >= run.facts.created
+                and not other.facts.is_fenced
+            ):
+                names.update(filter(place_of, by_name(read_events(other, *other.elements_and_reducer))))
+    return names
 
 
 def forget(run: RunFolder, element: int, *, keeps_undone: bool = False) -> None:

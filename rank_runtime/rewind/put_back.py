@@ -9,6 +9,7 @@ import shutil
 import stat
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 from rank_runtime.fence.walk import copy_over, make_folders, status_of
 from rank_runtime.record.folder import CheckpointFolder
@@ -32,7 +33,14 @@ def put_back(plan: Plan, checkpoints: CheckpointFolder, step: int | None) -> lis
         try:
             if path in versions:
                 copies = (copy_path(checkpoints, each, path) for each in later)
-                _restore(path, versions[path], next(filter(status_of, copies), None), checkpoints)
+                whole = (
+                    each
+                    for each in copies
+                    if (kept := status_of(each)) and kept.st_size >= versions[path].size
+                )
+                _restore(path, versions[path], next(whole, None), checkpoints)
+                if versions[path].end and not status_of(path):
+                    doubts.append(f"{path} was there at the checkpoint, and is gone")
             elif found and size is None and plan.discards and _is_untouched(plan, path, found):
                 _discard(path, found, checkpoints)
             elif found and stat.S_ISREG(found.st_mode) and path not in replaced:
@@ -57,7 +65,9 @@ def _restore(path: str, version: Version, copy: str | None, checkpoints: Checkpo
         return
     make_folders(os.path.dirname(path), "")
     kept = posix.lstat(copy)
-    if stat.S_ISLNK(kept.st_mode) or not found or not stat.S_ISREG(found.st_mode):
+    if not found and kept.st_nlink > 1 and kept.st_size == version.size:
+        posix.link(copy, path)
+    elif stat.S_ISLNK(kept.st_mode) or not found or not stat.S_ISREG(found.st_mode):
         copy_over(copy, path)
     elif kept.st_size > MAX_COPIED_BYTES and kept.st_size == found.st_size:
         return  # The program's start has made it again.
@@ -80,14 +90,16 @@ def _write_into(target: str, source: str, start: int, mode: int = 0o600) -> None
         posix.close(writer)
 
 
-def _set_aside(path: str, checkpoints: CheckpointFolder) -> str:
-    make_folders(str(checkpoints.undone), "")
-    return f"{checkpoints.undone}/{uuid.uuid4().hex[:8]}-{os.path.basename(path)[-100:]}"
+def _set_aside(path: str, folder: Path) -> str:
+    make_folders(str(folder), "")
+    return f"{folder}/{uuid.uuid4().hex[:8]}-{os.path.basename(path)[-100:]}"
 
 
 def _cut(path: str, size: int, checkpoints: CheckpointFolder) -> None:
     if posix.lstat(path).st_size > size:
-        _write_into(_set_aside(path, checkpoints), path, size)
+        # Outside the run folder, a program that we do not know of may have added rows too. So those are kept for good.
+        is_inside = path.startswith(f"{os.path.realpath(checkpoints.root.parents[1])}/")
+        _write_into(_set_aside(path, checkpoints.undone if is_inside else checkpoints.cut), path, size)
         posix.truncate(path, size)
 
 
@@ -96,4 +108,4 @@ def _discard(path: str, found: os.stat_result, checkpoints: CheckpointFolder) ->
         with suppress(OSError):  # It holds something else.
             posix.rmdir(path)
     else:
-        shutil.move(path, _set_aside(path, checkpoints))
+        shutil.move(path, _set_aside(path, checkpoints.undone))

@@ -6,7 +6,9 @@ import posix
 import socket
 import stat
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum
@@ -23,6 +25,7 @@ MAX_COPIED_BYTES = 64 << 20
 """A larger file is not copied before it is written over. The steps that are done again write it again."""
 _END_BYTES = 64
 _PASSED_OVER = ("/rank_runtime/", "/pathlib", "<frozen os>", "/os.py", "/wrapt/")
+_COMPRESSORS = ("/gzip.py", "/bz2.py", "/lzma.py", "/tarfile.py", "/zipfile")
 _NOT_OUTPUTS = ("/tempfile.py", "/wandb/", "/multiprocessing/")
 """What this code makes belongs to one attempt."""
 
@@ -109,6 +112,10 @@ class Trail:
         own = (run.work(element), run.kept(element), run.own_copies)
         self._own = tuple(f"{places.root}/{path.relative_to(run.root)}/" for path in own)
         self.paths: set[str] = set()
+        self.made: set[str] = set()
+        """The paths at which the run has put something where nothing was, temporary files too."""
+        self.streams: set[str] = set()
+        """The compressed files and archives that the program's start has opened. They cannot go on from a cut."""
         self.versions: dict[str, Version] = {}
         self.step: int | None = None
         """That of the newest checkpoint, at which the files had their `versions`."""
@@ -143,10 +150,16 @@ class Trail:
         """Call it before the act."""
         if (act, path) in self._noted or not (act in (Act.LINK, Act.LOOP) or self.covers(path)):
             return
+        if not (found := status_of(path) if path else None):
+            self.made.add(path)
         if (site := self.site()) is None:
-            self._others += (f"{path}/",) if act is Act.FOLDER and not status_of(path) else ()
+            self._others += (f"{path}/",) if act is Act.FOLDER and not found else ()
             return
-        found = status_of(path) if path else None
+        # Another thread may be in the middle of a file at a checkpoint, and no step would write it again.
+        is_in_background = threading.current_thread() is not threading.main_thread()
+        is_stream = self.is_starting and act in (Act.REPLACED, Act.APPENDED) and _is_called_by(_COMPRESSORS)
+        self.streams |= {path} if is_stream else set()
+        act = Act.UPDATED if is_stream or (act is Act.REPLACED and is_in_background) else act
         self._noted.add((act, path))
         self.paths |= set() if act in (Act.LINK, Act.LOOP) else {path}
         self._unwritten.append(Step(time.time(), act, path, found and found.st_size, site))
@@ -165,15 +178,15 @@ class Trail:
             )
             self._unwritten.clear()
 
-    def before_loss(self, path: str) -> None:
-        """Copy a file that is about to be written over or removed, if the newest checkpoint has known it."""
+    def before_loss(self, path: str, *, is_unlinked: bool = False) -> None:
+        """Keep a file that is about to be written over or to lose its name, if the newest checkpoint has known it."""
         found = status_of(path) if path in self.versions and self.covers(path) else None
-        if (
-            found
-            and not stat.S_ISDIR(found.st_mode)
-            and (found.st_size <= MAX_COPIED_BYTES or self.is_starting)
-        ):
-            with suppress(OSError):
+        if not found or stat.S_ISDIR(found.st_mode) or self.step is None:
+            return
+        with suppress(OSError):
+            if found.st_size > MAX_COPIED_BYTES and is_unlinked:
+                posix.link(path, copy_path(self.checkpoints, self.step, path))
+            elif found.st_size <= MAX_COPIED_BYTES or self.is_starting:
                 self.copy(path)
 
     def copy(self, path: str) -> None:
@@ -197,3 +210,14 @@ class Trail:
             write_scratch(
                 Path(self.checkpoints.sequel(step), f"files-{self.rank:06}.json"), json.dumps(versions)
             )
+
+
+def _is_called_by(files: tuple[str, ...]) -> bool:
+    return any(part in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None) for part in files)
+
+
+def exclude(checkpoints: CheckpointFolder, paths: list[str]) -> None:
+    """Have these files left alone from now on."""
+    if paths:
+        with (checkpoints.trail / "excluded.jsonl").open("a") as file:
+            file.writelines(f"\n{json.dumps(Step(time.time(), Act.UPDATED, path, 0, ''))}" for path in paths)

@@ -117,6 +117,36 @@ def test_a_file_that_others_add_to_is_never_cut(project, tmp_path_factory):
     ]
 
 
+def test_the_users_own_files_come_through(project, tmp_path_factory):
+    write_files(disk := tmp_path_factory.mktemp("disk"), {"out/model": "old", "pretrained/model": "theirs"})
+    source = f"""
+os.chdir({str(disk)!r})
+if not os.path.exists("out.bak"):
+    os.rename("out", "out.bak")
+for name in ("pretrained", folder := f"run-{{time.time()}}"):
+    os.makedirs(name, exist_ok=True)
+if not os.path.exists("data/299"):
+    assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "0", "it is fetched again"
+    os.mkdir("data")
+    for number in range(300):
+        open(f"data/{{number}}", "w").close()
+for step in steps():
+    open(f"{{folder}}/model", "w").write(str(step))
+    if step == 5:
+        open("best", "wb").truncate(70 << 20)
+os.rename("best", "final")
+assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "3"
+"""
+    run_script(project, source, "KILL@1", "KILL@9", overrides=["job.recovery.max_restarts=3"])
+
+    assert {path.parent.name[:4]: path.read_text() for path in disk.glob("*/model")} == {
+        "out.": "old",
+        "pret": "theirs",
+        "run-": "15",
+    }
+    assert (disk / "final").stat().st_size == 70 << 20
+
+
 def test_a_runner_and_its_reducer_add_each_row_once(project):
     code = """
     def add(text):

@@ -12,6 +12,7 @@ import socket
 import threading
 import types
 import weakref
+from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -32,13 +33,13 @@ GENERATORS = (
     torch.Generator,
 )
 ARRAYS = (np.ndarray, bytearray, array.array)
+LOCKS = {type(threading.Lock()), type(threading.RLock())}
 RESOURCES = (
     io.IOBase,
     socket.socket,
     mmap.mmap,
     threading.Thread,
-    type(threading.Lock()),
-    type(threading.RLock()),
+    *LOCKS,
     torch.distributed.ProcessGroup,
 )
 """These belong to one process. A library's object that holds one, such as a writer, is left as it is."""
@@ -149,6 +150,10 @@ def sign_of(opaque: Any) -> str:
     if isinstance(opaque, Iterator) and attributes(opaque):
         counts = (each for name, each in attributes(opaque).items() if name in ("_num_yielded", "n"))
         return _digest_of_parts(counts)
+    if attributes(opaque):
+        return _digest_of_parts(
+            len(each) for each in attributes(opaque).values() if type(each) in (list, dict, deque)
+        )
     with suppress(Exception):  # It is pickled only for the digest.
         return xxh3_64_hexdigest(pickle.dumps(opaque))
     return ""

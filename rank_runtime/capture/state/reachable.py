@@ -39,7 +39,7 @@ ORDER = "order"
 LARGE_BYTES = 1 << 20
 """A larger tensor or array is saved only once it has changed."""
 _SAMPLED_BYTES = 64 << 10
-"""A dataset's array that is larger is judged by a sample."""
+"""A quick walk judges a larger array by a sample."""
 _MAX_DATA_BYTES = 64 << 20
 """A dataset's array that is larger is never saved."""
 
@@ -86,7 +86,10 @@ class Saved:
     def stored(self, rewrite: Callable[[str], str] = str) -> dict[str, Any]:
         """As text, the table is one value of the checkpoint and not thousands."""
         rows = {name: [n.kind, n.type_name, n.texts, n.changes, n.is_born] for name, n in self.nodes.items()}
-        return {"table": rewrite(json.dumps([rows, self.elsewhere, self.clocks])), "data": self.data}
+        table, secrets = json.dumps([rows, self.elsewhere, self.clocks]), secret_values()
+        if redact(table, secrets) != table:
+            table = json.dumps([_without_secrets(rows, secrets), self.elsewhere, self.clocks])
+        return {"table": rewrite(table), "data": self.data}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], rewrite: Callable[[str], str] = str) -> "Saved":
@@ -172,7 +175,7 @@ class Reachable:
         }
         walk = Walk(self.roots(), self.scope, self._known, digests.get)
         self.flushable = walk.flushable
-        saved, secrets = Saved({}, clocks=clock_spans()), secret_values()
+        saved = Saved({}, clocks=clock_spans())
         saved.elsewhere = self._read_values(walk, elsewhere)
         for name, node in walk.nodes.items():
             saved.nodes[name] = own = self._compared(name, node)
@@ -185,11 +188,6 @@ class Reachable:
                 own.texts["may_change"] = "yes"
             elif node.kind is Kind.OPEN:
                 self._mark_unbuildable(walk, name, own)
-            for key, text in (
-                own.texts.items() if node.kind is Kind.OPEN and own.changes | {"": own.is_born} else ()
-            ):
-                if text.startswith(atoms.TEXTS) and redact(text, secrets) != text:
-                    own.texts[key] = AS_BUILT
         return saved
 
     def _mark_unbuildable(self, walk: Walk, name: str, own: SavedNode) -> None:
@@ -225,10 +223,11 @@ class Reachable:
         is_changed = (
             Change.IN_TRAINING in (own.change("digest"), own.change("form")) or "digest" not in node.texts
         )
-        limit = LARGE_BYTES if self.scope.is_quick else _MAX_DATA_BYTES if node.is_data else np.inf
-        if values.nbytes <= (
-            limit if is_changed else -1 if node.is_data and not own.is_born else LARGE_BYTES
-        ):
+        if is_changed:
+            limit = _MAX_DATA_BYTES if node.is_data else np.inf
+        else:
+            limit = -1 if node.is_data and not own.is_born else LARGE_BYTES
+        if values.nbytes <= limit:
             saved.data[name] = values
             if "gradient" in node.texts:
                 saved.data[f"{name}.grad"] = found.grad
@@ -244,7 +243,7 @@ class Reachable:
         changes |= dict.fromkeys(trained, Change.IN_TRAINING)
         if entry and node.kind is Kind.OPEN:
             for key, text in texts.items():
-                if key not in changes and not text.startswith((REFERENCE, COMPOUND)):
+                if key not in changes and not (text.startswith((REFERENCE, COMPOUND)) and REFERENCE in text):
                     texts[key] = AS_BUILT
         return SavedNode(node.kind, node.type_name, texts, dict(changes), is_born=entry is None)
 
@@ -257,7 +256,7 @@ class Reachable:
             found: Any = walk.objects[name] if node.kind is Kind.TENSOR else np.asarray(walk.objects[name])
             if node.kind is Kind.TENSOR and (path := elsewhere.get(leaves.memory_of(found))):
                 paths[name] = path
-            elif node.is_data and found.nbytes > _SAMPLED_BYTES:
+            elif node.is_data and found.nbytes > (_SAMPLED_BYTES if self.scope.is_quick else _MAX_DATA_BYTES):
                 is_counted = node.kind is Kind.TENSOR and not found.is_inference()
                 node.texts["digest"] = (
                     f"{leaves.sampled_digest(found)} {found._version if is_counted else ''}"
@@ -291,3 +290,22 @@ def differing_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 def _code_of(hook: Any) -> Any:
     return hook if isinstance(hook, types.FunctionType) else type(hook)
+
+
+def _without_secrets(rows: dict[str, list[Any]], secrets: dict[str, str]) -> dict[str, list[Any]]:
+    """A slot that holds a secret, or has one for its key, keeps what the resumed attempt gives it."""
+
+    def is_clean(text: str) -> bool:
+        return redact(text, secrets) == text
+
+    return {
+        name: [
+            kind,
+            type_name,
+            {key: text if is_clean(text) else AS_BUILT for key, text in texts.items() if is_clean(key)},
+            {key: change for key, change in changes.items() if is_clean(key)},
+            is_born,
+        ]
+        for name, (kind, type_name, texts, changes, is_born) in rows.items()
+        if is_clean(name)
+    }

@@ -35,6 +35,7 @@ from rank_runtime.capture.state.slots import FIXED, KEY, POSITION
 from rank_runtime.capture.state.walk import (
     ADDRESS,
     COMPOUND,
+    ITEMS,
     NAMED,
     NOTHING,
     PARTIAL,
@@ -74,7 +75,7 @@ class Restore:
         self._objects: dict[str, Any] = {ROOT: self._live.objects[ROOT]}
         self._built: set[str] = set()
         self._taken = {id(each) for name, each in reachable.originals.items() if name in saved.nodes}
-        self._before: list[tuple[Any, dict[Any, Any]]] = []
+        self._before: list[tuple[Any, Any]] = []
         self._unfilled: list[tuple[str, str]] = []
         self._waiting = deque[str]()
         for name, root in self._live.objects[ROOT].items():
@@ -239,6 +240,11 @@ class Restore:
         return made
 
     def _fill_slots(self, name: str, node: SavedNode, holder: Any) -> None:
+        if (items := node.texts.get(ITEMS)) is not None:
+            if items != AS_BUILT and (node.change(ITEMS) >= self._least or name in self._built):
+                self._before.append((holder, list(holder)))
+                slots.put_positions(holder, json.loads(items))
+            return
         live_name = self._live_names.get(id(holder), "?")
         live_node, entry_node = self._live.nodes.get(live_name), self._reachable.entry.get(live_name)
         live = live_node.texts if live_node and live_node.kind is Kind.OPEN else {}
@@ -290,10 +296,13 @@ class Restore:
     def undo(self) -> None:
         """Give each slot that was written what it had held. Tensors and generators stay as they are."""
         for holder, before in reversed(self._before):
-            _write(holder, _slots_in(holder), before, is_reordered=True)
+            if isinstance(before, list):
+                slots.put_positions(holder, before)
+            else:
+                _write(holder, _slots_in(holder), before, is_reordered=True)
 
     def _is_own(self, saved: str, live: str | None, change: Change) -> bool:
-        """Whether this attempt keeps its own: a resource, a device, a clock's reading, or its start-up's text."""
+        """Whether this attempt keeps its own resource, device, reading of a clock, or text from its start-up."""
         if live and self._is_left(live) and not saved.startswith(REFERENCE):
             return True
         if live and saved[0] == live[0] == atoms.DEVICE:

@@ -83,7 +83,9 @@ def slots_of(holder: Any) -> Slots:
 
 
 def _is_pythons(name: object, value: Any) -> bool:
-    return str(name).startswith(("__", "_abc_")) and not isinstance(value, types.FunctionType)
+    """`torch.compile` adds such names too. A special method, such as `__call__`, is the program's own."""
+    is_method = str(name).endswith("__") and isinstance(value, types.FunctionType)
+    return str(name).startswith(("__", "_abc_")) and not is_method
 
 
 def _of_module(module: torch.nn.Module) -> Slots:

@@ -1,11 +1,10 @@
 """The walk: a table of all objects that some roots lead to, with a text for what lies in each of their slots."""
 
 import functools
-import itertools
 import json
-import marshal
 import os
 import sys
+import threading
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
@@ -20,7 +19,8 @@ import wrapt
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_hexdigest
 
-from rank_runtime.capture.state import atoms, leaves
+from rank_runtime.capture.state import atoms, leaves, long
+from rank_runtime.capture.state.long import LONG, is_long
 from rank_runtime.capture.state.slots import (
     ATTRIBUTE,
     FIXED,
@@ -39,13 +39,11 @@ REFERENCE, ADDRESS, COMPOUND, NAMED, NOTHING = "@", "&", "t", "g", "-"
 """The first letters of the texts that are no atoms: a node, its `id`, a tuple or the like, a library's function,
 and the rest."""
 ROOT = ""
+ITEMS = "items"
+"""Has all the items of a long list, in place of a slot for each."""
 PARTIAL = "partial"
 """Marks a node that can be restored in place, but not built."""
-LONG = 1000
-"""A longer collection is opened only once it has changed."""
-_LONG_IN_DATA = 64
 _TOO_LONG = 100_000
-_COLLECTIONS = (list, tuple, dict, set, deque)
 AS_IT_IS = "*"
 """In place of a digest, it keeps a long collection shut."""
 _LOWEST_ADDRESS = 1 << 22
@@ -133,7 +131,7 @@ class Walk:
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
         self.flushable: list[Any] = []
-        """The files and writers that were met."""
+        """The writers with a thread of their own, such as TensorBoard's."""
         self._scope, self._known, self._digests = scope, known or {}, digests
         self._taken = {name for name, _ in self._known.values()}
         self._names: dict[int, str] = {}
@@ -203,7 +201,7 @@ class Walk:
             while name in self._taken or name in self.objects:
                 name += "'"
         self._names[id(value)], self.objects[name] = name, value
-        queue = 1 if is_code else 2 if _is_long(value, is_data=True) else 0
+        queue = 1 if is_code else 2 if is_long(value, is_data=True) else 0
         self._queues[queue].append((name, value, self._is_held_by_project))
         return REFERENCE + name
 
@@ -227,6 +225,8 @@ class Walk:
             values = np.asarray(found)
             node.kind = Kind.LEFT if is_mapped else Kind.OPAQUE if values.dtype.kind in "OV" else Kind.ARRAY
             node.texts["form"] = f"{values.dtype}{values.shape}"
+            if node.kind is Kind.OPAQUE:  # Of an array of objects, the bytes are their addresses.
+                node.texts["sign"] = xxh3_64_hexdigest(values.tobytes())
         elif issubclass(kind, DataLoader) or "base_dataloader" in attributes(found):
             self._data.add(id(attributes(found).get("dataset")))
             own, node.texts[PARTIAL] = attributes(found), "loader"
@@ -237,7 +237,7 @@ class Walk:
             if kind is types.FunctionType:
                 node.texts["code"] = f"{atoms.name_of(found)} {found.__code__.co_firstlineno}"
                 self.text(sys.modules.get(found.__module__) if self._scope.follows_variables else None, "")
-        elif not _is_long(found, self._is_in_data) or self._must_open(name, node, found):
+        elif not is_long(found, is_data=self._is_in_data) or self._must_open(name, node, found):
             slots = self._instance(node, found)
         counts: Counter[str] = Counter()
         for sort, key, value in slots:
@@ -277,7 +277,8 @@ class Walk:
         if is_iterator and (recipe := recipe_of(found)):
             node.kind, node.texts["maker"] = Kind.ITERATOR, atoms.name_of(recipe[0])
             return ((POSITION, index, each) for index, each in enumerate(recipe[1:]))
-        holds_resource = self._holds_resource(found)
+        resources = self._resources_of(found)
+        holds_resource = bool(resources)
         is_held, self._is_held_by_project = self._is_held_by_project, False
         if issubclass(kind, torch.nn.Module):  # One that is wrapped for several ranks holds a process group.
             return (
@@ -287,7 +288,10 @@ class Walk:
             )
         if is_transparent(kind) and not holds_resource and not is_iterator:
             return slots_of(found)
-        is_resource = holds_resource and not (is_iterator and not issubclass(kind, leaves.RESOURCES))
+        # A queue has only locks, and a loader's iterator has a place beside its workers.
+        is_resource = issubclass(kind, leaves.RESOURCES) or (
+            not is_iterator and not resources <= leaves.LOCKS
+        )
         is_state = is_iterator or not (
             node.is_data or callable(found) or kind.__module__.startswith(_WITHOUT_STATE)
         )
@@ -296,22 +300,23 @@ class Walk:
             node.texts["sign"] = leaves.sign_of(found)
         return iter(())
 
-    def _holds_resource(self, start: Any) -> bool:
+    def _resources_of(self, start: Any) -> set[type]:
         """Search a library's object, and the library's objects that it holds."""
-        waiting, seen, holds = deque([start]), {id(start)}, False
+        waiting, seen, resources = deque([start]), {id(start)}, set()
         writers = []
         while waiting and len(seen) < _MAX_SEARCHED:
             kind = type(found := waiting.popleft())
-            writers += [found] if callable(getattr(kind, "flush", None)) else []
             if issubclass(kind, leaves.RESOURCES):
-                holds = True
-            elif is_transparent(kind) and not _is_long(found, is_data=True):
+                resources.add(kind)
+            elif is_transparent(kind) and not is_long(found, is_data=True):
+                writers += [found] if callable(getattr(kind, "flush", None)) else []
                 for _, _, each in slots_of(found):
                     if not atoms.writer_for(type(each)) and id(each) not in seen and self._is_a_part(each):
                         seen.add(id(each))
                         waiting.append(each)
-        self.flushable += writers
-        return holds
+        if any(issubclass(each, threading.Thread) for each in resources):
+            self.flushable += writers
+        return resources
 
     def _is_a_part(self, found: Any) -> bool:
         kind = type(found)
@@ -327,30 +332,20 @@ class Walk:
         return not (issubclass(kind, apart) or id(found) in self._roots or self._owns(kind))
 
     def _must_open(self, name: str, node: Node, found: Any) -> bool:
-        """Decide on a long collection. If it stays shut, `node` gets its digest."""
-        base: Any = base_in_c(type(found))
-        is_sampled = self._scope.is_quick or self._digests is None
-        step = base.__len__(found) // LONG + 1 if is_sampled else 1
-        items = found
-        if is_sampled or type(found) not in (list, tuple, dict, set):
-            items = list(
-                itertools.islice(base.items(found) if isinstance(found, dict) else found, 0, None, step)
-            )
-        try:
-            digest, is_plain = xxh3_64_hexdigest(marshal.dumps(items, 2)), True
-        except ValueError:
-            values = list(base.values(found) if isinstance(found, dict) else base.__iter__(found))[::step]
-            is_plain = all(map(atoms.writer_for, set(map(type, values))))
-            if not (is_plain or node.is_data or base.__len__(found) > _TOO_LONG):
-                return True
-            digest = str(hash(tuple(map(id, values))))
-        digest = f"{base.__len__(found)} {digest}"
-        has_changed = self._digests is not None and self._digests(name) not in (digest, AS_IT_IS)
+        """Decide on a long collection. If it stays shut, `node` gets its digest or its items."""
+        digest = long.digest_of(found, is_sampled=self._scope.is_quick or self._digests is None)
+        has_changed = self._digests is not None and self._digests(name) not in (digest.text, AS_IT_IS)
+        if has_changed and (items := long.as_one_text(found)):
+            node.texts[ITEMS] = items
+            return False
         # What a dataset has cached can be as large as the memory.
-        if has_changed and (is_plain or not node.is_data):
+        if (
+            has_changed
+            if digest.is_plain
+            else not node.is_data and (has_changed or long.length_of(found) < _TOO_LONG)
+        ):
             return True
-        node.kind = Kind.OPAQUE if has_changed else Kind.LONG
-        node.texts["sign"] = digest
+        node.kind, node.texts["sign"] = Kind.OPAQUE if has_changed else Kind.LONG, digest.text
         return False
 
 
@@ -366,11 +361,6 @@ def parts_of(value: Any) -> Collection[Any] | None:
 
 def _is_flag(slot: tuple[str, Any, Any]) -> bool:
     return slot[1] in ("training", "require_forward_param_sync")
-
-
-def _is_long(found: Any, is_data: bool) -> bool:
-    base: Any = base_in_c(type(found))
-    return issubclass(base, _COLLECTIONS) and base.__len__(found) > (_LONG_IN_DATA if is_data else LONG)
 
 
 def _name_of_code(code: Any) -> str:

@@ -5,13 +5,12 @@ import os
 import posix
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from rank_runtime.fence.places import CACHE_VARIABLES, caches
 from rank_runtime.fence.refusals import explain
 from rank_runtime.fence.view import View, kind_of_open
-from rank_runtime.fence.walk import Entry, look_up_on_disk, os_error, walk
+from rank_runtime.fence.walk import Entry, os_error
 from rank_runtime.hooks.files import calls
 from rank_runtime.outputs.journal import OUTSIDE, Kind
 from rank_runtime.record.folder import RunFolder
@@ -46,13 +45,6 @@ class Auditor:
         else:
             self.handlers["os.putenv"] = self._set_variable
 
-    def _on_disk(self, path: Any, dir_fd: int | None = None, *, follows: bool = False) -> Entry | None:
-        """Return None for a path at which the call will fail by itself."""
-        with suppress(OSError):
-            if text := calls.absolute(path, dir_fd):
-                return walk(text, look_up_on_disk, follows=follows)[1]
-        return None
-
     def _open(self, path: Any, _mode: object, flags: int) -> None:
         is_own_copy = isinstance(path, str) and path.startswith(self._own_copies) and ".." not in path
         if not is_own_copy and (kind := kind_of_open(flags)):
@@ -61,7 +53,7 @@ class Auditor:
     def _write(
         self, kind: Kind, path: Any, dir_fd: int | None = None, *, follows: bool = False, is_new: bool = False
     ) -> None:
-        if not (entry := self._on_disk(path, dir_fd, follows=follows)) or (is_new and entry.found):
+        if not (entry := calls.on_disk(path, dir_fd, follows=follows)) or (is_new and entry.found):
             return
         if kind is not Kind.REMOVED and entry.found and not entry.is_file:  # A folder, a pipe or a device.
             return
@@ -72,14 +64,14 @@ class Auditor:
                 self._view.record(kind, entry)
 
     def _rename(self, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
-        if (source := self._on_disk(old, old_dir_fd)) and (target := self._on_disk(new, new_dir_fd)):
+        if (source := calls.on_disk(old, old_dir_fd)) and (target := calls.on_disk(new, new_dir_fd)):
             self._refuse_if_fenced(source)
             self._refuse_if_fenced(target)
             self._view.record_rename(source, target)
 
     def _change(self, path: Any, *rest: Any) -> None:
         path = calls.path_of_descriptor(path) if isinstance(path, int) else path
-        if (entry := self._on_disk(path, rest[-1])) and entry.found:
+        if (entry := calls.on_disk(path, rest[-1])) and entry.found:
             self._refuse_if_fenced(entry)
 
     def _refuse_if_fenced(self, entry: Entry) -> None:
@@ -91,7 +83,7 @@ class Auditor:
 
     def _temporary(self, path: Any) -> None:
         text = os.fsdecode(path)
-        entry = self._on_disk(text) if os.path.dirname(text) in (tempfile.tempdir, "/tmp") else None
+        entry = calls.on_disk(text) if os.path.dirname(text) in (tempfile.tempdir, "/tmp") else None
         if entry and (name := self._view.places.name_of(entry.place)):
             self._view.journal.add(Kind.TEMPORARY, name)
 

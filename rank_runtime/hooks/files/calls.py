@@ -57,19 +57,21 @@ def to_write(path: Any, kind: Kind, dir_fd: int | None = None, *, follows: bool 
     return argument_for(path, found[1], view.path_to_write(*found, kind))
 
 
-def add_to_trail(
-    act: Act | None, path: Any, dir_fd: int | None = None, *, follows: bool = False
-) -> str | None:
-    """Note a call that is about to reach the disk. Without an `act` it is a removal. Return the disk's path."""
+def on_disk(path: Any, dir_fd: int | None = None, *, follows: bool = False) -> Entry | None:
+    """Return what a call comes to, below any view. It is None for a path at which the call will fail by itself."""
     with suppress(OSError):
-        if trail and not trail.is_paused and (text := absolute(path, dir_fd)):
-            entry = walk(text, look_up_on_disk, follows=follows)[1]
-            if act in (None, Act.REPLACED):
-                trail.before_loss(entry.place)
-            if act and (not entry.found or entry.is_folder == (act is Act.FOLDER)):
-                trail.add(act, entry.place)
-            return entry.place
+        if text := absolute(path, dir_fd):
+            return walk(text, look_up_on_disk, follows=follows)[1]
     return None
+
+
+def add_to_trail(act: Act, path: Any, dir_fd: int | None = None, *, follows: bool = False) -> None:
+    """Note a write that is about to reach the disk."""
+    if trail and not trail.is_paused and (entry := on_disk(path, dir_fd, follows=follows)):
+        if act is Act.REPLACED:
+            trail.before_loss(entry.place)
+        if not entry.found or entry.is_folder == (act is Act.FOLDER):
+            trail.add(act, entry.place)
 
 
 def to_open(path: Any, flags: int, dir_fd: int | None = None) -> Any:
