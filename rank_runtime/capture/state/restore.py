@@ -345,7 +345,7 @@ class Restore:
             found.grad = gradient.to(found.device, copy=True)
 
     def _complete_built(self) -> None:
-        """An instance whose methods are closures, as a torchmetrics metric's are, makes them again in `__setstate__`."""
+        """An instance whose methods are closures, as a metric's are, makes them again in `__setstate__`."""
         for name in dict.fromkeys(name for name, _ in self._unfilled if name in self._built):
             found = self._objects[name]
             if hasattr(type(found), "__setstate__"):
