@@ -91,11 +91,11 @@ def make_plan(attempt: Attempt, *, is_script: bool) -> Plan | None:
         if found and is_file and not is_inside and found.st_mtime > ended:
             changed_since.append(path)
             is_alone = False
-        if not is_alone or Act.UPDATED in acts:
+        if not is_alone or Act.UPDATED in acts or (Act.IN_THREAD in acts and Act.APPENDED not in acts):
             plan.shared += [path] if Act.APPENDED in acts and is_file else []
         elif not is_within(path, prepared):
             plan.sizes[path] = own[0].size
-            plan.replaced += [path] if Act.REPLACED in acts else []
+            plan.replaced += [path] if acts & {Act.REPLACED, Act.IN_THREAD} else []
             plan.left |= {path: mark(found)} if found and own[0].size is None else {}
     exclude(checkpoints, changed_since)
     return plan

@@ -37,6 +37,8 @@ class Act(StrEnum):
     APPENDED = "appended"
     UPDATED = "updated"
     """It is changed in place, as a database is. Such a file is never hidden or put back."""
+    IN_THREAD = "in a thread"
+    """A thread has written it anew. Unless it then grows, as a log does, it may be half written at a checkpoint."""
     FOLDER = "folder"
     LINK = "link"
     """A link of ours, from a name that the time has given to the name that the first attempt had."""
@@ -155,11 +157,10 @@ class Trail:
         if (site := self.site()) is None:
             self._others += (f"{path}/",) if act is Act.FOLDER and not found else ()
             return
-        # Another thread may be in the middle of a file at a checkpoint, and no step would write it again.
         is_in_background = threading.current_thread() is not threading.main_thread()
         is_stream = self.is_starting and act in (Act.REPLACED, Act.APPENDED) and _is_called_by(_COMPRESSORS)
         self.streams |= {path} if is_stream else set()
-        act = Act.UPDATED if is_stream or (act is Act.REPLACED and is_in_background) else act
+        act = Act.UPDATED if is_stream else Act.IN_THREAD if act is Act.REPLACED and is_in_background else act
         self._noted.add((act, path))
         self.paths |= set() if act in (Act.LINK, Act.LOOP) else {path}
         self._unwritten.append(Step(time.time(), act, path, found and found.st_size, site))

@@ -158,7 +158,8 @@ def test_started_ranks_save_on_a_signal_and_resume(slurm, shell, project):
     assert f"reprise resume {run.root.name}" in finish(command, 1).stdout
     assert "Start `reprise resume` in the same way" in shell.reprise("resume", run.root, code=2).stderr
     shell.reprise("resume", run.root, under=srun)
-    assert run.result("0-1.json") == {"seen": list(range(run.heartbeat(attempt=0).step))}
+    assert run.result("0-1.json") == {"seen": list(range(run.heartbeat(attempt=1).first_step))}
+    assert run.heartbeat(attempt=1).first_step >= 3
 
 
 @pytest.mark.long

@@ -26,7 +26,9 @@ def test_the_example_is_preempted_on_slurm_and_goes_on_from_that_step(slurm, she
     said = finish(command).stdout
 
     assert history(run) == [("interrupted", "preemption", "requeue"), ("succeeded", "none", "finish")]
-    assert run.heartbeat(attempt=1).first_step == run.heartbeat(attempt=0).step
+    assert 0 <= run.heartbeat(attempt=0).step - run.heartbeat(attempt=1).first_step <= 2
+    assert run.proofs() == ["exact"]
     assert [row["step"] for row in run.metrics()] == list(range(32))
     assert "32/32" in said
+    assert "exact: the state is as it was saved" in said
     assert "val_loss" in said

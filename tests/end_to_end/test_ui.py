@@ -104,7 +104,7 @@ def test_watch_a_run_wait_train_and_be_preempted_then_pause_resume_and_cancel_it
     wait_for(lambda: not run.flows() and not slurm.queue(), "the pause to free the nodes")
     state = deployed.flow_run(flow_run)["state"]
     assert (state["name"], state["state_details"]["pause_timeout"]) == ("Suspended", None)
-    assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
+    assert 0 <= run.heartbeat().step - run.folder.checkpoints(0).steps()[-1] <= 2
 
     press(page, flow_run, "Resume", "Resume")
     run.wait_for_step(run.heartbeat(attempt=1).step + 1, attempt=2)
@@ -118,7 +118,7 @@ def test_watch_a_run_wait_train_and_be_preempted_then_pause_resume_and_cancel_it
         ("interrupted", "preemption", "requeue"),
         *[("interrupted", "cancel", "stop")] * 2,
     ]
-    assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
+    assert 0 <= run.heartbeat().step - run.folder.checkpoints(0).steps()[-1] <= 2
     expect(open_artifact(page, deployed, flow_run, "reprise-elements")).to_contain_text(
         f"reprise resume {run.root.name}"
     )

@@ -120,7 +120,7 @@ def test_ctrl_c_on_a_local_run_saves_and_says_how_to_resume(shell):
     run.wait_for_outcome()
 
     assert f"reprise resume {run.root.name}" in trial.finish(code=1).stdout
-    assert run.folder.checkpoints(0).steps()[-1] == run.heartbeat().step
+    assert 0 <= run.heartbeat().step - run.folder.checkpoints(0).steps()[-1] <= 2
     assert "keeps its config" in shell.reprise("resume", run.root, "job.seed=1", code=2).stderr
     assert shell.json("resume", run.root, "job.recovery.keep=1")["state"] == "succeeded"
     assert run.folder.checkpoints(0).steps() == [60]

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from rank_runtime.loop.proof import NUM_WITNESSED_STEPS
 from rank_runtime.record.entries import Note, Started
 from rank_runtime.record.files import read_yaml
 from tests.support.faulty import WORLD_SIZE, Trial, assert_same_training, history, planned
@@ -120,7 +121,8 @@ def test_a_signal_to_one_rank_only(row, trial):
     element = row("one signal", REQUEUED)
 
     (step,) = {trial.run.heartbeat(rank, element, attempt=0).step for rank in range(WORLD_SIZE)}
-    assert trial.run.outcomes(element)[0].resume_point == f"step-{step:09}"
+    assert trial.run.outcomes(element)[0].resume_point == f"step-{step - NUM_WITNESSED_STEPS:09}"
+    assert trial.run.proofs(element) == ["exact"]
 
 
 def test_crashes_stay_in_the_allocation_and_each_signal_costs_one_requeue(trial):

@@ -36,7 +36,13 @@ held = open(f"{folder}/held.txt", "w")
 with open(f"{folder}/rows.csv", "w") as file:
     print("step", file=file)
 json.dump([], open(f"{folder}/all.json", "x"))
+def in_thread(mode, text):
+    # So does TensorBoard write its events.
+    (writer := threading.Thread(target=lambda: print(text, file=open(f"{folder}/events", mode), flush=True))).start()
+    writer.join()
+in_thread("w", "step")
 for step in steps():
+    in_thread("a", step)
     logging.info(step)
     print(step, file=held)
     with open(f"{folder}/rows.csv", "a") as file:
@@ -63,6 +69,7 @@ def assert_unbroken(out):
     rows = "".join(f"{step}\n" for step in range(16))
     assert [path.read_text() for path in folder.glob("*.log")] == [f"started\n{rows}"]
     assert ((folder / "held.txt").read_text(), (folder / "rows.csv").read_text()) == (rows, f"step\n{rows}")
+    assert (folder / "events").read_text() == f"step\n{rows}"
     assert json.loads((folder / "all.json").read_text()) == list(range(16))
     assert sorted(path.parent.name for path in folder.glob("parts/*/step.pt")) == ["14", "15"]
 

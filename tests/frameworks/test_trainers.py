@@ -120,6 +120,26 @@ def test_a_checkpoint_that_the_script_passes_is_where_its_first_attempt_starts(p
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_a_handler_that_ends_the_fit_is_not_taken_for_its_end(project):
+    stopper = """
+class Stopper(lightning.Callback):
+    def on_train_start(self, trainer, _):
+        signal.signal(signal.SIGTERM, lambda *_: setattr(trainer, "should_stop", True))
+    def on_train_batch_start(self, trainer, *_):
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and trainer.global_step == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+    example(
+        project,
+        "lightning_script",
+        *("\nparser = argparse", f"import signal{stopper}\nparser = argparse"),
+        *("enable_progress_bar=False", "enable_progress_bar=False, callbacks=[Stopper()]"),
+    )
+    run = train(project, arguments=["--epochs", "2"])
+
+    assert (run.proofs(), run.heartbeat().first_step, run.heartbeat().step) == (["exact"], 5, 16)
+
+
 def test_our_checkpoint_beats_one_that_the_script_finds_only_after_a_restart(project):
     example(
         project,

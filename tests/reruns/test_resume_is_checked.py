@@ -2,14 +2,15 @@
 
 import pytest
 
+from prefect_reprise.tasks import control
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.errors import BadInput
-from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, verdict_on, warnings_of
+from tests.support.without_prefect import carry_out, prepare, prepare_rerun, train, verdict_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resume is checked")]
-# Element 0 resumes exactly, element 1 keeps an iterator of its own, and element 2 appends to a file.
+# Element 0 resumes exactly, element 1 keeps an iterator of its own, and element 2 also appends to a file.
 SOURCE = """
 class Runner:
     def __init__(self, lr):
@@ -48,23 +49,24 @@ def original(tmp_path_factory):
     return train(tmp_path_factory.mktemp("checked"), SOURCE, *OVERRIDES)
 
 
-def test_steps_that_are_done_twice_are_compared(original, monkeypatch):
+def test_an_inexact_resume_stops_the_element_until_it_is_told_to_go_on(original, monkeypatch):
     monkeypatch.setenv("CRASH", "1")
-    hurt = carry_out(prepare(original.root.parents[1], *OVERRIDES))
+    overrides = *OVERRIDES, "job.verify.ignore=[seconds_per_step]"
+    hurt = carry_out(prepare(original.root.parents[1], *overrides), expect="failed")
 
-    (warning,) = warnings_of(hurt).splitlines()
-    assert warning.startswith("element 1: step 4 was done again after a restart, and the value loss came out")
-    assert "some state is not tracked" in warning
+    assert [hurt.ledger.state(element) for element in range(3)] == ["succeeded", "failed", "succeeded"]
+    assert [hurt.proofs(element) for element in (1, 2)] == [["inexact"], hurt.proofs(0)]
+    assert "the resume at step 4 is inexact: step 4 was done again" in describe_failure(hurt.ledger)
+    assert hurt.folder.checkpoints(1).steps() == [4]
+    control.resume(hurt.folder, ["job.recovery.on_inexact=continue"])
+    carry_out(hurt)
+
+    assert "exact" not in hurt.proofs(1)
     records = Record(original.folder), Record(hurt.folder)
-    verdict = compare(*records)
-    assert (verdict.first_divergence.element, verdict.first_divergence.name) == (1, "loss")
-    assert verdict.likely_cause.startswith(
-        "The first difference is at the step where attempt 1 resumed: some state is not tracked."
-    )
-    assert "Nothing that the records hold" not in verdict.describe()
-    of_the_file = compare(*records, ignore=["loss", "model", "gradients", "seconds_per_step"])
-    assert of_the_file.first_divergence.name == "results/curve.csv"
-    assert "The run was restarted: attempt 1 went on from step 4" in of_the_file.likely_cause
+    verdict = compare(*records, ignore=["seconds_per_step"])
+    assert {found.element for found in verdict.differences} == {1}
+    assert (verdict.first_divergence.step, verdict.first_divergence.name) == (4, "loss")
+    assert "resumed: some state is not tracked." in verdict.likely_cause
 
 
 def test_interrupt_at_finds_the_element_that_does_not_resume(original):
@@ -72,7 +74,10 @@ def test_interrupt_at_finds_the_element_that_does_not_resume(original):
     rerun = carry_out(prepare_rerun(original, *overrides, interrupt_at=5))
 
     rows = summarize(rerun.ledger).as_json()["elements"]
-    assert [row["restarts"] for row in rows] == [[{"attempt": 1, "step": 6}]] * 3
+    resumes = [each for row in rows for each in row["restarts"]]
+    assert [(each["attempt"], each["step"]) for each in resumes] == [(1, 6)] * 3
+    assert [each["proof"] == "inexact" for each in resumes] == [False, True, False]
+    assert "step 6 was done again" in resumes[1]["detail"]
     assert "as --interrupt-at asks" in rows[0]["survived"][0]
     verdict = verdict_on(rerun)
     assert {found.element for found in verdict.differences} == {1}

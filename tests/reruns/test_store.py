@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import botocore.credentials
 import pytest
 import yaml
 
@@ -120,6 +121,14 @@ def test_resume_on_a_machine_that_never_had_the_folder(s3, shell, tmp_path):
     assert compare(Record(run.folder), Record(run.folder)).covered.startswith(
         "the whole run: steps 0 to 59 of 2"
     )
+
+
+def test_botocore_draws_nothing_from_the_trainings_generator(s3):
+    Store(str(s3.credentials))
+    before = random.getstate()
+    botocore.credentials.random.uniform(1, 5)  # So does it space its tries to refresh credentials.
+
+    assert random.getstate() == before
 
 
 def test_twenty_launches_at_once_leave_twenty_entries_without_conditional_writes(project, s3, monkeypatch):

@@ -43,13 +43,21 @@ def actions(*attempts, max_restarts=2):
 
 
 def test_crashes_use_up_restarts_and_requeues_do_not():
-    crash, warning = (lambda step: ("crashed", "none", step, True)), ("interrupted", "none", None, True)
+    crash, warning = (
+        (lambda step: ("crashed", "none", step, False)),
+        ("interrupted", "preemption", None, False),
+    )
     assert actions(crash(1), *[warning] * 9, crash(2), crash(3)) == [
         "restart",
         *["requeue"] * 9,
         "restart",
         "fail",
     ]
+
+
+def test_restarts_count_since_the_last_progress():
+    crashes = [("crashed", "none", step, step < 5) for step in range(7)]
+    assert actions(*crashes) == ["restart"] * 6 + ["fail"]
 
 
 def test_a_crash_at_the_same_step_stops_early():
