@@ -9,6 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -51,6 +52,9 @@ class Observer:
         self._tracer: Tracer | None = None
         self._roots: dict[str, weakref.ref[torch.nn.Module]] = {}
         self._began_at = 0.0
+        self.is_provisional = False
+        """True if the script's loop may be checkpointed from its next boundary on."""
+        self.has_stepped_twice = False
         self.before_step, self.after_step = self._hook(self._before_step), self._hook(self._after_step)
 
     def go_on_after_loop(self) -> None:
@@ -58,6 +62,12 @@ class Observer:
         if Rank.current and Rank.current.loop:
             self._is_after_loop, self._step, self._is_step_known = True, Rank.current.loop.step, True
             self._names.clear()
+
+    def stand_back(self) -> None:
+        self._is_after_loop = False
+
+    def begin_anew(self) -> None:
+        self._is_after_loop, self._step = False, None
 
     def finish(self) -> None:
         """Record the number of steps, and the parameters that are still in use. Call it when the script has ended."""
@@ -109,11 +119,13 @@ class Observer:
             if self._is_step_known:
                 heartbeat = self._heartbeat_writer.heartbeat
                 heartbeat.first_step, heartbeat.loop_began_at = self._step, self._began_at
+        else:
+            self.has_stepped_twice = True
         step, self._step = self._step, self._step + 1
         if self._is_step_known:
             self._record(optimizer, step)
         self._show_progress()
-        if not Rank.current:
+        if not (Rank.current or (self.is_provisional and not self.has_stepped_twice)):
             if step == self._attempt.part.interrupt_at:
                 self._attempt.kill_rank_0_once(self._rank, self._recorder().flush)
             if self._step == self._attempt.part.end_step:
@@ -143,10 +155,7 @@ class Observer:
     def _record(self, optimizer: Optimizer, step: int) -> None:
         """Fingerprint all parameters at some steps, and the smallest at the others: a difference soon reaches it."""
         parameters, recorder = self._parameters(optimizer), self._recorder()
-        is_dense = (
-            step < _NUM_DENSE_STEPS and sum(each.nbytes for each in parameters.values()) < _SMALL_MODEL_BYTES
-        )
-        is_whole = is_dense or recorder.wants_tensors(step)
+        is_whole = (step < _NUM_DENSE_STEPS and _is_small(parameters)) or recorder.wants_tensors(step)
         fingerprints = start_fingerprints(parameters if is_whole else dict([self._smallest(optimizer)]))
         row: Row = {"step": step, "state": {}} | self._trace(step)
         recorder.add_observed(lambda: row | {"tensors": fingerprints()})
@@ -174,8 +183,7 @@ class Observer:
             self._heartbeat_writer.write()
 
     def _smallest(self, optimizer: Optimizer) -> tuple[str, torch.Tensor]:
-        named = self._parameters(optimizer).items()
-        return min(named, key=lambda pair: (not pair[1].requires_grad, pair[1].numel()))
+        return smallest_of(self._parameters(optimizer))
 
     def _digest_of_smallest(self, optimizer: Optimizer) -> str:
         name, parameter = self._smallest(optimizer)
@@ -208,6 +216,31 @@ class Observer:
             for root in roots
             for name, each in root.named_parameters()
         }
+
+
+def smallest_of(parameters: dict[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
+    return min(parameters.items(), key=lambda pair: (not pair[1].requires_grad, pair[1].numel()))
+
+
+def _is_small(parameters: dict[str, torch.Tensor]) -> bool:
+    return sum(each.nbytes for each in parameters.values()) < _SMALL_MODEL_BYTES
+
+
+def sample_of(
+    parameters: Callable[[], dict[str, torch.Tensor]], version: Callable[[], int]
+) -> Callable[[int], dict[str, torch.Tensor]]:
+    """Return the choice of the parameters to fingerprint after a step. They change only when `version` does."""
+
+    @lru_cache(maxsize=1)
+    def choice(_version: int) -> tuple[bool, dict[str, torch.Tensor]]:
+        named = parameters()
+        return _is_small(named), dict([smallest_of(named)]) if named else {}
+
+    def sample(step: int) -> dict[str, torch.Tensor]:
+        is_small, smallest = choice(version())
+        return parameters() if is_small and step < _NUM_DENSE_STEPS else smallest
+
+    return sample
 
 
 def _is_capturing_a_graph() -> bool:

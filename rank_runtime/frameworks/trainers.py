@@ -65,8 +65,14 @@ class Trainers:
     """Stands in for each framework's training method."""
 
     def __init__(
-        self, attempt: Attempt, script: Script, join: Callable[[], Rank], observer: Observer
+        self,
+        attempt: Attempt,
+        script: Script,
+        join: Callable[[], Rank],
+        observer: Observer,
+        on_call: Callable[[], None],
     ) -> None:
+        self._on_call = on_call
         self._attempt, self._script, self._join, self._observer = attempt, script, join, observer
         self._place = Placement.from_environment()
         self._num_trainings = 0
@@ -83,6 +89,7 @@ class Trainers:
             call.arguments.update(changes)
             return method(*call.args, **call.kwargs)
 
+        self._on_call()
         if self._place.rank == 0:
             cluster_env.add_framework(self._attempt.run.cluster_env(self._attempt.element, 0), framework.name)
         if not (adapter := self._adapter_for(framework, trainer, call.arguments)):

@@ -23,6 +23,8 @@ class Listeners:
     """The function that runs the job, and the one to call before `hydra.compose`."""
     wandb_init: Callable[..., Any] | None = None
     """It gets `wandb.init`, and the arguments and the keywords for that."""
+    plain_loop: Any = None
+    """The `PlainTraining` that hears of the script's loops, steps and logs."""
 
 
 def install_before_torch(attempt: Attempt) -> None:
@@ -36,13 +38,17 @@ def install(attempt: Attempt, listeners: Listeners) -> None:
     """Call it once our own imports are done, which a user's `config.py` or `random.py` could else shadow."""
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-    from rank_runtime.hooks import libraries, variables
+    from rank_runtime.hooks import libraries, rewriting, training_calls, variables
 
     run, code = attempt.run, attempt.run.code_of(attempt.element)
     import_from_snapshot(Path(run.facts.live_root), code, run.facts.start_folder)
     variables.install(Journal(run, attempt.element), f"{code}/")
     for (module, method), call in listeners.trainers.items():
         libraries.wrap_trainer(module, method, call)
+    if plain := listeners.plain_loop:
+        rewriting.rewrite_loops(plain.is_projects, plain.nest.new_site, plain.give_way)
+        training_calls.watch_training_calls(plain)
+        register_optimizer_step_post_hook(plain.after_optimizer_step)
     if listeners.around_optimizer_step:
         register_optimizer_step_pre_hook(listeners.around_optimizer_step[0])
         register_optimizer_step_post_hook(listeners.around_optimizer_step[1])

@@ -66,7 +66,7 @@ class Loop:
         self._attempt = attempt
         self._tracked = tracked
         self._recorder = recorder
-        self._exchange = exchange
+        self.exchange = exchange
         self._heartbeat_writer = heartbeat_writer
         self._interruption = interruption
         self._part = attempt.part if attempt else Part()
@@ -89,6 +89,8 @@ class Loop:
         self.last_batch: Callable[[], Any] = tuple
         self.caveats: Callable[[], list[str]] = list
         """What may keep the data from resuming exactly."""
+        self.differences: list[str] = []
+        """What the restore of the data has got wrong."""
 
     @property
     def is_running(self) -> bool:
@@ -127,7 +129,7 @@ class Loop:
 
     def read_ahead(self, name: str) -> Any:
         """Return the state of one object in the newest checkpoint, if there is one, before anything is tracked."""
-        saved = self._open_checkpoints().read_newest()
+        saved = self.checkpoints().read_newest()
         return saved and saved["tracked"].get(name)
 
     def confirm_final_checkpoint(self) -> None:
@@ -140,26 +142,22 @@ class Loop:
     @contextmanager
     def _running(self, num_steps: int | None) -> Iterator[None]:
         self._tracked.has_loop_started = True
-        restored, is_announced = self._restore()
+        # A plain script's next training goes on with the count of the last.
+        is_first = not self.has_begun
+        restored, is_announced = self._restore() if is_first else (None, False)
         self._tracked.settings.clear()
         self._first_step, self.has_begun = self.step, True
         if self._checkpoints:
             self._tracked.mark_start()
             self._untracked = None if self._tracked.is_frameworks else Untracked(self._tracked)
-        if self._checkpoints and self._attempt:
-            walks = [self._tracked.reachable, *([self._untracked.reachable] if self._untracked else [])]
-            found = (
-                {name: each for walk in walks for name, each in walk.look().objects.items()}
-                if self._exchange.world_size > 2
-                else {}
-            )
-            self._buckets = StockBuckets(found, self._buckets.orders)
-            del found
-            doubts = rewind_files(self._attempt, self.step or None, self._writers(), self._exchange)
+            self._buckets = StockBuckets(self._objects_with_buckets(), self._buckets.orders)
+        if self._checkpoints and self._attempt and is_first:
+            doubts = rewind_files(self._attempt, self.step or None, self._writers(), self.exchange)
             if restored:
                 restored.doubts += doubts
+                restored.differences += self.differences
         if self._recorder:
-            self._recorder.loop_begins_at(self.step, self._exchange, restored, is_announced=is_announced)
+            self._recorder.loop_begins_at(self.step, self.exchange, restored, is_announced=is_announced)
         heartbeat = self._heartbeat_writer.heartbeat
         heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
         self._heartbeat_writer.write()
@@ -189,7 +187,7 @@ class Loop:
             if self._attempt and self._attempt.is_forked:
                 raise not_restored_error("the code has tracked nothing before its loop")
             return None, False
-        if not (saved := self._open_checkpoints().restore()):
+        if not (saved := self.checkpoints().restore()):
             return None, False
         self.step, self._data_position, self._stop_at = saved["step"], saved["position"], saved["leave_at"]
         self._buckets.orders = saved.get("buckets", {})
@@ -202,13 +200,20 @@ class Loop:
         ]
         return findings, bool(caveats or self._tracked.lost)
 
+    def _objects_with_buckets(self) -> dict[str, Any]:
+        # A plain script does its first step in each attempt, so its DDP regroups them by itself.
+        if self.exchange.world_size < 3 or self._tracked.reachable.scope.is_plain:
+            return {}
+        walks = [self._tracked.reachable, *([self._untracked.reachable] if self._untracked else [])]
+        return {name: each for walk in walks for name, each in walk.look().objects.items()}
+
     def _writers(self) -> list[Any]:
         return [
             *self._tracked.reachable.flushable,
             *(self._untracked.reachable.flushable if self._untracked else ()),
         ]
 
-    def _open_checkpoints(self) -> Checkpoints:
+    def checkpoints(self) -> Checkpoints:
         assert self._attempt is not None and self._recorder is not None
         self._checkpoints = self._checkpoints or Checkpoints(
             self._attempt,
@@ -319,7 +324,7 @@ class Loop:
                 recorder.after_step(self.step - 1, is_last=has_ended)
             recorder.before_step(self.step)
             recorder.prover.at_boundary(
-                self.step, self._whole_fingerprint, recorder.flush, self._exchange, is_last=has_ended
+                self.step, self._whole_fingerprint, recorder.flush, self.exchange, is_last=has_ended
             )
 
     def _whole_fingerprint(self) -> dict[str, Any]:
@@ -349,14 +354,14 @@ class Loop:
 
     def _simulate_crash(self) -> None:
         assert self._attempt is not None and self._recorder is not None
-        self._exchange.all_reduce_max(0)  # Each rank has written its fingerprints.
+        self.exchange.all_reduce_max(0)  # Each rank has written its fingerprints.
         self._attempt.kill_rank_0_once(self._rank, self._recorder.flush)
-        self._exchange.all_reduce_max(0)
+        self.exchange.all_reduce_max(0)
 
     def _vote(self, *, is_last: bool) -> tuple[bool, bool, bool]:
         """Return whether any rank wants to save, any wants buffers, and any was signalled. It is a collective."""
         is_signalled = self._interruption.signal is not None
-        votes = self._exchange.gather(
+        votes = self.exchange.gather(
             [self._stop_called_at, self._wants_to_save(), self._wants_buffers(), is_signalled, is_last]
         )
         stops, saves, buffers, signalled, lasts = zip(*votes, strict=True)

@@ -117,6 +117,14 @@ class Rank:
         )
         return self.loop
 
+    def drop_loop(self, *, with_records: bool) -> None:
+        """Forget a plain loop that has turned out to be a Trainer's warm-up. All ranks call it."""
+        if with_records and self.loop and self._recorder:
+            self.loop.checkpoints().delete_all()
+            self._recorder.drop_all()
+        self.loop, self.has_frameworks_loop = None, False
+        self.tracked.clear()
+
     def log(self, values: dict[str, Any], step: int | None) -> None:
         """Record one row of metrics. `rank_runtime.record.rows` describes the keys that say where it belongs."""
         step_keys: dict[str, int | None] = {"step": None if step is None else int(step)}

@@ -61,13 +61,18 @@ class Recorder:
         self._trace_from = attempt.part.trace_from
         self._tracer: Tracer | None = None
         self._has_observed = False
+        self.sample: Callable[[int], dict[str, torch.Tensor]] | None = None
+        """Returns the tensors to fingerprint after a step at which not all are."""
 
     def loop_begins_at(
         self, step: int, exchange: Exchange, restored: Findings | None, *, is_announced: bool
     ) -> None:
         """Drop the rows of the steps that will run again, and expect the same values. All ranks call it."""
         if self._has_observed:  # Those were steps of a warm-up or a search.
-            self.drop_observed(from_step=0)
+            self._has_observed = False
+            self._fingerprints.drop(
+                lambda row: OBSERVED in row and (row["step"] >= step or restored is not None)
+            )
         attempt = self._attempt
         path = attempt.run.cluster_env(attempt.element, self._rank)
         if self._rank == 0:
@@ -124,6 +129,9 @@ class Recorder:
         if is_last or self.wants_tensors(step):
             fingerprints = self._start_fingerprints(with_gradients=False)
             self._fingerprints.add(lambda: row | fingerprints())
+        elif self.sample:
+            some = start_fingerprints(self.sample(step))
+            self._fingerprints.add(lambda: row | {"tensors": some()})
         else:
             self._fingerprints.add(row)
 
@@ -144,6 +152,10 @@ class Recorder:
 
     def drop_observed(self, *, from_step: int) -> None:
         self._fingerprints.drop(lambda row: OBSERVED in row and row["step"] >= from_step)
+
+    def drop_all(self) -> None:
+        self._metrics.drop(bool)
+        self._fingerprints.drop(bool)
 
     def add_final_tensors(self) -> None:
         """Fingerprint the tracked state once more, since the code after the loop may have changed it."""

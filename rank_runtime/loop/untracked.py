@@ -1,7 +1,6 @@
 """Watching the variables around an `rt` loop. Only what is tracked is restored, so a change in them is a doubt."""
 
 import inspect
-import sys
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -10,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.state.frames import variables_of
 from rank_runtime.capture.state.reachable import Change, Reachable, is_reading, shown
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.state.walk import REFERENCE, Kind
@@ -61,9 +61,5 @@ class Untracked:
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
-    own = frame.f_locals
-    found = {name: each for name, each in {**frame.f_globals, **own}.items() if not name.startswith("__")}
-    # The references are the frame's, ours and the call's, unless the program has kept `locals()`.
-    if type(own) is dict and own is not frame.f_globals and sys.getrefcount(own) == 3:
-        own.clear()  # It is Python's copy of the variables, which would keep the step's tensors alive.
-    return found
+    found = frame.f_globals | variables_of(frame)
+    return {name: each for name, each in found.items() if not name.startswith("__")}

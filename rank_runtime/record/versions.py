@@ -26,6 +26,8 @@ class Behaviour:
     """Otherwise all ranks of a script start from the same seed."""
     leaves_trainers_bits: bool = True
     """Otherwise a Trainer's batches are seeded as `rt.batches` does, and its DDP's buckets are fixed."""
+    resumes_plain_loops: bool = True
+    """Otherwise a script's own loop is only observed."""
 
 
 BEHAVIOURS = {
@@ -39,7 +41,8 @@ BEHAVIOURS = {
         always_fills_memory=True,
         seeds_script_ranks_apart=False,
         leaves_trainers_bits=False,
+        resumes_plain_loops=False,
     ),
-    2: Behaviour(seeds_script_ranks_apart=False, leaves_trainers_bits=False),
+    2: Behaviour(seeds_script_ranks_apart=False, leaves_trainers_bits=False, resumes_plain_loops=False),
     3: Behaviour(),
 }

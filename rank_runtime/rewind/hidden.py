@@ -32,6 +32,9 @@ class Hidden:
         self._links.update(links)
         self._folders = set(map(os.path.dirname, self._links))
 
+    def show(self, paths: set[str]) -> None:
+        self._left = {path: each for path, each in self._left.items() if path not in paths}
+
     def hides(self, path: str, found: os.stat_result) -> bool:
         return self._left.get(path) == mark(found)
 

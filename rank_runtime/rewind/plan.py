@@ -43,6 +43,8 @@ class Plan:
     hides: bool = False
     discards: bool = True
     """Whether what was made after the checkpoint goes."""
+    is_partial: bool = False
+    """If so, the other files are put back later."""
 
 
 def mark(found: os.stat_result) -> list[int]:

@@ -47,7 +47,7 @@ def put_back(plan: Plan, checkpoints: CheckpointFolder, step: int | None) -> lis
                 _cut(path, size or 0, checkpoints)
         except OSError as error:
             doubts.append(f"{path} could not be put back: {error.strerror}")
-    for each in later[1:] if not doubts else ():
+    for each in later[1:] if not (doubts or plan.is_partial) else ():
         shutil.rmtree(checkpoints.sequel(each), ignore_errors=True)
     return doubts
 

@@ -121,7 +121,7 @@ class Trail:
         self.versions: dict[str, Version] = {}
         self.step: int | None = None
         """That of the newest checkpoint, at which the files had their `versions`."""
-        self.is_starting, self.is_paused = True, False
+        self.is_starting, self.has_sites, self.is_paused = True, True, False
         self._pid, self._descriptor = os.getpid(), -1
         self._noted: set[tuple[Act, str]] = set()
         self._unwritten: list[Step] = []
@@ -144,9 +144,9 @@ class Trail:
             file = frame.f_code.co_filename
             if any(part in file for part in _NOT_OUTPUTS):
                 return None
-            if self.is_starting and not any(part in file for part in _PASSED_OVER):
+            if self.has_sites and not any(part in file for part in _PASSED_OVER):
                 lines.append(f"{os.path.basename(file)}:{frame.f_lineno}")
-        return digest_of(repr([self.rank, *lines]).encode()) if self.is_starting else ""
+        return digest_of(repr([self.rank, *lines]).encode()) if self.has_sites else ""
 
     def add(self, act: Act, path: str) -> None:
         """Call it before the act."""
@@ -166,6 +166,13 @@ class Trail:
         self._unwritten.append(Step(time.time(), act, path, found and found.st_size, site))
         if self._descriptor >= 0:
             self.keep()
+
+    def begin_loop(self) -> None:
+        """What the start has written is noted once more if the training writes it too."""
+        self.is_starting = self.has_sites = False
+        self._noted.clear()
+        self.add(Act.LOOP, "")
+        self.keep()
 
     def keep(self) -> None:
         """Write the trail from now on. A full disk must not fail a write that goes to another."""

@@ -14,6 +14,8 @@ from rank_runtime.secrets import redact
 
 LoopStep = Callable[[], int | None]
 """Returns the step of our loop, or None before it has begun."""
+OnLog = Callable[[dict[str, Any]], None]
+"""It hears of all that the program logs."""
 
 
 class LogOnce:
@@ -72,16 +74,19 @@ def _plain(data: dict[str, Any]) -> dict[str, Any]:
 class OwnRuns:
     """Stands in for `wandb.init`. An attempt that resumes gives the nth run the id that the first attempt's had."""
 
-    def __init__(self, attempt: Attempt, rank: int, loop_step: LoopStep) -> None:
-        self._attempt, self._rank, self._loop_step = attempt, rank, loop_step
+    def __init__(self, attempt: Attempt, rank: int, loop_step: LoopStep, on_log: OnLog) -> None:
+        self._attempt, self._rank, self._loop_step, self._on_log = attempt, rank, loop_step, on_log
         self._runs: list[Any] = []
 
     def init(self, init: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
         import wandb
 
         checkpoints = self._attempt.run.checkpoints(self._attempt.element)
-        if wandb.run is not None or self._loop_step() is not None:
+        if wandb.run is not None:
             return init(*arguments, **options)
+        if self._loop_step() is not None:
+            run = init(*arguments, **options)
+            return hear_logs(run, run.log, self._on_log)
         name = f"{self._rank}-{len(self._runs)}"
         path, earlier = checkpoints.trail / f"wandb-{name}.run", None
         if self._attempt.number and checkpoints.steps() and path.exists():
@@ -96,8 +101,20 @@ class OwnRuns:
                 write_atomically(
                     path, json.dumps({"id": run.id, "folder": folder, "is_offline": run.offline})
                 )
-            run.log = vars(wandb)["log"] = LogOnce(self._attempt, name, run, run.log, self._loop_step)
-        return run
+        log = run.log if run.disabled else LogOnce(self._attempt, name, run, run.log, self._loop_step)
+        return hear_logs(run, log, self._on_log)
+
+
+def hear_logs(run: Any, log: Callable[..., None], on_log: OnLog) -> Any:
+    """Have the program's calls of `run.log` and `wandb.log` go to both functions. Return the run."""
+    import wandb
+
+    def both(data: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        log(data, *arguments, **keywords)
+        on_log(data)
+
+    run.log = vars(wandb)["log"] = both
+    return run
 
 
 def _archive(offline_run: Path) -> None:

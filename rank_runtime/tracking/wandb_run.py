@@ -18,7 +18,7 @@ from rank_runtime.record.ledger import add_note, read_note
 from rank_runtime.record.rows import Row
 from rank_runtime.secrets import redact
 from rank_runtime.tracking.uploader import UPLOAD_THREAD
-from rank_runtime.tracking.wandb_calls import LogOnce, LoopStep
+from rank_runtime.tracking.wandb_calls import LogOnce, LoopStep, OnLog, hear_logs
 from rank_runtime.tracking.wandb_history import AXIS, History
 
 _USERS_AXIS = "step"
@@ -64,12 +64,17 @@ class WandbRun:
         self._lock = threading.Lock()
 
     def start(
-        self, config: dict[str, Any], world_size: int, flush_rows: Callable[[], None], loop_step: LoopStep
+        self,
+        config: dict[str, Any],
+        world_size: int,
+        flush_rows: Callable[[], None],
+        loop_step: LoopStep,
+        on_log: OnLog,
     ) -> None:
         """Open the run, offline if the server cannot be used. It is called before the user's code."""
         try:
             self._open(config)
-            self._wrap_log_and_finish(flush_rows, loop_step)
+            self._wrap_log_and_finish(flush_rows, loop_step, on_log)
             self._record_job_details(world_size)
         except Exception as error:
             self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
@@ -99,10 +104,10 @@ class WandbRun:
         last_logged_step = self._run.summary.get(AXIS) if self._run.resumed else None
         self._history = History(self._folder.metrics(self._element, 0), last_logged_step, self._log)
 
-    def _wrap_log_and_finish(self, flush_rows: Callable[[], None], loop_step: LoopStep) -> None:
+    def _wrap_log_and_finish(
+        self, flush_rows: Callable[[], None], loop_step: LoopStep, on_log: OnLog
+    ) -> None:
         """Make the user's own `wandb.log` and `wandb.finish` work alongside `rt.log`."""
-        import wandb
-
         run: Any = self._run
         self._send, self._finish = run.log, run.finish
 
@@ -118,7 +123,7 @@ class WandbRun:
             self.close(has_succeeded=not exit_code, is_preempted=False)
 
         attempt = Attempt(self._folder, self._element, self._attempt)
-        run.log = vars(wandb)["log"] = LogOnce(attempt, "job", run, log, loop_step)
+        hear_logs(run, LogOnce(attempt, "job", run, log, loop_step), on_log)
         run.finish = finish
 
     def _arguments(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from rank_runtime import signals
 from rank_runtime.config.schema import ESCAPED_MISSING, Script
 from rank_runtime.errors import BadInput
 from rank_runtime.hooks.files.writes import mark_if_it_resumes
+from rank_runtime.hooks.objects import replaced
 from rank_runtime.loop.interruption import Interruption
 from rank_runtime.loop.rank import Rank
 from rank_runtime.record.attempt import Attempt
@@ -72,11 +73,8 @@ def _run_as_main(script: Script, arguments: list[str]) -> dict[str, Any]:
     vars(main).update(
         __file__=path, __loader__=loader, __cached__=None, __annotations__={}, __builtins__=builtins
     )
-    code = (
-        loader.source_to_code(loader.get_data(path), path)
-        if isinstance(loader, SourceFileLoader)
-        else loader.get_code("__main__")
-    )
+    with replaced(sys, dont_write_bytecode=True):  # Python keeps no compiled copy of a script.
+        code = loader.get_code("__main__")
     assert code is not None
     exec(code, vars(main))
     return vars(main)

@@ -29,6 +29,7 @@ from rank_runtime.loop.interruption import Interrupted, Interruption
 from rank_runtime.loop.loop import PartDone
 from rank_runtime.loop.rank import Context, Rank
 from rank_runtime.loop.recorder import Recorder
+from rank_runtime.plain.training import PlainTraining
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import RESUMES_VARIABLE
 from rank_runtime.record.files import digest_of, from_yaml
@@ -67,6 +68,7 @@ class RankLifecycle:
         self._job = job_of(self._config_for_all_ranks)
         self._config.job.graph_parallel = self._job.graph_parallel
         self._observer: Observer | None = None
+        self._plain: PlainTraining | None = None
         device_type = self._job.device_for(self._stage)
         self._device = process_group.choose_device(device_type, self._place.local_rank)
         self._store = JobStore.of(attempt.run, self._job.store.credentials)
@@ -87,7 +89,7 @@ class RankLifecycle:
             self._script = script_of(section | {"hydra": self._hydra_job})
         listeners = self._listeners_for(self._script) if self._script else Listeners()
         if not self._job.wandb:
-            listeners.wandb_init = OwnRuns(attempt, self._place.rank, _loop_step).init
+            listeners.wandb_init = OwnRuns(attempt, self._place.rank, _loop_step, self._on_log).init
         install(attempt, listeners)
 
     @cached_property
@@ -103,6 +105,10 @@ class RankLifecycle:
             device=self._device,
             on_metrics=self._wandb_run.add if self._wandb_run else None,
         )
+
+    def _on_log(self, values: dict[str, Any]) -> None:
+        if self._plain:
+            self._plain.log(values)
 
     def _flush_rows(self) -> None:
         with suppress(OSError):
@@ -162,7 +168,7 @@ class RankLifecycle:
             yield
             return
         self._wandb_run.start(
-            self._config_for_all_ranks, self._place.world_size, self._flush_rows, _loop_step
+            self._config_for_all_ranks, self._place.world_size, self._flush_rows, _loop_step, self._on_log
         )
         has_returned = False
         try:
@@ -208,9 +214,19 @@ class RankLifecycle:
                 attempt, rank, self._heartbeat_writer, lambda: self._recorder
             )
             listeners.around_optimizer_step = observer.before_step, observer.after_step
-            listeners.trainers = Trainers(
-                attempt, script, partial(self._join, needs_group=False), observer
-            ).methods()
+            join = partial(self._join, needs_group=False)
+            is_ours = script.adapt == "auto" and not (script.resume_if or script.signal)
+            if is_ours and attempt.run.facts.behaviour.resumes_plain_loops:
+                listeners.plain_loop = self._plain = PlainTraining(
+                    attempt,
+                    device=self._device,
+                    heartbeat_writer=self._heartbeat_writer,
+                    join=join,
+                    recorder=lambda: self._recorder,
+                    observer=observer,
+                )
+            give_way = self._plain.give_way if self._plain else lambda: None
+            listeners.trainers = Trainers(attempt, script, join, observer, give_way).methods()
         return listeners
 
     def _join(self, *, needs_group: bool = True) -> Rank:
@@ -267,10 +283,10 @@ class RankLifecycle:
         finally:
             if self._observer and not Rank.current:  # The script's next attempt finds its step by these rows.
                 self._flush_rows()
+        if self._plain:
+            self._plain.finish()
         if self._attempt.is_forked and not (Rank.current and Rank.current.loop):
-            raise not_restored_error(
-                "the code has ended without a loop of rt's or a Trainer that Reprise resumes"
-            )
+            raise not_restored_error("the code has ended without a loop that Reprise resumes")
         path = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
         add_measurements(path, self._device, self._heartbeat_writer.step_timer.mean_s)
         if self._observer:

@@ -61,8 +61,8 @@ def write_project(project, source, ranks=1, reducer=False, **job):
     write_files(project, {"mine.py": _PREAMBLE + textwrap.dedent(source), "config.yaml": to_yaml(config)})
 
 
-def prepare(project, *overrides, **options):
-    return Run(create_run(plan_run(Request("config.yaml", overrides, str(project), **options))).root)
+def prepare(project, *overrides, config="config.yaml", **options):
+    return Run(create_run(plan_run(Request(config, overrides, str(project), **options))).root)
 
 
 def prepare_script(project, *overrides, arguments=()):

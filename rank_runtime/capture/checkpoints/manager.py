@@ -43,6 +43,8 @@ class Checkpoints:
         self._on_capture = on_capture
         self.final_save_error: str | None = None
         """The reason why the checkpoint at the end of the loop could not be saved, if so."""
+        self.pinned: list[int] = []
+        """The steps whose checkpoints are kept however old they are."""
         self._nan_detector = nan_detector
         self._attempt = attempt
         self._folder = attempt.run.checkpoints(attempt.element)
@@ -69,6 +71,18 @@ class Checkpoints:
         if (step := self._step_to_restore) is None:
             return self.fork_start and self.fork_start.read([])
         return files.read(self._folder.at(step), [], self._exchange.rank)
+
+    def read(self, step: int) -> Any:
+        """The same for an older one."""
+        damages = self._exchange.gather(files.find_damage(self._folder.at(step), self._exchange))
+        return None if any(damages) else files.read(self._folder.at(step), [], self._exchange.rank)
+
+    def delete_all(self) -> None:
+        self.wait()
+        for step in self._folder.steps() if self._exchange.rank == 0 else ():
+            self._delete(step)
+            shutil.rmtree(self._folder.sequel(step), ignore_errors=True)
+        self._exchange.all_reduce_max(0)
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest undamaged checkpoint and return the loop's state in it, or None if there is none."""
@@ -231,13 +245,16 @@ class Checkpoints:
         """Keep the newest `keep` checkpoints, and the newest one without NaN."""
         steps = self._folder.steps()
         last_finite = next((step for step in reversed(steps) if files.is_finite(self._folder.at(step))), None)
-        for step in (step for step in steps[: -self._keep] if step != last_finite):
-            # It is renamed first, so that a half-deleted checkpoint never looks complete.
-            renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt.number))
-            shutil.rmtree(renamed, ignore_errors=True)
+        for step in (step for step in steps[: -self._keep] if step not in (last_finite, *self.pinned)):
+            self._delete(step)
         for step in self._folder.steps_with_sequels():
             if step < min(steps[-self._keep :][0], steps[-1] if last_finite is None else last_finite):
                 shutil.rmtree(self._folder.sequel(step), ignore_errors=True)
+
+    def _delete(self, step: int) -> None:
+        # It is renamed first, so that a half-deleted checkpoint never looks complete.
+        renamed = self._folder.at(step).rename(self._folder.unfinished(step, self._attempt.number))
+        shutil.rmtree(renamed, ignore_errors=True)
 
     def _warn(self, topic: str, text: str) -> None:
         run, element, number = self._attempt.run, self._attempt.element, self._attempt.number

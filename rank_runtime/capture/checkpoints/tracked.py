@@ -112,6 +112,10 @@ class TrackedState:
         self._objects |= objects
         self._uncompared, self.has_gradients, self.is_frameworks = uncompared, has_gradients, True
 
+    def hold(self, objects: dict[str, Any]) -> None:
+        """Track just these. A plain script's change as it runs, and are let go between two boundaries."""
+        self._objects = objects
+
     def clear(self) -> None:
         """Let go of a framework's objects once its training has ended."""
         self._objects, self._uncompared, self.catch_up = {}, None, None
@@ -180,11 +184,12 @@ class TrackedState:
         self.settings.add(others | {"rt.state": values})
         found = leaves(self.compared_states() | {"rt.state": self.values()})
         in_modules = tuple(f"{name}/" for name in self.root_modules())
-        # A single number outside a module is a setting, and a lazy module has no values yet.
+        # A single number outside a module is a setting, a lazy module has no values yet, and a plain
+        # script has trained its tensors by now.
         tensors = {
             path: tensor
             for path, tensor in tensors_in(found).items()
-            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or self.reachable.scope.is_plain)
             and (tensor.ndim or path.startswith(in_modules))
         }
         digests = {path: each["digest"] for path, each in start_fingerprints(tensors)().items()}
@@ -244,7 +249,7 @@ class TrackedState:
             name for name, each in self._objects.items() if isinstance(each, torch.nn.Module | Optimizer)
         ]
         self._load([name for name in self._objects if name not in walked], saved)
-        own = self._restored = self._reachable_in(saved, self.anew_in_forks if is_fork else ())
+        own = self._restored = self._reachable_in(saved, lambda _: self.anew_in_forks if is_fork else ())
         restore = own and Restore(self.reachable, own, self.device, is_fork=is_fork)
         stale = [name for name in walked if not own or any(self._differences(name, saved))]
         self._load(stale, saved)
@@ -268,14 +273,23 @@ class TrackedState:
             module.training = is_training
         set_generator_states(saved["generators"], self.device)
 
-    def _reachable_in(self, saved: dict[str, Any], left_roots: tuple[str, ...]) -> Saved | None:
+    def restore_reachable(
+        self, saved: dict[str, Any], left: Callable[[Saved], tuple[str, ...]], *, is_fork: bool
+    ) -> dict[str, Any]:
+        """Put back only what the walk has saved, but for the `left` names and all below them. Return the objects."""
+        own = self._reachable_in(saved, left)
+        assert own is not None
+        return Restore(self.reachable, own, self.device, is_fork=is_fork).objects
+
+    def _reachable_in(self, saved: dict[str, Any], left: Callable[[Saved], tuple[str, ...]]) -> Saved | None:
         """Formats 1 and 2 have none."""
         if "reachable" not in saved:
             return None
         self.reachable.mark_entry()
         own, found = Saved.from_stored(saved["reachable"], self.places.localized), leaves(saved)
         own.data |= {name: found[path] for name, path in own.elsewhere.items()}
-        for node in (node for name, node in own.nodes.items() if left_roots and name.startswith(left_roots)):
+        left_roots = left(own)
+        for node in (node for name, node in own.nodes.items() if name.startswith(left_roots)):
             node.kind = Kind.LEFT
         return own
 

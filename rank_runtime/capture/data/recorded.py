@@ -71,13 +71,24 @@ class RecordedLoader:
     counts are right. It gets None for each that it had used.
     """
 
-    def __init__(self, loader: Any, scope: Scope, device: torch.device, beat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        scope: Scope,
+        device: torch.device,
+        beat: Callable[[], None],
+        read: Callable[[Any], Iterator[Any]] = iter,
+    ) -> None:
+        """Any other `read` is torch's own `DataLoader.__iter__`."""
+        self._read = read
         self.loader, self.proxy = loader, Proxy(loader, self._open)
         self._device, self._beat, self._project = device, beat, scope.project
         # A loader of accelerate's that sends batches to the other ranks has a torch loader inside.
         self._inner = inner = attributes(loader).get("base_dataloader", loader)
         # Workers that the program has started already are out of reach.
-        is_plain = type(inner).__iter__ is DataLoader.__iter__ and inner._iterator is None
+        is_plain = (
+            read is not iter or type(inner).__iter__ is DataLoader.__iter__
+        ) and inner._iterator is None
         self._has_workers = is_plain and inner.num_workers > 0
         self._is_indexed = is_plain and inner is loader and is_map_style(loader)
         self._source = Proxy(inner, self._open_inner)
@@ -122,6 +133,21 @@ class RecordedLoader:
     def end_epoch(self) -> None:
         self._is_new_epoch = True
 
+    def begin(self) -> Iterator[Any]:
+        """Return a pass that has nothing to do with earlier ones."""
+        self.end_epoch()
+        return self._open()
+
+    def go_on(self, saved: dict[str, Any]) -> Iterator[Any]:
+        """Return the rest of a saved pass. As `resume` does, it changes generators and the program's objects."""
+        self._catch_up(saved, restores_objects=True)
+        assert self._pass is not None
+        return self._pass
+
+    def release(self) -> None:
+        """Let go of the pass at once, and so of its workers. It is of no use afterwards."""
+        vars(self).clear()
+
     def _open(self) -> Iterator[Any]:
         if self._replayed:
             return self._replayed.pop(0)
@@ -152,7 +178,7 @@ class RecordedLoader:
             sampler = getattr(inner, self._sampler_name)
             changes[self._sampler_name] = Proxy(sampler, lambda: self._open_sampler(sampler))
         with replaced(inner, **changes) if changes else nullcontext():
-            batches: Iterator[Any] = iter(inner)
+            batches: Iterator[Any] = self._read(inner)
         if self._workers and not starts_workers:
             self._workers.begin_next_pass()
         return batches

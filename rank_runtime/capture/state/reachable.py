@@ -19,7 +19,7 @@ import torch
 
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.state import atoms, leaves
-from rank_runtime.capture.state.slots import ATTRIBUTE, FIXED, KEY, is_container
+from rank_runtime.capture.state.slots import ATTRIBUTE, FIXED, KEY, Variables, is_container
 from rank_runtime.capture.state.walk import (
     AS_IT_IS,
     COMPOUND,
@@ -30,12 +30,14 @@ from rank_runtime.capture.state.walk import (
     Node,
     Scope,
     Walk,
+    mark_of,
 )
 from rank_runtime.secrets import redact, secret_values
 
 AS_BUILT = "="
 """Stands for the text that a slot had at the first walk."""
 ORDER = "order"
+_HAVE_FRAMES = (Variables, types.GeneratorType)
 LARGE_BYTES = 1 << 20
 """A larger tensor or array is saved only once it has changed."""
 _SAMPLED_BYTES = 64 << 10
@@ -136,7 +138,7 @@ class Reachable:
         self.originals: dict[str, Any] = {}
         """The objects of the first walk. They are let go at the first step, since the program may want their memory."""
         self.flushable: list[Any] = []
-        self._known: dict[int, tuple[str, type]] = {}
+        self._known: dict[int, tuple[str, Any]] = {}
         self._start: dict[str, Node] = {}
         self._trained: dict[str, list[str]] = {}
         """The slots that earlier attempts have changed in training."""
@@ -153,13 +155,14 @@ class Reachable:
 
     def _enter(self, walk: Walk) -> None:
         self.entry, self.originals = walk.nodes, walk.objects
-        self._known = {id(each): (name, type(each)) for name, each in walk.objects.items()}
+        self._known = {id(each): (name, mark_of(each)) for name, each in walk.objects.items()}
 
     def mark_start(self, elsewhere: dict[Hashable, str], restored: Saved | None = None) -> None:
         """`elsewhere` has the paths of the tensors that are saved in any case, by their `memory_of`."""
         walk = Walk(self.roots(), self.scope, self._known, lambda _name: AS_IT_IS)
         self._read_values(walk, elsewhere)
-        if not self.entry:
+        # The start of a plain script's pass is not done again, so nothing in it may be left as it was built.
+        if not self.entry and not (self.scope.is_plain and self.scope.is_quick):
             self._enter(walk)
         self._start, self.flushable = walk.nodes, walk.flushable
         self.originals = self.originals if self.scope.is_quick else {}
@@ -182,13 +185,16 @@ class Reachable:
             found = walk.objects[name]
             if node.kind in (Kind.TENSOR, Kind.ARRAY) and name not in saved.elsewhere:
                 self._add_values(saved, name, own, node, found)
-            elif node.kind is Kind.OPAQUE and (
-                hasattr(type(found), "__next__") or node.texts.get("sign") == ""
-            ):
+            elif _may_change(node, found):
                 own.texts["may_change"] = "yes"
             elif node.kind is Kind.OPEN:
                 self._mark_unbuildable(walk, name, own)
         return saved
+
+    def lost_now(self) -> list[str]:
+        """Name what may change and cannot be saved, before anything is known to have changed."""
+        nodes = (walk := self.look()).nodes.items()
+        return [describe(name, node) for name, node in nodes if _may_change(node, walk.objects[name])]
 
     def _mark_unbuildable(self, walk: Walk, name: str, own: SavedNode) -> None:
         """An object is built whole or not at all. The program may well make one again that it finds missing."""
@@ -202,7 +208,7 @@ class Reachable:
             )
 
         kind = type(found := walk.objects[name])
-        if own.is_born and not (is_container(kind) or hasattr(kind, "__setstate__")):
+        if own.is_born and not (is_container(kind) or hasattr(kind, "__setstate__") or kind in _HAVE_FRAMES):
             if any(is_missing(text) for key, text in own.texts.items() if key.startswith(ATTRIBUTE)):
                 is_lost = walk.nodes[name].is_projects and name not in self._start
                 own.texts[PARTIAL] = "lost" if is_lost else "library"
@@ -236,6 +242,8 @@ class Reachable:
 
     def _compared(self, name: str, node: Node) -> SavedNode:
         entry, start = self.entry.get(name), self._start.get(name)
+        if self.scope.is_plain and self.entry and not entry:  # Only the start of a plain script runs again.
+            start = None
         texts, changes = dict(node.texts), {}
         if entry and node.kind is Kind.OPEN:
             changes = dict.fromkeys(differing_keys(entry.texts, texts), Change.AT_START_UP)
@@ -286,6 +294,10 @@ def differing_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
     if old == new:
         return [ORDER] if len(old) > 1 and next(iter(old)).startswith(KEY) and list(old) != list(new) else []
     return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _may_change(node: Node, found: Any) -> bool:
+    return node.kind is Kind.OPAQUE and (hasattr(type(found), "__next__") or node.texts.get("sign") == "")
 
 
 def _code_of(hook: Any) -> Any:

@@ -10,7 +10,6 @@ import json
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +45,7 @@ from rank_runtime.capture.state.walk import (
     recipe_of,
 )
 from rank_runtime.capture.tensor_access import is_sharded
+from rank_runtime.hooks.rewriting import codes_in
 
 _MISSING: Any = object()
 _IDENTIFYING = ("code", "maxlen")
@@ -72,7 +72,7 @@ class Restore:
         self._live = reachable.look()
         self._clocks = clock_spans()
         self._live_names = {id(each): name for name, each in self._live.objects.items()}
-        self._objects: dict[str, Any] = {ROOT: self._live.objects[ROOT]}
+        self.objects: dict[str, Any] = {ROOT: self._live.objects[ROOT]}
         self._built: set[str] = set()
         self._taken = {id(each) for name, each in reachable.originals.items() if name in saved.nodes}
         self._before: list[tuple[Any, Any]] = []
@@ -84,7 +84,7 @@ class Restore:
         self._fill_all()
         # Modules, classes and closures are reached through code, which has no slots for them.
         for name, node in saved.nodes.items():
-            if name not in self._objects and (not node.is_born or node.type_name == "builtins:module"):
+            if name not in self.objects and (not node.is_born or node.type_name == "builtins:module"):
                 self._object(name, _MISSING, Change.NONE)
                 self._fill_all()
         self._complete_built()
@@ -92,7 +92,7 @@ class Restore:
     def _fill_all(self) -> None:
         while self._waiting:
             name = self._waiting.popleft()
-            node, found = self._saved.nodes[name], self._objects[name]
+            node, found = self._saved.nodes[name], self.objects[name]
             with torch.no_grad():
                 if node.kind is Kind.OPEN:
                     self._fill_slots(name, node, found)
@@ -135,8 +135,8 @@ class Restore:
         return slots.base_in_c(kind).__new__(kind, parts)
 
     def _object(self, name: str, current: Any, change: Change) -> Any:
-        if name in self._objects:
-            return self._objects[name]
+        if name in self.objects:
+            return self.objects[name]
         node = self._saved.nodes[name]
         found = self._counterpart(name, node, current, change)
         if node.kind is Kind.ITERATOR:
@@ -146,7 +146,7 @@ class Restore:
                 found = self._new(name, node, current)
                 self._built.add(name)
         if found is not _MISSING:
-            self._objects[name] = found
+            self.objects[name] = found
             self._taken.add(id(found))
             live = self._live.nodes.get(self._live_names.get(id(found), "?"))
             if not live or live.kind is not Kind.LEFT:
@@ -215,7 +215,7 @@ class Restore:
         module, _, qualified = full_name.partition(":")
         functions = (each for each in self._live.objects.values() if type(each) is types.FunctionType)
         for code in (
-            code for each in functions if each.__module__ == module for code in _codes_in(each.__code__)
+            code for each in functions if each.__module__ == module for code in codes_in(each.__code__)
         ):
             if (code.co_qualname, str(code.co_firstlineno)) == (qualified, line):
                 *cells, defaults = (
@@ -251,7 +251,7 @@ class Restore:
         entry = entry_node.texts if entry_node else {}
         # What this attempt's start-up has changed is undone, if the saving one's had not, or had changed it back.
         moved: set[str] = set()
-        if self._least is Change.AT_START_UP:
+        if self._least is Change.AT_START_UP or self._reachable.scope.is_plain:
             moved = live.keys() - node.texts.keys() if node.is_born else set(differing_keys(entry, live))
         current = _slots_in(holder)
         wanted: dict[tuple[str, Any], Any] = {}
@@ -347,7 +347,7 @@ class Restore:
     def _complete_built(self) -> None:
         """An instance whose methods are closures, as a metric's are, makes them again in `__setstate__`."""
         for name in dict.fromkeys(name for name, _ in self._unfilled if name in self._built):
-            found = self._objects[name]
+            found = self.objects[name]
             if hasattr(type(found), "__setstate__"):
                 with suppress(Exception):  # The check then names what is missing.
                     found.__setstate__(dict(slots.attributes(found)))
@@ -360,7 +360,7 @@ class Restore:
             text = node.texts[slot]
             target = self._saved.nodes[text[1:]] if text.startswith(REFERENCE) else None
             if node.change(slot) < Change.IN_TRAINING or (
-                name in self._built and slot[1:] in slots.attributes(self._objects[name])
+                name in self._built and slot[1:] in slots.attributes(self.objects[name])
             ):
                 continue
             if target and target.texts.get(PARTIAL) == "library":
@@ -372,8 +372,8 @@ class Restore:
             ):
                 found.differences.append(f"{shown(name, slot)} could not be made again")
         for name, node in self._saved.nodes.items():
-            if name in self._objects:
-                self._check(name, node, self._objects[name], found)
+            if name in self.objects:
+                self._check(name, node, self.objects[name], found)
             elif node.is_trained and not node.is_born and node.kind is not Kind.LEFT:
                 found.doubts.append(f"this attempt has no {describe(name, node)}")
         return found
@@ -404,13 +404,6 @@ class Restore:
 def _is_same(old: Any, new: Any) -> bool:
     write = atoms.writer_for(type(new))
     return old is new or (write is not None and type(old) is type(new) and write(old) == write(new))
-
-
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _codes_in(each)
 
 
 def _write(holder: Any, current: dict[Any, Any], wanted: dict[Any, Any], *, is_reordered: bool) -> None:

@@ -3,15 +3,19 @@
 A slot is a pair of a sort and a key. Properties, `__getattr__` and `__setattr__` are never run.
 """
 
+import gc
+import itertools
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from rank_runtime.capture.state.atoms import for_each_class
+from rank_runtime.capture.state.frames import iterators_in, set_variable, variables_of
 
 ATTRIBUTE, POSITION, KEY, FIXED = ".", "#", ":", "!"
 """What lies in a FIXED slot is looked into, but never replaced."""
@@ -20,8 +24,50 @@ _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training", "_non_persistent
 _HOOK_TABLES = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _HEAP_TYPE = 1 << 9
+_MANY = 1 << 18
 
 Slots = Iterator[tuple[str, Any, Any]]
+
+
+class Walked:
+    """An object of Reprise's own that leads to the program's. The walk passes over all others."""
+
+    def slots(self) -> Slots:
+        raise NotImplementedError
+
+
+class Variables(Walked):
+    """Those of a running function. It stands for each call of that function in turn."""
+
+    frame: types.FrameType | None = None
+
+    def slots(self) -> Slots:
+        return _of_frame(self.frame)
+
+
+def _of_frame(frame: types.FrameType | None) -> Slots:
+    return ((ATTRIBUTE, name, each) for name, each in (variables_of(frame) if frame else {}).items())
+
+
+def _frame_of(holder: Any) -> types.FrameType | None:
+    frame: types.FrameType | None = holder.frame if type(holder) is Variables else holder.gi_frame
+    return frame
+
+
+def stateful_parts(iterator: Any, *, with_items: bool = False) -> Iterator[Any]:
+    """Yield what lies inside an iterator and has more state than a count, down to the first iterators in Python.
+
+    `with_items` adds the short sequences that it goes through, which a generator may have drawn by chance.
+    """
+    for each in iterators_in(iterator):
+        if type(each) is types.GeneratorType or is_transparent(type(each)):
+            yield each
+            continue
+        yield from stateful_parts(each, with_items=with_items)
+        for items in (part for part in gc.get_referents(each) if type(part) in (list, tuple, np.ndarray)):
+            is_short = with_items and sum(getattr(item, "nbytes", 64) for item in items[:_MANY]) < 64 * _MANY
+            if (is_short and type(each).__name__.endswith("iterator")) or type(each) is itertools.cycle:
+                yield items
 
 
 @for_each_class
@@ -62,6 +108,13 @@ def slots_of(holder: Any) -> Slots:
     kind = type(holder)
     if issubclass(kind, torch.nn.Module):
         yield from _of_module(holder)
+    elif issubclass(kind, Walked):
+        yield from holder.slots()
+    elif kind is types.GeneratorType:
+        yield from (variables := [*_of_frame(holder.gi_frame)])
+        named = {id(each) for _, _, each in variables}
+        unnamed = (each for each in stateful_parts(holder, with_items=True) if id(each) not in named)
+        yield from ((FIXED, f"iterator{index or ''}", each) for index, each in enumerate(unnamed))
     elif issubclass(kind, type | types.ModuleType):
         pairs = [*vars(holder).items()]
         yield from ((ATTRIBUTE, name, each) for name, each in pairs if not _is_pythons(name, each))
@@ -126,6 +179,9 @@ def put(holder: Any, sort: str, key: Any, value: Any) -> None:
         type.__setattr__(holder, key, value)
     elif kind is types.CellType:
         holder.cell_contents = value
+    elif kind in (Variables, types.GeneratorType):
+        if frame := _frame_of(holder):
+            set_variable(frame, key, value)
     elif key in _members(kind):
         _members(kind)[key].__set__(holder, value)
     else:
@@ -142,7 +198,7 @@ def drop(holder: Any, sort: str, key: Any) -> None:
         type.__delattr__(holder, key)
     elif kind is types.CellType or key in _members(kind):
         object.__delattr__(holder, key)
-    else:
+    elif kind not in (Variables, types.GeneratorType):
         del attributes(holder)[key]
 
 

@@ -1,11 +1,13 @@
 """The walk: a table of all objects that some roots lead to, with a text for what lies in each of their slots."""
 
 import functools
+import itertools
 import json
 import os
 import sys
 import threading
 import types
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -20,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_hexdigest
 
 from rank_runtime.capture.state import atoms, leaves, long
+from rank_runtime.capture.state.frames import dead_variables
 from rank_runtime.capture.state.long import LONG, is_long
 from rank_runtime.capture.state.slots import (
     ATTRIBUTE,
@@ -27,6 +30,7 @@ from rank_runtime.capture.state.slots import (
     KEY,
     POSITION,
     Slots,
+    Walked,
     attributes,
     base_in_c,
     is_container,
@@ -52,6 +56,7 @@ _WITHOUT_STATE = ("builtins", "torch", "sqlite3", "_contextvars")
 """Their objects in C are views, descriptors, streams and connections."""
 _OWN_MODULES = "rank_runtime."
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn", "base_dataloader")
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
@@ -99,19 +104,23 @@ class Scope:
     """Otherwise the global variables of the project's modules are not followed."""
     reads_gpu: bool = True
     """A forked process must not, so it leaves a GPU's generators alone."""
+    is_plain: bool = False
+    """No adapter knows the libraries, so generators are opened, and so is all that holds a model or an optimizer."""
+    dead: dict[int, set[str]] = field(default_factory=dict)
+    """The variables that the program has no more use for, by the id of what holds them."""
     is_quick: bool = False
     """If so, all is treated as a dataset is, and a long collection is judged by a sample of its items."""
 
     def owns(self, code: Any) -> bool:
         """Whether a module, a class or a function is the project's."""
         if isinstance(code, types.FunctionType | types.CodeType):
-            return _is_in(getattr(code, "__code__", code).co_filename, self.project)  # type: ignore[union-attr]
+            return is_in(getattr(code, "__code__", code).co_filename, self.project)  # type: ignore[union-attr]
         module = code if isinstance(code, types.ModuleType) else sys.modules.get(str(code.__module__))
-        return _is_in(str(attributes(module).get("__file__")), self.project)
+        return is_in(str(attributes(module).get("__file__")), self.project)
 
 
 @functools.cache
-def _is_in(file: str, project: str) -> bool:
+def is_in(file: str, project: str) -> bool:
     path = os.path.abspath(file) if file.endswith((".py", ".pyc")) else ""
     return path.startswith(f"{project}/") and "/site-packages/" not in path.removeprefix(project)
 
@@ -123,7 +132,7 @@ class Walk:
         self,
         roots: dict[str, Any],
         scope: Scope,
-        known: dict[int, tuple[str, type]] | None = None,
+        known: dict[int, tuple[str, Any]] | None = None,
         digests: Callable[[str], str | None] | None = None,
     ) -> None:
         """The `known` objects keep their names, by their ids. A long collection is opened if it has another
@@ -192,11 +201,14 @@ class Walk:
                 self.text(vars(value).get("__wrapped__"), path)
             name = atoms.name_of(value) if callable(value) else f"{attributes(value).get('__name__')}:"
             return NAMED + name if atoms.find_named(name) is value else NOTHING
-        is_ours = str(kind.__module__).startswith(_OWN_MODULES) and not issubclass(kind, torch.nn.Module)
+        is_ours = str(kind.__module__).startswith(_OWN_MODULES) and not issubclass(
+            kind, (torch.nn.Module, Walked)
+        )
         if is_ours or issubclass(kind, leaves.STATELESS):
             return NOTHING
-        name, known_kind = self._known.get(id(value), ("", None))
-        if known_kind is not kind or name in self.objects:
+        name, mark = self._known.get(id(value), ("", None))
+        is_known = mark() is value if type(mark) is weakref.ref else mark is kind
+        if not is_known or name in self.objects:
             name = _name_of_code(value) if is_code else path
             while name in self._taken or name in self.objects:
                 name += "'"
@@ -209,8 +221,19 @@ class Walk:
         kind = type(found)
         node = Node(Kind.OPEN, atoms.name_of(kind), {}, self._is_in_data)
         slots: Slots = iter(())
+        dead = self._scope.dead.get(id(found), set())
         if id(found) in self._scope.left_ids or issubclass(kind, self._scope.left):
             node.kind = Kind.LEFT
+        elif issubclass(kind, Walked):
+            self._is_held_by_project, slots = True, slots_of(found)
+        elif kind is types.GeneratorType and self._scope.is_plain and not found.gi_running:
+            node.texts |= {
+                "code": f"{found.__qualname__} {found.gi_code.co_firstlineno}",
+                PARTIAL: "generator",
+            }
+            # A resume takes its items again, which also brings back the readers that it holds.
+            self._is_held_by_project, slots = False, slots_of(found)
+            dead = dead_variables(found.gi_code, found.gi_frame.f_lasti) if found.gi_frame else dead
         elif issubclass(kind, torch.Tensor):
             slots = self._tensor(node, found)
         elif kind is torch.Generator and found.device.type != "cpu" and not self._scope.reads_gpu:
@@ -230,7 +253,11 @@ class Walk:
         elif issubclass(kind, DataLoader) or "base_dataloader" in attributes(found):
             self._data.add(id(attributes(found).get("dataset")))
             own, node.texts[PARTIAL] = attributes(found), "loader"
-            slots = ((FIXED, part, own[part]) for part in _LOADER_PARTS if part in own)
+            counters = [key for key in own if self._scope.is_plain and type(own[key]) in (int, bool)]
+            slots = itertools.chain(
+                ((FIXED, part, own[part]) for part in _LOADER_PARTS if part in own),
+                ((ATTRIBUTE, key, own[key]) for key in counters if not key.startswith("_")),
+            )
         elif issubclass(kind, _CODE) or kind in (types.CellType, staticmethod, classmethod, property):
             self._is_held_by_project, self._is_in_data = True, self._scope.is_quick
             slots = slots_of(found)
@@ -247,7 +274,7 @@ class Walk:
                 # An item keeps its name if others are put before it, such as a callback of the first attempt alone.
                 counts[label := type(value).__name__] += 1
                 path = f"{name}[{label} {counts[label] - 1}]"
-            node.texts[sort + key_text] = self.text(value, path)
+            node.texts[sort + key_text] = NOTHING if dead and key in dead else self.text(value, path)
         return node
 
     def _tensor(self, node: Node, tensor: Any) -> Slots:
@@ -278,6 +305,8 @@ class Walk:
             node.kind, node.texts["maker"] = Kind.ITERATOR, atoms.name_of(recipe[0])
             return ((POSITION, index, each) for index, each in enumerate(recipe[1:]))
         resources = self._resources_of(found)
+        takes_part = self._scope.is_plain and bool(resources & {*_TRAINED})
+        resources -= {*_TRAINED}
         holds_resource = bool(resources)
         is_held, self._is_held_by_project = self._is_held_by_project, False
         if issubclass(kind, torch.nn.Module):  # One that is wrapped for several ranks holds a process group.
@@ -286,7 +315,7 @@ class Walk:
                 for slot in slots_of(found)
                 if not holds_resource or slot[0] != ATTRIBUTE or _is_flag(slot)
             )
-        if is_transparent(kind) and not holds_resource and not is_iterator:
+        if is_transparent(kind) and (takes_part or not holds_resource) and not is_iterator:
             return slots_of(found)
         # A queue has only locks, and a loader's iterator has a place beside its workers.
         is_resource = issubclass(kind, leaves.RESOURCES) or (
@@ -301,7 +330,7 @@ class Walk:
         return iter(())
 
     def _resources_of(self, start: Any) -> set[type]:
-        """Search a library's object, and the library's objects that it holds."""
+        """Search a library's object, and the library's objects that it holds. The `_TRAINED` are listed too."""
         waiting, seen, resources = deque([start]), {id(start)}, set()
         writers = []
         while waiting and len(seen) < _MAX_SEARCHED:
@@ -314,6 +343,7 @@ class Walk:
                     if not atoms.writer_for(type(each)) and id(each) not in seen and self._is_a_part(each):
                         seen.add(id(each))
                         waiting.append(each)
+                    resources.update(base for base in _TRAINED if issubclass(type(each), base))
         if any(issubclass(each, threading.Thread) for each in resources):
             self.flushable += writers
         return resources
@@ -347,6 +377,13 @@ class Walk:
             return True
         node.kind, node.texts["sign"] = Kind.OPAQUE if has_changed else Kind.LONG, digest.text
         return False
+
+
+def mark_of(found: Any) -> Any:
+    """Return what tells an object from a later one with its id, and does not keep it alive."""
+    # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+    can_refer = type(found).__weakrefoffset__ and not issubclass(type(found), torch.Tensor)
+    return weakref.ref(found) if can_refer else type(found)
 
 
 def parts_of(value: Any) -> Collection[Any] | None:

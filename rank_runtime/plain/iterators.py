@@ -1,0 +1,125 @@
+"""What a plain loop takes its data from: the passes over torch's loaders, and generators."""
+
+import collections
+import contextlib
+import io
+import operator
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from types import GeneratorType
+from typing import Any, ClassVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from rank_runtime.capture.data.recorded import RecordedLoader
+from rank_runtime.capture.state.frames import iterators_in
+from rank_runtime.capture.state.slots import ATTRIBUTE, Slots, Walked
+from rank_runtime.capture.state.walk import Scope
+
+_SAY_EVERY_S = 30
+_KEPT = "_reprise_recorded"
+
+
+class Loaders:
+    """Records each pass that the script begins. While it `stands_in`, one batch takes the place of all others."""
+
+    def __init__(self, project: str, device: torch.device, beat: Callable[[], None]) -> None:
+        self._scope = Scope(project, follows_variables=False, is_plain=True)
+        self._device, self.beat = device, beat
+        self._read = DataLoader.__iter__
+        self.stands_in = False
+        self.stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.newest: Callable[[], Batches | None] = lambda: None
+        Batches.loaders = self
+
+    def recorded(self, loader: Any) -> RecordedLoader:
+        """Only persistent workers carry anything from one pass to the next."""
+        return self.persistent(loader) or RecordedLoader(
+            loader, self._scope, self._device, self.beat, self._read
+        )
+
+    def persistent(self, loader: Any) -> RecordedLoader | None:
+        return getattr(vars(loader).get("_iterator"), _KEPT, None)
+
+    def keep(self, recorded: RecordedLoader) -> None:
+        if (workers := recorded.loader._iterator) is not None:
+            setattr(workers, _KEPT, recorded)
+
+
+class Batches(Walked, Iterator[Any]):
+    """What `iter(loader)` returns. In all else it is torch's own iterator."""
+
+    loaders: ClassVar[Loaders]
+    recorded: RecordedLoader | None = None
+    _items: Any = None
+    _num_taken = 0
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        if not self.loaders.stands_in:
+            self._open()
+
+    def slots(self) -> Slots:
+        return ((ATTRIBUTE, name, each) for name, each in vars(self).items() if name == "loader")
+
+    def _open(self, saved: dict[str, Any] | None = None) -> None:
+        recorded = self.recorded = self.loaders.recorded(self.loader)
+        self._items = recorded.go_on(saved) if saved else recorded.begin()
+        self.loaders.keep(recorded)
+        if not self.loader.persistent_workers:  # The workers end with this object, as they would without us.
+            weakref.finalize(self, recorded.release).atexit = False
+
+    def go_on(self, saved: dict[str, Any]) -> None:
+        if self.recorded and not self.loader.persistent_workers:
+            self.recorded.release()
+        self._open(saved)
+
+    def __next__(self) -> Any:
+        loaders = self.loaders
+        self._num_taken += 1
+        if loaders.stands_in:
+            if self._num_taken > operator.length_hint(self.loader, self._num_taken):
+                raise StopIteration
+            if self.loader in loaders.stand_ins:
+                return loaders.stand_ins[self.loader]
+        if self._items is None:
+            self._open()
+        loaders.beat()
+        batch, loaders.newest = next(self._items), weakref.ref(self)
+        if loaders.stands_in:
+            loaders.stand_ins[self.loader] = batch
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._items.batches if self._items else object(), name)
+
+
+def exhaust(items: Iterator[Any], total: int, beat: Callable[[], None]) -> None:
+    """Take items that were taken before. What their generators print has been printed."""
+    said_at = time.monotonic()
+    for number in range(0, total, 100):
+        with contextlib.redirect_stdout(io.StringIO()):
+            collections.deque(zip(range(100), items, strict=False), maxlen=0)
+        beat()
+        if time.monotonic() > said_at + _SAY_EVERY_S:
+            print(f"reprise: has taken {number} of {total} items again", flush=True)
+            said_at = time.monotonic()
+
+
+def place_of(iterator: Any) -> Any:
+    """Return what shows where a generator stands, as far as its variables do not."""
+    if isinstance(iterator, GeneratorType):
+        inner = filter(None, map(place_of, iterators_in(iterator)))
+        return [iterator.gi_frame and iterator.gi_frame.f_lineno, *sorted(inner, key=repr)]
+    if type(iterator).__module__ not in ("builtins", "itertools"):
+        return None
+    count = iterator.__reduce__()[1][1] if type(iterator) is enumerate else operator.length_hint(iterator)
+    return [count, *filter(None, map(place_of, iterators_in(iterator)))]
