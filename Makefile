@@ -4,7 +4,7 @@ JOBS ?= 3
 # Packages are installed uncompiled, and only what is used gets compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test long new-slurm nfs versions quick lint format lock docs soak services
+.PHONY: bench demo test long new-slurm nfs versions quick lint format lock docs public soak services
 
 demo: .venv/ready
 	$(BIN)/reprise run examples/language_model/nightly.yaml job.scheduler.mode=local
@@ -46,6 +46,9 @@ format: .venv/ready
 bench: .venv/ready services
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
 	$(BIN)/python -m benchmarks $(ROWS)
+
+public: .venv/ready
+	$(BIN)/python -m benchmarks.public
 
 soak: .venv/ready services
 	$(BIN)/python -m benchmarks.soak --faults 1000

@@ -53,10 +53,13 @@ def trainers(lab: Lab) -> Iterator[Row]:
         run = carry_out(prepare_script(project, f"script.adapt={adapt}", arguments=[framework]))
         return read_json(run.folder.work(0) / "figures.json")
 
-    for name in ("Lightning", "the Trainer"):
+    for name in ("a plain loop", "Lightning", "the Trainer"):
         ours, bare = in_turn(partial(step_s, name, "auto"), partial(step_s, name, "off"), 5)
         more_s = [each - other for each, other in zip(ours, bare, strict=True)]
         yield Row(f"a step of {name}, over the script left alone", "µs", [1e6 * each for each in more_s])
+    ours, bare = in_turn(partial(step_s, "a hot loop", "auto"), partial(step_s, "a hot loop", "off"), 3)
+    ratios = [100 * (each / other - 1) for each, other in zip(ours, bare, strict=True)]
+    yield Row("a Python loop that only calls a tiny function, over the script left alone", "%", ratios)
 
 
 def walk(lab: Lab) -> Iterator[Row]:

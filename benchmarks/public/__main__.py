@@ -1,4 +1,4 @@
-"""`python -m benchmarks.public [NAME...]` prints the table of docs/how-to/scripts.md.
+"""`python -m benchmarks.public [NAME...]` prints the table of docs/how-to/plain-loop.md.
 
 It fetches the scripts and their packages into PUBLIC_FOLDER, which is by default in the temporary folder.
 """
@@ -97,6 +97,7 @@ def try_out(program: Program) -> str:
 def main(names: list[str]) -> None:
     install_packages()
     os.environ.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0", WANDB_MODE="offline", TORCHDYNAMO_DISABLE="1")
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # MACE's version of e3nn needs it.
     print("| script | weights, beside those under `python` | proofs |\n| --- | --- | --- |")
     for program in (each for each in PROGRAMS if not names or any(name in each.name for name in names)):
         try:

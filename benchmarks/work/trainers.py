@@ -32,7 +32,28 @@ class Net(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-if sys.argv[1] == "Lightning":
+def double(number):
+    return 2 * number
+
+
+def hot_loop(function):
+    total, began = 0, time.process_time()
+    for number in range(5_000_000):
+        total += function(number)
+    return (time.process_time() - began) / 5_000_000
+
+
+if sys.argv[1] == "a hot loop":
+    Path("figures.json").write_text(json.dumps(min(hot_loop(double) for _ in range(5))))
+    sys.exit()
+if sys.argv[1] == "a plain loop":
+    optimizer = (model := Net()).configure_optimizers()
+    for _ in range(2):
+        for batch in torch.utils.data.DataLoader(DATA, 4, shuffle=True):
+            model(**batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+elif sys.argv[1] == "Lightning":
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = pl.Trainer(accelerator="cpu", max_steps=NUM_STEPS, **quiet)
     trainer.fit(Net(), torch.utils.data.DataLoader(DATA, 4, shuffle=True))

@@ -52,7 +52,10 @@ def rank_exit_for(error: BaseException, run: RunFolder) -> RankExit:
     if (
         "script" in run.config
         and os.environ.get("WORLD_SIZE") == "1"
-        and re.search("NCCL|with CUDA", first_line)
+        and any(
+            re.search(r"init_process_group|cuda\.set_device", frame.line or "")
+            for frame in traceback.extract_tb(error.__traceback__)
+        )
     ):
         message += ". If the script takes RANK for a sign of GPUs, run it with script.plain=true"
     lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER_MESSAGES.search(str(error)))

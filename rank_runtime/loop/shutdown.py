@@ -16,7 +16,9 @@ from typing import Any, NoReturn
 
 from rank_runtime.hooks.objects import instances_of
 from rank_runtime.supervisor.slots.fork_server import is_warm
+from rank_runtime.tracking.heartbeat_writer import COUNTING_THREAD
 
+AGREEMENT_THREAD = "reprise-step-agreement"
 _CLEANUP_TIMEOUT_S = 5
 _PROFILER_VARIABLES = ("LD_PRELOAD", "CUDA_INJECTION64_PATH")
 
@@ -75,6 +77,13 @@ def exit_now(*, has_succeeded: bool) -> NoReturn:
     cleanup.start()
     cleanup.join(_CLEANUP_TIMEOUT_S)
     os._exit(not has_succeeded)
+
+
+def join_threads_in_torch() -> None:
+    """If a thread comes back from torch's C++ once Python has begun to shut down, the process aborts."""
+    for thread in threading.enumerate():
+        if thread.name in (COUNTING_THREAD, AGREEMENT_THREAD):
+            thread.join(_CLEANUP_TIMEOUT_S)
 
 
 def exit_fast_if_safe(preloaded: Collection[str]) -> None:

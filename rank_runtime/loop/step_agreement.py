@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.loop.shutdown import AGREEMENT_THREAD
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 _POLL_EVERY_S = 0.25
@@ -44,7 +45,7 @@ class StepAgreement:
         self._is_deciding = False
         self._has_ended = False
         self._is_closing = threading.Event()
-        self._thread = threading.Thread(target=self._poll, name="reprise-step-agreement", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name=AGREEMENT_THREAD, daemon=True)
         if exchange.world_size > 1:
             self._thread.start()
 

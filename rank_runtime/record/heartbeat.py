@@ -7,6 +7,8 @@ from typing import Self
 
 _SIZE = 512
 _HEAD_SIZE = 112
+TIME_TO_EXIT_S = 10
+"""So long after its program has ended, or rank 0 has, a rank is watched for a stall."""
 _HEAD_FIELDS = ("step", "step_began_at", "num_beats", "is_watched")
 
 

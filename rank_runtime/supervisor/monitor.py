@@ -10,7 +10,7 @@ from rank_runtime import signals
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Ending, Failure
 from rank_runtime.record.folder import AttemptFolder
-from rank_runtime.record.heartbeat import Heartbeat
+from rank_runtime.record.heartbeat import TIME_TO_EXIT_S, Heartbeat
 from rank_runtime.supervisor.backends import Backend
 from rank_runtime.supervisor.diagnosis import (
     ExitEvent,
@@ -189,6 +189,8 @@ class AttemptMonitor:
             case "exit":
                 self._exits[event["rank"]] = ExitEvent(**event)
                 self._monitored_ranks.discard(event["rank"])
+                if event["rank"] == 0:
+                    self._last_heartbeat_at = time.monotonic()
 
     def _has_failed(self) -> bool:
         # Rank 0 commits each checkpoint, so it must not be killed because another rank has saved and exited.
@@ -204,9 +206,10 @@ class AttemptMonitor:
 
     def _is_stalled(self) -> bool:
         # A heartbeat from any rank counts: the others may be waiting for it, as in an evaluation on rank 0.
-        if not self._monitored_ranks or self._hang_timeout_s is None:
+        if not (self._monitored_ranks or 0 in self._exits) or self._hang_timeout_s is None:
             return False
-        if self._last_turn_at - self._last_heartbeat_at <= self._hang_timeout_s:
+        timeout_s = self._hang_timeout_s if self._monitored_ranks else self._hang_timeout_s + TIME_TO_EXIT_S
+        if self._last_turn_at - self._last_heartbeat_at <= timeout_s:
             return False
         # The supervisor of an interactive job is outside it, and is not suspended with it.
         if (status := self._backend.status()) and status.state in ("SUSPENDED", "STOPPED"):

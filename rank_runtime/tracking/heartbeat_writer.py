@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rank_runtime.record.heartbeat import Heartbeat
 
+COUNTING_THREAD = "reprise-heartbeat"
 _WARM_UP_STEPS = 3
 """The first steps compile, tune kernels and start the loader's workers."""
 
@@ -47,6 +48,7 @@ class HeartbeatWriter:
         self.step_timer = StepTimer()
         self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._count: Callable[[], int] | None = None
+        self._is_closing = threading.Event()
         self.write()
 
     def beat(self, *, is_watched: bool = True) -> None:
@@ -82,12 +84,15 @@ class HeartbeatWriter:
         self._count = getattr(group, "_get_sequence_number_for_group", None)
 
         def count_periodically() -> None:
-            while self._count:
+            while self._count and not self._is_closing.is_set():
                 self.heartbeat.num_collectives = self.num_collectives()
                 self.write()
-                time.sleep(0.5)
+                self._is_closing.wait(0.5)
 
-        threading.Thread(target=count_periodically, name="reprise-heartbeat", daemon=True).start()
+        threading.Thread(target=count_periodically, name=COUNTING_THREAD, daemon=True).start()
+
+    def stop_counting(self) -> None:
+        self._is_closing.set()
 
     def num_collectives(self) -> int:
         with suppress(RuntimeError):

@@ -1,9 +1,11 @@
 """The W&B run of an element. If W&B fails or does not answer, the training goes on."""
 
+import json
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from rank_runtime.tracking.wandb_history import AXIS, History
 _USERS_AXIS = "step"
 _MAX_WAIT_BEFORE_RESTART_S = 40  # The nodes are wanted back, and the next attempt sends what is missing.
 _WARNINGS = ("nan-loss", "nan-weights", "untracked")
+_NAMES = ("entity", "project", "name", "notes", "job_type")
 _NOT_JOB_INFO = ("format_version", "git_diff", "packages", "inputs")
 
 
@@ -49,6 +52,16 @@ def init_disabled_run(config: dict[str, Any]) -> None:
             wandb.init(mode="disabled", config=_config_for_wandb(config))
 
 
+def init_with_config(init: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+    """Call `wandb.init`. If that returns the run which is open already, it has dropped the config."""
+    import wandb
+
+    before, run = wandb.run, init(*arguments, **options)
+    if run is before and options.get("config") is not None:
+        run.config.update(options["config"], allow_val_change=True)
+    return run
+
+
 class WandbRun:
     """The W&B run that rank 0 logs to. It has the same id in every attempt."""
 
@@ -59,7 +72,11 @@ class WandbRun:
         self._history: History | None = None
         self._send: Any = None
         self._finish: Any = None
-        self._has_logged = self._is_closed = False
+        self._has_logged = self._is_closed = self._is_opening = False
+        self._start: Callable[[], None] = lambda: None
+        self._own_names_file = run.wandb(element) / "own-names.json"
+        self._own_metrics: set[str] = set()
+        self._is_script = "script" in run.config
         self._defined = {AXIS, _USERS_AXIS}
         self._lock = threading.Lock()
 
@@ -72,6 +89,8 @@ class WandbRun:
         on_log: OnLog,
     ) -> None:
         """Open the run, offline if the server cannot be used. It is called before the user's code."""
+        self._start = partial(self.start, config, world_size, flush_rows, loop_step, on_log)
+        self._is_opening = True
         try:
             self._open(config)
             self._wrap_log_and_finish(flush_rows, loop_step, on_log)
@@ -80,13 +99,31 @@ class WandbRun:
             self._warn(f"W&B is off for now, and training goes on: {error}", topic="wandb-off")
             if not self._run:
                 init_disabled_run(config)
+        self._is_opening = False
+
+    def init(self, init: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
+        """Stand in for the program's `wandb.init`. It gets this run, with what it says and `job.wandb` does not."""
+        if self._run and not self._is_closed and not self._is_opening:
+            own = {
+                key: options[key] for key in _NAMES if options.get(key) and not getattr(self._options, key)
+            }
+            if own != self._own_names() and not self._has_logged:  # A run cannot move to another project.
+                write_atomically(self._own_names_file, json.dumps(own))
+                with self._lock:
+                    self._finish()
+                    self._run = self._history = None
+                    self._start()
+        return init_with_config(init, arguments, options)
+
+    def _own_names(self) -> dict[str, str]:
+        return json.loads(self._own_names_file.read_text()) if self._own_names_file.exists() else {}
 
     def _open(self, config: dict[str, Any]) -> None:
         import wandb
 
         folder = self._folder.wandb(self._element)
         folder.mkdir(parents=True, exist_ok=True)
-        arguments: dict[str, Any] = {**self._arguments(config), "dir": folder}
+        arguments: dict[str, Any] = {**self._arguments(config), **self._own_names(), "dir": folder}
         mode: Any = self._options.mode or os.environ.get("WANDB_MODE") or "online"
         if mode == "online":
             try:
@@ -112,6 +149,7 @@ class WandbRun:
         self._send, self._finish = run.log, run.finish
 
         def log(data: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+            self._own_metrics.update(data)
             # Our rows move W&B's own step on, and it would drop a row whose step it has passed.
             if step is not None and self._has_logged:
                 self._log({**data, _USERS_AXIS: step}, _USERS_AXIS)
@@ -183,6 +221,8 @@ class WandbRun:
                 self._call_or_warn(lambda: history.add(rows, self._heartbeat.step))
 
     def _log(self, values: dict[str, Any], axis: str = AXIS) -> None:
+        if axis == AXIS and self._is_script:  # What the program has sent by itself comes back as a metric.
+            values = {name: each for name, each in values.items() if name not in self._own_metrics}
         self._has_logged = True
         for name in values.keys() - self._defined if axis in values else ():
             self._run.define_metric(name, step_metric=axis, step_sync=False)

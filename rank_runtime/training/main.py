@@ -8,6 +8,7 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,10 +18,11 @@ from rank_runtime.hooks.imports import import_from_snapshot
 from rank_runtime.hooks.install import install_before_torch
 from rank_runtime.loop.failures import rank_exit_for
 from rank_runtime.loop.interruption import Interrupted, Interruption
-from rank_runtime.loop.shutdown import exit_fast_if_safe, exit_now
+from rank_runtime.loop.shutdown import exit_fast_if_safe, exit_now, join_threads_in_torch
 from rank_runtime.record.attempt import Attempt, RankExit
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.heartbeat import TIME_TO_EXIT_S
 from rank_runtime.record.ledger import save_notes
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
@@ -64,7 +66,12 @@ def main(attempt: Attempt) -> None:
         rank_exit.write(folder.rank_exit(rank))
     if rank_exit.ending is not Ending.SUCCEEDED or is_uploading():
         exit_now(has_succeeded=rank_exit.ending is Ending.SUCCEEDED)
+    watch = threading.Timer(TIME_TO_EXIT_S, heartbeat_writer.beat)
+    watch.daemon = True
+    watch.start()
     exit_fast_if_safe(preloaded)
+    heartbeat_writer.stop_counting()
+    join_threads_in_torch()
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from rank_runtime.tracking import telemetry, telemetry_backends
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import uploading
 from rank_runtime.tracking.wandb_calls import OwnRuns
-from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run
+from rank_runtime.tracking.wandb_run import WandbRun, init_disabled_run, init_with_config
 from rank_runtime.training.runner import call_runner
 from rank_runtime.training.script import run_script
 
@@ -90,6 +90,8 @@ class RankLifecycle:
         listeners = self._listeners_for(self._script) if self._script else Listeners()
         if not self._job.wandb:
             listeners.wandb_init = OwnRuns(attempt, self._place.rank, _loop_step, self._on_log).init
+        else:
+            listeners.wandb_init = self._wandb_run.init if self._wandb_run else init_with_config
         install(attempt, listeners)
 
     @cached_property

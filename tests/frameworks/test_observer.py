@@ -1,4 +1,4 @@
-"""Scripts with a loop of their own, which Reprise observes through torch's optimizer hooks."""
+"""Scripts that Reprise does not resume, and observes through torch's optimizer hooks."""
 
 import shutil
 
@@ -60,7 +60,12 @@ print(torch.distributed.is_initialized(), model.last.bias.item().hex(), torch.ra
 def train(project):
     write_files(project, {"train.py": SCRIPT})
     return lambda *overrides, **env: carry_out(
-        prepare_script(project, *overrides, *(f"job.env.{name}={value}" for name, value in env.items()))
+        prepare_script(
+            project,
+            "script.adapt=observe",
+            *overrides,
+            *(f"job.env.{name}={value}" for name, value in env.items()),
+        )
     )
 
 

@@ -1,6 +1,7 @@
 """State that a resume loses is found out: by the run itself, and by a rerun that is interrupted on purpose."""
 
 import pytest
+import torch
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.records import Record
@@ -100,8 +101,9 @@ def test_what_cannot_work_is_refused(original):
     with pytest.raises(BadInput, match="1 ranks saved that checkpoint, and it does not load on 2"):
         prepare_rerun(original, "job.scheduler.ranks_per_node=2", from_step=4)
 
-    rerun = carry_out(prepare_rerun(original, "runner.lr=1e-5", from_step=4), expect="failed")
-    assert (
-        "runner.lr=1e-05 would have no effect: the checkpoint sets optimizer/param_groups/0/lr"
-        in describe_failure(rerun.ledger)
-    )
+
+def test_a_window_keeps_a_new_value_that_the_training_does_not_change(original):
+    rerun = carry_out(prepare_rerun(original, "runner.lr=1e-5", from_step=4))
+    last = torch.load(rerun.folder.checkpoints(0).at(12) / "rank-000000.pt")
+
+    assert last["tracked"]["optimizer"]["param_groups"][0]["lr"] == 1e-5

@@ -279,7 +279,7 @@ class TrackedState:
         """Put back only what the walk has saved, but for the `left` names and all below them. Return the objects."""
         own = self._reachable_in(saved, left)
         assert own is not None
-        return Restore(self.reachable, own, self.device, is_fork=is_fork).objects
+        return Restore(self.reachable, own, self.device, is_fork=is_fork, has_strayed=True).objects
 
     def _reachable_in(self, saved: dict[str, Any], left: Callable[[Saved], tuple[str, ...]]) -> Saved | None:
         """Formats 1 and 2 have none."""

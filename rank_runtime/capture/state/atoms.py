@@ -26,7 +26,8 @@ _TABLE: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
     int: ("i", hex, lambda text: int(text, 16)),
     float: (FLOAT, repr, float),
     complex: ("j", repr, complex),
-    str: ("s", str, str),
+    # A program's keys are interned, and a pickle of its state has other bytes if they are not.
+    str: ("s", str, sys.intern),
     bytes: ("y", bytes.hex, bytes.fromhex),
     range: ("r", lambda each: str([each.start, each.stop, each.step]), lambda text: range(*json.loads(text))),
     pathlib.PosixPath: ("p", str, pathlib.Path),

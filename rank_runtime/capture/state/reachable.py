@@ -155,7 +155,12 @@ class Reachable:
 
     def _enter(self, walk: Walk) -> None:
         self.entry, self.originals = walk.nodes, walk.objects
-        self._known = {id(each): (name, mark_of(each)) for name, each in walk.objects.items()}
+        for name, each in walk.objects.items():
+            # A plain script may drop a whole model, and want its memory for the next.
+            is_light = walk.nodes[name].kind is Kind.OPEN and REFERENCE not in "".join(
+                walk.nodes[name].texts.values()
+            )
+            self._known[id(each)] = name, mark_of(each, may_hold=is_light or not self.scope.is_plain)
 
     def mark_start(self, elsewhere: dict[Hashable, str], restored: Saved | None = None) -> None:
         """`elsewhere` has the paths of the tensors that are saved in any case, by their `memory_of`."""

@@ -65,8 +65,16 @@ class Restore:
     """It is carried out as it is made. A fork takes only what training has changed."""
 
     def __init__(
-        self, reachable: Reachable, saved: Saved, device: torch.device, *, is_fork: bool = False
+        self,
+        reachable: Reachable,
+        saved: Saved,
+        device: torch.device,
+        *,
+        is_fork: bool = False,
+        has_strayed: bool = False,
     ) -> None:
+        """`has_strayed` says that the program has run on since its first walk, which a fork must undo too."""
+        self._undoes_start_up = has_strayed or not is_fork
         self._reachable, self._saved, self._device = reachable, saved, device
         self._least = Change.IN_TRAINING if is_fork else Change.AT_START_UP
         self._live = reachable.look()
@@ -251,7 +259,7 @@ class Restore:
         entry = entry_node.texts if entry_node else {}
         # What this attempt's start-up has changed is undone, if the saving one's had not, or had changed it back.
         moved: set[str] = set()
-        if self._least is Change.AT_START_UP or self._reachable.scope.is_plain:
+        if self._undoes_start_up:
             moved = live.keys() - node.texts.keys() if node.is_born else set(differing_keys(entry, live))
         current = _slots_in(holder)
         wanted: dict[tuple[str, Any], Any] = {}

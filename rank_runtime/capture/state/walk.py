@@ -207,7 +207,7 @@ class Walk:
         if is_ours or issubclass(kind, leaves.STATELESS):
             return NOTHING
         name, mark = self._known.get(id(value), ("", None))
-        is_known = mark() is value if type(mark) is weakref.ref else mark is kind
+        is_known = mark() is value if type(mark) is weakref.ref else mark is kind or mark is value
         if not is_known or name in self.objects:
             name = _name_of_code(value) if is_code else path
             while name in self._taken or name in self.objects:
@@ -379,11 +379,12 @@ class Walk:
         return False
 
 
-def mark_of(found: Any) -> Any:
-    """Return what tells an object from a later one with its id, and does not keep it alive."""
+def mark_of(found: Any, *, may_hold: bool) -> Any:
+    """Return what tells an object from a later one with its id. Only if it `may_hold` does that keep it alive."""
     # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
-    can_refer = type(found).__weakrefoffset__ and not issubclass(type(found), torch.Tensor)
-    return weakref.ref(found) if can_refer else type(found)
+    if issubclass(type(found), torch.Tensor):
+        return type(found)
+    return weakref.ref(found) if type(found).__weakrefoffset__ else found if may_hold else type(found)
 
 
 def parts_of(value: Any) -> Collection[Any] | None:
