@@ -56,7 +56,8 @@ def init_with_config(init: Callable[..., Any], arguments: Any, options: dict[str
     """Call `wandb.init`. If that returns the run which is open already, it has dropped the config."""
     import wandb
 
-    before, run = wandb.run, init(*arguments, **options)
+    before: Any = wandb.run
+    run = init(*arguments, **options)
     if run is before and options.get("config") is not None:
         run.config.update(options["config"], allow_val_change=True)
     return run
