@@ -381,8 +381,9 @@ class Walk:
 
 def mark_of(found: Any, *, may_hold: bool) -> Any:
     """Return what tells an object from a later one with its id. Only if it `may_hold` does that keep it alive."""
-    # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
-    if issubclass(type(found), torch.Tensor):
+    # A module moves a tensor of a subclass by `swap_tensors`, which refuses one that has a weak reference.
+    unswapped = () if torch.__future__.get_swap_module_params_on_conversion() else (torch.Tensor, torch.nn.Parameter)
+    if issubclass(type(found), torch.Tensor) and type(found) not in unswapped:
         return type(found)
     return weakref.ref(found) if type(found).__weakrefoffset__ else found if may_hold else type(found)
 
