@@ -135,7 +135,7 @@ class Site:
 
     def _open(self, frame: FrameType) -> Running | None:
         loops = self._nest.loops
-        if self._running or not self._nest.is_main_thread():
+        if self._running or self._nest.is_busy or not self._nest.is_main_thread():
             return None
         self._running = Running(self, frame, loops[-1].next_nth(self) if loops else 0)
         if loops and self.has_trained:
@@ -169,8 +169,10 @@ class Site:
     def _close(self, loop: Running, *, is_orderly: bool) -> None:
         self.skip = self.stop = ()
         try:
+            self._nest.is_busy = True
             self._nest.listener.at_end(loop, is_orderly=is_orderly)
         finally:
+            self._nest.is_busy = False
             self._running, self.is_on = None, False
             self._nest.forget(loop)
         self._num_idle_runs += time.monotonic() - loop.began_at < _QUICK_RUN_S
@@ -194,6 +196,8 @@ class Nest:
         self.main_sites: set[str] = set()
         """The loops that step by themselves, or not in each iteration. A loop in one is only a part of its step."""
         self.is_seeking = self.has_open_step = self.is_off = False
+        self.is_busy = False
+        """True while the listener acts. The loops that run on its account are not the training's."""
         self._sites: list[Site] = []
         self._around_backward: list[Running] | None = None
         self._thread = threading.get_ident()
@@ -244,4 +248,8 @@ class Nest:
             # Between these heads may lie a graph, or a branch that a resume would not take again.
             is_boundary = self.loops[self.loops.index(loop) - 1].site.key not in self.main_sites
         self.has_open_step &= not is_boundary
-        self.listener.at_head(loop, is_boundary=is_boundary)
+        try:
+            self.is_busy = True
+            self.listener.at_head(loop, is_boundary=is_boundary)
+        finally:
+            self.is_busy = False

@@ -30,6 +30,9 @@ class Seek:
 
     def at_head(self, loops: list[Running]) -> bool:
         """Return True at the saved place. On the way there it may raise `Jump`."""
+        keys, route = [each.site.key for each in loops], [stop["site"] for stop in self._route]
+        if keys != route[: len(keys)] and not loops[-1].has_stepped:  # It may be a part of loading a batch.
+            return False
         self._loaders.stands_in = False
         for level, (loop, stop) in enumerate(zip(loops, self._route, strict=False)):
             is_last = level == len(self._route) - 1
@@ -55,7 +58,7 @@ class Seek:
 
     def at_end(self, loop: Running, *, is_outermost: bool, is_orderly: bool) -> bool:
         """Return True if the saved place is the end of this loop."""
-        self._loaders.stands_in = False
+        self._loaders.stands_in &= loop is not self._skipped
         if is_outermost and is_orderly and self._has_ended:
             return True
         if is_orderly and (is_outermost or loop in self._placed or loop is self._skipped):

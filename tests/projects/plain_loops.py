@@ -37,8 +37,14 @@ class Points(Dataset):
     def __getitem__(self, index):
         return self.points[index] + 0.1 * torch.randn(4) * random.random(), self.points[index].sum(0, True).sin()
 
+def collate(rows):
+    columns = []
+    for column in zip(*rows):
+        columns.append(torch.stack(column))
+    return columns
+
 def new_loader(**options):
-    return DataLoader(Points(), 4, **{"shuffle": "sampler" not in options} | options)
+    return DataLoader(Points(), 4, shuffle=True, collate_fn=collate, **options)
 
 def new_model():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
