@@ -391,7 +391,7 @@ def mark_of(found: Any, *, may_hold: bool) -> Any:
 def parts_of(value: Any) -> Collection[Any] | None:
     """Return the parts of a value that cannot change and is made from them, or None for any other."""
     kind = type(value)
-    if issubclass(kind, tuple | frozenset) and len(value) <= LONG:
+    if issubclass(kind, tuple | frozenset) and long.length_of(value) <= LONG:
         return [*base_in_c(kind).__iter__(value)]  # type: ignore[attr-defined]
     if kind is types.MethodType:
         return value.__self__, getattr(value.__func__, "__name__", "")
