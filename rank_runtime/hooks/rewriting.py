@@ -34,6 +34,7 @@ except SITE.skip:
 except SITE.stop:
     break
 """
+_PASSING = "try: pass\nexcept SITE.passes: raise"
 _READ_NO_BYTECODE = ("inspect", "rank_runtime.")
 _BUILT_IN_METHODS = {name for kind in (str, list, dict, set) for name in dir(kind)} - {"update"}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -155,6 +156,16 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("next"), [ast.Name() | ast.Attribute() | ast.Subscript() as source, *_]):
                 node.args[0] = _call(self._add_site(node.lineno, "", []), "pull", source)
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        catches_all = any(
+            not each.type or ast.unparse(each.type) == "BaseException" for each in node.handlers
+        )
+        may_train = catches_all and any(self._may_train(each, set()) for each in node.body)
+        self.generic_visit(node)
+        if may_train:
+            node.handlers[:0] = _from_template(_PASSING, self._add_site(node.lineno, "", []), node).handlers
         return node
 
     def _watch(self, loop: ast.For | ast.While) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.manager import Checkpoints
 from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.state.restore import Findings
+from rank_runtime.capture.state.check import Findings
 from rank_runtime.config.schema import Recovery
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from rank_runtime.capture.state.restore import Findings
+from rank_runtime.capture.state.check import Findings
 from rank_runtime.config.elements import element_label
 from rank_runtime.config.ignore_patterns import is_system_metric, matching_pattern
 from rank_runtime.config.schema import Job
@@ -150,7 +150,7 @@ class Prover:
         )
         if min(each[2] for each in everyone) and not differences and not is_last:
             return
-        if not self._num_compared and not is_last:
+        if not (self._num_compared or is_last or differences):
             doubts.append("the attempt that saved the checkpoint has left no step to compare with")
         self._is_pending = False
         self._conclude(Findings(differences, doubts), is_speaker=exchange.rank == 0)

@@ -12,7 +12,7 @@ from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.fingerprints.tracing import Tracer
 from rank_runtime.capture.fingerprints.values import other_values
 from rank_runtime.capture.nan_detector import NanDetector
-from rank_runtime.capture.state.restore import Findings
+from rank_runtime.capture.state.check import Findings
 from rank_runtime.capture.trees import tensors_in
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed import cuda

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import io
+import itertools
 import operator
 import time
 import weakref
@@ -10,15 +12,19 @@ from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from rank_runtime.capture.data.recorded import RecordedLoader
 from rank_runtime.capture.state.frames import iterators_in
+from rank_runtime.capture.state.leaves import sampled_digest
 from rank_runtime.capture.state.slots import ATTRIBUTE, Slots, Walked
-from rank_runtime.capture.state.walk import Scope
+from rank_runtime.capture.state.walk import Scope, recipe_of
+from rank_runtime.record.files import digest_of
 
 _SAY_EVERY_S = 30
+_MAX_TRIES, _NUM_SAMPLED = 100_000, 32
 _KEPT = "_reprise_recorded"
 
 
@@ -83,13 +89,13 @@ class Batches(Walked, Iterator[Any]):
             if self._num_taken > operator.length_hint(self.loader, self._num_taken):
                 raise StopIteration
             if self.loader in loaders.stand_ins:
-                return loaders.stand_ins[self.loader]
+                return _copied(loaders.stand_ins[self.loader])
         if self._items is None:
             self._open()
         loaders.beat()
         batch, loaders.newest = next(self._items), weakref.ref(self)
         if loaders.stands_in:
-            loaders.stand_ins[self.loader] = batch
+            loaders.stand_ins[self.loader] = _copied(batch)
         return batch
 
     def __len__(self) -> int:
@@ -100,6 +106,40 @@ class Batches(Walked, Iterator[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._items.batches if self._items else object(), name)
+
+
+def _copied(batch: Any) -> Any:
+    """The script may take a batch apart."""
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_copied, batch))
+    return batch if isinstance(batch, torch.Tensor) else copy.copy(batch)
+
+
+def advance(generator: Any, num_missing: int, place: Any, beat: Callable[[], None]) -> None:
+    """Take a generator to its saved place. Only what `next` has taken was counted, so the rest is found by trial."""
+    exhaust(itertools.islice(generator, max(0, num_missing)), num_missing, beat)
+    for _ in range(_MAX_TRIES):
+        if place_of(generator) == place or next(generator, advance) is advance:
+            return
+        beat()
+
+
+def digest_of_items(iterator: Any) -> str:
+    """Return a digest of a sample of what an iterator of Python's own goes through, and of how far it counts."""
+
+    def describe(each: Any) -> Any:
+        if type(each) in (list, tuple):
+            return [describe(item) for item in each[:: len(each) // _NUM_SAMPLED + 1]]
+        if isinstance(each, np.ndarray | torch.Tensor):
+            return each.dtype == object or sampled_digest(each)
+        if type(each) is itertools.count or type(each) in (int, float, range):
+            return repr(each)
+        if type(each) is itertools.chain or type(each) is itertools.islice:
+            return describe(iterators_in(each)[:1])
+        has_recipe = hasattr(type(each), "__next__") and type(each) is not itertools.cycle
+        return describe((recipe_of(each) or ())[1:]) if has_recipe else None
+
+    return digest_of(repr(describe(iterators_in(iterator)[-1:])).encode())
 
 
 def exhaust(items: Iterator[Any], total: int, beat: Callable[[], None]) -> None:

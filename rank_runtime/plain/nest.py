@@ -109,9 +109,12 @@ class Running:
 class Site:
     """A loop in the project's code, or a call of `next`. The rewritten code uses the attributes without underscore."""
 
+    passes = Jump
+    """A bare `except` must let it pass."""
+
     def __init__(self, nest: "Nest", name: str, key: str, targets: list[str]) -> None:
         self.name, self.key, self.targets, self._nest = name, key, targets, nest
-        self.is_on = self.has_trained = self.has_inner_loops = False
+        self.is_on = self.has_trained = self.has_inner_loops = self.has_long_inner_loops = False
         self.skip: Any = ()
         self.stop: Any = ()
         """One of the two is `Jump` while that is under way for this loop."""
@@ -242,11 +245,18 @@ class Nest:
             if loop in loops:
                 loops.remove(loop)
 
+    def has_inner_boundaries(self, loop: Running) -> bool:
+        """Whether a checkpoint is likely to be saved inside this iteration, by what the earlier ones have shown."""
+        site = loop.site
+        return site.has_inner_loops and (site.key not in self.main_sites or site.has_long_inner_loops)
+
     def at_head(self, loop: Running) -> None:
         is_boundary = self.has_open_step and loop.has_stepped
         if is_boundary and loop is not self.loops[0] and loop.count <= _MAX_MINOR_ITERATIONS:
             # Between these heads may lie a graph, or a branch that a resume would not take again.
             is_boundary = self.loops[self.loops.index(loop) - 1].site.key not in self.main_sites
+        for outer in self.loops[:-1] if is_boundary and loop.count > _MAX_MINOR_ITERATIONS else ():
+            outer.site.has_long_inner_loops = True
         self.has_open_step &= not is_boundary
         try:
             self.is_busy = True

@@ -16,14 +16,12 @@ from torch.utils.data import DataLoader
 
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.randomness import generator_states, set_generator_states
-from rank_runtime.capture.state import atoms
-from rank_runtime.capture.state.frames import dead_variables, set_variable, variables_of
-from rank_runtime.capture.state.reachable import Reachable, Saved, shown
+from rank_runtime.capture.state.frames import dead_variables
+from rank_runtime.capture.state.reachable import Reachable, shown
 from rank_runtime.capture.state.slots import Variables, stateful_parts
-from rank_runtime.capture.state.walk import Kind, Scope
-from rank_runtime.plain.iterators import Batches, Loaders, exhaust, place_of
-from rank_runtime.plain.nest import Nest, Running
+from rank_runtime.capture.state.walk import Scope
+from rank_runtime.plain.iterators import Batches, Loaders, advance, digest_of_items, place_of
+from rank_runtime.plain.nest import Nest
 
 NAME = "plain loop"
 _LOOSE = "parameters"
@@ -54,7 +52,11 @@ class PlainState:
         """Those that had stepped when the trained objects were last looked for."""
         self._trained: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._loose = _Loose({})
-        self.num_searches = 0
+        self._names_of_trained: list[str] = []
+        self.version = self._num_searches = 0
+        """The first changes whenever the trained objects do."""
+        self._unchanged: set[tuple[str, int]] = set()
+        self._has_dropped = False
         self._variables: dict[str, Variables] = {}
         self._scope = Scope(tracked.project, is_plain=True)
         self.reachable = Reachable(self._roots, self._scope)
@@ -105,7 +107,7 @@ class PlainState:
     def find_trained(self, optimizers: list[Optimizer]) -> dict[str, Any]:
         """Note the optimizers, and the modules that have their parameters. Return all that the walk has met."""
         self.optimizers.update(optimizers)
-        self.num_searches += 1
+        self._num_searches += 1
         found = self.reachable.look().objects
         reached = [each for each in found.values() if isinstance(each, Optimizer)]
         stepping = [each for each in reached if each in self.optimizers]
@@ -122,8 +124,12 @@ class PlainState:
             self._trained[next(n for n in _numbered(type(each).__name__) if n not in self._trained)] = each
         trained -= {id(each) for root in roots for each in root.parameters()}
         self._loose = _Loose({shown(name): each for name, each in tensors.items() if id(each) in trained})
-        self._track()
+        self._note_change()
         return found
+
+    def _note_change(self) -> None:
+        self.version, self._names_of_trained = self.version + 1, [*self._trained, *self._loose.tensors]
+        self._track()
 
     def add_settings(self, found: dict[str, Any]) -> None:
         """A fork may change those of the schedulers, which are not tracked by themselves."""
@@ -142,19 +148,27 @@ class PlainState:
             named |= {f"{name}/{key}": each for key, each in module.named_parameters()}
         return named
 
-    def note_opening(self, loop: Running) -> None:
-        """Keep what the start of an outer iteration most depends on, since a resume runs that start again."""
-        numbers = {name: each for name, each in variables_of(loop.frame).items() if type(each) in _NUMBERS}
-        loop.opening = {"numbers": numbers, "generators": generator_states(self._tracked.device)}
+    def drop_unreached(self, site: str) -> None:
+        """Call it at an outer loop's boundary. When a model that is done with goes must not be up to the collector."""
+        if (site, self.version) not in self._unchanged:
+            self._keep_reached(self.reachable.look().objects)
+            self._unchanged.add((site, self.version - self._has_dropped))
+
+    def _keep_reached(self, found: dict[str, Any]) -> dict[int, str]:
+        """Return the names of all objects, by their ids."""
+        names, count = {id(each): name for name, each in found.items()}, len(self._names_of_trained)
+        for name in [name for name, each in self._trained.items() if id(each) not in names]:
+            del self._trained[name]
+        self._loose = _Loose({name: each for name, each in self._loose.tensors.items() if id(each) in names})
+        self._names_of_trained = [*self._trained, *self._loose.tensors]
+        self._has_dropped = len(self._names_of_trained) < count
+        self.version += self._has_dropped
+        self._track()
+        return names
 
     def state_dict(self) -> dict[str, Any]:
         found = self.reachable.look().objects
-        names = {id(each): name for name, each in found.items()}
-        for name in [name for name, each in self._trained.items() if id(each) not in names]:
-            del self._trained[name]  # The script has no more use for it.
-        loose = {name: names[id(each)] for name, each in self._loose.tensors.items() if id(each) in names}
-        self._loose = _Loose({name: found[path] for name, path in loose.items()})
-        self._track()
+        names = self._keep_reached(found)
         generators = {name: each for name, each in found.items() if type(each) is GeneratorType}
         passes = {
             name: each.recorded for name, each in found.items() if type(each) is Batches and each.recorded
@@ -176,10 +190,11 @@ class PlainState:
             "has_ended": self.has_ended,
             "saved_at": time.time(),
             "route": [each.saved(is_outer=each is not last) for each in self._nest.loops],
-            "needs_step": has_own_generator or self.num_searches > 1,
+            "items": [each.source and digest_of_items(each.source) for each in self._nest.loops],
+            "needs_step": has_own_generator or self._num_searches > 1,
             "main_sites": sorted(self._nest.main_sites),
             "trained": {name: names[id(each)] for name, each in self._trained.items()},
-            "loose": loose,
+            "loose": {name: names[id(each)] for name, each in self._loose.tensors.items()},
             "pulled": {
                 name: self._nest.pulled[each]
                 for name, each in generators.items()
@@ -193,32 +208,16 @@ class PlainState:
     def load_state_dict(self, _own: object) -> None:
         """`prepare` has done it."""
 
-    def open_again(self, loop: Running, saved: dict[str, Any], opening: Any, *, is_fork: bool) -> None:
-        """At the head of an outer iteration, give the script a state in which it goes to the same inner loop."""
-
-        def is_left(own: Saved) -> tuple[str, ...]:
-            moving = (
-                name for name, node in own.nodes.items() if node.type_name == atoms.name_of(GeneratorType)
-            )
-            return (*moving, *(name for name, node in own.nodes.items() if node.kind is Kind.ITERATOR))
-
-        self._tracked.restore_reachable(saved, is_left, is_fork=is_fork)
-        if opening:
-            dead = dead_variables(loop.frame.f_code, loop.frame.f_lasti)
-            for name, value in opening["numbers"].items() if not is_fork else ():
-                if name not in dead and repr(variables_of(loop.frame).get(name)) != repr(value):
-                    set_variable(loop.frame, name, value)
-            set_generator_states(opening["generators"], self._tracked.device)
-
     def prepare(self, saved: dict[str, Any], fork: ForkStart | None, beat: Callable[[], None]) -> list[str]:
         """Before the restore, bring the data to its place and track the same objects. Return what is amiss."""
         own = saved["tracked"][NAME]
         live = {name.replace("'", ""): each for name, each in self.reachable.look().objects.items()}
         self._loaders.stands_in = True
-        for name, count in own["pulled"].items():
+        for name, place in own["places"].items():
             if type(generator := live.get(name.replace("'", ""))) is GeneratorType:
-                missing = count - self._nest.pulled.get(generator, 0)
-                exhaust(itertools.islice(generator, max(0, missing)), missing, beat)
+                advance(
+                    generator, own["pulled"].get(name, 0) - self._nest.pulled.get(generator, 0), place, beat
+                )
         self._loaders.stands_in = False
         self._loaders.stand_ins.clear()
         del live
@@ -240,12 +239,17 @@ class PlainState:
         self._trained.update({name: found[path] for name, path in own["trained"].items() if path in found})
         self._loose = _Loose({name: found[path] for name, path in own["loose"].items() if path in found})
         self.optimizers.update(each for each in self._trained.values() if isinstance(each, Optimizer))
-        self.num_searches += own["needs_step"]
-        self._track()
+        self._num_searches += own["needs_step"]
+        self._note_change()
+        loops = [] if own["has_ended"] or fork else zip(self._nest.loops, own["items"], strict=True)
         return [
             f"{shown(name)} (a generator) is at another place"
             for name, place in own["places"].items()
             if name not in found or place_of(found[name]) != place
+        ] + [
+            f"the loop at {loop.site.name} goes through other items"
+            for loop, digest in loops
+            if loop.source and digest_of_items(loop.source) != digest
         ]
 
 

@@ -5,6 +5,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from rank_runtime.plain.iterators import Batches, Loaders
 from rank_runtime.plain.metrics import Metrics
 from rank_runtime.plain.nest import Nest, Running
 from rank_runtime.plain.obstacles import agreed_obstacle, obstacle_among
+from rank_runtime.plain.opening import Openings
 from rank_runtime.plain.seek import Seek, Stop
 from rank_runtime.plain.state import NAME, PlainState
 from rank_runtime.record.attempt import Attempt
@@ -69,6 +71,10 @@ class PlainTraining:
         self._is_repeating = False
         """True in a training that has left no checkpoint, and lies before the one that has."""
         self._ending: BaseException | None = None
+
+    @cached_property
+    def _openings(self) -> Openings:
+        return Openings(self._recorder().tracked)
 
     def is_projects(self, file: str) -> bool:
         return is_in(file, self.project) and not self.nest.is_off
@@ -124,8 +130,9 @@ class PlainTraining:
             with self._state.held():
                 if self._seek.at_head(self.nest.loops):
                     self._arrive(loop)
-        if self._state and self._steps and loop.site.has_inner_loops:
-            self._state.note_opening(loop)
+        if self._state and self._steps and self.nest.has_inner_boundaries(loop):
+            with self._state.held():
+                self._openings.note(loop)
 
     def at_end(self, loop: Running, *, is_orderly: bool) -> None:
         is_outermost, state = loop is self.nest.loops[0], self._state
@@ -199,9 +206,10 @@ class PlainTraining:
 
         def open_again(loop: Running, stop: Stop) -> None:
             self._show_files(stop["time"])
-            state.open_again(loop, self._saved, stop["opening"], is_fork=is_fork)
+            self._openings.bring_back(loop, self._saved, is_fork=is_fork)
 
         end_start()
+        self._heartbeat_writer.heartbeat.loop_began_at = None
         state.reachable.mark_entry()
         self._seek = Seek(self._saved["tracked"][NAME], self._loaders, open_again, is_fork=is_fork)
         self.nest.is_seeking = True
@@ -236,7 +244,7 @@ class PlainTraining:
 
     def _start(self, state: PlainState) -> None:
         assert self._loop is not None
-        self._recorder().sample = sample_of(state.named_parameters, lambda: state.num_searches)
+        self._recorder().sample = sample_of(state.named_parameters, lambda: state.version)
         self._steps = self._loop.until(lambda: state.has_ended, None)
         self._advance()
 
@@ -248,6 +256,8 @@ class PlainTraining:
             if self._has_new_optimizer:
                 self._has_new_optimizer = False
                 self._state.find_trained(list(self._stepped))
+            if (site := self.nest.loops[-1].site).has_inner_loops or self._state.has_ended:
+                self._state.drop_unreached(f"{site.key} {self._state.has_ended}")
             self._advance()
 
     def _advance(self) -> None:

@@ -286,6 +286,177 @@ _SCRIPTS = {
             fault()
         report(weights.tolist())
     """,
+    "clients that a generator of its own draws": """
+        def local(model, loader):
+            optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.5)
+            for batch in loader:
+                step(model, optimizer, batch)
+            return model.state_dict()
+        server, rng, seen = new_model(), np.random.RandomState(0), []
+        parts = [torch.utils.data.Subset(Points(200), range(20 * i, 20 * i + 20)) for i in range(9)]
+        loaders = [DataLoader(each, 4, shuffle=True) for each in parts]
+        for round in range(3):
+            weights = []
+            for client in rng.choice(9, 3, replace=False):
+                seen.append(int(client))
+                weights.append(local(copy.deepcopy(server), loaders[client]))
+            server.load_state_dict({k: sum(w[k] for w in weights) / 3 for k in weights[0]})
+        report(server, seen)
+    """,
+    "an enumerate that starts at the step": """
+        class Trainer:
+            def fit(self):
+                (self.model, self.optimizer), self.step, loader, self.log = new_pair(), 0, new_loader(), []
+                for epoch in range(4):
+                    for number, batch in enumerate(loader, self.step + 1):
+                        step(self.model, self.optimizer, batch)
+                        self.step = number
+        (trainer := Trainer()).fit()
+        report(trainer.model, trainer.step)
+    """,
+    "a shuffled list in chunks": """
+        (model, optimizer), X, order = new_pair(), Points().points, list(range(28))
+        for epoch in range(4):
+            random.shuffle(order)
+            batches = [order[i : i + 4] for i in range(0, 28, 4)]
+            for idx in batches:
+                step(model, optimizer, (X[idx], X[idx, :1]))
+        report(model)
+    """,
+    "a list of loaders that grows": """
+        model, optimizer = new_pair()
+        tests, table = [], []
+        for task in range(4):
+            tests.append(DataLoader(Points(8 + 4 * task), 4))
+            for batch in new_loader():
+                step(model, optimizer, batch)
+            model.eval()
+            table.append([sum(model(x).sum().item() for x, _ in each) for each in tests])
+            model.train()
+        report(model, table)
+    """,
+    "a state_dict that shares the weights": """
+        (model, optimizer), loader, best = new_pair(), new_loader(), None
+        for epoch in range(4):
+            for batch in loader:
+                step(model, optimizer, batch)
+            if epoch < 2:
+                best = model.state_dict()
+        model.load_state_dict(best)
+        report(model)
+    """,
+    "an attribute of a parameter": """
+        (model, optimizer), loader = new_pair(), new_loader()
+        for p in model.parameters():
+            p.average = p.detach().clone()
+        for epoch in range(4):
+            for batch in loader:
+                step(model, optimizer, batch)
+                for p in model.parameters():
+                    p.average.lerp_(p.detach(), 0.1)
+        for p in model.parameters():
+            p.data.copy_(p.average)
+        report(model)
+    """,
+    "a hook that is removed": """
+        (model, optimizer), loader, norms = new_pair(), new_loader(), []
+        handle = model[0].register_forward_hook(lambda m, i, o: norms.append(o.norm().item()))
+        for epoch in range(4):
+            for batch in loader:
+                step(model, optimizer, batch)
+            if epoch == 0:
+                handle.remove()
+        report(model, len(norms))
+    """,
+    "a progress bar's count": """
+        (model, optimizer), loader = new_pair(), new_loader()
+        with tqdm(total=30) as bar:
+            while bar.n < 30:
+                step(model, optimizer, next(iter(loader)))
+                bar.update(1)
+        report(model)
+    """,
+    "another optimizer from the second epoch on": """
+        (model, optimizer), loader = new_pair(), new_loader()
+        for epoch in range(5):
+            if epoch == 1:
+                optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+            for batch in loader:
+                step(model, optimizer, batch)
+        report(model)
+    """,
+    "a log handler for each fold": """
+        import logging
+        logger = logging.getLogger("mine")
+        logger.setLevel(logging.INFO)
+        for fold in range(3):
+            logger.addHandler(handler := logging.FileHandler(f"fold{fold}.txt"))
+            model, optimizer = new_pair()
+            for batch in new_loader():
+                loss = step(model, optimizer, batch)
+            logger.info("fold %d", fold)
+            logger.removeHandler(handler)
+    """,
+    "a slice of a generator for each epoch": """
+        def stream(X):
+            while True:
+                order = torch.randperm(28)
+                for i in range(0, 20, 4):
+                    yield X[order[i : i + 4]]
+        (model, optimizer), batches = new_pair(), stream(Points().points)
+        for epoch in range(4):
+            for x in itertools.islice(batches, 7):
+                step(model, optimizer, (x, x[:, :1]))
+        report(model)
+    """,
+    "a loader that holds its iterator": """
+        class Repeat:
+            def __init__(self, sampler):
+                self.sampler = sampler
+            def __iter__(self):
+                while True:
+                    yield from iter(self.sampler)
+        class InfiniteLoader(DataLoader):
+            def __init__(self, *a, **k):
+                super().__init__(*a, **k)
+                object.__setattr__(self, "batch_sampler", Repeat(self.batch_sampler))
+                self.iterator = super().__iter__()
+            def __len__(self):
+                return len(self.batch_sampler.sampler)
+            def __iter__(self):
+                for _ in range(len(self)):
+                    yield next(self.iterator)
+        (model, optimizer), loader = new_pair(), InfiniteLoader(Points(), 4, shuffle=True)
+        for epoch in range(4):
+            for batch in loader:
+                step(model, optimizer, batch)
+        report(model)
+    """,
+    "a CSV writer": """
+        import csv, logging
+        logging.basicConfig(filename="log.txt", level=logging.INFO, format="%(message)s")
+        (model, optimizer), loader = new_pair(), new_loader()
+        with open("rows.txt", "w") as file:
+            writer = csv.writer(file)
+            for epoch in range(4):
+                logging.info("epoch %d", epoch)
+                for batch in loader:
+                    writer.writerow([epoch, step(model, optimizer, batch)])
+        report(model)
+    """,
+    "a bare except": """
+        def train_epoch():
+            for batch in loader:
+                step(model, optimizer, batch)
+        (model, optimizer), loader = new_pair(), new_loader()
+        for epoch in range(4):
+            try:
+                train_epoch()
+            except:
+                print("failed")
+                break
+        report(model)
+    """,
     "accelerate": """
         from accelerate import Accelerator
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)

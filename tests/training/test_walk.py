@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from rank_runtime.capture.state.check import findings_of
 from rank_runtime.capture.state.reachable import Reachable, Saved
 from rank_runtime.capture.state.restore import Restore
 from rank_runtime.capture.state.walk import Scope
@@ -36,7 +37,7 @@ def resumed(build, train):
     saved = Saved.from_stored(reachable.save({}).stored())
     reachable = watch(second := build())
     reachable.mark_entry()
-    return second, saved, Restore(reachable, saved, torch.device("cpu")).findings()
+    return second, saved, findings_of(Restore(reachable, saved, torch.device("cpu")))
 
 
 def test_what_training_has_not_changed_is_the_attempts_own():

@@ -17,9 +17,10 @@ from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.randomness import generator_states, set_generator_states
+from rank_runtime.capture.state.check import Findings, findings_of
 from rank_runtime.capture.state.leaves import have_same_bits, memory_of
 from rank_runtime.capture.state.reachable import Reachable, Saved
-from rank_runtime.capture.state.restore import Findings, Restore
+from rank_runtime.capture.state.restore import Restore
 from rank_runtime.capture.state.walk import Kind, Scope
 from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import (
@@ -258,7 +259,7 @@ class TrackedState:
         if own and (stale or self.catch_up):
             restore = Restore(self.reachable, own, self.device, is_fork=is_fork)
         self.findings = (
-            restore.findings() if restore else Findings(doubts=["the checkpoint is of an older format"])
+            findings_of(restore) if restore else Findings(doubts=["the checkpoint is of an older format"])
         )
         self.lost = own.lost() if own else self.findings.doubts[:]
         for name in (name for name in self._objects if name != self._uncompared and not is_fork):

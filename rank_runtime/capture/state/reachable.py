@@ -36,7 +36,7 @@ from rank_runtime.secrets import redact, secret_values
 
 AS_BUILT = "="
 """Stands for the text that a slot had at the first walk."""
-ORDER = "order"
+ORDER, VIEW = "order", "view"
 _HAVE_FRAMES = (Variables, types.GeneratorType)
 LARGE_BYTES = 1 << 20
 """A larger tensor or array is saved only once it has changed."""
@@ -174,14 +174,19 @@ class Reachable:
         for name, node in restored.nodes.items() if restored else ():
             self._trained[name] = [key for key in node.changes if node.change(key) is Change.IN_TRAINING]
 
-    def save(self, elsewhere: dict[Hashable, str]) -> Saved:
-        """The tensors and arrays in the result are the live ones."""
+    def save(self, elsewhere: dict[Hashable, str], *, is_small: bool = False) -> Saved:
+        """The tensors and arrays in the result are the live ones. With `is_small`, all that is slow to read is left."""
         digests = {
             name: node.texts["sign"]
             for name, node in self._start.items()
             if node.kind is Kind.LONG and not self._trained.get(name)
         }
-        walk = Walk(self.roots(), self.scope, self._known, digests.get)
+        walk = Walk(self.roots(), self.scope, self._known, None if is_small else digests.get)
+        for name in [
+            name for name in walk.nodes if is_small and _is_slow(walk.objects[name], walk.nodes[name])
+        ]:
+            walk.nodes[name].kind = Kind.LEFT
+        _note_views(walk, self.entry)
         self.flushable = walk.flushable
         saved = Saved({}, clocks=clock_spans())
         saved.elsewhere = self._read_values(walk, elsewhere)
@@ -284,9 +289,9 @@ class Reachable:
             walk.nodes[name].texts["digest"] = fingerprint["digest"]
         return paths
 
-    def snapshot(self, *, with_shared_memory: bool = True) -> Saved:
+    def snapshot(self, *, with_shared_memory: bool = True, is_small: bool = False) -> Saved:
         """As `save`, but with copies, so that training may go on."""
-        saved = self.save({})
+        saved = self.save({}, is_small=is_small)
         copies = {
             name: each.to("cpu", copy=True) if isinstance(each, torch.Tensor) else each.copy()
             for name, each in saved.data.items()
@@ -299,6 +304,32 @@ def differing_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
     if old == new:
         return [ORDER] if len(old) > 1 and next(iter(old)).startswith(KEY) and list(old) != list(new) else []
     return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _is_slow(found: Any, node: Node) -> bool:
+    if node.kind is Kind.TENSOR:
+        return type(found) is not torch.Tensor or not found.is_cpu or found.nbytes > _SAMPLED_BYTES
+    return node.kind is Kind.ARRAY and np.asarray(found).nbytes > _SAMPLED_BYTES
+
+
+def _note_views(walk: Walk, entry: dict[str, Node]) -> None:
+    """Note of each tensor that was born in training whose memory it shares, as those of a `state_dict` do."""
+    tensors = {
+        name: walk.objects[name]
+        for name, node in walk.nodes.items()
+        if node.kind is Kind.TENSOR and type(walk.objects[name]) in (torch.Tensor, torch.nn.Parameter)
+    }
+    owners: dict[Hashable, str] = {}
+    for name in sorted(tensors, key=lambda name: (name not in entry, type(tensors[name]) is torch.Tensor)):
+        memory = (each := tensors[name]).untyped_storage()
+        if each.nbytes == memory.nbytes() > 0:
+            owners.setdefault((memory.data_ptr(), each.dtype), name)
+    for name, each in tensors.items() if entry else ():
+        owner = owners.get((each.untyped_storage().data_ptr(), each.dtype), name)
+        if name not in entry and owner != name and type(each) is torch.Tensor:
+            walk.nodes[name].texts[VIEW] = json.dumps(
+                [owner, each.shape, each.stride(), each.storage_offset()]
+            )
 
 
 def _may_change(node: Node, found: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Putting saved state back into the objects that the program's start has built again, and checking the result.
+"""Putting saved state back into the objects that the program's start has built again.
 
 It imports nothing, and calls nothing that a checkpoint names. An object that was born in training is made as an empty
 instance of a class that the program has defined, and then filled.
@@ -11,7 +11,6 @@ import sys
 import types
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,16 @@ import torch
 from rank_runtime.capture.state import atoms, leaves, slots
 from rank_runtime.capture.state.reachable import (
     AS_BUILT,
+    VIEW,
     Change,
     Reachable,
     Saved,
     SavedNode,
     clock_spans,
-    describe,
     differing_keys,
     is_reading,
-    shown,
 )
-from rank_runtime.capture.state.slots import FIXED, KEY, POSITION
+from rank_runtime.capture.state.slots import ATTRIBUTE, FIXED, KEY, POSITION
 from rank_runtime.capture.state.walk import (
     ADDRESS,
     COMPOUND,
@@ -52,15 +50,6 @@ _IDENTIFYING = ("code", "maxlen")
 _NOT_SLOTS = (*_IDENTIFYING, PARTIAL, "new_hooks")
 
 
-@dataclass
-class Findings:
-    """What a restore could not bring back, each as a phrase."""
-
-    differences: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    """What may or may not be as it was."""
-
-
 class Restore:
     """It is carried out as it is made. A fork takes only what training has changed."""
 
@@ -74,17 +63,18 @@ class Restore:
         has_strayed: bool = False,
     ) -> None:
         """`has_strayed` says that the program has run on since its first walk, which a fork must undo too."""
+        self.is_plain = reachable.scope.is_plain
         self._undoes_start_up = has_strayed or not is_fork
-        self._reachable, self._saved, self._device = reachable, saved, device
+        self._reachable, self.saved, self._device = reachable, saved, device
         self._least = Change.IN_TRAINING if is_fork else Change.AT_START_UP
         self._live = reachable.look()
         self._clocks = clock_spans()
         self._live_names = {id(each): name for name, each in self._live.objects.items()}
         self.objects: dict[str, Any] = {ROOT: self._live.objects[ROOT]}
-        self._built: set[str] = set()
+        self.built: set[str] = set()
         self._taken = {id(each) for name, each in reachable.originals.items() if name in saved.nodes}
         self._before: list[tuple[Any, Any]] = []
-        self._unfilled: list[tuple[str, str]] = []
+        self.unfilled: list[tuple[str, str]] = []
         self._waiting = deque[str]()
         for name, root in self._live.objects[ROOT].items():
             if text := saved.nodes[ROOT].texts.get(FIXED + name):
@@ -97,10 +87,16 @@ class Restore:
                 self._fill_all()
         self._complete_built()
 
+    def holds_none(self, name: str, slot: str) -> bool:
+        return _slots_in(self.objects[name]).get(self._place(slot, Change.NONE), _MISSING) is None
+
+    def texts_before(self, found: Any) -> dict[str, str]:
+        return self._live.nodes[self._live_names[id(found)]].texts
+
     def _fill_all(self) -> None:
         while self._waiting:
             name = self._waiting.popleft()
-            node, found = self._saved.nodes[name], self.objects[name]
+            node, found = self.saved.nodes[name], self.objects[name]
             with torch.no_grad():
                 if node.kind is Kind.OPEN:
                     self._fill_slots(name, node, found)
@@ -108,10 +104,11 @@ class Restore:
                     leaves.set_generator(found, node.texts["state"])
                 elif node.kind in (Kind.TENSOR, Kind.ARRAY):
                     self._fill_values(name, node, found)
+                    self._fill_attributes(node, found)
 
     def _is_due(self, name: str, node: SavedNode, key: str) -> bool:
         """Whether a leaf's state is restored. In a resume all is, since the start may have drawn it by chance."""
-        return self._least is Change.AT_START_UP or name in self._built or node.change(key) >= self._least
+        return self._least is Change.AT_START_UP or name in self.built or node.change(key) >= self._least
 
     def _value(self, text: str, current: Any, change: Change) -> Any:
         """Return the value that `text` stands for, or _MISSING. `current` is what the slot holds now."""
@@ -145,21 +142,42 @@ class Restore:
     def _object(self, name: str, current: Any, change: Change) -> Any:
         if name in self.objects:
             return self.objects[name]
-        node = self._saved.nodes[name]
-        found = self._counterpart(name, node, current, change)
+        node = self.saved.nodes[name]
+        found = self._view(node, current) if VIEW in node.texts and change else _MISSING
+        found = self._counterpart(name, node, current, change) if found is _MISSING else found
         if node.kind is Kind.ITERATOR:
             found = self._new_iterator(node, found)
         elif found is _MISSING and change >= self._least and node.kind is not Kind.LEFT:
             with suppress(LookupError):
                 found = self._new(name, node, current)
-                self._built.add(name)
+                self.built.add(name)
         if found is not _MISSING:
             self.objects[name] = found
             self._taken.add(id(found))
             live = self._live.nodes.get(self._live_names.get(id(found), "?"))
             if not live or live.kind is not Kind.LEFT:
                 self._waiting.append(name)
+            elif node.kind is Kind.LEFT and not node.is_born:
+                self._fill_attributes(node, found)
         return found
+
+    def _view(self, node: SavedNode, current: Any) -> Any:
+        owner, *form = json.loads(node.texts[VIEW])
+        whole = self._object(owner, _MISSING, Change.IN_TRAINING)
+        if whole is _MISSING or whole.untyped_storage().nbytes() != whole.nbytes:
+            return _MISSING
+        with suppress(RuntimeError):  # The owner has yet to get its shape.
+            view = whole.detach().as_strided(*form)
+            return current if type(current) is torch.Tensor and current.is_set_to(view) else view
+        return _MISSING
+
+    def _fill_attributes(self, node: SavedNode, holder: Any) -> None:
+        """Restore those that the training has changed, of an object whose state is otherwise not in slots."""
+        for slot in (slot for slot in node.texts if slot.startswith(ATTRIBUTE)):
+            change, own = node.change(slot), slots.attributes(holder)
+            value = self._value(node.texts[slot], own.get(slot[1:], _MISSING), change)
+            if change is Change.IN_TRAINING and value is not _MISSING:
+                own[slot[1:]] = value
 
     def _counterpart(self, name: str, node: SavedNode, current: Any, change: Change) -> Any:
         def fits(found: Any) -> bool:
@@ -169,7 +187,7 @@ class Restore:
             return original
         # The tensor that a slot had at first may be a view of another, so a newer one must not be copied into it.
         is_view = node.type_name in ("torch:Tensor", "numpy:ndarray") and change is Change.IN_TRAINING
-        values = self._saved.data.get(name) if is_view else None
+        values = self.saved.data.get(name) if is_view else None
         for found in (current, self._live.objects.get(name, _MISSING)):
             if (
                 fits(found)
@@ -188,11 +206,11 @@ class Restore:
         if node.kind is Kind.TENSOR:
             # Lightning moves a model that has finished to the CPU, and a fork goes on with it on the GPU.
             is_moved = self._least is Change.IN_TRAINING and isinstance(current, torch.Tensor)
-            values, device = self._saved.data[name], current.device if is_moved else device
+            values, device = self.saved.data[name], current.device if is_moved else device
             values = values if is_sharded(values) else values.to(device, copy=True)
             return torch.nn.Parameter(values, False) if kind is torch.nn.Parameter else values
         if node.kind is Kind.ARRAY:
-            values = self._saved.data[name].copy()
+            values = self.saved.data[name].copy()
             return (
                 array.array(values.dtype.char, values)
                 if kind is array.array
@@ -249,7 +267,7 @@ class Restore:
 
     def _fill_slots(self, name: str, node: SavedNode, holder: Any) -> None:
         if (items := node.texts.get(ITEMS)) is not None:
-            if items != AS_BUILT and (node.change(ITEMS) >= self._least or name in self._built):
+            if items != AS_BUILT and (node.change(ITEMS) >= self._least or name in self.built):
                 self._before.append((holder, list(holder)))
                 slots.put_positions(holder, json.loads(items))
             return
@@ -261,10 +279,12 @@ class Restore:
         moved: set[str] = set()
         if self._undoes_start_up:
             moved = live.keys() - node.texts.keys() if node.is_born else set(differing_keys(entry, live))
+        if isinstance(holder, torch.nn.Module):
+            self._drop_removed_hooks(node, holder)
         current = _slots_in(holder)
         wanted: dict[tuple[str, Any], Any] = {}
         for slot, text in ((slot, text) for slot, text in node.texts.items() if slot not in _NOT_SLOTS):
-            change = Change.IN_TRAINING if name in self._built else node.change(slot)
+            change = Change.IN_TRAINING if name in self.built else node.change(slot)
             place = self._place(slot, change)
             text = entry.get(slot, text) if text == AS_BUILT and slot in moved else text
             is_due = (change >= self._least or slot in moved) and not self._is_own(
@@ -284,6 +304,16 @@ class Restore:
             self._before.append((holder, current))
             _write(holder, current, wanted, is_reordered=node.is_trained)
 
+    def _drop_removed_hooks(self, node: SavedNode, module: torch.nn.Module) -> None:
+        gone = [key for key in node.changes if key.startswith(FIXED) and key not in node.texts]
+        if tables := {key[1:].rstrip("0123456789") for key in gone if node.change(key) is Change.IN_TRAINING}:
+            kept = {text for key, text in node.texts.items() if key.startswith(FIXED)}
+            # A library's function has no name of its own in the table, so its hook is left where it is.
+            slots.drop_hooks(
+                module,
+                lambda table, hook: table in tables and self._live.text(hook, "") not in (*kept, NOTHING),
+            )
+
     def _place(self, slot: str, change: Change) -> tuple[str, Any]:
         sort, key = slot[0], slot[1:]
         if sort == KEY:
@@ -297,8 +327,8 @@ class Restore:
             return old
         new = self._value(text, old, change) if is_due or text.startswith((REFERENCE, COMPOUND)) else old
         if new is _MISSING and is_due:
-            self._unfilled.append((name, slot))
-        is_iterator = text.startswith(REFERENCE) and self._saved.nodes[text[1:]].kind is Kind.ITERATOR
+            self.unfilled.append((name, slot))
+        is_iterator = text.startswith(REFERENCE) and self.saved.nodes[text[1:]].kind is Kind.ITERATOR
         return new if new is not _MISSING and (is_due or is_iterator) else old
 
     def undo(self) -> None:
@@ -315,7 +345,7 @@ class Restore:
             return True
         if live and saved[0] == live[0] == atoms.DEVICE:
             return True
-        if live and is_reading(saved, self._saved.clocks) and is_reading(live, self._clocks):
+        if live and is_reading(saved, self.saved.clocks) and is_reading(live, self._clocks):
             return True
         is_text = saved.startswith(atoms.TEXTS) and bool(live and live.startswith(atoms.TEXTS))
         return is_text and change is Change.AT_START_UP
@@ -325,7 +355,7 @@ class Restore:
         return text == NOTHING or bool(node and node.kind is Kind.LEFT)
 
     def _fill_values(self, name: str, node: SavedNode, found: Any) -> None:
-        values = self._saved.data.get(name)
+        values = self.saved.data.get(name)
         is_tensor = node.kind is Kind.TENSOR
         if (
             is_tensor
@@ -334,7 +364,7 @@ class Restore:
             and self._is_due(name, node, "is_trained")
         ):
             found.requires_grad_(node.texts["is_trained"] == "True")
-        is_due = name in self._saved.elsewhere or self._is_due(name, node, "digest")
+        is_due = name in self.saved.elsewhere or self._is_due(name, node, "digest")
         if values is None or not is_due:
             return
         target = leaves.bare(found) if is_tensor else np.asarray(found)
@@ -346,67 +376,19 @@ class Restore:
                 found.data = values.to(found.device, copy=True)
             elif not isinstance(found, np.ndarray):
                 found[:] = self._new(name, node)
-        elif name not in self._built and not leaves.have_same_bits(target, values):
+        elif name not in self.built and not leaves.have_same_bits(target, values):
             with torch.inference_mode(is_tensor and found.is_inference()):
                 target.copy_(values) if is_tensor else np.copyto(target, values)  # type: ignore[union-attr, arg-type]
-        if (gradient := self._saved.data.get(f"{name}.grad")) is not None:
+        if (gradient := self.saved.data.get(f"{name}.grad")) is not None:
             found.grad = gradient.to(found.device, copy=True)
 
     def _complete_built(self) -> None:
         """An instance whose methods are closures, as a metric's are, makes them again in `__setstate__`."""
-        for name in dict.fromkeys(name for name, _ in self._unfilled if name in self._built):
+        for name in dict.fromkeys(name for name, _ in self.unfilled if name in self.built):
             found = self.objects[name]
             if hasattr(type(found), "__setstate__"):
                 with suppress(Exception):  # The check then names what is missing.
                     found.__setstate__(dict(slots.attributes(found)))
-
-    def findings(self) -> Findings:
-        """Compare the objects with what was saved."""
-        found = Findings()
-        for name, slot in self._unfilled:
-            node = self._saved.nodes[name]
-            text = node.texts[slot]
-            target = self._saved.nodes[text[1:]] if text.startswith(REFERENCE) else None
-            if node.change(slot) < Change.IN_TRAINING or (
-                name in self._built and slot[1:] in slots.attributes(self.objects[name])
-            ):
-                continue
-            if target and target.texts.get(PARTIAL) == "library":
-                found.doubts.append(f"{describe(text[1:], target)} could not be made again")
-            elif (
-                target.kind is not Kind.LEFT and target.texts.get(PARTIAL) != "loader"
-                if target
-                else name in self._built or text != NOTHING
-            ):
-                found.differences.append(f"{shown(name, slot)} could not be made again")
-        for name, node in self._saved.nodes.items():
-            if name in self.objects:
-                self._check(name, node, self.objects[name], found)
-            elif node.is_trained and not node.is_born and node.kind is not Kind.LEFT:
-                found.doubts.append(f"this attempt has no {describe(name, node)}")
-        return found
-
-    def _check(self, name: str, node: SavedNode, found: Any, findings: Findings) -> None:
-        values = None if name in self._saved.elsewhere else self._saved.data.get(name)
-        if node.kind is Kind.OPAQUE and (node.is_trained or "may_change" in node.texts):
-            # What a dataset has changed is often a cache, and the next batches show whether it matters.
-            sign = (
-                None if isinstance(found, list | dict | np.ndarray | torch.Tensor) else node.texts.get("sign")
-            )
-            is_other = node.is_trained and sign and sign != leaves.sign_of(found)
-            (findings.differences if is_other else findings.doubts).append(
-                f"{describe(name, node)} is not saved"
-            )
-        elif "new_hooks" in node.texts:
-            live = self._live.nodes[self._live_names[id(found)]].texts
-            if any(key.startswith(FIXED) and key not in live for key in node.texts):
-                findings.differences.append(f"a hook that training has given {shown(name)} is missing")
-        elif node.kind is Kind.GENERATOR and leaves.state_of_generator(found) != node.texts["state"]:
-            findings.differences.append(f"{describe(name, node)} differs from what was saved")
-        elif values is not None and not leaves.have_same_bits(
-            found if node.kind is Kind.TENSOR else np.asarray(found), values
-        ):
-            findings.differences.append(f"{shown(name)} differs from what was saved")
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -7,12 +7,13 @@ import gc
 import itertools
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from rank_runtime.capture.state.atoms import for_each_class
 from rank_runtime.capture.state.frames import iterators_in, set_variable, variables_of
@@ -24,7 +25,7 @@ _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training", "_non_persistent
 _HOOK_TABLES = [name for name in _TORCHS_OWN if name.endswith("_hooks")]
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _HEAP_TYPE = 1 << 9
-_MANY = 1 << 18
+_LARGE_BYTES = 16 << 20
 
 Slots = Iterator[tuple[str, Any, Any]]
 
@@ -54,19 +55,22 @@ def _frame_of(holder: Any) -> types.FrameType | None:
     return frame
 
 
-def stateful_parts(iterator: Any, *, with_items: bool = False) -> Iterator[Any]:
+def stateful_parts(iterator: Any) -> Iterator[Any]:
     """Yield what lies inside an iterator and has more state than a count, down to the first iterators in Python.
 
-    `with_items` adds the short sequences that it goes through, which a generator may have drawn by chance.
+    The sequences that it goes through are among that, but for a large tuple, which is mostly a tensor's pieces.
     """
     for each in iterators_in(iterator):
         if type(each) is types.GeneratorType or is_transparent(type(each)):
             yield each
             continue
-        yield from stateful_parts(each, with_items=with_items)
-        for items in (part for part in gc.get_referents(each) if type(part) in (list, tuple, np.ndarray)):
-            is_short = with_items and sum(getattr(item, "nbytes", 64) for item in items[:_MANY]) < 64 * _MANY
-            if (is_short and type(each).__name__.endswith("iterator")) or type(each) is itertools.cycle:
+        yield from stateful_parts(each)
+        has_items = type(each) is itertools.cycle or type(each).__name__.endswith("iterator")
+        for items in gc.get_referents(each) if has_items else ():
+            is_small = (
+                type(items) is tuple and sum(getattr(item, "nbytes", 64) for item in items) < _LARGE_BYTES
+            )
+            if is_small or type(items) in (list, np.ndarray):
                 yield items
 
 
@@ -113,7 +117,7 @@ def slots_of(holder: Any) -> Slots:
     elif kind is types.GeneratorType:
         yield from (variables := [*_of_frame(holder.gi_frame)])
         named = {id(each) for _, _, each in variables}
-        unnamed = (each for each in stateful_parts(holder, with_items=True) if id(each) not in named)
+        unnamed = (each for each in stateful_parts(holder) if id(each) not in named)
         yield from ((FIXED, f"iterator{index or ''}", each) for index, each in enumerate(unnamed))
     elif issubclass(kind, type | types.ModuleType):
         pairs = [*vars(holder).items()]
@@ -162,7 +166,8 @@ def _of_instance(holder: Any) -> Slots:
     elif base in (list, deque, tuple):
         yield from ((POSITION, index, each) for index, each in enumerate([*base.__iter__(holder)]))
     if (own := attributes(holder)) is not holder:  # Some dicts are their own `__dict__`.
-        yield from ((ATTRIBUTE, name, each) for name, each in [*own.items()])
+        resource = "_iterator" if issubclass(type(holder), DataLoader) else None
+        yield from ((ATTRIBUTE, name, each) for name, each in [*own.items()] if name != resource)
     for name, member in _members(type(holder)).items():
         with suppress(AttributeError):
             yield ATTRIBUTE, name, member.__get__(holder)
@@ -202,6 +207,14 @@ def drop(holder: Any, sort: str, key: Any) -> None:
         del attributes(holder)[key]
 
 
+def drop_hooks(module: torch.nn.Module, is_gone: Callable[[str, Any], bool]) -> None:
+    """`is_gone` gets the name of a table, and a hook in it."""
+    for name in _HOOK_TABLES:
+        table = vars(module).get(name) or {}
+        for key in [key for key, each in table.items() if is_gone(name, each)]:
+            del table[key]
+
+
 def put_positions(holder: Any, values: list[Any]) -> None:
     base: Any = base_in_c(type(holder))
     base.clear(holder)
@@ -216,6 +229,12 @@ def new_instance(kind: type, maxlen: int | None) -> Any:
         deque.__init__(made, (), maxlen)
     if isinstance(made, torch.nn.Module):
         torch.nn.Module.__init__(made)
+    elif isinstance(made, DataLoader):
+        made._iterator = None
+    elif isinstance(made, torch.optim.Optimizer):
+        torch.optim.Optimizer.__setstate__(
+            made, {"defaults": {}}
+        )  # It has the class call the hooks of a step.
     return made
 
 

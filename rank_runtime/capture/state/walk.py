@@ -1,7 +1,7 @@
 """The walk: a table of all objects that some roots lead to, with a text for what lies in each of their slots."""
 
 import functools
-import itertools
+import gc
 import json
 import os
 import sys
@@ -56,6 +56,7 @@ _WITHOUT_STATE = ("builtins", "torch", "sqlite3", "_contextvars")
 """Their objects in C are views, descriptors, streams and connections."""
 _OWN_MODULES = "rank_runtime."
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn", "base_dataloader")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.ModuleType, types.FunctionType)
 
@@ -252,12 +253,11 @@ class Walk:
                 node.texts["sign"] = xxh3_64_hexdigest(values.tobytes())
         elif issubclass(kind, DataLoader) or "base_dataloader" in attributes(found):
             self._data.add(id(attributes(found).get("dataset")))
-            own, node.texts[PARTIAL] = attributes(found), "loader"
-            counters = [key for key in own if self._scope.is_plain and type(own[key]) in (int, bool)]
-            slots = itertools.chain(
-                ((FIXED, part, own[part]) for part in _LOADER_PARTS if part in own),
-                ((ATTRIBUTE, key, own[key]) for key in counters if not key.startswith("_")),
-            )
+            if self._scope.is_plain and not self._scope.is_quick:
+                self._is_held_by_project, slots = False, slots_of(found)
+            else:
+                own, node.texts[PARTIAL] = attributes(found), "loader"
+                slots = ((FIXED, part, own[part]) for part in _LOADER_PARTS if part in own)
         elif issubclass(kind, _CODE) or kind in (types.CellType, staticmethod, classmethod, property):
             self._is_held_by_project, self._is_in_data = True, self._scope.is_quick
             slots = slots_of(found)
@@ -283,6 +283,8 @@ class Walk:
             node.texts["form"] = f"{tensor.dtype}{tuple(tensor.shape)}"
             node.texts["device"] = tensor.device.type
             node.texts["is_trained"] = str(tensor.requires_grad and tensor.is_leaf)
+            own = vars(tensor) if type(tensor) in _PLAIN_TENSORS else {}
+            yield from ((ATTRIBUTE, name, each) for name, each in own.items() if not name.startswith("_"))
         elif hasattr(tensor, "__tensor_flatten__"):
             yield from ((ATTRIBUTE, name, getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
         else:  # A module's `state_dict` has those that matter.
@@ -327,7 +329,9 @@ class Walk:
         node.kind = Kind.OPAQUE if is_held and is_state and not is_resource else Kind.LEFT
         if node.kind is Kind.OPAQUE:
             node.texts["sign"] = leaves.sign_of(found)
-        return iter(())
+        # A script may read the count of its progress bar.
+        own = attributes(found) if self._scope.is_plain and is_held and node.kind is Kind.LEFT else {}
+        return ((ATTRIBUTE, key, own[key]) for key in [*own] if type(own[key]) is int and key[0] != "_")
 
     def _resources_of(self, start: Any) -> set[type]:
         """Search a library's object, and the library's objects that it holds. The `_TRAINED` are listed too."""
@@ -337,6 +341,12 @@ class Walk:
             kind = type(found := waiting.popleft())
             if issubclass(kind, leaves.RESOURCES):
                 resources.add(kind)
+            elif found is start and not is_transparent(
+                kind
+            ):  # As a CSV writer does, it may hold a file's method.
+                waiting.extend(
+                    each.__self__ for each in gc.get_referents(found) if type(each) is types.BuiltinMethodType
+                )
             elif is_transparent(kind) and not is_long(found, is_data=True):
                 writers += [found] if callable(getattr(kind, "flush", None)) else []
                 for _, _, each in slots_of(found):
@@ -382,7 +392,7 @@ class Walk:
 def mark_of(found: Any, *, may_hold: bool) -> Any:
     """Return what tells an object from a later one with its id. Only if it `may_hold` does that keep it alive."""
     # A module moves a tensor of a subclass by `swap_tensors`, which refuses one that has a weak reference.
-    unswapped = () if torch.__future__.get_swap_module_params_on_conversion() else (torch.Tensor, torch.nn.Parameter)
+    unswapped = () if torch.__future__.get_swap_module_params_on_conversion() else _PLAIN_TENSORS
     if issubclass(type(found), torch.Tensor) and type(found) not in unswapped:
         return type(found)
     return weakref.ref(found) if type(found).__weakrefoffset__ else found if may_hold else type(found)
