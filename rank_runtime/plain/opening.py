@@ -1,10 +1,6 @@
 """The state at the head of an outer iteration. A resume runs that iteration's start again, which must do as it did."""
 
-import logging
-import os
-import sys
 import time
-from contextlib import suppress
 from typing import Any
 
 from rank_runtime.capture.checkpoints.tracked import TrackedState
@@ -13,6 +9,7 @@ from rank_runtime.capture.state.frames import dead_variables, set_variable, vari
 from rank_runtime.capture.state.reachable import Saved
 from rank_runtime.capture.state.walk import Kind
 from rank_runtime.plain.nest import Running
+from rank_runtime.plain.process import process_state, take_down
 
 _NUMBERS = (int, float, bool)
 _FREE_S, _SHARE_OF_TIME = 0.25, 0.003
@@ -34,7 +31,7 @@ class Openings:
             loop.opening["reachable"] = tracked.reachable.snapshot(is_small=True).stored(
                 tracked.places.portable
             )
-            loop.opening["process"] = tracked.places.portable(os.getcwd()), _handlers(), _is_open()
+            loop.opening["process"] = process_state(tracked.places)
             self._spent_s += time.monotonic() - now
 
     def bring_back(self, loop: Running, checkpoint: dict[str, Any], *, is_fork: bool) -> None:
@@ -43,8 +40,7 @@ class Openings:
         for saved in (checkpoint, opening) if "reachable" in opening else (checkpoint,):
             tracked.restore_reachable(saved, _iterators, is_fork=is_fork)
         if "process" in opening:
-            folder, handlers, were_open = opening["process"]
-            _clean_up(tracked.places.localized(folder), handlers, were_open)
+            take_down(opening["process"], tracked.places)
         elif opening and not is_fork:
             dead, now = dead_variables(loop.frame.f_code, loop.frame.f_lasti), variables_of(loop.frame)
             for name, value in opening["numbers"].items():
@@ -60,38 +56,3 @@ def _iterators(saved: Saved) -> tuple[str, ...]:
     return tuple(
         name for name, node in nodes if node.kind is Kind.ITERATOR or node.type_name == "builtins:generator"
     )
-
-
-def _loggers() -> list[logging.Logger]:
-    others = logging.root.manager.loggerDict.values()
-    return [each for each in (logging.root, *others) if isinstance(each, logging.Logger) and each.handlers]
-
-
-def _label(logger: logging.Logger, handler: logging.Handler) -> str:
-    return f"{logger.name} {type(handler).__name__} {os.path.basename(getattr(handler, 'baseFilename', ''))}"
-
-
-def _handlers() -> list[str]:
-    return [_label(logger, handler) for logger in _loggers() for handler in logger.handlers]
-
-
-def _is_open() -> dict[str, bool]:
-    streams = {name: getattr(sys, name) is not getattr(sys, f"__{name}__") for name in ("stdout", "stderr")}
-    return streams | {"wandb": getattr(sys.modules.get("wandb"), "run", None) is not None}
-
-
-def _clean_up(folder: str, handlers: list[str], were_open: dict[str, bool]) -> None:
-    """Undo in the process what the first iteration has begun, since its end has been skipped."""
-    with suppress(OSError):
-        os.chdir(folder)
-    for logger in _loggers():
-        # One that is named by the time has another name in each attempt.
-        num_extra = len(logger.handlers) - sum(each.startswith(f"{logger.name} ") for each in handlers)
-        unknown = [each for each in logger.handlers if _label(logger, each) not in handlers]
-        for handler in unknown[::-1][: max(0, num_extra)]:
-            logger.removeHandler(handler)
-    for name in (name for name, is_open in _is_open().items() if is_open and not were_open[name]):
-        if name == "wandb":
-            sys.modules["wandb"].finish()
-        else:
-            setattr(sys, name, getattr(sys, f"__{name}__"))

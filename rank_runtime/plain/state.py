@@ -22,6 +22,7 @@ from rank_runtime.capture.state.slots import Variables, stateful_parts
 from rank_runtime.capture.state.walk import Scope
 from rank_runtime.plain.iterators import Batches, Loaders, advance, digest_of_items, place_of
 from rank_runtime.plain.nest import Nest
+from rank_runtime.plain.process import process_state, take_down
 
 NAME = "plain loop"
 _LOOSE = "parameters"
@@ -85,7 +86,9 @@ class PlainState:
             self._scope.dead[id(roots[name])] = dead_variables(frame.f_code, *offsets)
         for loop in (loop for loop in self._nest.loops if loop.source and not self.has_ended):
             for part in stateful_parts(loop.source):
-                name = f"the iterator of {loop.site.targets[-1] if loop.site.targets else 'a loop'}"
+                name = (
+                    f"the {type(part).__name__} of {loop.site.targets[-1] if loop.site.targets else 'a loop'}"
+                )
                 roots[next(each for each in _numbered(name) if each not in roots)] = part
         return roots
 
@@ -188,6 +191,7 @@ class PlainState:
         return {
             "ends": self._ends,
             "has_ended": self.has_ended,
+            "process": process_state(self._tracked.places),
             "saved_at": time.time(),
             "route": [each.saved(is_outer=each is not last) for each in self._nest.loops],
             "items": [each.source and digest_of_items(each.source) for each in self._nest.loops],
@@ -211,6 +215,7 @@ class PlainState:
     def prepare(self, saved: dict[str, Any], fork: ForkStart | None, beat: Callable[[], None]) -> list[str]:
         """Before the restore, bring the data to its place and track the same objects. Return what is amiss."""
         own = saved["tracked"][NAME]
+        take_down(own["process"], self._tracked.places)
         live = {name.replace("'", ""): each for name, each in self.reachable.look().objects.items()}
         self._loaders.stands_in = True
         for name, place in own["places"].items():

@@ -70,6 +70,7 @@ def stateful_parts(iterator: Any) -> Iterator[Any]:
             is_small = (
                 type(items) is tuple and sum(getattr(item, "nbytes", 64) for item in items) < _LARGE_BYTES
             )
+            is_small = is_small and not any(hasattr(type(item), "__next__") for item in items)
             if is_small or type(items) in (list, np.ndarray):
                 yield items
 
