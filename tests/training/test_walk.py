@@ -53,6 +53,18 @@ def test_what_training_has_not_changed_is_the_attempts_own():
     assert holder.began > before
 
 
+def test_a_folder_that_only_this_start_up_has_changed_stays():
+    """Ranks may name it by different seconds, and then agree on rank 0's."""
+    reachable = watch(Holder(folder="12-00-01"))
+    reachable.mark_start({})
+    saved = reachable.save({})
+    (reachable := watch(second := Holder(folder="12-30-02"))).mark_entry()
+    second.folder = "12-00-01"
+    Restore(reachable, saved, torch.device("cpu"))
+
+    assert second.folder == "12-00-01"
+
+
 def test_no_secret_is_saved(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", key := "Zq8vLw3xT9pK2mN7bR4s")
 

@@ -348,7 +348,7 @@ class Restore:
         if live and is_reading(saved, self.saved.clocks) and is_reading(live, self._clocks):
             return True
         is_text = saved.startswith(atoms.TEXTS) and bool(live and live.startswith(atoms.TEXTS))
-        return is_text and change is Change.AT_START_UP
+        return is_text and (change is Change.AT_START_UP or (change is Change.NONE and not self.is_plain))
 
     def _is_left(self, text: str) -> bool:
         node = self._live.nodes.get(text[1:]) if text.startswith(REFERENCE) else None
