@@ -34,7 +34,7 @@ class Walked:
     """An object of Reprise's own that leads to the program's. The walk passes over all others."""
 
     def slots(self) -> Slots:
-        raise NotImplementedError
+        return iter(())
 
 
 class Variables(Walked):
