@@ -53,6 +53,8 @@ public: .venv/ready
 soak: .venv/ready services
 	$(BIN)/python -m benchmarks.soak --faults 1000
 	$(BIN)/python -m benchmarks.chaos --faults 60
+	$(BIN)/python -m benchmarks.chaos --faults 25 --script with_lightning.py
+	$(BIN)/python -m benchmarks.chaos --faults 25 --script with_transformers.py
 
 docs: .venv/ready
 	$(BIN)/python docs/make_reference.py

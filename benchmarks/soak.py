@@ -1,4 +1,4 @@
-"""Scripts for `rt`, Lightning and the Trainer are killed or preempted at random moments, and must equal unbroken ones.
+"""Each kind of script is killed or preempted at random moments, and must equal an unbroken run of it.
 
     python -m benchmarks.soak [--faults 1000] [--seed 0] [--ranks 2]
 
@@ -24,7 +24,7 @@ from tests.support.user import PROJECTS, Run
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import PRELOAD_FRAMEWORKS, carry_out, prepare, warnings_of
 
-SCRIPTS = ("with_rt.py", "with_lightning.py", "with_transformers.py")
+SCRIPTS = ("with_rt.py", "with_plain_loop.py", "with_lightning.py", "with_transformers.py")
 SIGNALS = {signal.SIGKILL: 6, signal.SIGSEGV: 1, signal.SIGTERM: 2, signal.SIGUSR2: 1}
 STEPS_AN_EPOCH = 6
 STEP_S = 0.05
@@ -49,7 +49,7 @@ def strike(run: Run, choices: random.Random, num_faults: int, num_ranks: int) ->
 def has_reached(run: Run, attempt: int, step: int) -> bool:
     heartbeat = run.heartbeat(attempt=attempt)
     # A resumed attempt must also have taken a step of its own.
-    return (heartbeat.step or 0) >= max(step, heartbeat.first_step + 1)
+    return bool(heartbeat.num_beats) and (heartbeat.step or 0) >= max(step, heartbeat.first_step + 1)
 
 
 def soak(project: Path, script: str, num_faults: int, num_ranks: int, seed: int) -> str:

@@ -27,6 +27,9 @@ class Metrics:
             value = value.float() if isinstance(value, torch.Tensor) else float(value)
             self._losses[-1] = value if self._losses[-1] is None else self._losses[-1] + value
 
+    def drop_loss(self) -> None:
+        self._losses[-1] = None
+
     def after_optimizer_step(self) -> None:
         if self._losses[-1] is not None and len(self._losses) < 8:
             self._losses.append(None)

@@ -123,7 +123,7 @@ class Site:
 
     def turn_off(self) -> None:
         """From now on the rewritten code calls functions in C that do nothing."""
-        self.is_on = False
+        self.is_on, self._running = False, None
         vars(self).update(enter=tuple, after=tuple, leave=tuple, enter_for=itertools.chain)
 
     def enter_for(self, items: Iterable[Any]) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """Taking a resumed script from its first boundary to the loops and the iterations at which the checkpoint was saved."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -61,7 +62,9 @@ class Seek:
         self._loaders.stands_in &= loop is not self._skipped
         if is_outermost and is_orderly and self._has_ended:
             return True
-        if is_orderly and (is_outermost or loop in self._placed or loop is self._skipped):
+        if (is_orderly or not sys.exception()) and (
+            is_outermost or loop in self._placed or loop is self._skipped
+        ):
             raise self.lost()
         return False
 

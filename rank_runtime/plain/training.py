@@ -57,7 +57,7 @@ class PlainTraining:
         self._loaders = Loaders(self.project, device, self._beat)
         self._metrics = Metrics()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._has_new_optimizer = False
+        self._has_new_optimizer, self._num_collectives = False, 0
         self._has_no_optimizer: bool | None = None
         self._ends: list[int | None] = []
         self._loop: Loop | None = None
@@ -82,6 +82,7 @@ class PlainTraining:
     def before_backward(self, loss: Any) -> None:
         if self.nest.is_main_thread():
             self._metrics.add_loss(loss)
+            self._num_collectives = self._heartbeat_writer.num_collectives()
             self.nest.note_backward()
             if self._has_no_optimizer is None and self.nest.loops:
                 self._has_no_optimizer = not instances_of(Optimizer)
@@ -95,6 +96,10 @@ class PlainTraining:
         if torch.compiler.is_compiling() or not self.nest.is_main_thread():
             return
         self._has_no_optimizer = False
+        if self._is_of_one_rank(optimizer):
+            self._metrics.drop_loss()
+            self._beat()
+            return
         self._metrics.after_optimizer_step()
         self._stepped.add(optimizer)
         self._has_new_optimizer |= bool(self._state and optimizer not in self._state.optimizers)
@@ -102,6 +107,12 @@ class PlainTraining:
         if not self.nest.loops and not self._loop and self._observer.has_stepped_twice:
             self._stand_back("its steps are in no `for` or `while` of the project's own code")
         self._beat()
+
+    def _is_of_one_rank(self, optimizer: Optimizer) -> bool:
+        """One rank alone may train a probe. If its steps counted, the ranks' boundaries would no longer meet."""
+        is_new = self._loop and not (self._state and optimizer in self._state.optimizers)
+        is_alone = self._num_collectives == self._heartbeat_writer.num_collectives()
+        return bool(self._place.world_size > 1 and is_new and optimizer not in self._stepped and is_alone)
 
     def open_pass(self, loader: Any) -> Batches | None:
         return Batches(loader) if self.nest.is_main_thread() and not torch.compiler.is_compiling() else None
@@ -271,7 +282,8 @@ class PlainTraining:
     def _end(self, *, has_checkpoint: bool) -> None:
         assert self._loop is not None and Rank.current is not None
         if self._steps:
-            self._log_rest()
+            if sys.exception() is None or isinstance(sys.exception(), SystemExit):
+                self._end_last_step()
             self._steps.close()
         self._ends.append(self._loop.step if has_checkpoint else None)
         self._loop.checkpoints().pinned = [each for each in self._ends if each is not None]
@@ -282,15 +294,12 @@ class PlainTraining:
         Rank.current.tracked.clear()
         self._observer.go_on_after_loop()
 
-    def _log_rest(self) -> None:
-        """A `return` or an exit ends the last step with no boundary. An exception would leave only a part of it."""
-        error = sys.exception()
-        if (
-            Rank.current
-            and (error is None or isinstance(error, SystemExit))
-            and (values := self._metrics.take())
-        ):
+    def _end_last_step(self) -> None:
+        """A `return` or an exit ends it with no boundary."""
+        assert self._loop is not None and Rank.current is not None
+        if values := self._metrics.take():
             Rank.current.log(values, None)
+        self._loop.checkpoints().wait()  # The script may destroy its process group next.
 
     def finish(self) -> None:
         """Call it when the script has ended without an error."""

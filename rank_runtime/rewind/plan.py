@@ -78,7 +78,8 @@ def make_plan(attempt: Attempt, *, is_script: bool) -> Plan | None:
     by_path: dict[str, list[Step]] = {}
     for each in (each for each in trail if each.act not in (Act.LINK, Act.LOOP)):
         by_path.setdefault(each.path, []).append(each)
-        if each.site and by_path[each.path][0].size is None:  # Another rank may have been the first to make it.
+        # Another rank may have been the first to make it.
+        if each.site and by_path[each.path][0].size is None:
             plan.names.setdefault(f"{each.site} {os.path.dirname(each.path)}", []).append(each.path)
     root, ended = os.path.realpath(run.root), time_of(run, Outcome, element, attempt.number - 1)
     adds_outside = any(each.act is Act.APPENDED and not each.path.startswith(f"{root}/") for each in trail)

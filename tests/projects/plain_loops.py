@@ -501,6 +501,10 @@ _DDP = """
         sampler.set_epoch(epoch)
         for batch in loader:
             step(model, optimizer, batch)
+        if RANK == 0:
+            probe, probing = new_pair()
+            for batch in new_loader():
+                step(probe, probing, batch)
     report(model)
     torch.distributed.destroy_process_group()
 """
