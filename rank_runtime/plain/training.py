@@ -76,6 +76,9 @@ class PlainTraining:
     def _openings(self) -> Openings:
         return Openings(self._recorder().tracked)
 
+    def is_catching_up(self) -> bool:
+        return self._newest is not None
+
     def is_projects(self, file: str) -> bool:
         return is_in(file, self.project) and not self.nest.is_off
 

@@ -76,7 +76,18 @@ class OwnRuns:
 
     def __init__(self, attempt: Attempt, rank: int, loop_step: LoopStep, on_log: OnLog) -> None:
         self._attempt, self._rank, self._loop_step, self._on_log = attempt, rank, loop_step, on_log
-        self._runs: list[Any] = []
+        self._num_before_loop = 0
+        self.is_catching_up: Callable[[], bool] = bool
+        """True while a plain script is on its way from its first step to the checkpoint."""
+
+    def _next_name(self, trail: Path, saved_step: int) -> str:
+        """A run that begins inside the loop, as one for each seed does, is named by that step."""
+        paths = trail.glob(f"wandb-{self._rank}-at-*.run") if self.is_catching_up() else ()
+        steps = [step for path in paths if (step := int(path.stem.rpartition("-")[2])) < saved_step]
+        if (began := max(steps, default=self._loop_step())) is not None:
+            return f"{self._rank}-at-{began}"
+        self._num_before_loop += 1
+        return f"{self._rank}-{self._num_before_loop - 1}"
 
     def init(self, init: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
         import wandb
@@ -84,15 +95,12 @@ class OwnRuns:
         checkpoints = self._attempt.run.checkpoints(self._attempt.element)
         if wandb.run is not None:
             return init(*arguments, **options)
-        if self._loop_step() is not None:
-            run = init(*arguments, **options)
-            return hear_logs(run, run.log, self._on_log)
-        name = f"{self._rank}-{len(self._runs)}"
+        name = self._next_name(checkpoints.trail, max(checkpoints.steps(), default=0))
         path, earlier = checkpoints.trail / f"wandb-{name}.run", None
         if self._attempt.number and checkpoints.steps() and path.exists():
             earlier = json.loads(path.read_text())
             options = options | {"id": earlier["id"], "resume": "allow"}
-        self._runs.append(run := init(*arguments, **options))
+        run = init(*arguments, **options)
         if not run.disabled:
             folder = str(Path(run.dir).parent)
             if earlier and run.offline and earlier["is_offline"] and earlier["folder"] != folder:

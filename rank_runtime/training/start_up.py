@@ -89,7 +89,9 @@ class RankLifecycle:
             self._script = script_of(section | {"hydra": self._hydra_job})
         listeners = self._listeners_for(self._script) if self._script else Listeners()
         if not self._job.wandb:
-            listeners.wandb_init = OwnRuns(attempt, self._place.rank, _loop_step, self._on_log).init
+            own_runs = OwnRuns(attempt, self._place.rank, _loop_step, self._on_log)
+            own_runs.is_catching_up = self._plain.is_catching_up if self._plain else bool
+            listeners.wandb_init = own_runs.init
         else:
             listeners.wandb_init = self._wandb_run.init if self._wandb_run else init_with_config
         install(attempt, listeners)

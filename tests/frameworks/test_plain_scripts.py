@@ -8,7 +8,7 @@ from prefect_reprise.tasks.models.verdict import verdict_of
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from tests.projects.plain_loops import HELPERS, script
-from tests.support.wandb_files import offline_run_of
+from tests.support.wandb_files import offline_run_of, read_offline_run
 from tests.support.without_prefect import (
     carry_out,
     fork,
@@ -121,6 +121,25 @@ def test_its_own_wandb_init_names_the_jobs_run(project):
 
     assert result(run)[1] == ["mine", "first", 0.1]
     assert [row["score"] for row in offline_run_of(run).history] == [1]
+
+
+def test_each_seed_keeps_one_wandb_run(project):
+    source = """
+    import wandb
+    for seed in range(3):
+        wandb.init(mode="offline", name=f"seed{seed}")
+        model, optimizer = new_pair()
+        for index, batch in enumerate(new_loader()):
+            step(model, optimizer, batch)
+            wandb.log({"index": index})
+        wandb.finish()
+    """
+    work = train(project, source, "job.env.FAULTS=TERM@17").folder.work(0)
+    found = [read_offline_run(path) for path in work.glob("wandb/offline-run-*/*.wandb")]
+
+    assert sorted((each.run.display_name, [row["index"] for row in each.history]) for each in found) == [
+        (f"seed{seed}", list(range(7))) for seed in range(3)
+    ]
 
 
 def test_its_code_is_seen_as_it_was_written(project):
