@@ -54,7 +54,7 @@ def trainers(lab: Lab) -> Iterator[Row]:
         return read_json(run.folder.work(0) / "figures.json")
 
     for name in ("a plain loop", "Lightning", "the Trainer"):
-        ours, bare = in_turn(partial(step_s, name, "auto"), partial(step_s, name, "off"), 5)
+        ours, bare = in_turn(partial(step_s, name, "auto"), partial(step_s, name, "off"), 3)
         more_s = [each - other for each, other in zip(ours, bare, strict=True)]
         yield Row(f"a step of {name}, over the script left alone", "µs", [1e6 * each for each in more_s])
     ours, bare = in_turn(partial(step_s, "a hot loop", "auto"), partial(step_s, "a hot loop", "off"), 3)

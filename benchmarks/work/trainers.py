@@ -11,8 +11,8 @@ import lightning.pytorch as pl
 import torch
 import transformers
 
-NUM_STEPS, STEPS_A_ROUND = 4000, 100
-DATA = [{"x": each} for each in torch.randn(4 * 2000, 8)]
+NUM_STEPS, STEPS_A_ROUND = 2000, 100
+DATA = [{"x": each} for each in torch.randn(4 * 1000, 8)]
 marks = []
 
 

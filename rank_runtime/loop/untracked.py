@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from omegaconf import Container
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -14,7 +15,8 @@ from rank_runtime.capture.state.reachable import Change, Reachable, is_reading, 
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.state.walk import REFERENCE, Kind
 
-_SEEDED_OR_REBUILT = (DataLoader, Dataset, Sampler, DistributedDataParallel)
+_SEEDED_OR_REBUILT = (DataLoader, Dataset, Sampler, DistributedDataParallel, Container)
+"""A config fills a cache of its own as it is read."""
 
 
 class Untracked:
