@@ -21,7 +21,7 @@ from rank_runtime.loop import cluster_env
 from rank_runtime.loop.failures import NotFinite
 from rank_runtime.loop.proof import MAX_COMPARED_STEPS, Prover
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.rows import OBSERVED, Row, read_rows, storable_number
+from rank_runtime.record.rows import OBSERVED, SAMPLED, Row, read_rows, storable_number
 from rank_runtime.tracking.row_writer import RowWriter
 
 
@@ -131,7 +131,7 @@ class Recorder:
             self._fingerprints.add(lambda: row | fingerprints())
         elif self.sample:
             some = start_fingerprints(self.sample(step))
-            self._fingerprints.add(lambda: row | {"tensors": some()})
+            self._fingerprints.add(lambda: row | {"tensors": some(), SAMPLED: {}})
         else:
             self._fingerprints.add(row)
 

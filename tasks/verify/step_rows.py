@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import Row, current_rows, has_own_step, position, read_rows
+from rank_runtime.record.rows import SAMPLED, Row, current_rows, has_own_step, position, read_rows
 
 OUTSIDE_THE_LOOP = math.inf
 StepRecord = dict[str, dict[str, Any]]
@@ -47,7 +47,7 @@ def paired_steps(
             step = steps[side] = steps[side] or empty_step()
             for name, value in row.get("values", {}).items():
                 step["values"].setdefault(name, []).append(value)
-            for kind in row.keys() & {"generators", "tensors", "state"}:
+            for kind in row.keys() & {"generators", "tensors", "state", SAMPLED}:
                 step[kind] = step.get(kind, {}) | row[kind]
         yield number, steps[0], steps[1]
 

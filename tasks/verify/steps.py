@@ -15,7 +15,7 @@ from prefect_reprise.tasks.verify.step_rows import (
     paired_steps,
 )
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX
+from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, SAMPLED
 
 # After one all-reduce every rank's tensors differ, while a rank's own values still show where it began.
 _ORDER_IN_A_STEP = ("metric", "generator", "tensor", "state", "step")
@@ -106,14 +106,16 @@ class _RankComparison:
                 yield "generator", name, None if is_equal else Mismatch("its state differs")
         old, new = before["tensors"], after["tensors"]
         is_observed = step is not None and not before["generators"]
-        if is_observed and 1 in (len(old), len(new)) and (shared := old.keys() & new.keys()):
-            # At this step an observed script fingerprints one parameter or all, as `job.verify.every_steps` has it.
+        is_sampled = SAMPLED in before or SAMPLED in after
+        is_partial = is_sampled or (is_observed and 1 in (len(old), len(new)))
+        if is_partial and (shared := old.keys() & new.keys()):
+            # At this step a script fingerprints some parameters or all, as `job.verify.every_steps` has it.
             old, new = ({name: each[name] for name in shared} for each in (old, new))
         if old and new:
             yield from self._tracked(old, new, "tensor digests")
         if "state" in before and "state" in after:
             yield from self._tracked(before["state"], after["state"], OTHER_VALUES)
-        elif before["tensors"] and after["tensors"]:
+        elif before["tensors"] and after["tensors"] and not is_sampled:
             self.comparison.add_unseen(
                 "tracked NumPy arrays and plain values, of which format 1 has no fingerprints"
             )

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from tests.support.faulty import history
 from tests.support.user import REPOSITORY, Run, finish
 from tests.support.waiting import wait_for
@@ -9,6 +11,7 @@ STEP = "        return self.error(batch)\n"
 CRAWL = """        __import__("time").sleep(self.current_epoch >= 3 and __import__("os").path.exists({flag!r}))\n"""
 
 
+@pytest.mark.long
 def test_the_example_is_preempted_on_slurm_and_goes_on_from_that_step(slurm, shell, project, tmp_path):
     script, flag = project / "train.py", tmp_path / "crawl"
     shutil.copy(REPOSITORY / "examples/lightning_script/train.py", script)

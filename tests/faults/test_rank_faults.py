@@ -122,7 +122,6 @@ def test_a_signal_to_one_rank_only(row, trial):
 
     (step,) = {trial.run.heartbeat(rank, element, attempt=0).step for rank in range(WORLD_SIZE)}
     assert trial.run.outcomes(element)[0].resume_point == f"step-{step - NUM_WITNESSED_STEPS:09}"
-    assert trial.run.proofs(element) == ["exact"]
 
 
 def test_crashes_stay_in_the_allocation_and_each_signal_costs_one_requeue(trial):

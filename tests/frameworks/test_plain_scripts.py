@@ -58,6 +58,8 @@ def test_it_is_compared_by_step_and_can_be_interrupted(project):
         "identical",
     )
     assert changed.first_divergence.step == 10
+    sparser = verdict_on(carry_out(prepare_rerun(run, "job.verify.every_steps=5")))
+    assert (sparser.answer, list(sparser.unseen)) == ("identical", [])
 
 
 def test_locate_names_the_module(project):

@@ -86,6 +86,20 @@ def test_interrupt_at_finds_the_element_that_does_not_resume(original):
     assert "where attempt 1 resumed" in verdict.likely_cause
 
 
+def test_reading_a_config_in_the_loop_is_no_untracked_state(project):
+    source = """
+    class Runner:
+        def run(self):
+            config = rt.context().config
+            rt.track(model=torch.nn.Linear(1, 1))
+            for step in rt.steps(8):
+                assert config.job.verify.get("missing") is None
+                if step == 3 and first_attempt():
+                    os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert train(project, source).proofs() == ["exact"]
+
+
 def test_the_loaders_settings_are_among_the_changes(original, monkeypatch):
     monkeypatch.setenv("BATCH", "2")
     change, variable = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
