@@ -32,7 +32,8 @@ STEP_S = 0.05
 
 def strike(run: Run, choices: random.Random, num_faults: int, num_ranks: int) -> Counter[str]:
     """Signal a random rank in each attempt, wherever it is: in a step, a validation or a checkpoint."""
-    struck, furthest = Counter[str](), 0
+    # Before its first checkpoint a script starts over, and warns of that.
+    struck, furthest = Counter[str](), STEPS_AN_EPOCH
     for attempt in range(num_faults):
         # Beyond the last fault's step, since a crash that repeats at one step rightly ends the run.
         step = furthest + choices.randrange(2, 5)
