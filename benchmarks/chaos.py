@@ -341,6 +341,8 @@ def suffer(
     choices = random.Random(seed)
     weights = [weight for _, _, weight in FAULTS.values()]
     names = [*FAULTS, *choices.choices(list(FAULTS), weights, k=max(0, num_faults - len(FAULTS)))]
+    # A script that saves files of its own fails on a full disk, as it would under `python`.
+    names = [name for name in names if not (script and "disk" in name)]
     choices.shuffle(names)
     del names[num_faults:]
     num_steps = len(names) * STEPS_A_FAULT // STEPS_AN_EPOCH * STEPS_AN_EPOCH
