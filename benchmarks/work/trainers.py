@@ -12,8 +12,20 @@ import torch
 import transformers
 
 NUM_STEPS, STEPS_A_ROUND = 2000, 100
-DATA = [{"x": each} for each in torch.randn(4 * 1000, 8)]
 marks = []
+
+
+class Points(torch.utils.data.Dataset):
+    values = torch.randn(4 * 1000, 8)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return {"x": self.values[index]}
+
+
+DATA = Points()
 
 
 class Net(pl.LightningModule):

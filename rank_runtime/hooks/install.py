@@ -46,7 +46,7 @@ def install(attempt: Attempt, listeners: Listeners) -> None:
     for (module, method), call in listeners.trainers.items():
         libraries.wrap_trainer(module, method, call)
     if plain := listeners.plain_loop:
-        rewriting.rewrite_loops(plain.is_projects, plain.nest.new_site, plain.give_way)
+        rewriting.rewrite_loops(plain.is_projects, plain.nest.new_site, plain.give_way_to_rt)
         training_calls.watch_training_calls(plain)
         register_optimizer_step_post_hook(plain.after_optimizer_step)
     if listeners.around_optimizer_step:

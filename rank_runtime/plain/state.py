@@ -1,6 +1,7 @@
 """What a checkpoint holds of a plain script: all that its running functions can reach, and the place of each loop."""
 
 import itertools
+import os
 import sys
 import time
 import weakref
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.tracked import TrackedState
-from rank_runtime.capture.state.frames import dead_variables
+from rank_runtime.capture.state.frames import dead_variables, holds_a_result
 from rank_runtime.capture.state.reachable import Reachable, shown
 from rank_runtime.capture.state.slots import Variables, stateful_parts
 from rank_runtime.capture.state.walk import Scope
@@ -91,6 +92,17 @@ class PlainState:
                 )
                 roots[next(each for each in _numbered(name) if each not in roots)] = part
         return roots
+
+    def caveats(self) -> list[str]:
+        """Name what may keep a resume from being exact, though all that can be reached is saved."""
+        outermost, batches = self._nest.loops[0].frame, self._loaders.newest()
+        callers = [*itertools.dropwhile(lambda frame: frame is not outermost, self._frames())][:-1]
+        return [
+            f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} keeps the result of one call in no "
+            "variable while the next trains"
+            for frame in callers
+            if holds_a_result(frame.f_code, frame.f_lasti)
+        ] + ([caveat] if batches and batches.recorded and (caveat := batches.recorded.caveat) else [])
 
     @contextmanager
     def held(self) -> Iterator[None]:

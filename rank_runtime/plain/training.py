@@ -71,6 +71,7 @@ class PlainTraining:
         self._is_repeating = False
         """True in a training that has left no checkpoint, and lies before the one that has."""
         self._ending: BaseException | None = None
+        self._waits_for_rt = False
 
     @cached_property
     def _openings(self) -> Openings:
@@ -85,7 +86,8 @@ class PlainTraining:
     def before_backward(self, loss: Any) -> None:
         if self.nest.is_main_thread():
             self._metrics.add_loss(loss)
-            self._num_collectives = self._heartbeat_writer.num_collectives()
+            if self._place.world_size > 1:
+                self._num_collectives = self._heartbeat_writer.num_collectives()
             self.nest.note_backward()
             if self._has_no_optimizer is None and self.nest.loops:
                 self._has_no_optimizer = not instances_of(Optimizer)
@@ -96,16 +98,24 @@ class PlainTraining:
         self._metrics.note_scaling(loss, scaled)
 
     def after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or not self.nest.is_main_thread():
+        if torch.compiler.is_compiling():
+            return
+        if self._waits_for_rt and self._observer.has_stepped_twice:
+            self._waits_for_rt = False
+            if not (Rank.current and Rank.current.loop):
+                text = "The script imports rank_runtime, so only an rt loop is saved, and these steps are in none."
+                self._note("no-rt-loop", text, is_warning=False)
+        if not self.nest.is_main_thread():
             return
         self._has_no_optimizer = False
-        if self._is_of_one_rank(optimizer):
+        if self._place.world_size > 1 and self._is_of_one_rank(optimizer):
             self._metrics.drop_loss()
             self._beat()
             return
         self._metrics.after_optimizer_step()
-        self._stepped.add(optimizer)
-        self._has_new_optimizer |= bool(self._state and optimizer not in self._state.optimizers)
+        if not (self._state and optimizer in self._state.optimizers):
+            self._stepped.add(optimizer)
+            self._has_new_optimizer |= bool(self._state)
         self._observer.is_provisional = self.nest.note_step()
         if not self.nest.loops and not self._loop and self._observer.has_stepped_twice:
             self._stand_back("its steps are in no `for` or `while` of the project's own code")
@@ -115,7 +125,7 @@ class PlainTraining:
         """One rank alone may train a probe. If its steps counted, the ranks' boundaries would no longer meet."""
         is_new = self._loop and not (self._state and optimizer in self._state.optimizers)
         is_alone = self._num_collectives == self._heartbeat_writer.num_collectives()
-        return bool(self._place.world_size > 1 and is_new and optimizer not in self._stepped and is_alone)
+        return bool(is_new and optimizer not in self._stepped and is_alone)
 
     def open_pass(self, loader: Any) -> Batches | None:
         return Batches(loader) if self.nest.is_main_thread() and not torch.compiler.is_compiling() else None
@@ -200,6 +210,7 @@ class PlainTraining:
         loop.last_batch = lambda: (
             (each := self._loaders.newest()) and each.recorded and each.recorded.last_batch
         )
+        loop.caveats = lambda: self._state.caveats() if self._state else []
         text = f"The script's loop at {first.site.name} is checkpointed, and each resume is checked."
         self._note("adapted", text, is_warning=False)
         return True
@@ -316,6 +327,10 @@ class PlainTraining:
             )
         if self._loop and Rank.current and (values := self._metrics.take(with_losses=False)):
             Rank.current.log(values, None)
+
+    def give_way_to_rt(self) -> None:
+        self._waits_for_rt |= not self.nest.is_off
+        self.give_way()
 
     def give_way(self, *, has_saved: bool = True) -> None:
         """The script has a Trainer or uses `rt`, whose loop is the one to checkpoint. All ranks call it."""

@@ -184,6 +184,32 @@ def test_what_stands_in_the_way_is_named_and_it_starts_over(project):
     assert (hurt.folder.checkpoints(0).steps(), result(hurt)) == ([], result(train(project, source)))
 
 
+def test_a_result_that_is_in_no_variable_leaves_a_resume_unproven(project):
+    source = """
+    (model, optimizer), loader, history = new_pair(), new_loader(), []
+    def train_epoch():
+        for batch in loader:
+            step(model, optimizer, batch)
+    for _ in range(3):
+        history.append([model[0].weight.sum().item(), train_epoch()])
+    """
+    hurt = train(project, source, "job.env.FAULTS=TERM@10")
+
+    assert "train.py:8 keeps the result of one call in no variable" in warnings_of(hurt)
+    assert hurt.proofs() == ["unproven"]
+
+
+def test_a_script_that_imports_the_runtime_hears_that_its_own_loop_is_not_saved(project):
+    assert "these steps are in none" in notes_of(train(project, f"\n    import rank_runtime{EPOCHS}"))
+
+
+def test_a_script_that_takes_rank_for_gpus_is_told_of_plain(project):
+    source = "if 'RANK' in os.environ: torch.distributed.init_process_group('nccl')"
+    run = train(project, source, "job.device_type=cpu", "job.recovery.max_restarts=0", expect="failed")
+
+    assert "script.plain=true" in run.outcomes()[0].failure.message
+
+
 def test_a_stall_in_the_loop_is_found(project):
     hang = "time.sleep(600 * (count == 9 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')); count += 1"
     run = train(project, EPOCHS.replace("count += 1", hang), "job.recovery.hang_timeout_s=4")

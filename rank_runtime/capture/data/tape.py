@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from rank_runtime.capture.fingerprints.generators import generator_digests
 from rank_runtime.capture.state.leaves import set_generator, state_of_generator
@@ -51,6 +52,7 @@ class Tape(Iterator[Any]):
         """The digest of each generator after our last draw from it."""
         self._states: dict[str, tuple[str, str]] = {}
         self._items: Iterator[Any] = iter(())
+        self._may_draw_later = not _draws_only_at_first(source)
 
     def start(self) -> Self:
         self._items = self._call(iter, self._source)
@@ -62,7 +64,11 @@ class Tape(Iterator[Any]):
         return item
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        recording, before = self.recording, generator_digests(self._device)
+        recording = self.recording
+        if recording.num_calls >= 2 and not self._may_draw_later:
+            recording.num_calls += 1
+            return function(*arguments)
+        before = generator_digests(self._device)
         if recording.num_calls < 2:
             recording.snapshots[recording.num_calls] = self._snapshot()
         for name, digest in before.items():
@@ -92,3 +98,12 @@ class Tape(Iterator[Any]):
                 self._items = iter(self._source)
             elif (item := next(self._items, _END)) is not _END:
                 yield item
+
+
+def _draws_only_at_first(source: Any) -> bool:
+    """Watching the generators is a quarter of what a step costs, and torch's usual samplers have no need of it."""
+    if type(source) is BatchSampler:
+        return _draws_only_at_first(source.sampler)
+    return type(source) in (SequentialSampler, DistributedSampler) or (
+        type(source) is RandomSampler and source.generator not in global_generators().values()
+    )

@@ -1,10 +1,13 @@
 """The variables of a running function or a suspended generator: which of them matter, and how they are set."""
 
+import ast
 import bisect
 import ctypes
 import dis
 import gc
 import inspect
+import itertools
+import linecache
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -95,6 +98,25 @@ def _reads_and_writes(step: dis.Instruction) -> tuple[frozenset[str], frozenset[
     pairs = list(zip(actions, step.argval if len(actions) > 1 else [step.argval], strict=True))
     writes = frozenset(name for action, name in pairs if action == "STORE")
     return frozenset(name for action, name in pairs if action != "STORE") - writes, writes
+
+
+@cache
+def holds_a_result(code: CodeType, offset: int) -> bool:
+    """Whether the statement that makes the call at `offset` has made another first, as `f(g(), h())` has at `h`.
+
+    That one's result lies on Python's stack, where nothing can read it.
+    """
+    line, last_line, column, last_column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    tree: ast.AST = ast.parse("".join(linecache.getlines(code.co_filename)))
+    if None in (start := (line, column)) or None in (end := (last_line, last_column)):
+        return False
+
+    def encloses(node: Any) -> bool:
+        return (node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset)
+
+    around = [each for each in ast.walk(tree) if isinstance(each, ast.stmt) and encloses(each)]
+    calls: list[Any] = [each for own in around[-1:] for each in ast.walk(own) if isinstance(each, ast.Call)]
+    return any((each.end_lineno, each.end_col_offset) <= start for each in calls)
 
 
 def iterators_in(iterator: Any) -> list[Any]:

@@ -100,6 +100,8 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Return a key that a tensor shares with what a `state_dict` has of it."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor):
+        return identity(tensor.detach())
     part = local_part(tensor) if is_sharded(tensor) else bare(tensor) if is_dense(tensor) else tensor
     return identity(part) if is_dense(part) else id(tensor)
 

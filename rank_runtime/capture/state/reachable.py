@@ -5,10 +5,12 @@ it does not: one before a framework starts up, and one at the first step. A slot
 is not saved, which leaves each attempt its own process id, its own paths and its secrets, and a fork its settings.
 """
 
+import gc
 import json
 import time
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
@@ -129,6 +131,18 @@ def is_reading(text: str, clocks: list[list[float]]) -> bool:
     return text.startswith(atoms.FLOAT) and any(first <= atoms.read(text) <= last for first, last in clocks)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A walk makes so many tables that Python would search for garbage, which takes longer than the walk."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Reachable:
     """Call `mark_entry` if a framework starts up first, and always `mark_start`, before `save`."""
 
@@ -143,6 +157,7 @@ class Reachable:
         self._trained: dict[str, list[str]] = {}
         """The slots that earlier attempts have changed in training."""
 
+    @_without_collections()
     def look(self) -> Walk:
         """Walk without reading any tensor or long collection."""
         walk = Walk(self.roots(), self.scope, self._known)
@@ -162,6 +177,7 @@ class Reachable:
             )
             self._known[id(each)] = name, mark_of(each, may_hold=is_light or not self.scope.is_plain)
 
+    @_without_collections()
     def mark_start(self, elsewhere: dict[Hashable, str], restored: Saved | None = None) -> None:
         """`elsewhere` has the paths of the tensors that are saved in any case, by their `memory_of`."""
         walk = Walk(self.roots(), self.scope, self._known, lambda _name: AS_IT_IS)
@@ -174,6 +190,7 @@ class Reachable:
         for name, node in restored.nodes.items() if restored else ():
             self._trained[name] = [key for key in node.changes if node.change(key) is Change.IN_TRAINING]
 
+    @_without_collections()
     def save(self, elsewhere: dict[Hashable, str], *, is_small: bool = False) -> Saved:
         """The tensors and arrays in the result are the live ones. With `is_small`, all that is slow to read is left."""
         digests = {

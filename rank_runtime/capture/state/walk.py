@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -149,6 +149,7 @@ class Walk:
         self._data = {id(each) for each in scope.data}
         self._roots = {id(each) for each in roots.values()}
         self._owns = atoms.for_each_class(scope.owns)
+        self._is_a_part = atoms.for_each_class(self._may_be_a_part)
         # Code comes after objects, so that these get the plainer names. Long collections come last, once it is known
         # which of them belong to a dataset.
         self._queues: list[deque[tuple[str, Any, bool]]] = [deque(), deque(), deque()]
@@ -166,6 +167,9 @@ class Walk:
             except Exception:  # A stranger's object can be anything, and must train all the same.
                 self.nodes[name] = Node(Kind.OPAQUE, atoms.name_of(type(found)), {"may_change": "yes"})
         self._name_addresses()
+        del (
+            self._is_a_part
+        )  # It is a cycle, which would keep all the objects alive until the next collection.
 
     def _name_addresses(self) -> None:
         """Programs keep tables by `id(parameter)`. Such a number may have been met before its object was."""
@@ -266,14 +270,15 @@ class Walk:
                 self.text(sys.modules.get(found.__module__) if self._scope.follows_variables else None, "")
         elif not is_long(found, is_data=self._is_in_data) or self._must_open(name, node, found):
             slots = self._instance(node, found)
-        counts: Counter[str] = Counter()
+        counts: dict[str, int] = {}
         for sort, key, value in slots:
             key_text = self.text(key, f"{name}.key") if sort == KEY else str(key)
             path = f"{name}.{key_text[1:] if sort == KEY else key_text}".rstrip(".")
             if sort == POSITION and not atoms.writer_for(type(value)):
                 # An item keeps its name if others are put before it, such as a callback of the first attempt alone.
-                counts[label := type(value).__name__] += 1
-                path = f"{name}[{label} {counts[label] - 1}]"
+                label = type(value).__name__
+                counts[label] = counts.get(label, -1) + 1
+                path = f"{name}[{label} {counts[label]}]"
             node.texts[sort + key_text] = NOTHING if dead and key in dead else self.text(value, path)
         return node
 
@@ -307,8 +312,8 @@ class Walk:
             node.kind, node.texts["maker"] = Kind.ITERATOR, atoms.name_of(recipe[0])
             return ((POSITION, index, each) for index, each in enumerate(recipe[1:]))
         resources = self._resources_of(found)
-        takes_part = self._scope.is_plain and bool(resources & {*_TRAINED})
-        resources -= {*_TRAINED}
+        takes_part = self._scope.is_plain and torch.nn.Module in resources
+        resources.discard(torch.nn.Module)
         holds_resource = bool(resources)
         is_held, self._is_held_by_project = self._is_held_by_project, False
         if issubclass(kind, torch.nn.Module):  # One that is wrapped for several ranks holds a process group.
@@ -334,7 +339,7 @@ class Walk:
         return ((ATTRIBUTE, key, own[key]) for key in [*own] if type(own[key]) is int and key[0] != "_")
 
     def _resources_of(self, start: Any) -> set[type]:
-        """Search a library's object, and the library's objects that it holds. The `_TRAINED` are listed too."""
+        """Search a library's object, and the library's objects that it holds. `Module` stands for all `_TRAINED`."""
         waiting, seen, resources = deque([start]), {id(start)}, set()
         writers = []
         while waiting and len(seen) < _MAX_SEARCHED:
@@ -350,26 +355,21 @@ class Walk:
             elif is_transparent(kind) and not is_long(found, is_data=True):
                 writers += [found] if callable(getattr(kind, "flush", None)) else []
                 for _, _, each in slots_of(found):
-                    if not atoms.writer_for(type(each)) and id(each) not in seen and self._is_a_part(each):
+                    if issubclass(type(each), _TRAINED):
+                        resources.add(torch.nn.Module)
+                    is_new = id(each) not in seen and id(each) not in self._roots
+                    if is_new and self._is_a_part(type(each)) and (type(each) is not set or each):
                         seen.add(id(each))
                         waiting.append(each)
-                    resources.update(base for base in _TRAINED if issubclass(type(each), base))
         if any(issubclass(each, threading.Thread) for each in resources):
             self.flushable += writers
         return resources
 
-    def _is_a_part(self, found: Any) -> bool:
-        kind = type(found)
-        apart = (
-            torch.nn.Module,
-            torch.Tensor,
-            DataLoader,
-            Dataset,
-            *_CODE,
-            *leaves.STATELESS,
-            *self._scope.left,
+    def _may_be_a_part(self, kind: type) -> bool:
+        apart = (torch.nn.Module, torch.Tensor, DataLoader, Dataset, *_CODE, *leaves.STATELESS)
+        return not (
+            atoms.writer_for(kind) or issubclass(kind, (*apart, *self._scope.left)) or self._owns(kind)
         )
-        return not (issubclass(kind, apart) or id(found) in self._roots or self._owns(kind))
 
     def _must_open(self, name: str, node: Node, found: Any) -> bool:
         """Decide on a long collection. If it stays shut, `node` gets its digest or its items."""
