@@ -2,12 +2,15 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rank_runtime.capture.checkpoints.files import Reader
+from rank_runtime.capture.data.recorded import RecordedLoader
 from rank_runtime.distributed.data_parallel import wrap
 from rank_runtime.frameworks.accelerate import track_accelerator
 from rank_runtime.loop.batches import Epochs
@@ -60,8 +63,13 @@ def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]
     """
     rank = current_rank()
     with telemetry.span("data_loader_initialization"):
+        scope, beat = rank.tracked.reachable.scope, rank.heartbeat_writer.beat
         source = Epochs(
-            loader, epochs, rank.context.rank, calls_own_iter=rank.behaviour.calls_loaders_own_iter
+            loader,
+            epochs,
+            rank.context.rank,
+            calls_own_iter=rank.behaviour.calls_loaders_own_iter,
+            record=lambda each: RecordedLoader(each, scope, rank.context.device, beat),
         )
         items = _new_loop().over_batches(source)
         return items if source.num_steps is None else _SizedIterator(items, source.num_steps)
@@ -106,6 +114,11 @@ def stop() -> None:
     if loop is None or current_rank().has_frameworks_loop:
         raise RuntimeError("rt.stop() ends an rt.steps or rt.batches loop, and none has begun")
     loop.stop()
+
+
+def load_checkpoint(folder: str | Path) -> dict[str, Any]:
+    """Return the tracked state in a checkpoint's folder, by name, on the CPU. Frozen and sharded tensors are whole."""
+    return Reader(Path(folder)).whole()
 
 
 def heartbeat() -> None:

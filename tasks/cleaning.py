@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,8 +29,9 @@ from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
 from rank_runtime.outputs import contents, digests
 from rank_runtime.outputs.written import all_outputs
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import files_under, read_json
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.s3 import receipts
 
@@ -87,7 +89,7 @@ def _is_on_s3(run: RunFolder) -> bool:
         return False
 
     def is_stored(path: Path) -> bool:
-        url = f"{run.facts.record}/{contents.name_in_record(run, path)}"
+        url = f"{run.facts.record}/{digests.object_name(contents.name_in_record(run, path))}"
         return store.has(url, receipts.synced_digest(run, path) or "", path.stat().st_size)
 
     with ThreadPoolExecutor(8) as pool:
@@ -235,8 +237,11 @@ class _Baselines:
 
 def _item(run_id: str, what: str, paths: list[Path]) -> Item:
     stats = (file.lstat() for path in paths for file in files_under(path))
-    # A file with a second name, such as a checkpoint that a fork has started from, frees nothing.
-    return Item(run_id, what, paths, sum(stat.st_size for stat in stats if stat.st_nlink == 1))
+    counts = Counter((stat.st_ino, stat.st_nlink, stat.st_size) for stat in stats)
+    # A file with a name elsewhere, such as a checkpoint that a fork has started from, frees nothing.
+    return Item(
+        run_id, what, paths, sum(size for (_, names, size), count in counts.items() if count == names)
+    )
 
 
 def delete(items: Iterable[Item]) -> None:

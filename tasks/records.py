@@ -21,14 +21,14 @@ from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.paths import nearest_folder
 from rank_runtime.errors import BadInput
-from rank_runtime.outputs import contents
-from rank_runtime.outputs.digests import CHECKPOINT
+from rank_runtime.outputs import contents, digests
 from rank_runtime.record.entries import Outcome
 from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import (
     check_version,
     digest_of,
     digest_of_file,
+    link_or_copy,
     read_json,
     read_yaml,
     write_json,
@@ -167,17 +167,26 @@ class StoredRecord:
         folder, expected = RunFolder(into), self._expected_digests()
         # Beside the manifest's files there may be objects that the user's code put here.
         names = sorted(filter(wanted, expected if self._manifest else expected.keys() | self.names))
+        names = [name for name in names if not digests.object_name(name).startswith(digests.SHARED_FOLDER)]
         damaged: dict[Path, str] = {}
 
         def fetch_one(name: str) -> None:
             if not (problem := self._fetch_one(folder, name, expected.get(name))):
                 return
-            if not (checkpoint := CHECKPOINT.match(name)):
+            if not (checkpoint := digests.CHECKPOINT.match(name)):
                 raise _damaged(self.address, name, problem)
             damaged[into / checkpoint[0]] = f"{name} {problem}"
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(fetch_one, names))
+        first_copies: dict[str, Path] = {}
+        for name, digest in _shared_files(into, names).items():
+            if first := wanted(name) and first_copies.get(digest):
+                link_or_copy(first, into / name)
+            elif wanted(name):
+                expected[name] = digest
+                fetch_one(name)
+                first_copies |= {} if (into / name).parent in damaged else {digest: into / name}
         for checkpoint in damaged:
             shutil.rmtree(checkpoint, ignore_errors=True)
         # S3 gives times in whole seconds, so this rounds up.
@@ -197,7 +206,7 @@ class StoredRecord:
         """Download one object. Return what is wrong with it, or None."""
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise _damaged(self.address, name, "would land outside the run's folder")
-        url, path = f"{self.address}/{name}", contents.path_in_folder(folder, name)
+        url, path = f"{self.address}/{digests.object_name(name)}", contents.path_in_folder(folder, name)
         if name.endswith("/"):
             return None
         try:
@@ -219,6 +228,17 @@ class StoredRecord:
             raise _damaged(self.address, name, "is missing") from None
         except (ValueError, AttributeError):
             raise _damaged(self.address, name, "cannot be read") from None
+
+
+def _shared_files(root: Path, names: list[str]) -> dict[str, str]:
+    """Return the digests of the files that the fetched checkpoints share, which only their manifests name."""
+    folders = sorted({match[0] for name in names if (match := digests.CHECKPOINT.match(name))})
+    listed = {
+        f"{folder}/{name}": digest
+        for folder in folders
+        for name, digest in (digests.of_checkpoint(root / folder) or {}).items()
+    }
+    return {name: digest for name, digest in listed.items() if digests.object_name(name) != name}
 
 
 def open_record(

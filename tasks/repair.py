@@ -19,8 +19,9 @@ from prefect_reprise.tasks.records import Record
 from rank_runtime.outputs import contents, digests
 from rank_runtime.outputs.journal import place_of
 from rank_runtime.outputs.written import sealed_times
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import check_version, digest_of, digest_of_file, version_of
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.s3.mirror import UploadCheck, content_of, is_given_up
 from rank_runtime.s3.receipts import MANIFEST, final_digests, remember, synced_digest, write_receipt
@@ -125,7 +126,7 @@ class _Restorer:
             return
         with tempfile.TemporaryDirectory(dir=self._run.private) as scratch:
             with suppress(NoSuchObject):
-                self._store.get_file(f"{self._url}/{name}", Path(scratch, "file"))
+                self._store.get_file(f"{self._url}/{digests.object_name(name)}", Path(scratch, "file"))
             if not (copy := Path(scratch, "file")).exists() or digest_of_file(copy) != digest:
                 self.repairs.lost.append(name)
                 return

@@ -16,7 +16,7 @@ def is_sharded(leaf: Any) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """Return this rank's shard of a sharded tensor, or the whole of any other, detached."""
-    part: torch.Tensor = tensor.detach()
+    part: torch.Tensor = getattr(tensor, "ds_tensor", tensor).detach()  # That is where ZeRO-3 has it.
     return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
 
 

@@ -8,6 +8,7 @@ step. The first boundary restores all the rest.
 import dataclasses
 import json
 import math
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,7 +27,6 @@ from transformers.trainer_utils import TrainerMemoryTracker, TrainOutput
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.checkpoints.settings import Trainability
 from rank_runtime.capture.randomness import generator_states, set_generator_states
-from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import with_left_out
 from rank_runtime.frameworks.format_2 import load_module_state
 from rank_runtime.frameworks.trainer_loop import TrainerLoop, by_class
@@ -75,10 +75,9 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
 
     def obstacle(self) -> str | None:
         trainer = self._trainer
+        plugin = trainer.accelerator.state.deepspeed_plugin
         obstacles = {
-            "DeepSpeed keeps state that Reprise cannot save": trainer.is_deepspeed_enabled,
-            "the model is sharded": trainer.is_fsdp_enabled
-            or any(map(is_sharded, trainer.model.parameters())),
+            "DeepSpeed keeps its state on a disk": "'nvme'" in str(getattr(plugin, "deepspeed_config", "")),
             "one process drives several GPUs": trainer.args.n_gpu > 1,
             "it searches for hyperparameters or a batch size": self._is_trial
             or trainer.args.auto_find_batch_size,
@@ -180,8 +179,12 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
                 state["global_step"] = 0 if is_over else epoch * per_epoch + math.ceil(num_taken / window)
             Path(folder, "trainer_state.json").write_text(json.dumps(state, default=_as_plain))
             # It would look for weights in that folder, evaluate the untrained model, or lose its place in the epoch.
+            loaders = dict.fromkeys(
+                ["_load_from_checkpoint", "_load_optimizer_and_scheduler"], lambda *_: None
+            )
+            self._until_first_step.enter_context(replaced(self._trainer, **loaders))
             self._until_first_step.enter_context(
-                replaced(self._trainer, _load_from_checkpoint=lambda *_: None)
+                replaced(sys.modules[Trainer.__module__], deepspeed_load_checkpoint=lambda *_, **__: None)
             )
             self._until_first_step.enter_context(
                 replaced(self._trainer.args, eval_on_start=False, ignore_data_skip=False)
@@ -297,6 +300,8 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
     def _start(self) -> None:
         trainer = self._trainer
         objects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        if trainer.is_deepspeed_enabled:
+            objects = {"model": trainer.model_wrapped}
         objects |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
         state = vars(trainer.state) | (self._own_state(self._loop.saved) if self._loop.saved else {})
         self._loop.settings.add({"is_trainable": Trainability(trainer.model)})

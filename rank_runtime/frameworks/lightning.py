@@ -49,10 +49,11 @@ class Adapter:
 
     def obstacle(self) -> str | None:
         strategy, known = self._trainer.strategy, self._package.strategies
-        if isinstance(strategy, known.DeepSpeedStrategy) or not isinstance(
-            strategy, known.SingleDeviceStrategy | known.DDPStrategy
-        ):
+        sharded = known.FSDPStrategy, known.ModelParallelStrategy
+        if not isinstance(strategy, (known.SingleDeviceStrategy, known.DDPStrategy, *sharded)):
             return f"{type(strategy).__name__} keeps state that Reprise cannot save"
+        if isinstance(strategy, known.DeepSpeedStrategy) and "'nvme'" in str(strategy.config):
+            return "DeepSpeed keeps its state on a disk"
         if "MultiProcessing" in type(strategy.launcher).__name__:
             return "its strategy trains in processes of its own"
         for callback in self._trainer.callbacks:

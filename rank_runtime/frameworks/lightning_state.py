@@ -6,6 +6,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
+from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.checkpoints.settings import Trainability
 from rank_runtime.capture.trees import with_left_out
@@ -23,10 +24,18 @@ class TrainerState:
 
     def objects(self) -> dict[str, Any]:
         """Return what is tracked, and so fingerprinted, under names of its own."""
+        if sharding.is_engine(wrapper := self._trainer.strategy.model):
+            return {"model": wrapper}
         # A ZeroRedundancyOptimizer keeps this rank's part of the state in `optim`.
         optimizers = [getattr(each, "optim", each) for each in self._trainer.optimizers]
         names = ["optimizer"] if len(optimizers) == 1 else [f"optimizer{n}" for n in range(len(optimizers))]
-        return {"model": self._model, **dict(zip(names, optimizers, strict=True))}
+        return {
+            "model": wrapper if self._is_split() else self._model,
+            **dict(zip(names, optimizers, strict=True)),
+        }
+
+    def _is_split(self) -> bool:
+        return bool(self._trainer.strategy.model and sharding.local_state(self._trainer.strategy.model))
 
     def roots(self) -> dict[str, Any]:
         """Return where the walk starts."""
@@ -86,7 +95,7 @@ class TrainerState:
         }
         return (
             {"is_trainable": Trainability(self._model)}
-            | {name: each for name, each in self.objects().items() if each is not self._model}
+            | {name: each for name, each in self.objects().items() if name != "model"}
             | schedulers
             | sharded
             | {name: each for name, each in self._parts().items() if not self._starts_anew(each)}
@@ -188,10 +197,12 @@ class TrainerState:
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
             "pytorch-lightning_version": self._package.__version__,
-            "state_dict": self._model.state_dict(),
+            "state_dict": {} if self._is_split() else self._model.state_dict(),
             "loops": {"fit_loop": trainer.fit_loop.state_dict()},
             "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
-            "optimizer_states": [getattr(each, "optim", each).state_dict() for each in trainer.optimizers],
+            "optimizer_states": [
+                each.state_dict() for name, each in self.objects().items() if name != "model"
+            ],
             "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "hyper_parameters": dict(self._model.hparams),
         }

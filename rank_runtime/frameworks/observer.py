@@ -5,6 +5,7 @@ watched for stalls, since a script may spend hours between two steps.
 """
 
 import gc
+import math
 import os
 import time
 import weakref
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.fingerprints.tracing import Tracer
+from rank_runtime.capture.tensor_access import local_part
 from rank_runtime.hooks.objects import instances_of
 from rank_runtime.loop.loop import PartDone
 from rank_runtime.loop.rank import Rank
@@ -219,11 +221,14 @@ class Observer:
 
 
 def smallest_of(parameters: dict[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
-    return min(parameters.items(), key=lambda pair: (not pair[1].requires_grad, pair[1].numel()))
+    return min(
+        parameters.items(),
+        key=lambda pair: (not pair[1].requires_grad, local_part(pair[1]).numel() or math.inf),
+    )
 
 
 def _is_small(parameters: dict[str, torch.Tensor]) -> bool:
-    return sum(each.nbytes for each in parameters.values()) < _SMALL_MODEL_BYTES
+    return sum(local_part(each).nbytes for each in parameters.values()) < _SMALL_MODEL_BYTES
 
 
 def sample_of(

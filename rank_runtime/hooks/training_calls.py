@@ -23,8 +23,16 @@ class TrainingCalls(Protocol):
     def log(self, values: Mapping[str, Any]) -> None: ...
 
 
+_OWN_ITERS: dict[type, Callable[[Any], Any]] = {}
+
+
+def own_iter_of(loader: Any) -> Callable[[Any], Any]:
+    """Return the `__iter__` that a hook has taken the place of."""
+    return next(_OWN_ITERS[base] for base in type(loader).__mro__ if base in _OWN_ITERS)
+
+
 def watch_training_calls(listener: TrainingCalls) -> None:
-    backward, scale, read = torch.autograd.backward, torch.amp.GradScaler.scale, DataLoader.__iter__
+    backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
     # `torch.compile` must trace neither our code nor, on our account, less of the script's.
     before_backward = torch._disable_dynamo(lambda loss: listener.before_backward(loss))
 
@@ -42,7 +50,16 @@ def watch_training_calls(listener: TrainingCalls) -> None:
 
     torch.autograd.backward = torch._disable_dynamo(noted_backward, recursive=False)
     torch.amp.GradScaler.scale = noted_scale  # type: ignore[method-assign, assignment]
-    DataLoader.__iter__ = wraps(read)(lambda loader: listener.open_pass(loader) or read(loader))  # type: ignore[method-assign]
+
+    def watch_passes(kind: Any) -> None:
+        read = _OWN_ITERS[kind] = kind.__iter__
+        kind.__iter__ = wraps(read)(lambda loader: listener.open_pass(loader) or read(loader))
+
+    watch_passes(DataLoader)
+    wrapt.register_post_import_hook(
+        lambda found: watch_passes(found.StatefulDataLoader),
+        "torchdata.stateful_dataloader.stateful_dataloader",
+    )
 
     def scalar(tag: str, scalar_value: Any, *_: Any, **__: Any) -> Mapping[str, Any]:
         return {tag: scalar_value}

@@ -1,21 +1,51 @@
 """Resumable epochs over a data loader, for `rt.batches`."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
-from rank_runtime.capture.data.seeded import is_map_style, source_for
+from rank_runtime.capture.data.recorded import Proxy, RecordedLoader
+from rank_runtime.capture.data.seeded import BatchSource, is_map_style, source_for
+from rank_runtime.capture.data.streams import keeper_of
 
 T = TypeVar("T")
 _END: Any = object()
+
+
+class _SeekingSource(BatchSource):
+    """Reads a loader that has a `state_dict`, or whose stream has one."""
+
+    def __init__(self, loader: Any, rank: int, recorded: RecordedLoader) -> None:
+        super().__init__(loader, rank, sets_epoch=True)
+        self.recorded = recorded
+        self.saved: dict[str, Any] | None = None
+
+    def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:
+        saved, self.saved = self.saved, None
+        if not (saved and num_taken):
+            return self._read(Proxy(self._loader, self.recorded.begin), seed, epoch, num_taken)
+
+        def go_on() -> Iterator[Any]:
+            rest = self.recorded.go_on(saved)
+            # A boundary comes after its step's batch has been loaded.
+            return itertools.chain([self.recorded.last_batch] * (saved["num_taken"] - num_taken), rest)
+
+        return self._read(Proxy(self._loader, go_on), seed, epoch, 0)
 
 
 class Epochs(Generic[T]):
     """The batches of several epochs over a loader. It can start at any saved position."""
 
     def __init__(
-        self, loader: Iterable[T], num_epochs: int, rank: int, *, calls_own_iter: bool = True
+        self,
+        loader: Iterable[T],
+        num_epochs: int,
+        rank: int,
+        *,
+        calls_own_iter: bool = True,
+        record: Callable[[Any], RecordedLoader] | None = None,
     ) -> None:
         if isinstance(loader, Iterator) and num_epochs > 1:
             raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
@@ -26,6 +56,9 @@ class Epochs(Generic[T]):
             )
         self._source = source_for(loader, rank, calls_own_iter=calls_own_iter)
         self.caveat = self._source.caveat
+        is_own = not hasattr(loader, "base_dataloader") and not self.caveat
+        if record and calls_own_iter and is_own and keeper_of(loader) is not None:
+            self._source = _SeekingSource(loader, rank, record(loader))
         self._length: int | None = None
         with suppress(TypeError):  # A sampler need not know its length.
             self._length = len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]
@@ -43,14 +76,22 @@ class Epochs(Generic[T]):
         if not position:
             position.update(seed=self._source.base_seed(), epoch=0, num_taken=0)
         elif fork:
+            position["stream"] = (
+                position.get("stream") if fork.keeps_data(position.get("length"), self._length) else None
+            )
             position["num_taken"] = fork.position(position["num_taken"], position.get("length"), self._length)
             position["seed"] = fork.seed_of(self._source) if fork.is_reseeded else position["seed"]
-        position["length"] = self._length
+        position["length"], stream = self._length, position.pop("stream", None)
+        if isinstance(self._source, _SeekingSource):
+            self._source.saved = stream
         try:
             yield
         finally:
             self._batches = None
             self._source.close()
+
+    def stream_state(self) -> dict[str, Any] | None:
+        return self._source.recorded.state() if isinstance(self._source, _SeekingSource) else None
 
     def has_next(self) -> bool:
         """Load the next batch unless one is loaded already, and return whether there is one."""

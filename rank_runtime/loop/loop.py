@@ -76,6 +76,7 @@ class Loop:
         self._checkpoints: Checkpoints | None = None
         self._agreement: StepAgreement | None = None
         self._data_position: dict[str, Any] = {}
+        self._stream_state: Callable[[], Any] = tuple
         self._stop_called_at: int | None = None
         self._stop_at: int | None = None
         """The boundary at which all ranks end the loop, once they have agreed on one after `rt.stop()`."""
@@ -114,6 +115,7 @@ class Loop:
 
     def over_batches(self, epochs: Epochs[T]) -> Generator[tuple[int, int, T]]:
         self.last_batch, self.caveats = lambda: epochs.last, lambda: list(filter(None, [epochs.caveat]))
+        self._stream_state = epochs.stream_state
         with self._running(epochs.num_steps), epochs.resumed(self._data_position, self.fork_start):
             while self._cross_boundary(is_last=not _load_next_batch(epochs)):
                 epoch, batch = epochs.take()
@@ -129,7 +131,7 @@ class Loop:
 
     def read_ahead(self, name: str) -> Any:
         """Return the state of one object in the newest checkpoint, if there is one, before anything is tracked."""
-        saved = self.checkpoints().read_newest()
+        saved = self.checkpoints().read_newest(only=name)
         return saved and saved["tracked"].get(name)
 
     def confirm_final_checkpoint(self) -> None:
@@ -148,7 +150,7 @@ class Loop:
         self._tracked.settings.clear()
         self._first_step, self.has_begun = self.step, True
         if self._checkpoints:
-            self._tracked.mark_start()
+            self._checkpoints.mark_start()
             self._untracked = None if self._tracked.is_frameworks else Untracked(self._tracked)
             self._buckets = StockBuckets(self._objects_with_buckets(), self._buckets.orders)
         if self._checkpoints and self._attempt and is_first:
@@ -392,7 +394,8 @@ class Loop:
         began, self._saved_at_time = time.monotonic(), math.inf
         is_new = self._checkpoints is not None and not self._checkpoints.has(self.step)
         if self._checkpoints and self._recorder and is_new:
-            own = {"step": self.step, "position": self._data_position, "leave_at": self._stop_at}
+            stream = {"stream": state} if (state := self._stream_state()) else {}
+            own = {"step": self.step, "position": self._data_position | stream, "leave_at": self._stop_at}
             own |= {
                 "buckets": self._buckets.orders,
                 "caveats": self.caveats(),

@@ -92,7 +92,7 @@ class Recorder:
         """Return all that shows whether `step` came out the same. It waits for the GPU."""
         parameters = self.tracked.parameters() if self.tracked.has_gradients else []
         gradients = {str(index): each.grad for index, each in enumerate(parameters)}
-        return self._start_fingerprints(with_gradients=False)() | {
+        return self._start_fingerprints(with_gradients=False, with_frozen=False)() | {
             "step": step,
             "generators": generator_digests(self._device),
             "gradients": start_fingerprints(tensors_in({"parameter": gradients}))(),
@@ -127,7 +127,7 @@ class Recorder:
         if self._tracer:
             row["trace"] = self._tracer.take()
         if is_last or self.wants_tensors(step):
-            fingerprints = self._start_fingerprints(with_gradients=False)
+            fingerprints = self._start_fingerprints(with_gradients=False, with_frozen=is_last)
             self._fingerprints.add(lambda: row | fingerprints())
         elif self.sample:
             some = start_fingerprints(self.sample(step))
@@ -159,24 +159,27 @@ class Recorder:
 
     def add_final_tensors(self) -> None:
         """Fingerprint the tracked state once more, since the code after the loop may have changed it."""
-        if any((fingerprints := self._start_fingerprints(with_gradients=True)()).values()):
+        if any((fingerprints := self._start_fingerprints(with_gradients=True, with_frozen=True)()).values()):
             self._fingerprints.add({"step": None, **fingerprints})
 
-    def _start_fingerprints(self, *, with_gradients: bool) -> Callable[[], Row]:
+    def _start_fingerprints(self, *, with_gradients: bool, with_frozen: bool) -> Callable[[], Row]:
         """Start fingerprinting the state, and return a function that waits for the result.
 
         In it, `tensors` has the tracked objects' tensors, and `state` has all else that a checkpoint would hold.
         """
         objects = self.tracked.compared_states()
-        tensors = start_fingerprints(tensors_in(objects), on_host=self._has_only_tensors)
+        everything = tensors_in(objects)
+        chosen = everything if with_frozen else self.tracked.without_frozen(everything)
+        tensors = start_fingerprints(chosen, on_host=self._has_only_tensors)
+        mark: Row = {} if len(chosen) == len(everything) else {SAMPLED: {}}
         if self._has_only_tensors:
-            return lambda: {"tensors": tensors()}
+            return lambda: {"tensors": tensors()} | mark
         rest: dict[str, Any] = {"rt.state": self.tracked.values()}
         values = other_values(objects | rest, self._attempt.run)
         if with_gradients:  # Only the last ones are needed, since earlier ones show in the weights.
             rest["gradients"] = [parameter.grad for parameter in self.tracked.parameters()]
         other_tensors = start_fingerprints(tensors_in(rest))
-        return lambda: {"tensors": tensors(), "state": values | other_tensors()}
+        return lambda: {"tensors": tensors(), "state": values | other_tensors()} | mark
 
     def stop_if_not_finite(self) -> None:
         """Raise `NotFinite` if the loss or the weights have gone to NaN and `job.recovery.on_nan` is stop."""

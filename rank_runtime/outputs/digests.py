@@ -4,11 +4,23 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import digest_of_file, read_json
-from rank_runtime.record.folder import CheckpointFolder
 
 CHECKPOINT = re.compile(r"checkpoints/[^/]+/(?:step-\d+|parent)(?=/)")
 """Matches the checkpoint's folder at the start of a name in the record."""
+_SHARED = re.compile(rf"{CHECKPOINT.pattern}/(unchanged-\w+\.pt)")
+SHARED_FOLDER = "checkpoints/unchanged/"
+
+
+def shared_name(digest: str) -> str:
+    """Return the name of a file that several checkpoints have."""
+    return f"unchanged-{digest}.pt"
+
+
+def object_name(name: str) -> str:
+    """Return where a file of the record lies on S3. That is its name, unless checkpoints share it."""
+    return SHARED_FOLDER + match[1] if (match := _SHARED.fullmatch(name)) else name
 
 
 def listed_in(manifest: object) -> dict[str, str] | None:

@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from rank_runtime.capture.data.recorded import RecordedLoader
 from rank_runtime.capture.state.frames import iterators_in
 from rank_runtime.capture.state.leaves import sampled_digest
 from rank_runtime.capture.state.slots import ATTRIBUTE, Slots, Walked
 from rank_runtime.capture.state.walk import Scope, recipe_of
+from rank_runtime.hooks.training_calls import own_iter_of
 from rank_runtime.record.files import digest_of
 
 _SAY_EVERY_S = 30
@@ -34,7 +34,6 @@ class Loaders:
     def __init__(self, project: str, device: torch.device, beat: Callable[[], None]) -> None:
         self._scope = Scope(project, follows_variables=False, is_plain=True)
         self._device, self.beat = device, beat
-        self._read = DataLoader.__iter__
         self.stands_in = False
         self.stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.newest: Callable[[], Batches | None] = lambda: None
@@ -43,14 +42,14 @@ class Loaders:
     def recorded(self, loader: Any) -> RecordedLoader:
         """Only persistent workers carry anything from one pass to the next."""
         return self.persistent(loader) or RecordedLoader(
-            loader, self._scope, self._device, self.beat, self._read
+            loader, self._scope, self._device, self.beat, own_iter_of(loader)
         )
 
     def persistent(self, loader: Any) -> RecordedLoader | None:
         return getattr(vars(loader).get("_iterator"), _KEPT, None)
 
     def keep(self, recorded: RecordedLoader) -> None:
-        if (workers := recorded.loader._iterator) is not None:
+        if recorded.loader.persistent_workers and (workers := recorded.loader._iterator) is not None:
             setattr(workers, _KEPT, recorded)
 
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rank_runtime.capture import sharding
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.state.reachable import shown
-from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.frameworks.observer import smallest_of
 
 _MAX_WAIT = timedelta(seconds=120)
@@ -22,9 +22,9 @@ def obstacle_among(found: dict[str, Any], parameters: dict[str, torch.Tensor], l
     """`found` has the objects that the training can reach, and `lost` names those that cannot be saved."""
     if not parameters:
         return "its variables do not lead to what it trains"
-    if any(is_sharded(each) or getattr(each, "_is_flat_param", False) for each in parameters.values()):
-        return "the model is sharded"
     for name, each in found.items():
+        if obstacle := sharding.obstacle_in(each):
+            return obstacle
         if issubclass(type(each), DistributedDataParallel) and each._join_config.enable:
             return f"{shown(name)} lets its ranks have different numbers of steps"
     return f"{', '.join(lost[:3])} cannot be saved" if lost else None
@@ -39,7 +39,10 @@ def agreed_obstacle(
     if not dist.is_initialized() or dist.get_world_size() != world_size:
         return own or "its ranks have no process group"
     store = dist.PrefixStore(f"reprise-training-{number}", dist.distributed_c10d._get_default_store())
-    smallest = {} if own else dict([smallest_of(parameters)])
+    # The ranks of a sharded model have nothing in common, and cannot but train in step.
+    smallest = (
+        {} if own or any(map(sharding.is_split, parameters.values())) else dict([smallest_of(parameters)])
+    )
     digests = [each["digest"] for each in start_fingerprints(smallest)().values()]
     store.set(str(dist.get_rank()), json.dumps([own, digests]))
     if dist.get_rank() == 0:

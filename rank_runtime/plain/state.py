@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.state.frames import dead_variables, holds_a_result
@@ -125,9 +126,12 @@ class PlainState:
         self._num_searches += 1
         found = self.reachable.look().objects
         reached = [each for each in found.values() if isinstance(each, Optimizer)]
-        stepping = [each for each in reached if each in self.optimizers]
+        engines = [each for each in found.values() if sharding.is_engine(each) and each.optimizer]
+        inner = list(map(sharding.inner_optimizer, engines))
+        stepping = [each for each in reached if each in self.optimizers and each not in inner]
         tensors = {name: each for name, each in found.items() if issubclass(type(each), torch.Tensor)}
         trained = {id(each) for one in stepping for group in one.param_groups for each in group["params"]}
+        trained.update(id(each) for engine in engines for each in engine.parameters())
         trained = trained or {id(each) for each in tensors.values() if each.requires_grad and each.is_leaf}
         modules = [each for each in found.values() if issubclass(type(each), torch.nn.Module)]
         children = {id(child) for each in modules for child in each.children()}
@@ -160,6 +164,8 @@ class PlainState:
         modules = {name: each for name, each in self._trained.items() if isinstance(each, torch.nn.Module)}
         named = {f"{_LOOSE}/{name}": each for name, each in self._loose.tensors.items()}
         for name, module in modules.items():
+            for part in module.modules():
+                sharding.reshard(part)
             named |= {f"{name}/{key}": each for key, each in module.named_parameters()}
         return named
 

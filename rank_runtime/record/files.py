@@ -11,6 +11,7 @@ import gzip
 import json
 import lzma
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -172,6 +173,18 @@ def digest_of_file(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)  # It may be a link, which must not be written through.
+    shutil.copy2(source, target, follow_symlinks=False)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # It is on another file system, or is another user's.
+        copy_file(source, target)
 
 
 def version_of(found: os.stat_result) -> list[int]:

@@ -16,7 +16,7 @@ from rank_runtime.errors import BadInput
 
 Row = dict[str, Any]
 SAMPLED = "sampled"
-"""Marks the fingerprints of a step at which a plain loop has taken those of only some parameters."""
+"""Marks the fingerprints of a step at which only some tensors were read."""
 OBSERVED = "observed"
 """The key that marks fingerprints which were taken after an optimizer's step, in a script that has no loop of ours."""
 DEVICE_DIGEST_PREFIX = "gpu:"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.fence.walk import copy_over, make_folders, status_of
-from rank_runtime.record.folder import CheckpointFolder
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.rewind.plan import Plan, mark
 from rank_runtime.rewind.trail import MAX_COPIED_BYTES, Version, copy_path, end_digest, read_versions
 

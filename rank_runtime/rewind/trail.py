@@ -18,8 +18,8 @@ from typing import NamedTuple
 from rank_runtime.fence.places import Places
 from rank_runtime.fence.walk import copy_once, make_folders, status_of
 from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import digest_of, names_in, read_json, write_scratch
-from rank_runtime.record.folder import CheckpointFolder
 
 MAX_COPIED_BYTES = 64 << 20
 """A larger file is not copied before it is written over. The steps that are done again write it again."""

@@ -1,15 +1,17 @@
 """Uploading a run folder to S3. A file that differs from its recorded digest is never sent."""
 
 import json
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.outputs import contents, digests
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import (
     digest_of,
     files_under,
@@ -19,7 +21,7 @@ from rank_runtime.record.files import (
     write_atomically,
     write_json,
 )
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.s3.content import BLOCK_BYTES, Content, being_written, holds_secret, is_user_file
 from rank_runtime.s3.receipts import MANIFEST, remember, synced_digest, write_receipt
@@ -65,6 +67,7 @@ class Mirror:
         self._check, self._run, self._store, self._url = check, run, store, run.facts.record
         self._final = {**(final or {}), **run.facts.digests}
         self._uploads = run.receipts / "uploads"
+        self._sending_shared = threading.Lock()
 
     def send(self, paths: Iterable[Path]) -> dict[str, str]:
         """Upload the files that have changed, and return the digests of all, by name. It stops at the first failure."""
@@ -138,7 +141,7 @@ class Mirror:
         kept = {
             name: digest
             for name, digest in missing.items()
-            if self._store.digest(self._address(name)) == digest
+            if digests.object_name(name) == name and self._store.digest(self._address(name)) == digest
         }
         self._put_listing(MANIFEST, {**summary, "digests": sent | kept})
         write_json(self._run.receipts / MANIFEST, summary)
@@ -154,7 +157,7 @@ class Mirror:
         return contents.name_in_record(self._run, path)
 
     def _address(self, name: str) -> str:
-        return f"{self._url}/{name}"
+        return f"{self._url}/{digests.object_name(name)}"
 
     def _put_listing(self, name: str, listing: dict[str, Any]) -> None:
         self._store.put_bytes(self._address(name), json.dumps(with_version(listing), indent=1).encode())
@@ -186,6 +189,18 @@ class Mirror:
         return self._check is UploadCheck.RECEIPT or self._store.digest(url) == digest
 
     def _send_one(self, path: Path) -> str | None:
+        if digests.object_name(name := self._name(path)) == name:
+            return self._send_file(path)
+        with self._sending_shared, suppress(FileNotFoundError):
+            found, digest = path.stat(), self._expected_digest(name) or ""
+            if not synced_digest(self._run, path) and self._store.has(
+                self._address(name), digest, found.st_size
+            ):
+                write_receipt(self._run, path, version_of(found), digest)
+            return self._send_file(path)
+        return None
+
+    def _send_file(self, path: Path) -> str | None:
         url = self._address(name := self._name(path))
         if (known := synced_digest(self._run, path)) and self._is_on_s3(url, known):
             return known

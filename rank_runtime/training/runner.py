@@ -18,8 +18,8 @@ from rank_runtime.errors import BadInput
 from rank_runtime.loop.interruption import Interrupted
 from rank_runtime.loop.rank import Rank
 from rank_runtime.record.attempt import Attempt
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import with_version, write_json
-from rank_runtime.record.folder import CheckpointFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.training.experiment import ExperimentRunner
 

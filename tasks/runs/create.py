@@ -31,7 +31,14 @@ from rank_runtime.outputs.variables import store_variables
 from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record import space
 from rank_runtime.record.facts import RunFacts
-from rank_runtime.record.files import digest_of_file, files_under, with_version, write_yaml
+from rank_runtime.record.files import (
+    copy_file,
+    digest_of_file,
+    files_under,
+    link_or_copy,
+    with_version,
+    write_yaml,
+)
 from rank_runtime.record.folder import RunFolder, write_sweep
 from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
@@ -83,20 +90,8 @@ def _making(run: RunFolder) -> Iterator[None]:
         raise
 
 
-def _copy(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)  # It may be a link of the snapshot's, which must not be written through.
-    shutil.copy2(source, target, follow_symlinks=False)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # It is on another file system, or is another user's.
-        _copy(source, target)
-
-
 def _inherit(run: RunFolder, start: StartFrom) -> None:
-    for pairs, take in ((start.links, _link_or_copy), (start.copies, _copy)):
+    for pairs, take in ((start.links, link_or_copy), (start.copies, copy_file)):
         for source, target in pairs:
             if target.is_relative_to(run.outside):
                 make_folders(

@@ -17,8 +17,9 @@ from rank_runtime.config.elements import Config, Configs, element_label
 from rank_runtime.config.schema import job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.facts import Fork
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import RunFolder
 
 
 @refusing()

@@ -22,8 +22,9 @@ from rank_runtime.config.paths import absolute, remap_config_paths
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import merged
 from rank_runtime.errors import BadInput, RepriseError, Unverifiable
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import read_yaml
-from rank_runtime.record.folder import CheckpointFolder, RunFolder
+from rank_runtime.record.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import rank_runtime as rt
 from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall, free_in_cgroups
 from rank_runtime.capture.checkpoints.staging import RankPart
 from rank_runtime.capture.checkpoints.tracked import TrackedState
@@ -69,8 +70,13 @@ class TestFourRanks:
 
         for element in (0, 1):
             folder = run.folder.checkpoints(element).at(8)
-            assert [(folder / f"rank-{rank:06}.pt").stat().st_size // MB for rank in range(4)] == [7, 2, 0, 0]
-            assert sum(path.stat().st_size for path in folder.glob("sharded/*")) // MB == 6
+            assert [(folder / f"rank-{rank:06}.pt").stat().st_size // MB for rank in range(4)] == [
+                10,
+                5,
+                0,
+                0,
+            ]
+            assert rt.load_checkpoint(folder)["hybrid"]["0"].shape == (6, 2**18)
             tracked = torch.load(folder / "rank-000000.pt", weights_only=True)["tracked"]
             assert tracked["everywhere"]["0"].shape == (4, 2**18)
 
@@ -101,7 +107,7 @@ def test_weights_load_straight_from_the_file_and_do_not_stay_mapped_from_it(tmp_
         return state
 
     original, resumed = Model(4, 4), Model(4, 4)
-    torch.save(RankPart(tracking(original).capture()).in_place().state, tmp_path / "state.pt")
+    torch.save(RankPart(tracking(original).capture()).in_place(), tmp_path / "state.pt")
     saved = map_leaves(from_storable, torch.load(tmp_path / "state.pt", mmap=True))
     tracking(resumed).restore(saved)
 
@@ -115,7 +121,7 @@ def test_a_staged_tensor_keeps_its_memory_format():
     part, buffers = RankPart(live), HostBuffers()
     buffers.reserve(part.large, part.paths)
     buffers.wait()
-    staged = part.stage(buffers).state["kernel"]
+    staged = part.stage(buffers)["kernel"]
 
     assert (staged.stride(), staged.equal(live["kernel"])) == (live["kernel"].stride(), True)
     assert staged.data_ptr() != live["kernel"].data_ptr()
@@ -124,7 +130,7 @@ def test_a_staged_tensor_keeps_its_memory_format():
 def test_a_save_without_staging_copies_only_views_that_would_drag_in_more(tmp_path):
     flat, corpus, mixed = torch.rand(MB), torch.rand(MB), torch.rand(10)
     live = {"halves": flat.chunk(2), "window": corpus[:10], "mixed": [mixed, mixed.view(torch.int32)]}
-    state = RankPart(live).in_place().state
+    state = RankPart(live).in_place()
     torch.save(state, tmp_path / "state.pt")
 
     assert [half.data_ptr() for half in state["halves"]] == [half.data_ptr() for half in live["halves"]]
@@ -140,7 +146,7 @@ def test_a_save_without_staging_copies_no_array_unless_a_tensor_shares_it(tmp_pa
         "same": tensor.numpy(),
         "strided": np.ones((2, 3)).T,
     }
-    state = RankPart(live).in_place().state
+    state = RankPart(live).in_place()
     torch.save(state, tmp_path / "state.pt")
 
     assert state["replay"]["data"].data_ptr() == live["replay"].ctypes.data

@@ -18,7 +18,7 @@ def assert_equal_elements(run, ranks, num_steps):
         assert run.result(f"1-{rank}.json") == run.result(f"0-{rank}.json")
 
 
-def test_sharded_state_goes_through_torchs_distributed_checkpoint(project):
+def test_sharded_state_resumes(project):
     code = """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -45,7 +45,7 @@ def test_sharded_state_goes_through_torchs_distributed_checkpoint(project):
     run = train(project, code, ranks=3, scheduler=TWO, recovery={"checkpoint_every_steps": 3})
 
     assert run.outcomes(1)[0].resume_point in ("step-000000006", "step-000000009")
-    assert (run.folder.checkpoints(1).at(12) / "sharded/.metadata").exists()
+    assert run.proofs(1) == ["exact"]
     assert_equal_elements(run, 3, 12)
 
 

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 def test_staged_state_loads_without_pickle_and_does_not_follow_the_original():
     live = {"weight": torch.ones(2), "array": np.arange(3), "best": np.float64(0.5), "drops": Counter({3: 1})}
-    staged = RankPart(live).stage(HostBuffers()).state
+    staged = RankPart(live).stage(HostBuffers())
     live["weight"] += 1
     live["array"] += 1
     file = io.BytesIO()
@@ -70,7 +70,7 @@ def test_a_defaultdict_comes_back_as_one():
 
     (first, before), (second, after) = tracked(), tracked()
     before.seen["by_name"]["a"]["x"] += 1
-    second.restore(map_leaves(from_storable, RankPart(first.capture()).stage(HostBuffers()).state))
+    second.restore(map_leaves(from_storable, RankPart(first.capture()).stage(HostBuffers())))
     after.seen["by_name"]["a"]["y"] += 1
 
     assert after.seen["by_name"] == {"a": {"x": 1, "y": 1}}

@@ -4,11 +4,11 @@ Rank 0's file holds its whole state. Another rank's holds only what no lower ran
 stored once, and whatever a rank has of its own is still exact.
 """
 
+import json
 import os
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,10 +17,10 @@ import xxhash
 
 from rank_runtime.capture.checkpoints import sharded
 from rank_runtime.capture.checkpoints.replicas import owner_of
-from rank_runtime.capture.checkpoints.staging import StateSnapshot
 from rank_runtime.capture.trees import from_storable, is_marked, leaves, map_leaves
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
+from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import (
     check_version,
     digest_of_file,
@@ -29,8 +29,8 @@ from rank_runtime.record.files import (
     with_version,
     write_json,
 )
-from rank_runtime.record.folder import CheckpointFolder
 
+UNCHANGED = "unchanged"
 _SHARDED = "sharded"
 _FLUSH_EVERY_BYTES = 64 << 20
 _this_thread = threading.local()
@@ -45,23 +45,13 @@ def _rank_file(rank: int) -> str:
     return f"rank-{rank:06}.pt"
 
 
-def write(snapshot: StateSnapshot, folder: Path, exchange: Exchange) -> dict[str, str]:
-    """Write this rank's files and return their digests. All ranks call it.
-
-    The collectives come before anything that can fail on one rank alone, so that no peer is left waiting.
-    """
-    of_shards: list[Path] = []
-    if snapshot.shards is not None:
-        sharded.save(snapshot.shards, folder / _SHARDED, exchange, are_staged=snapshot.is_staged)
-        of_shards += (folder / _SHARDED).glob(f"__{exchange.rank}_*")
-        of_shards += [folder / _SHARDED / sharded.METADATA] if exchange.rank == 0 else []
+def write(state: Any, folder: Path, rank: int) -> dict[str, str]:
+    """Write this rank's file, and return its digest by its name."""
     folder.mkdir(parents=True, exist_ok=True)
-    name = _rank_file(exchange.rank)
-    digests = {name: _save(snapshot.state, folder / name)}
-    return digests | {str(path.relative_to(folder)): digest_of_file(path) for path in of_shards}
+    return {_rank_file(rank): save(state, folder / _rank_file(rank))}
 
 
-def _save(state: Any, path: Path) -> str:
+def save(state: Any, path: Path) -> str:
     """Save `state` to `path` durably, and return the file's digest."""
     with path.open("wb") as file:
         output = _HashingWriter(file)
@@ -134,30 +124,73 @@ def find_damage(folder: Path, exchange: Exchange, *, any_world_size: bool = Fals
     return None
 
 
-def _load(folder: Path, rank: int) -> Any:
-    return torch.load(folder / _rank_file(rank), weights_only=True, mmap=True)
+class Reader:
+    """Its tensors are memory-mapped, so the ranks of a node share one copy in the page cache."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Any] = {}
+        self._leaves: dict[int, dict[str, Any]] = {}
+        self._layouts: dict[int, dict[str, sharded.Layout]] = {}
 
-def tensors_of_its_own(folder: Path, rank: int) -> list[str]:
-    """Return the paths of the tracked tensors in which a rank differs from rank 0, sharded ones aside."""
-    state = _load(folder, rank)
-    found = leaves({"tracked": state["tracked"], "rt.state": state["values"]})
-    return [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor) or owner_of(leaf)]
+    def _file(self, name: str) -> Any:
+        if name not in self._files:
+            self._files[name] = torch.load(self._folder / Path(name).name, weights_only=True, mmap=True)
+        return self._files[name]
 
+    def stored(self, rank: int) -> dict[str, Any]:
+        """Return the leaves of a rank's file, by path."""
+        if rank not in self._leaves:
+            self._leaves[rank] = leaves(self._file(_rank_file(rank)))
+        return self._leaves[rank]
 
-def read(folder: Path, live: Iterable[Any], rank: int) -> Any:
-    """Return a rank's saved state. All ranks call it, with the `live` tensors that show how to shard.
+    def layouts(self, rank: int) -> dict[str, sharded.Layout]:
+        if rank not in self._layouts:
+            self._layouts[rank] = json.loads(self.stored(rank).get(sharded.LAYOUTS, "{}"))
+        return self._layouts[rank]
 
-    The tensors are memory-mapped, so the ranks of a node share one copy in the page cache.
-    """
-    leaves_of = cache(lambda owner: leaves(_load(folder, owner)))
-    state, spread = _load(folder, rank), {}
-    if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
-        spread = sharded.load(markers, live, folder / _SHARDED)
-
-    def fill_in(path: str, leaf: Any) -> Any:
+    def _value(self, path: str, leaf: Any) -> Any:
         if (owner := owner_of(leaf)) is not None:
-            leaf = leaves_of(owner)[path]
-        return spread[path] if is_marked(leaf, "sharded") else from_storable(path, leaf)
+            leaf = self.stored(owner)[path]
+        return (
+            self._file(leaf["file"])[leaf["key"]] if is_marked(leaf, UNCHANGED) else from_storable(path, leaf)
+        )
 
-    return map_leaves(fill_in, state)
+    def pieces(self, path: str) -> list[tuple[sharded.Layout, torch.Tensor]]:
+        ranks = (rank for rank in range(world_size_of(self._folder)) if path in self.layouts(rank))
+        return [(self.layouts(rank)[path], self._value(path, self.stored(rank)[path])) for rank in ranks]
+
+    def tensors_of_its_own(self, rank: int) -> list[str]:
+        """Return the paths of the tracked tensors in which a rank differs from rank 0, sharded ones aside."""
+        return [
+            path.replace("values/", "rt.state/", path.startswith("values/"))
+            for path, leaf in self.stored(rank).items()
+            if path.startswith(("tracked/", "values/")) and path not in self.layouts(rank)
+            if isinstance(leaf, torch.Tensor) or owner_of(leaf) or is_marked(leaf, UNCHANGED)
+        ]
+
+    def state(self, rank: int | None, live: Iterable[Any] = (), *, only: str | None = None) -> Any:
+        """Return a rank's state, or `only` one tracked object's. With None for a rank, it is rank 0's for any."""
+        state, spread, meshes = self._file(_rank_file(rank or 0)), {}, sharded.Meshes(self.pieces)
+        if only:
+            state = {"tracked": {name: each for name, each in state["tracked"].items() if name == only}}
+        if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
+            spread = sharded.load_older_format(markers, live, self._folder / _SHARDED)
+
+        def fill_in(path: str, leaf: Any) -> Any:
+            value = spread[path] if path in spread else self._value(path, leaf)
+            layout = self.layouts(rank or 0).get(path)
+            return meshes.tensor(path, layout, None if rank is None else value) if layout else value
+
+        return map_leaves(fill_in, state)
+
+    def whole(self) -> dict[str, Any]:
+        """Return rank 0's tracked state, with each sharded tensor in one piece."""
+
+        def fill_in(path: str, leaf: Any) -> Any:
+            if shape := self.layouts(0).get(path, {}).get("shape"):
+                return sharded.assembled(self.pieces(path), [0] * len(shape), shape)
+            return self._value(path, leaf)
+
+        found: dict[str, Any] = map_leaves(fill_in, self._file(_rank_file(0))["tracked"], "tracked")
+        return found

@@ -53,9 +53,10 @@ class ForkStart:
         """True once the generators have been seeded anew, in place of being restored."""
         self._seed = 0
 
-    def read(self, live: list[Any]) -> Any:
+    def read(self, live: list[Any], *, only: str | None = None) -> Any:
         """Return the saved state. On another number of ranks, every rank gets rank 0's."""
-        return files.read(self._folder, live, 0 if self._has_new_world else self._exchange.rank)
+        rank = None if self._has_new_world else self._exchange.rank
+        return files.Reader(self._folder).state(rank, live, only=only)
 
     def restore(self, tracked: TrackedState, live: list[Any], ignore: list[str]) -> dict[str, Any]:
         """Load the checkpoint into `tracked`, keep the fork's changes, and return the loop's state."""
@@ -116,7 +117,7 @@ class ForkStart:
     def _check_ranks_were_alike(self, tracked: TrackedState) -> None:
         """Refuse weights and optimizer state that the parent's ranks had split among themselves by hand."""
         ranks = range(1 + self._exchange.rank, self._old_world_size, self._exchange.world_size)
-        own = {path for rank in ranks for path in files.tensors_of_its_own(self._folder, rank)}
+        own = {path for rank in ranks for path in files.Reader(self._folder).tensors_of_its_own(rank)}
         trained = sorted(filter(tracked.is_trained, own))
         found = self._exchange.gather([trained[:1], sorted(own)[:_MAX_LISTED]])
         for path in (path for paths, _ in found for path in paths):

@@ -10,10 +10,12 @@ from rank_runtime.capture.checkpoints import files
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, checking_overrides_survive
 from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall
 from rank_runtime.capture.checkpoints.replicas import without_replicas
-from rank_runtime.capture.checkpoints.staging import RankPart, StateSnapshot
+from rank_runtime.capture.checkpoints.sharded import with_local_pieces
+from rank_runtime.capture.checkpoints.staging import RankPart
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.checkpoints.unchanged import Unchanged
 from rank_runtime.capture.nan_detector import NanDetector, start_nan_check
-from rank_runtime.capture.trees import leaves
+from rank_runtime.capture.trees import leaves, map_leaves
 from rank_runtime.config.elements import element_label
 from rank_runtime.config.schema import job_of
 from rank_runtime.distributed.exchange import Exchange
@@ -52,10 +54,11 @@ class Checkpoints:
         self._exchange = exchange
         self._keep = keep
         self._flush_rows = flush_rows
-        self._buffers = HostBuffers()
+        self._buffers, self._unchanged = HostBuffers(), Unchanged(self._folder)
         self._writer: threading.Thread | None = None
         self._writer_error: BaseException | None = None
         self._newest_step = 0
+        self._linked: dict[str, str] = {}
         self._has_warned_of_shortfall = False
 
     @cached_property
@@ -66,16 +69,16 @@ class Checkpoints:
             ForkStart(self._attempt, fork, self._exchange) if fork and self._step_to_restore is None else None
         )
 
-    def read_newest(self) -> Any:
+    def read_newest(self, *, only: str | None = None) -> Any:
         """Return the state in the newest undamaged checkpoint, or None. Its tensors stay mapped from their files."""
         if (step := self._step_to_restore) is None:
-            return self.fork_start and self.fork_start.read([])
-        return files.read(self._folder.at(step), [], self._exchange.rank)
+            return self.fork_start and self.fork_start.read([], only=only)
+        return files.Reader(self._folder.at(step)).state(self._exchange.rank, only=only)
 
     def read(self, step: int) -> Any:
         """The same for an older one."""
         damages = self._exchange.gather(files.find_damage(self._folder.at(step), self._exchange))
-        return None if any(damages) else files.read(self._folder.at(step), [], self._exchange.rank)
+        return None if any(damages) else files.Reader(self._folder.at(step)).state(self._exchange.rank)
 
     def delete_all(self) -> None:
         self.wait()
@@ -94,12 +97,15 @@ class Checkpoints:
                 self.fork_start.step,
                 job_of(self._attempt.run.config_of(self._attempt.element)),
             )
+            if self._exchange.rank < files.world_size_of(self._folder.of_parent):
+                self._unchanged.adopt(self._folder.of_parent, self._exchange.rank)
             return self.fork_start.restore(self._tracked, self._live_tensors(), job.verify.ignore)
         part = self._attempt.part
         changed = part.changed if part.first_step == step else {}
         with telemetry.span("checkpoint_load", step=step), checking_overrides_survive(changed, self._tracked):
-            saved = files.read(self._folder.at(step), self._live_tensors(), self._exchange.rank)
+            saved = files.Reader(self._folder.at(step)).state(self._exchange.rank, self._live_tensors())
             self._tracked.restore(saved)
+        self._unchanged.adopt(self._folder.at(step), self._exchange.rank)
         self._tracked.built, self._newest_step = saved.get("built", ""), step
         loop: dict[str, Any] = saved["loop"]
         return loop
@@ -125,10 +131,23 @@ class Checkpoints:
             return int(step)
         return None
 
+    def mark_start(self) -> None:
+        """Call it before the first step, after any restore."""
+        self._tracked.mark_start()
+        state = {"tracked": self._tracked.compared_states(), "values": self._tracked.values()}
+        self._unchanged.look(with_local_pieces(state), self._tracked.trained_memory(), {})
+
+    def _own_share(self, state: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+        """Return what this rank must write of the state, and the keys of the unchanged tensors in that."""
+        share, digests = without_replicas(with_local_pieces(state), self._exchange)
+        return share, self._unchanged.look(share, self._tracked.trained_memory(), digests)
+
     def allocate_buffers(self) -> None:
         """Start allocating the host buffers in the background, so that the first save does not stall for them."""
         self.wait()
-        self._reserve(RankPart(without_replicas(self._tracked.capture(), self._exchange)), is_wanted=True)
+        share, keys = self._own_share(self._tracked.capture())
+        changing = map_leaves(lambda path, leaf: None if path in keys else leaf, share)
+        self._reserve(RankPart(changing), is_wanted=True)
 
     def has(self, step: int) -> bool:
         """Whether there is nothing new to save at `step`. It waits for the checkpoint that is being written."""
@@ -147,7 +166,11 @@ class Checkpoints:
             has_nan = start_nan_check(self._tracked.parameters())
             state = self._tracked.capture()
             self._on_capture(step)
-            part = RankPart(without_replicas(state | {"loop": loop}, self._exchange))
+            unfinished = self._folder.unfinished(step, self._attempt.number)
+            rest, self._linked = self._unchanged.set_apart(
+                *self._own_share(state | {"loop": loop}), unfinished
+            )
+            part = RankPart(rest)
             # A save that training waits for gains little from buffers, so it uses them only if they exist.
             is_reserved = self._reserve(part, is_wanted=not waits or self._buffers.are_in_use)
             can_stage = is_reserved and not self._buffers.bytes_missing(part.large)
@@ -188,7 +211,7 @@ class Checkpoints:
             self._buffers.reserve(part.large, part.paths)
         return is_wanted and not shortfall
 
-    def _write(self, snapshot: StateSnapshot, step: int, has_nan: Callable[[], bool], is_last: bool) -> None:
+    def _write(self, snapshot: Any, step: int, has_nan: Callable[[], bool], is_last: bool) -> None:
         try:
             with telemetry.span("checkpoint_save_async", step=step):
                 own_part = self._write_own_part(snapshot, step)
@@ -213,18 +236,18 @@ class Checkpoints:
         except BaseException as error:
             self._writer_error = error
 
-    def _write_own_part(self, snapshot: StateSnapshot, step: int) -> dict[str, str] | str:
+    def _write_own_part(self, snapshot: Any, step: int) -> dict[str, str] | str:
         """Return the digests of this rank's files, or the error message if they could not be written."""
         self._attempt.exit_if_superseded()
         try:
             digests = files.write(
-                snapshot, self._folder.unfinished(step, self._attempt.number), self._exchange
+                snapshot, self._folder.unfinished(step, self._attempt.number), self._exchange.rank
             )
             # The steps before a checkpoint never run again, so their rows must be on disk first.
             self._flush_rows()
         except OSError as error:
             return f"rank {self._exchange.rank}: {error}"
-        return digests
+        return digests | self._linked
 
     def _commit(self, step: int, parts: list[Any], problem: str | None, *, is_finite: bool) -> str | None:
         """On rank 0, make the checkpoint visible, or delete it if there is a problem. Return the problem, if any."""

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
-from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.capture.trees import MARK, is_marked, leaves, map_leaves
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.record.files import digest_of
@@ -14,10 +13,13 @@ from rank_runtime.record.files import digest_of
 _LARGE_BYTES = 64 << 10
 
 
-def without_replicas(state: Any, exchange: Exchange) -> Any:
-    """Return `state` with a reference in the place of each value that a lower rank has too. All ranks call it."""
+def without_replicas(state: Any, exchange: Exchange) -> tuple[Any, dict[str, str]]:
+    """Return `state` with a reference in the place of each value that a lower rank has too. All ranks call it.
+
+    It also returns the digests that it has taken for that, by path.
+    """
     if exchange.world_size == 1:
-        return state
+        return state, {}
     values = {path: leaf for path, leaf in leaves(state).items() if _is_comparable(leaf)}
     digests = _digests(values)
     of_rank_0 = exchange.broadcast(digests)
@@ -35,7 +37,7 @@ def without_replicas(state: Any, exchange: Exchange) -> Any:
         is_replica = owners.get(path, exchange.rank) != exchange.rank and leaf is values[path]
         return {MARK: "replica", "rank": owners[path]} if is_replica else leaf
 
-    return map_leaves(replace, state)
+    return map_leaves(replace, state), digests
 
 
 def owner_of(leaf: Any) -> int | None:
@@ -48,8 +50,7 @@ def owner_of(leaf: Any) -> int | None:
 def _is_comparable(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return not leaf.dtype.hasobject
-    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_quantized
-    return is_dense and not is_sharded(leaf)
+    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_quantized
 
 
 def _digests(values: dict[str, Any]) -> dict[str, str]:

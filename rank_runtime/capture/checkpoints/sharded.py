@@ -1,129 +1,118 @@
-"""The saving and loading of sharded tensors, such as FSDP's, through `torch.distributed.checkpoint`.
+"""Sharded tensors, such as FSDP's. A rank saves its piece as any other tensor, with a note of where that belongs."""
 
-Its own collectives send pickles, so each rank uses it alone, and rank 0 joins their metadata into the usual file.
-"""
-
-import pickle
+import json
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from rank_runtime.capture.tensor_access import is_sharded
-from rank_runtime.capture.trees import MARK
-from rank_runtime.distributed.exchange import Exchange
-from rank_runtime.record.files import write_atomically
+from rank_runtime.capture.tensor_access import is_sharded, local_part
+from rank_runtime.capture.trees import map_leaves
+from rank_runtime.hooks.objects import instances_of
 
-METADATA = ".metadata"
-
-
-def is_written_by_another_rank(tensor: Any) -> bool:
-    """Return whether a lower rank holds the same shard, as with HSDP, or this rank holds none."""
-    if not is_sharded(tensor):
-        return False
-    place = tensor.device_mesh.get_coordinate()
-    return place is None or any(
-        index and placement.is_replicate() for index, placement in zip(place, tensor.placements, strict=True)
-    )
+LAYOUTS = "layouts"
+Layout = dict[str, Any]
+Pieces = Callable[[str], list[tuple[Layout, torch.Tensor]]]
+"""Returns each saving rank's piece of the tensor at a path."""
 
 
-def _layout(tensor: Any) -> str:
-    return f"{tuple(tensor.shape)} {tensor.placements} over {tuple(tensor.device_mesh.shape)}"
+def with_local_pieces(state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state` with this rank's piece in place of each DTensor."""
+    layouts = {}
+
+    def take(path: str, leaf: Any) -> Any:
+        if not is_sharded(leaf):
+            return leaf
+        layouts[path] = {
+            "shape": leaf.shape,
+            "stride": leaf.stride(),
+            "offsets": _offsets_of(leaf),
+            "placements": [_written(each) for each in leaf.placements],
+            "mesh": [leaf.device_mesh.mesh_dim_names, leaf.device_mesh.shape],
+        }
+        return local_part(leaf)
+
+    pieces: dict[str, Any] = map_leaves(take, state)
+    return pieces | ({LAYOUTS: json.dumps(layouts)} if layouts else {})
 
 
-def marker(tensor: Any) -> dict[str, Any]:
-    """Return the placeholder that stands for a sharded tensor in the rank's own file."""
-    return {MARK: "sharded", "layout": _layout(tensor), "dtype": tensor.dtype}
+def _offsets_of(tensor: Any) -> list[int]:
+    (chunk,) = tensor.__create_chunk_list__()
+    return list(chunk.offsets)
 
 
-@dataclass(frozen=True)
-class Shard:
-    """A rank's piece of a tensor."""
-
-    meta_tensor: Any
-    """A DTensor with no memory, which says where in the whole the piece belongs."""
-    data: torch.Tensor
-
-    @classmethod
-    def of(cls, tensor: Any, data: torch.Tensor) -> Self:
-        from torch.distributed.tensor import DTensor
-
-        empty = torch.empty_like(data, device="meta")
-        place = {"shape": tensor.shape, "stride": tensor.stride()}
-        return cls(DTensor.from_local(empty, tensor.device_mesh, tensor.placements, **place), data)
+def _written(placement: Any) -> list[Any]:
+    if hasattr(placement, "split_factor"):
+        return ["_StridedShard", [placement.dim], {"split_factor": placement.split_factor}]
+    if placement.is_shard():
+        return ["Shard", [placement.dim], {}]
+    return ["Replicate", [], {}] if placement.is_replicate() else ["Partial", [placement.reduce_op], {}]
 
 
-def save(shards: dict[str, Shard], folder: Path, exchange: Exchange, *, are_staged: bool) -> None:
-    """Write this rank's shards. All ranks call it. Shards that are not staged are copied to the host one at a time."""
+def assembled(pieces: list[tuple[Layout, torch.Tensor]], offsets: list[int], shape: Any) -> torch.Tensor:
+    """Return the block of the whole tensor that has this shape and begins at `offsets`."""
+    if any(name == "Partial" for name, _, _ in pieces[0][0].get("placements", ())):
+        raise RuntimeError("a tensor was saved before its ranks had summed it")
+    block = torch.zeros(shape, dtype=pieces[0][1].dtype)
+    for layout, piece in pieces:
+        target, source = block, piece
+        for axis, (own, its) in enumerate(zip(offsets, layout["offsets"], strict=True)):
+            start = max(own, its)
+            length = max(0, min(own + shape[axis], its + piece.shape[axis]) - start)
+            target = target.narrow(axis, min(start - own, shape[axis]), length)
+            source = source.narrow(axis, min(start - its, piece.shape[axis]), length)
+        target.copy_(source)
+    return block
+
+
+class Meshes:
+    """Makes DTensors again, on the meshes that the program has built."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
+    @cached_property
+    def _meshes(self) -> list[Any]:
+        return sorted(instances_of(torch.distributed.DeviceMesh), key=lambda mesh: -mesh.size())
+
+    def tensor(self, path: str, layout: Layout, piece: torch.Tensor | None) -> torch.Tensor:
+        """Without this rank's own `piece`, or on another mesh, it is put together from all. On none it is whole."""
+        from torch.distributed.tensor import DTensor, placement_types
+
+        names, shape = layout["mesh"]
+        alike = [
+            mesh
+            for mesh in self._meshes
+            if (list(mesh.mesh_dim_names or ()), mesh.ndim) == (names or [], len(shape))
+        ]
+        if not alike:
+            return assembled(self._pieces(path), [0] * len(layout["shape"]), layout["shape"])
+        mesh = next((each for each in alike if list(each.shape) == shape), alike[0])
+        placements = [
+            getattr(placement_types, name)(*rest, **named) for name, rest, named in layout["placements"]
+        ]
+        # `from_local` would move the piece to the GPU, which has the live one already.
+        whole = {"shape": torch.Size(layout["shape"]), "stride": tuple(layout["stride"])}
+        dtype = (self._pieces(path)[0][1] if piece is None else piece).dtype
+        empty: Any = DTensor.from_local(torch.empty(0, dtype=dtype, device="meta"), mesh, placements, **whole)  # type: ignore[arg-type]
+        if piece is None or list(mesh.shape) != shape:
+            (chunk,) = empty.__create_chunk_list__()
+            piece = assembled(self._pieces(path), list(chunk.offsets), chunk.sizes)
+        return DTensor(piece, empty._spec, requires_grad=False)
+
+
+def load_older_format(markers: dict[str, Any], live: Iterable[Any], folder: Path) -> dict[str, Any]:
+    """Formats 1 and 2 have used `torch.distributed.checkpoint`. Each tensor is made like a `live` one."""
     import torch.distributed.checkpoint as dcp
 
-    class Planner(dcp.DefaultSavePlanner):
-        last_copy: torch.Tensor | None = None
-
-        def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-            data = shards[write_item.index.fqn].data
-            if are_staged:
-                return data
-            # The writer asks for one tensor at a time, but holds on to them all until its file is closed.
-            if self.last_copy is not None:
-                self.last_copy.untyped_storage().resize_(0)
-            self.last_copy = data.to("cpu", copy=True)
-            return self.last_copy
-
-    class Writer(dcp.FileSystemWriter):
-        def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-            """Name the files after this rank, which torch does not know."""
-            super().set_up_storage_writer(is_coordinator, rank=exchange.rank, use_collectives=False)
-
-    # Copying ahead would call CUDA from the writing thread, even for tensors that are on the host.
-    writer = Writer(folder, per_thread_copy_ahead=0)
-    meta_tensors = {path: shard.meta_tensor for path, shard in shards.items()}
-    _hide_single_process_warning()
-    problem = None
-    try:
-        dcp.save(meta_tensors, storage_writer=writer, planner=Planner(), no_dist=True, use_collectives=False)
-    except Exception as error:  # The others must hear of it, or they would wait for this rank.
-        problem = str(error)
-    for problem_of_a_rank in filter(None, exchange.gather(problem)):
-        raise OSError(problem_of_a_rank)
-    if exchange.rank == 0:
-        _join_metadata(folder, exchange.world_size)
-
-
-def _join_metadata(folder: Path, world_size: int) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    reader = dcp.FileSystemReader(folder)
-    whole: Any = reader.read_metadata(rank=0)
-    for rank in range(1, world_size):
-        part: Any = reader.read_metadata(rank=rank)
-        whole.storage_data |= part.storage_data
-        whole.planner_data = (whole.planner_data or {}) | (part.planner_data or {})
-        for path, tensor in part.state_dict_metadata.items():
-            if whole.state_dict_metadata.setdefault(path, tensor) is not tensor:
-                whole.state_dict_metadata[path].chunks += tensor.chunks
-    write_atomically(folder / METADATA, pickle.dumps(whole))
-    for rank in range(world_size):
-        (folder / f"__{rank}{METADATA}").unlink()
-
-
-@cache
-def _hide_single_process_warning() -> None:
-    warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-
-
-def load(markers: dict[str, Any], live: Iterable[Any], folder: Path) -> dict[str, Any]:
-    """Return the sharded tensors that `markers` stand for, by path.
-
-    A fresh optimizer has no state to load into, so each tensor is created like a `live` one with the same layout.
-    """
-    import torch.distributed.checkpoint as dcp
-
-    examples = {_layout(tensor): tensor for tensor in live if is_sharded(tensor)}
+    examples = {
+        f"{tuple(each.shape)} {each.placements} over {tuple(each.device_mesh.shape)}": each
+        for each in live
+        if is_sharded(each)
+    }
     # A fork may have a mesh of another size.
     on_any_mesh = {layout.partition(" over ")[0]: tensor for layout, tensor in examples.items()}
     tensors = {}
@@ -132,6 +121,6 @@ def load(markers: dict[str, Any], live: Iterable[Any], folder: Path) -> dict[str
         if example is None:
             raise RuntimeError(f"{path} was saved as {each['layout']}, and no tracked tensor is sharded so")
         tensors[path] = torch.empty_like(example.detach(), dtype=each["dtype"])
-    _hide_single_process_warning()
+    warnings.filterwarnings("ignore", "torch.distributed is .*single process")
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return tensors

@@ -2,29 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from rank_runtime.capture.checkpoints import sharded
 from rank_runtime.capture.checkpoints.memory import HostBuffers
-from rank_runtime.capture.tensor_access import identity, is_sharded, local_part
+from rank_runtime.capture.tensor_access import identity
 from rank_runtime.capture.trees import MARK, leaves, map_leaves, storable
 
 _SMALLEST_BUFFER_BYTES = 64 << 10
-
-
-@dataclass
-class StateSnapshot:
-    """A rank's state in the form in which it is written."""
-
-    state: Any = None
-    shards: dict[str, sharded.Shard] | None = None
-    """The shards that this rank writes, or None if it has no sharded state at all."""
-    is_staged: bool = False
-    """False if the snapshot refers to the live tensors, so that training must wait until it is written."""
 
 
 class RankPart:
@@ -34,12 +21,8 @@ class RankPart:
         self._state = state
         found = leaves(state)
         self.paths = set(found)
-        written = {
-            path: local_part(leaf)
-            for path, leaf in found.items()
-            if isinstance(leaf, torch.Tensor) and not sharded.is_written_by_another_rank(leaf)
-        }
-        self._plain = {path: tensor for path, tensor in written.items() if _is_plain(tensor)}
+        written = {path: leaf.detach() for path, leaf in found.items() if isinstance(leaf, torch.Tensor)}
+        self._plain = {path: tensor for path, tensor in written.items() if is_plain(tensor)}
         self._first_paths: dict[Hashable, str] = {}  # Tied weights have several paths.
         for path, tensor in self._plain.items():
             self._first_paths.setdefault(identity(tensor), path)
@@ -50,7 +33,7 @@ class RankPart:
         self.array_bytes = sum(size for size in arrays if size >= _SMALLEST_BUFFER_BYTES)
         """The size of the large NumPy arrays, which get no buffer and are copied to fresh memory at each save."""
 
-    def stage(self, buffers: HostBuffers) -> StateSnapshot:
+    def stage(self, buffers: HostBuffers) -> Any:
         """Copy the state to the host while training waits. The snapshot is valid until the buffers are next used."""
         copies = {
             path: buffers.like(path, tensor).copy_(tensor, non_blocking=True)
@@ -58,7 +41,7 @@ class RankPart:
         }
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            path = self._first_paths.get(identity(tensor)) if _is_plain(tensor) else None
+            path = self._first_paths.get(identity(tensor)) if is_plain(tensor) else None
             return copies[path] if path in copies else tensor.to("cpu", copy=True)
 
         snapshot = self._snapshot(copy, is_staged=True)
@@ -66,7 +49,7 @@ class RankPart:
             torch.cuda.current_stream(gpu).synchronize()
         return snapshot
 
-    def in_place(self) -> StateSnapshot:
+    def in_place(self) -> Any:
         """Return a snapshot that refers to the live tensors, to be written before training goes on.
 
         `torch.save` writes whole storages, so views of a much larger storage are copied.
@@ -77,32 +60,25 @@ class RankPart:
         can_stay = {address for address, tensors in views.items() if _fill_their_storage(tensors)}
 
         def keep(tensor: torch.Tensor) -> torch.Tensor:
-            stays = _is_plain(tensor) and tensor.untyped_storage().data_ptr() in can_stay
+            stays = is_plain(tensor) and tensor.untyped_storage().data_ptr() in can_stay
             return tensor if stays else tensor.to("cpu", copy=True)
 
         return self._snapshot(keep, is_staged=False)
 
-    def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> StateSnapshot:
-        snapshot = StateSnapshot(is_staged=is_staged)
+    def _snapshot(self, take: Callable[[torch.Tensor], torch.Tensor], *, is_staged: bool) -> Any:
         storages = {tensor.untyped_storage().data_ptr() for tensor in self._plain.values()}
 
         def take_leaf(path: str, leaf: Any) -> Any:
-            if is_sharded(leaf):
-                snapshot.shards = snapshot.shards or {}
-                if not sharded.is_written_by_another_rank(leaf):
-                    snapshot.shards[path] = sharded.Shard.of(leaf, take(local_part(leaf)))
-                return sharded.marker(leaf)
             if isinstance(leaf, torch.Tensor):
                 return take(leaf.detach())
             if isinstance(leaf, np.ndarray):  # `torch.save` refuses an array and a tensor on the same memory.
                 return storable(path, leaf, shares_memory=not is_staged and leaf.ctypes.data not in storages)
             return leaf if isinstance(leaf, dict) and MARK in leaf else storable(path, leaf)
 
-        snapshot.state = map_leaves(take_leaf, self._state)
-        return snapshot
+        return map_leaves(take_leaf, self._state)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized
 
 

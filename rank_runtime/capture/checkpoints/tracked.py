@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
@@ -22,7 +23,7 @@ from rank_runtime.capture.state.leaves import have_same_bits, memory_of
 from rank_runtime.capture.state.reachable import Reachable, Saved
 from rank_runtime.capture.state.restore import Restore
 from rank_runtime.capture.state.walk import Kind, Scope
-from rank_runtime.capture.tensor_access import is_sharded
+from rank_runtime.capture.tensor_access import local_part
 from rank_runtime.capture.trees import (
     leaves,
     map_leaves,
@@ -34,6 +35,7 @@ from rank_runtime.capture.trees import (
 from rank_runtime.config.paths import remap_paths
 
 _RUN_FOLDER = "<run folder>"
+_MANY_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,29 @@ class TrackedState:
                 found += (parameter for group in each.param_groups for parameter in group["params"])
         return list(dict.fromkeys(found))
 
+    def trained_memory(self) -> set[Hashable]:
+        """Return the `memory_of` each tensor that a step is meant to change."""
+        optimizers = [each for each in self._objects.values() if isinstance(each, Optimizer)]
+        engines = [each for each in self._objects.values() if sharding.is_engine(each)]
+        stepped = [each for one in optimizers for group in one.param_groups for each in group["params"]]
+        trained = [each for each in stepped or self.parameters() if each.requires_grad]
+        others = [
+            [each.grad for each in self.parameters()],
+            [list(each.state.values()) for each in optimizers],
+        ]
+        others += [
+            [state["masters"], state["optimizer"]] for state in map(_state_of, engines) if "masters" in state
+        ]
+        return set(map(memory_of, tensors_in([trained, others]).values()))
+
+    def without_frozen(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Leave out the parameters that get no gradient, if they are many bytes."""
+        frozen = [each for each in self.parameters() if not each.requires_grad]
+        if sum(local_part(each).nbytes for each in frozen) < _MANY_BYTES:
+            return tensors
+        left = set(map(memory_of, frozen)) - self.trained_memory()
+        return {path: each for path, each in tensors.items() if memory_of(each) not in left}
+
     def root_modules(self) -> dict[str, torch.nn.Module]:
         return {name: each for name, each in self._objects.items() if isinstance(each, torch.nn.Module)}
 
@@ -253,7 +278,8 @@ class TrackedState:
         own = self._restored = self._reachable_in(saved, lambda _: self.anew_in_forks if is_fork else ())
         restore = own and Restore(self.reachable, own, self.device, is_fork=is_fork)
         stale = [name for name in walked if not own or any(self._differences(name, saved))]
-        self._load(stale, saved)
+        split = [name for name, each in self.root_modules().items() if own and sharding.local_state(each)]
+        self._load([name for name in stale if name not in split], saved)
         if self.catch_up:
             self.catch_up()
         if own and (stale or self.catch_up):
@@ -348,7 +374,7 @@ class TrackedState:
 
         def place(path: str, leaf: Any) -> Any:
             # A module copies its weights as it loads them, so a clone of those would only double their memory.
-            if not isinstance(leaf, torch.Tensor) or is_sharded(leaf) or path in cpu_weights:
+            if not isinstance(leaf, torch.Tensor) or path in cpu_weights:
                 return leaf
             if path not in on_device:
                 return leaf.to(leaf.device, copy=True)
@@ -360,7 +386,9 @@ class TrackedState:
 
 
 def _state_of(tracked: Any) -> Any:
-    return tracked.get_state() if isinstance(tracked, torch.Generator) else tracked.state_dict()
+    if isinstance(tracked, torch.Generator):
+        return tracked.get_state()
+    return (isinstance(tracked, torch.nn.Module) and sharding.local_state(tracked)) or tracked.state_dict()
 
 
 def _with_defaults_of(initial: Any, saved: Any) -> Any:

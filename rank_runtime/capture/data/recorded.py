@@ -1,7 +1,7 @@
 """Reading a loader just as the program would without Reprise, and bringing it back to the same place later.
 
 Nothing is seeded. An indexed loader's sampler is recorded, so it seeks without loading the batches that were done.
-Any other loader is recorded as a whole, and read again from the start of its pass.
+Any other loader is recorded as a whole, and read again from its last bookmark or from the start of its pass.
 """
 
 import itertools
@@ -16,6 +16,7 @@ import wrapt
 from torch.utils.data import DataLoader
 
 from rank_runtime.capture.data.seeded import is_map_style
+from rank_runtime.capture.data.streams import Bookmark, Seeker
 from rank_runtime.capture.data.tape import MAX_MARKS, Recording, Tape
 from rank_runtime.capture.data.workers import Workers
 from rank_runtime.capture.randomness import generator_states, preserving_generators, set_generator_states
@@ -79,18 +80,23 @@ class RecordedLoader:
         beat: Callable[[], None],
         read: Callable[[Any], Iterator[Any]] = iter,
     ) -> None:
-        """Any other `read` is torch's own `DataLoader.__iter__`."""
+        """Any other `read` is the loader's own `__iter__`, torch's or torchdata's."""
         self._read = read
         self.loader, self.proxy = loader, Proxy(loader, self._open)
         self._device, self._beat, self._project = device, beat, scope.project
         # A loader of accelerate's that sends batches to the other ranks has a torch loader inside.
         self._inner = inner = attributes(loader).get("base_dataloader", loader)
         # Workers that the program has started already are out of reach.
-        is_plain = (
-            read is not iter or type(inner).__iter__ is DataLoader.__iter__
-        ) and inner._iterator is None
-        self._has_workers = is_plain and inner.num_workers > 0
-        self._is_indexed = is_plain and inner is loader and is_map_style(loader)
+        own_iter = type(inner).__iter__ if read is iter else read
+        is_torchdatas = str(getattr(own_iter, "__module__", "")).startswith("torchdata.")
+        is_plain = read is not iter or type(inner).__iter__ is DataLoader.__iter__
+        is_within_reach = (is_plain or is_torchdatas) and (
+            inner._iterator is None or (is_torchdatas and not inner.persistent_workers)
+        )
+        self._has_workers = is_within_reach and inner.num_workers > 0
+        self._is_indexed = is_within_reach and not is_torchdatas and inner is loader and is_map_style(loader)
+        is_seen = is_within_reach or not isinstance(inner, DataLoader)
+        self._seeker = Seeker.of(loader, inner) if is_seen and not self._is_indexed else None
         self._source = Proxy(inner, self._open_inner)
         if inner is not loader:
             loader.base_dataloader, self._source = self._source, loader
@@ -122,7 +128,7 @@ class RecordedLoader:
             return (
                 f"the persistent workers of a {type(self.loader).__name__} have generators that are not saved"
             )
-        if self._tape and not self._tape.recording.has_all_marks:
+        if self._tape and not self._tape.recording.has_all_marks and not self._seeker:
             return f"a loader and the training have drawn in turns from one generator, over {MAX_MARKS} times"
         return None
 
@@ -165,13 +171,17 @@ class RecordedLoader:
 
     def _open_inner(self) -> Iterator[Any]:
         inner, start, self._planned_start = self._inner, self._planned_start, None
-        starts_workers = self._has_workers and (start or inner._iterator is None)
+        starts_workers = self._has_workers and (
+            start or inner._iterator is None or not inner.persistent_workers
+        )
         if start:
             start()
         elif starts_workers:
             self._workers, self._opening = Workers(inner, self._project), None
             if not self._is_indexed:
                 self._note_opening()
+        if self._seeker:
+            self._seeker.before_pass(self._workers, are_new=bool(starts_workers))
         # The loader's iterator keeps what it finds in these attributes.
         changes: dict[str, Any] = {"worker_init_fn": self._workers.start} if self._workers else {}
         if self._is_indexed:
@@ -181,7 +191,7 @@ class RecordedLoader:
             batches: Iterator[Any] = self._read(inner)
         if self._workers and not starts_workers:
             self._workers.begin_next_pass()
-        return batches
+        return self._seeker.stream(batches, self._workers) if self._seeker else batches
 
     def _open_sampler(self, sampler: Any) -> Iterator[Any]:
         if self._indices is not None:
@@ -212,6 +222,8 @@ class RecordedLoader:
             "last_digest": digest_of_batch(self._pass.last),
             "held": _Box(self._project).save(self._pass.last) if holds_batch else None,
             "opening": self._opening,
+            "bookmark": self._seeker
+            and _Box(self._project).save(self._seeker.bookmark(taken, self._pass.last)),
             "before_pass": workers and workers.before_pass(),
             "round": workers.latest_round(taken) if workers and self._is_indexed else None,
         }
@@ -258,7 +270,10 @@ class RecordedLoader:
 
         self._opening = saved.get("opening")
         if not self._is_indexed:
-            self._read_again(saved, restore)
+            if not self._read_from_bookmark(saved, restore):
+                self._read_again(saved, restore)
+            if self._seeker:
+                self._seeker.keep_attributes()
         else:
             self._seek(
                 saved, restore, *(saved["round"] if self._has_workers and saved["round"] else (0, None))
@@ -291,12 +306,37 @@ class RecordedLoader:
 
         self._pass, self._planned_start = None, start if self._has_workers else None
 
-    def _read_again(self, saved: dict[str, Any], restore: Callable[[Any], None]) -> None:
-        self._plan_workers(saved, restore, 0, saved.get("before_pass"))
+    def _read_from_bookmark(self, saved: dict[str, Any], restore: Callable[[Any], None]) -> bool:
+        if not (self._seeker and saved.get("bookmark")):
+            return False
+        bookmark = _Box(self._project).load(saved["bookmark"], self._device)
+        if not (num_skipped := self._seeker.plan(bookmark)):
+            return False
+        self._read_again(saved, restore, num_skipped, bookmark)
+        if not (has_arrived := self._seeker.has_arrived(bookmark, self.last_batch)):
+            print(
+                "reprise: the data's state_dict does not lead to the same batches, so it is read again",
+                flush=True,
+            )
+        return has_arrived
+
+    def _read_again(
+        self,
+        saved: dict[str, Any],
+        restore: Callable[[Any], None],
+        num_skipped: int = 0,
+        bookmark: Bookmark | None = None,
+    ) -> None:
+        if bookmark and bookmark["workers"]:
+            self._plan_workers(saved, restore, bookmark["round"], [each[1] for each in bookmark["workers"]])
+        else:
+            self._plan_workers(saved, restore, 0, saved.get("before_pass"))
         self._tape = Tape(self._source, self._device, self._snapshot)
-        own = self._take(
-            _Pass(self._tape.replay(Recording(**saved["tape"]), restore)), saved["num_taken"] + 1
-        )
+        recording = Recording(**saved["tape"])
+        if self._seeker and not num_skipped:
+            self._seeker.plan_start()
+        items = self._tape.replay(recording, restore, num_skipped + 1)
+        own = self._take(_Pass(items, num_skipped), saved["num_taken"] + 1)
         own.batches, self._pass, self._planned_start = self._tape, own, None
 
     def _seek(

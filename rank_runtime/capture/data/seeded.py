@@ -172,17 +172,13 @@ class _WithBatches(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class _ReplayedSource(BatchSource):
-    """Reads any other iterable. It cannot seek, so a resume reads the epoch again up to the saved position."""
+    """Reads any other iterable. A resume reads the epoch again up to the saved position."""
 
     def __init__(self, loader: Any, rank: int, sets_epoch: bool) -> None:
         super().__init__(loader, rank, sets_epoch)
         if getattr(loader, "persistent_workers", False):
             self.caveat = (
                 "the loader has persistent_workers=True, and its workers carry state from epoch to epoch"
-            )
-        elif hasattr(type(loader), "state_dict") and not hasattr(loader, "base_dataloader"):
-            self.caveat = (
-                f"a {type(loader).__name__} is read again from the start of the epoch, without its own state"
             )
 
     def epoch(self, seed: int, epoch: int, num_taken: int) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """An iterator that notes what its items depend on, so that a later attempt can read them again."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -78,18 +79,22 @@ class Tape(Iterator[Any]):
         for name, digest in generator_digests(self._device).items():
             if digest != before[name]:
                 if before[name] != self._left_at.get(name):
-                    recording.has_all_marks &= len(recording.marks) < MAX_MARKS
-                    if recording.has_all_marks:
-                        recording.marks.setdefault(recording.num_calls, {})[name] = self._states[name][1]
+                    recording.marks.setdefault(recording.num_calls, {})[name] = self._states[name][1]
+                    if len(recording.marks) > MAX_MARKS:  # A stream that seeks needs only the newest.
+                        recording.has_all_marks = False
+                        del recording.marks[next(iter(recording.marks))]
                 self._left_at[name] = digest
         recording.num_calls += 1
         return result
 
-    def replay(self, recording: Recording, restore: Callable[[Any], None]) -> Iterator[Any]:
-        """Make the recorded calls again, in place of `start`, and yield their items. It changes the generators."""
+    def replay(self, recording: Recording, restore: Callable[[Any], None], first: int = 1) -> Iterator[Any]:
+        """Make the recorded calls again, in place of `start`, and yield their items. It changes the generators.
+
+        If the source has been told to seek, the calls of `next` before the `first` are left out.
+        """
         self.recording = recording
-        for call in range(recording.num_calls):
-            if call < 2:
+        for call in itertools.chain([0], range(first, recording.num_calls)):
+            if call < 2 and first == 1:
                 restore(recording.snapshots.get(call))
             for name, state in recording.marks.get(call, {}).items():
                 if name in self._generators:

@@ -1,10 +1,11 @@
 """The generators of a loader's workers. Their states travel with each batch, and a later attempt's workers get them."""
 
+import copy
 import itertools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import _DatasetKind
 
 from rank_runtime.capture.data.tape import global_generators
 from rank_runtime.capture.state.leaves import set_generator, state_of_generator
+from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.state.walk import Kind, Scope, Walk
 
 States = dict[str, str]
@@ -23,6 +25,14 @@ class _Arrival(NamedTuple):
     pass_number: int
     num_loaded: int
     states: States | None
+    place: Any = None
+    """The dataset's own state, at some batches."""
+
+
+def drop_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream keeps the state that it was given, and would begin each later pass there too."""
+    if "_starting_state_dict" in attributes(dataset):
+        dataset._starting_state_dict = None
 
 
 class Workers:
@@ -42,11 +52,38 @@ class Workers:
         ]
         self._before_pass: dict[int, dict[int, States | None]] = defaultdict(dict)
         self._before_pass[0] = dict(enumerate(self.start.states))
+        self._at_rounds: dict[int, dict[int, _Arrival]] = defaultdict(dict)
+        self.have_drawn = False
         _listening[self.start.token] = self
+
+    def note_rounds(self, every: int, *, asks_dataset: bool, start: list[list[Any]] | None) -> None:
+        """Keep each worker's state every so many batches. `start` is what `after_round` has returned."""
+        self.start.every, self.start.asks_dataset = every, asks_dataset
+        for worker, (num_loaded, states, place) in enumerate(start or ()):
+            self._recent[worker][0] = _Arrival(0, num_loaded, states)
+            if asks_dataset:
+                self.start.places[worker] = place if num_loaded == self._first_round else None
+
+    def _num_loaded(self, worker: int) -> int:
+        last = self._recent[worker][-1]
+        return last.num_loaded if last.pass_number == self._pass_number else 0
+
+    def num_loaded_by(self, number: int) -> int:
+        """Return how many batches have come of the first rounds. A stream may end sooner in some workers."""
+        return sum(min(number, self._num_loaded(worker)) for worker in range(self._count))
+
+    def after_round(self, number: int) -> list[list[Any]]:
+        """Return each worker's count, generators and place."""
+        known = self._at_rounds.pop(number, {})
+        return [
+            [*known[worker][1:]] if worker in known else [self._num_loaded(worker), recent[-1].states, None]
+            for worker, recent in enumerate(self._recent)
+        ]
 
     def begin_next_pass(self) -> None:
         """Call it after `iter`, which has waited for all batches of the last pass."""
         self._before_pass.pop(self._pass_number, None)
+        self._at_rounds.clear()
         self._pass_number, self._first_round = self._pass_number + 1, 0
 
     def set_before_pass(self, states: list[States | None]) -> None:
@@ -68,6 +105,9 @@ class Workers:
     def add(self, worker: int, arrival: _Arrival) -> None:
         if (last := self._recent[worker][-1]).pass_number != arrival.pass_number:
             self._before_pass[arrival.pass_number][worker] = last.states
+        self.have_drawn |= last.states not in (None, arrival.states)
+        if self.start.every and arrival.num_loaded % self.start.every == 0:
+            self._at_rounds[arrival.num_loaded][worker] = arrival
         self._recent[worker].append(arrival)
 
 
@@ -80,6 +120,10 @@ class _Start:
     project: str
     first_round: int
     states: list[States | None]
+    every: int = 0
+    asks_dataset: bool = False
+    places: dict[int, Any] = field(default_factory=dict)
+    """The state that each worker's dataset is to load, or None if its stream has ended."""
 
     def __call__(self, worker: int) -> None:
         if self.users_function:
@@ -96,13 +140,25 @@ class _Start:
                 for name, state in (self.states[worker] or {}).items():
                     if name in generators:
                         set_generator(generators[name], state)
+            places = {} if pass_number else self.places
+            if (loaded := places.get(worker)) is not None:
+                dataset.load_state_dict(loaded)
+            elif pass_number == 1 and self.first_round:
+                drop_loaded_state(dataset)
             fetcher = create(kind, dataset, is_batched, collate, *rest)
             fetch, counts = fetcher.fetch, itertools.count(1 + (0 if pass_number else self.first_round))
 
             def fetch_with_states(indices: Any) -> _Parcel:
-                batch = fetch(indices)
+                if worker in places and loaded is None:
+                    raise StopIteration
+                batch, count = fetch(indices), next(counts)
+                place = (
+                    copy.deepcopy(dataset.state_dict())
+                    if self.asks_dataset and not count % self.every
+                    else None
+                )
                 states = {name: state_of_generator(each) for name, each in generators.items()}
-                return _Parcel(self.token, worker, _Arrival(pass_number, next(counts), states), batch)
+                return _Parcel(self.token, worker, _Arrival(pass_number, count, states, place), batch)
 
             fetcher.fetch = fetch_with_states
             return fetcher

@@ -95,13 +95,13 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
     if is_sharded(tensor):
         return tensor.detach()
     with torch._C.DisableTorchFunctionSubclass():
-        return tensor.detach().as_subclass(torch.Tensor)
+        return local_part(tensor).as_subclass(torch.Tensor)
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Return a key that a tensor shares with what a `state_dict` has of it."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor):
-        return identity(tensor.detach())
+        return identity(local_part(tensor))
     part = local_part(tensor) if is_sharded(tensor) else bare(tensor) if is_dense(tensor) else tensor
     return identity(part) if is_dense(part) else id(tensor)
 
@@ -111,10 +111,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory under the tensors that it has gathered, and reading one would end the process."""
+    return not tensor.is_meta and (not tensor.numel() or tensor.untyped_storage().nbytes() > 0)
+
+
 def have_same_bits(live: Any, saved: Any) -> bool:
     """Compare two tensors, which may be on two devices, or two arrays."""
     if (type(live) is np.ndarray) != (type(saved) is np.ndarray):
         return False
+    live = local_part(live) if hasattr(live, "ds_tensor") else live
     if (live.dtype, live.shape) != (saved.dtype, saved.shape):
         return False
     if isinstance(live, np.ndarray):

@@ -42,7 +42,7 @@ from rank_runtime.capture.state.walk import (
     parts_of,
     recipe_of,
 )
-from rank_runtime.capture.tensor_access import is_sharded
+from rank_runtime.capture.tensor_access import is_sharded, local_part
 from rank_runtime.hooks.rewriting import codes_in
 
 _MISSING: Any = object()
@@ -207,7 +207,9 @@ class Restore:
             # Lightning moves a model that has finished to the CPU, and a fork goes on with it on the GPU.
             is_moved = self._least is Change.IN_TRAINING and isinstance(current, torch.Tensor)
             values, device = self.saved.data[name], current.device if is_moved else device
-            values = values if is_sharded(values) else values.to(device, copy=True)
+            values = values.to(device, copy=True)
+            if is_sharded(values):
+                return values
             return torch.nn.Parameter(values, False) if kind is torch.nn.Parameter else values
         if node.kind is Kind.ARRAY:
             values = self.saved.data[name].copy()
@@ -378,7 +380,7 @@ class Restore:
                 found[:] = self._new(name, node)
         elif name not in self.built and not leaves.have_same_bits(target, values):
             with torch.inference_mode(is_tensor and found.is_inference()):
-                target.copy_(values) if is_tensor else np.copyto(target, values)  # type: ignore[union-attr, arg-type]
+                local_part(target).copy_(local_part(values)) if is_tensor else np.copyto(target, values)  # type: ignore[arg-type]
         if (gradient := self.saved.data.get(f"{name}.grad")) is not None:
             found.grad = gradient.to(found.device, copy=True)
 

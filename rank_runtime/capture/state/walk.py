@@ -21,6 +21,7 @@ import wrapt
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_hexdigest
 
+from rank_runtime.capture import sharding
 from rank_runtime.capture.state import atoms, leaves, long
 from rank_runtime.capture.state.frames import dead_variables
 from rank_runtime.capture.state.long import LONG, is_long
@@ -227,7 +228,11 @@ class Walk:
         node = Node(Kind.OPEN, atoms.name_of(kind), {}, self._is_in_data)
         slots: Slots = iter(())
         dead = self._scope.dead.get(id(found), set())
-        if id(found) in self._scope.left_ids or issubclass(kind, self._scope.left):
+        if (
+            id(found) in self._scope.left_ids
+            or issubclass(kind, self._scope.left)
+            or sharding.is_machinery(kind)
+        ):
             node.kind = Kind.LEFT
         elif issubclass(kind, Walked):
             self._is_held_by_project, slots = True, slots_of(found)
@@ -283,9 +288,9 @@ class Walk:
         return node
 
     def _tensor(self, node: Node, tensor: Any) -> Slots:
-        if is_sharded(tensor) or (leaves.is_dense(tensor) and not tensor.is_meta):
+        if is_sharded(tensor) or (leaves.is_dense(tensor) and leaves.has_memory(tensor)):
             node.kind = Kind.TENSOR
-            node.texts["form"] = f"{tensor.dtype}{tuple(tensor.shape)}"
+            node.texts["form"] = f"{tensor.dtype}{tuple(getattr(tensor, 'ds_shape', tensor.shape))}"
             node.texts["device"] = tensor.device.type
             node.texts["is_trained"] = str(tensor.requires_grad and tensor.is_leaf)
             own = vars(tensor) if type(tensor) in _PLAIN_TENSORS else {}
@@ -297,6 +302,14 @@ class Walk:
 
     def _instance(self, node: Node, found: Any) -> Slots:
         kind = type(found)
+        sharding.reshard(found)
+        if sharding.is_deepspeeds(found):
+            self._is_held_by_project = False
+            return (
+                each
+                for each in slots_of(found)
+                if each[0] != ATTRIBUTE or sharding.is_deepspeeds_state(*each[1:])
+            )
         is_plain = is_container(kind)
         is_projects = self._owns(kind)
         if is_projects:

@@ -1,0 +1,92 @@
+"""What FSDP and DeepSpeed keep of a model on one rank. A resume has as many ranks, so each saves just that.
+
+Their own `state_dict` would gather the whole model on every rank. None of them is imported here.
+"""
+
+import sys
+from typing import Any
+
+import torch
+
+from rank_runtime.capture.state.atoms import for_each_class
+from rank_runtime.capture.tensor_access import is_sharded, local_part
+
+_PACKAGES = ("torch.distributed.fsdp.", "torch.distributed.device_mesh", "deepspeed.")
+_SETTINGS = ("deepspeed.runtime.lr_schedules", "deepspeed.runtime.fp16.loss_scaler")
+_MASTERS = (
+    "single_partition_of_fp32_groups",
+    "fp32_partitioned_groups_flat",
+    "fp32_groups_flat_partition",
+    "fp32_groups_flat",
+)
+"""Where each of DeepSpeed's optimizers has the weights that it updates."""
+_HOLDERS = ("optimizer", "lr_scheduler", "loss_scaler", *_MASTERS)
+
+
+@for_each_class
+def _bases(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__ if str(base.__module__).startswith(_PACKAGES)}
+
+
+def is_engine(found: Any) -> bool:
+    return "DeepSpeedEngine" in _bases(type(found))
+
+
+def is_deepspeeds(found: Any) -> bool:
+    """True of an engine, and of the wrapper around its optimizer."""
+    return bool({"DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(type(found)))
+
+
+@for_each_class
+def is_machinery(kind: type) -> bool:
+    """True of the objects that only move shards around. A first step builds them again."""
+    is_trained = issubclass(kind, torch.nn.Module | torch.optim.Optimizer) or "DeepSpeedOptimizer" in _bases(
+        kind
+    )
+    return str(kind.__module__).startswith(_PACKAGES) and not (is_trained or kind.__module__ in _SETTINGS)
+
+
+def is_deepspeeds_state(name: str, value: Any) -> bool:
+    """The other attributes are buffers for one step's gradients, and flags that say what is in those."""
+    return name in (*_HOLDERS, "training") or (type(value) in (int, float) and not name.startswith("_"))
+
+
+def is_split(parameter: Any) -> bool:
+    marks = ("_is_flat_param", "_fsdp_flattened", "ds_tensor")
+    return is_sharded(parameter) or any(hasattr(parameter, each) for each in marks)
+
+
+def reshard(module: Any) -> None:
+    """After an evaluation, FSDP's root has its whole weights, which would hide the shards and outlive a restore."""
+    if "FSDPModule" in (bases := _bases(type(module))):
+        module.reshard()
+    elif "FullyShardedDataParallel" in bases and module._handle and module._is_root is not None:
+        sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(module, module._handle, True)
+    elif "DeepSpeedEngine" in bases:
+        module.empty_partition_cache()
+
+
+def inner_optimizer(engine: Any) -> Any:
+    return getattr(engine.optimizer, "optimizer", engine.optimizer)
+
+
+def local_state(module: torch.nn.Module) -> dict[str, Any] | None:
+    """Return this rank's tensors by name, or None if the module's own `state_dict` has them so."""
+    kinds = set(map(type, module.modules()))
+    if not any({"FullyShardedDataParallel", "DeepSpeedEngine"} & _bases(kind) for kind in kinds):
+        return None
+    state: dict[str, Any] = {name: local_part(each) for name, each in module.named_parameters()}
+    state |= {name: each.detach() for name, each in module.named_buffers()}
+    if is_engine(module) and (optimizer := inner_optimizer(module)):
+        masters = [each for name in _MASTERS for each in vars(module.optimizer).get(name, ())]
+        stepped = masters or [each for group in optimizer.param_groups for each in group["params"]]
+        state["masters"] = [each.detach() for each in masters]
+        state["optimizer"] = [dict(optimizer.state.get(each, {})) for each in stepped]
+    return state
+
+
+def obstacle_in(module: Any) -> str | None:
+    is_on_disk = is_engine(module) and any(
+        getattr(module.optimizer, name, False) for name in ("swap_optimizer", "params_in_nvme_and_cpu")
+    )
+    return "DeepSpeed keeps its state on a disk" if is_on_disk else None
