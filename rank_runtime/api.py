@@ -68,8 +68,9 @@ def batches(loader: Iterable[T], epochs: int = 1) -> Iterator[tuple[int, int, T]
             loader,
             epochs,
             rank.context.rank,
-            calls_own_iter=rank.behaviour.calls_loaders_own_iter,
-            record=lambda each: RecordedLoader(each, scope, rank.context.device, beat),
+            rank.behaviour,
+            rank.context.device,
+            lambda each: RecordedLoader(each, scope, rank.context.device, beat),
         )
         items = _new_loop().over_batches(source)
         return items if source.num_steps is None else _SizedIterator(items, source.num_steps)

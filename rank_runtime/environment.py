@@ -71,6 +71,8 @@ def changes_between(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     """Yield a line for each difference between two reports of a rank's environment."""
     plain = ({"world size": facts["world_size"], "threads": facts["threads"]} for facts in (old, new))
     yield from differences("", *plain)
+    if old.get("gpu_links") and new.get("gpu_links"):
+        yield from differences("", *({"links between the GPUs": facts["gpu_links"]} for facts in (old, new)))
     if "loaders" in old and "loaders" in new:
         yield from differences("loader of", old["loaders"], new["loaders"])
     for key, label in _SECTIONS.items():

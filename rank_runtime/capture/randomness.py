@@ -22,6 +22,13 @@ def seed_cpu_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed_generators(seed: int, device: torch.device | None) -> None:
+    """Seed those of the CPU, and of one GPU."""
+    seed_cpu_generators(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
 def seed_everything(seed: int) -> None:
     seed_cpu_generators(seed)
     torch.cuda.manual_seed_all(seed)
@@ -34,10 +41,21 @@ def make_deterministic(*, fills_memory: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]
 
 
+def current_gpu() -> int | None:
+    """Return its index, or None if the program has not started CUDA. That is left to the program."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def _other_gpus(device: torch.device) -> dict[int, torch.Generator]:
+    """A script may use several, or one that it has not made the current one. Reading these opens no context."""
+    return {index: each for index, each in enumerate(torch.cuda.default_generators) if index != device.index}
+
+
 def generator_states(device: torch.device | None = None) -> dict[str, Any]:
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if device is not None and device.type == "cuda":
         states["cuda"] = torch.cuda.get_rng_state(device)
+        states["other_gpus"] = {index: each.get_state() for index, each in _other_gpus(device).items()}
     return states
 
 
@@ -47,6 +65,9 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
     torch.set_rng_state(states["torch"])
     if device is not None and device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)
+        for index, generator in _other_gpus(device).items():
+            if index in states.get("other_gpus", ()):
+                generator.set_state(states["other_gpus"][index])
 
 
 @contextmanager

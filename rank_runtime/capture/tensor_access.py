@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,7 +31,19 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([each.contiguous().reshape(-1).view(torch.uint8) for each in inner])
     if part.is_quantized:
         return part.dequantize()
+    if part.element_size() == 1 and not _has_numbers(part.dtype):
+        return part.view(torch.uint8)
     return part if part.layout is torch.strided else part.to_dense()
+
+
+@cache
+def _has_numbers(dtype: torch.dtype) -> bool:
+    """Torch can neither copy nor convert a packed type, such as float4."""
+    try:
+        torch.zeros(1, dtype=torch.uint8, device="cpu").view(dtype).float()
+    except RuntimeError:
+        return False
+    return True
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

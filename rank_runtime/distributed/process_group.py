@@ -47,14 +47,19 @@ def device_index(local_rank: int, num_visible: int) -> int:
     return 0 if num_visible == 1 else local_rank
 
 
-def choose_device(device_type: str, local_rank: int) -> torch.device:
+def device_for(device_type: str, local_rank: int) -> torch.device:
+    """Return the device that is meant for this rank. It does not start CUDA."""
     if device_type == "cpu":
         return torch.device("cpu")
     num_visible = torch.cuda.device_count()
     if not num_visible and torch.backends.cuda.is_built() and os.environ.get("SLURM_STEP_GPUS"):
         raise RuntimeError(NO_USABLE_GPU)
-    device = torch.device("cuda", device_index(local_rank, num_visible))
-    torch.cuda.set_device(device)
+    return torch.device("cuda", device_index(local_rank, num_visible))
+
+
+def choose_device(device_type: str, local_rank: int) -> torch.device:
+    if (device := device_for(device_type, local_rank)).type == "cuda":
+        torch.cuda.set_device(device)
     return device
 
 

@@ -286,8 +286,10 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
 
     def _add_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """Keep our sums of the loss. After a resume, the first loss also brings the Trainer's own sum up to date."""
-        self._step_loss = loss if self._step_loss is None else self._step_loss + loss
-        self._unlogged_loss = loss.float() if self._unlogged_loss is None else self._unlogged_loss + loss
+        self._step_loss = loss.clone() if self._step_loss is None else self._step_loss + loss
+        self._unlogged_loss = (
+            loss.to(torch.float32, copy=True) if self._unlogged_loss is None else self._unlogged_loss + loss
+        )
         is_carried_over, self._is_loss_carried_over = self._is_loss_carried_over, False
         return self._unlogged_loss if is_carried_over else loss
 

@@ -78,7 +78,6 @@ class Adapter:
             on_train_batch_end=self._on_batch_end,
             on_validation_batch_end=lambda *_, **__: self._loop.beat(),
             on_train_epoch_end=self._on_epoch_end,
-            on_fit_end=self._on_fit_end,
         )
         trainer.callbacks.insert(0, self._callback)
         fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -93,6 +92,7 @@ class Adapter:
                     epoch.val_loop,
                     setup_data=partial(self._load, "val", epoch.val_loop, epoch.val_loop.setup_data),
                 ),
+                replaced(fit, run=partial(self._fit, fit.run)),
                 replaced(epoch, advance=partial(self._advance, advance)),
             ):
                 return train(**{"ckpt_path": None} if resumes else {})
@@ -143,14 +143,16 @@ class Adapter:
     def _on_batch_end(self, _trainer: Any, _model: Any, output: Any, *_: Any) -> None:
         # Lightning has divided it by the number of batches in a step.
         if isinstance(loss := output.get("loss") if isinstance(output, dict) else None, torch.Tensor):
-            self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+            self._loss = loss.detach().clone() if self._loss is None else self._loss + loss.detach()
 
     def _on_epoch_end(self, *_: Any) -> None:
         self._num_skipped = 0
         self._loop.end_epoch()
         self._state.add_saved_sums(is_epoch_over=True)
 
-    def _on_fit_end(self, *_: Any) -> None:
+    def _fit(self, run: Callable[[], None]) -> None:
+        """The last checkpoint must come before Lightning moves the model to the CPU."""
+        run()
         if self._loop.has_finished or (self._loop.fork and not self._loop.has_started):
             self._loop.has_finished = True
             self._start()

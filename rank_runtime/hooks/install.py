@@ -25,6 +25,7 @@ class Listeners:
     """It gets `wandb.init`, and the arguments and the keywords for that."""
     plain_loop: Any = None
     """The `PlainTraining` that hears of the script's loops, steps and logs."""
+    is_one_process: bool = False
 
 
 def install_before_torch(attempt: Attempt) -> None:
@@ -52,6 +53,8 @@ def install(attempt: Attempt, listeners: Listeners) -> None:
     if listeners.around_optimizer_step:
         register_optimizer_step_pre_hook(listeners.around_optimizer_step[0])
         register_optimizer_step_post_hook(listeners.around_optimizer_step[1])
+    if listeners.is_one_process:
+        libraries.keep_accelerate_undistributed()
     if listeners.hydra_job:
         libraries.replace_hydra_main(*listeners.hydra_job)
     if listeners.wandb_init:

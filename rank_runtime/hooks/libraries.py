@@ -1,12 +1,14 @@
 """The ways into a script that was not written for Reprise: its Trainer's method, `hydra.main` and `wandb.init`."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
 import hydra
+import torch
 import wrapt
 from omegaconf import DictConfig
 
@@ -25,6 +27,24 @@ def wrap_trainer(module_name: str, method_name: str, call: TrainerCall) -> None:
             wrapt.wrap_function_wrapper(module.Trainer, method_name, wrapper)
 
     wrapt.register_post_import_hook(wrap, module_name)
+
+
+def keep_accelerate_undistributed() -> None:
+    """With LOCAL_RANK it takes one rank on a GPU for distributed, and then refuses `device_map="auto"`."""
+
+    def start(method: Callable[..., None], _state: Any, arguments: Any, keywords: Any) -> None:
+        shards = "true" in (
+            os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")
+        )
+        hidden = None if shards or torch.distributed.is_initialized() else os.environ.pop("LOCAL_RANK", None)
+        try:
+            method(*arguments, **keywords)
+        finally:
+            os.environ.update({"LOCAL_RANK": hidden} if hidden else {})
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, "PartialState.__init__", start), "accelerate.state"
+    )
 
 
 def replace_hydra_main(

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.data.recorded import Proxy, RecordedLoader
 from rank_runtime.capture.data.seeded import BatchSource, is_map_style, source_for
 from rank_runtime.capture.data.streams import keeper_of
+from rank_runtime.record.versions import Behaviour
 
 T = TypeVar("T")
 _END: Any = object()
@@ -43,10 +46,11 @@ class Epochs(Generic[T]):
         loader: Iterable[T],
         num_epochs: int,
         rank: int,
-        *,
-        calls_own_iter: bool = True,
+        behaviour: Behaviour = Behaviour(),  # noqa: B008
+        device: torch.device | None = None,
         record: Callable[[Any], RecordedLoader] | None = None,
     ) -> None:
+        calls_own_iter = behaviour.calls_loaders_own_iter
         if isinstance(loader, Iterator) and num_epochs > 1:
             raise TypeError("rt.batches got an iterator, which runs only once. Pass the loader itself.")
         if getattr(loader, "persistent_workers", False) and not is_map_style(loader):
@@ -59,6 +63,7 @@ class Epochs(Generic[T]):
         is_own = not hasattr(loader, "base_dataloader") and not self.caveat
         if record and calls_own_iter and is_own and keeper_of(loader) is not None:
             self._source = _SeekingSource(loader, rank, record(loader))
+        self._source.device = device if behaviour.seeds_batches_on_gpu else None
         self._length: int | None = None
         with suppress(TypeError):  # A sampler need not know its length.
             self._length = len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]

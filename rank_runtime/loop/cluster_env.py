@@ -2,7 +2,6 @@
 
 import json
 import platform
-import re
 import resource
 import socket
 from contextlib import suppress
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 from rank_runtime import environment
 from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.config.limits import PEAK_MEMORY, STEP_TIME
+from rank_runtime.distributed import gpus
 from rank_runtime.distributed.process_group import Placement, node_name
 from rank_runtime.environment import changes_between, differences
 from rank_runtime.hooks.objects import instances_of
@@ -126,17 +126,18 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
         "hardware": {
             "cpu": environment.cpu_model(),
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            "gpu": torch.cuda.get_device_name(device) if is_cuda else None,
+            "gpu": gpus.name_of(device) if is_cuda else None,
         },
+        "gpu_links": gpus.links() if is_cuda and place.world_size > 2 and not place.local_rank else None,
         "threads": torch.get_num_threads(),
         "versions": {
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "torch_commit": torch.version.git_version,
             "cuda": torch.version.cuda,
-            "cudnn": torch.backends.cudnn.version() if is_cuda else None,
+            "cudnn": gpus.cudnn_version() if is_cuda else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if is_cuda else None,
-            "driver": _driver_version() if is_cuda else None,
+            "driver": gpus.driver_version() if is_cuda else None,
         },
         "variables": environment.numerics_variables(),
         "job": environment.job_variables(),
@@ -144,10 +145,3 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
     if place.rank == 0:
         facts |= {"torch_build": torch.__config__.show(), "packages": environment.packages()}
     return with_version(facts)
-
-
-def _driver_version() -> str | None:
-    with suppress(OSError):
-        if match := re.search(r"\b\d{3}\.\d+(\.\d+)?", Path("/proc/driver/nvidia/version").read_text()):
-            return match[0]
-    return None

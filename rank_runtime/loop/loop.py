@@ -16,16 +16,19 @@ from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_
 from rank_runtime.capture.checkpoints.manager import Checkpoints
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.state.check import Findings
+from rank_runtime.config.elements import element_label
 from rank_runtime.config.schema import Recovery
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
 from rank_runtime.hooks.ddp import StockBuckets
 from rank_runtime.loop import model_spans
 from rank_runtime.loop.batches import Epochs
+from rank_runtime.loop.grace import Grace
 from rank_runtime.loop.interruption import Interrupted, Interruption
 from rank_runtime.loop.outputs import note_files, rewind_files
 from rank_runtime.loop.proof import NUM_WITNESSED_STEPS
 from rank_runtime.loop.recorder import Recorder
+from rank_runtime.loop.save_times import SaveTimes
 from rank_runtime.loop.shutdown import exit_now
 from rank_runtime.loop.step_agreement import StepAgreement
 from rank_runtime.loop.untracked import Untracked
@@ -54,6 +57,7 @@ class Loop:
         *,
         attempt: Attempt | None,
         recovery: Recovery,
+        signal_lead_s: int,
         tracked: TrackedState,
         recorder: Recorder | None,
         exchange: Exchange,
@@ -71,8 +75,8 @@ class Loop:
         self._interruption = interruption
         self._part = attempt.part if attempt else Part()
         self._keep = recovery.keep
-        self._every_steps = recovery.checkpoint_every_steps
-        self._every_s = recovery.checkpoint_every_s or math.inf
+        self._times = SaveTimes(recovery)
+        self._grace = Grace(signal_lead_s, self._warn_of_grace) if rank == 0 else None
         self._checkpoints: Checkpoints | None = None
         self._agreement: StepAgreement | None = None
         self._data_position: dict[str, Any] = {}
@@ -80,8 +84,6 @@ class Loop:
         self._stop_called_at: int | None = None
         self._stop_at: int | None = None
         """The boundary at which all ranks end the loop, once they have agreed on one after `rt.stop()`."""
-        self._saved_at_time = time.monotonic()
-        self._allocate_at_step = self._allocate_at_time = math.inf
         self._buckets = StockBuckets({}, {})
         self._untracked: Untracked | None = None
         self._overtime: tuple[int, Callable[[], None]] | None = None
@@ -163,8 +165,8 @@ class Loop:
         heartbeat = self._heartbeat_writer.heartbeat
         heartbeat.num_steps, heartbeat.first_step, heartbeat.loop_began_at = num_steps, self.step, time.time()
         self._heartbeat_writer.write()
-        self._saved_at_time = time.monotonic()
-        self._schedule_buffers(num_steps)
+        if self._checkpoints:
+            self._times.begin(self.step, num_steps)
         self._agreement = StepAgreement(
             Exchange.on_new_group(), self._wants_vote, self.step, self._heartbeat_writer, self._on_longer_peer
         )
@@ -240,27 +242,18 @@ class Loop:
             self._attempt.write_exit(self._rank, Ending.REFUSED, str(error))
         exit_now(has_succeeded=False)
 
-    def _schedule_buffers(self, num_steps: int | None) -> None:
-        """Plan to allocate the checkpoint buffers a quarter of the way to the first periodic checkpoint.
-
-        By then the optimizer has its state, and a run that is too short for such a checkpoint never pays for them.
-        """
-        if self._checkpoints:
-            self._allocate_at_time = time.monotonic() + self._every_s / 4
-        if self._checkpoints and self._every_steps:
-            distance = self._every_steps - self.step % self._every_steps
-            if num_steps is None or self.step + distance < num_steps:
-                self._allocate_at_step = self.step + distance / 4
+    def _warn_of_grace(self, text: str) -> None:
+        assert self._attempt is not None
+        add_note(self._attempt.run, "grace", f"{element_label(self._attempt.element)}: {text}")
 
     def _wants_vote(self) -> bool:
-        return time.monotonic() >= self._allocate_at_time or self._wants_to_save()
+        return self._times.is_time_for_buffers() or self._wants_to_save()
 
     def _wants_buffers(self) -> bool:
-        return self.step >= self._allocate_at_step or time.monotonic() >= self._allocate_at_time
+        return self.step >= self._times.allocate_at_step or self._times.is_time_for_buffers()
 
     def _wants_to_save(self) -> bool:
-        is_time = self._checkpoints is not None and time.monotonic() - self._saved_at_time >= self._every_s
-        return is_time or self._interruption.signal is not None
+        return self._times.is_time_to_save() or self._interruption.signal is not None
 
     def _cross_boundary(self, *, is_last: bool) -> bool:
         """Do all that is due before `self.step`, and return whether that step should run.
@@ -273,6 +266,11 @@ class Loop:
         self._heartbeat_writer.beat_at_step(step)
         self._take_signals()
         self._buckets.update()
+        if self._grace and (checkpoints := self._checkpoints):
+            self._grace.note_boundary(self._heartbeat_writer.heartbeat.checkpoint_s)
+            self._times.longest_interval_s = self._grace.interval_s(
+                checkpoints.last_save, checkpoints.expected_bytes
+            )
         is_last = is_last or step == part.end_step
         is_due = self._agreement.is_due(step, is_last=is_last)
         if self._overtime:
@@ -280,7 +278,7 @@ class Loop:
             if is_last or step in (self._stop_at, self._overtime[0]):
                 self._overtime[1]()
             return True
-        is_periodic = bool(self._every_steps and step % self._every_steps == 0)
+        is_periodic = self._times.is_periodic(step)
         simulates_crash = (
             part.interrupt_at == step - 1 and step > self._first_step and self._may_simulate_crash()
         )
@@ -289,7 +287,7 @@ class Loop:
             or simulates_crash
             or is_last
             or step == self._stop_at
-            or step >= self._allocate_at_step
+            or step >= self._times.allocate_at_step
         )
         wants_save, wants_buffers, is_signalled = (
             self._vote(is_last=is_last) if is_due or is_planned else (False,) * 3
@@ -333,8 +331,11 @@ class Loop:
         assert self._recorder is not None
         return self._recorder.whole_fingerprint(self.step - 1, self.last_batch())
 
+    def _all_caveats(self) -> list[str]:
+        return [*self.caveats(), *self._tracked.caveats()]
+
     def _announce(self, lost: list[str]) -> None:
-        reasons = [*([f"{', '.join(lost[:3])} cannot be saved"] if lost else []), *self.caveats()]
+        reasons = [*([f"{', '.join(lost[:3])} cannot be saved"] if lost else []), *self._all_caveats()]
         if reasons and self._attempt:
             text = f"A resume may not be exact: {'; '.join(reasons)}."
             add_note(self._attempt.run, f"not-saved-{digest_of(text.encode())[:8]}", text)
@@ -381,7 +382,8 @@ class Loop:
 
     def _allocate_buffers(self) -> None:
         assert self._checkpoints is not None
-        began, self._allocate_at_step, self._allocate_at_time = time.monotonic(), math.inf, math.inf
+        began = time.monotonic()
+        self._times.note_buffers()
         self._checkpoints.allocate_buffers()
         self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
 
@@ -389,23 +391,23 @@ class Loop:
         """Return whether there was anything new to save."""
         # A save allocates the buffers itself, except at the first boundary, where nothing new is saved.
         if self.step > self._first_step:
-            self._allocate_at_step = self._allocate_at_time = math.inf
+            self._times.note_buffers()
         # The timer is off during the copy, or `StepAgreement` would already schedule the next save.
-        began, self._saved_at_time = time.monotonic(), math.inf
+        began, self._times.saved_at = time.monotonic(), math.inf
         is_new = self._checkpoints is not None and not self._checkpoints.has(self.step)
         if self._checkpoints and self._recorder and is_new:
             stream = {"stream": state} if (state := self._stream_state()) else {}
             own = {"step": self.step, "position": self._data_position | stream, "leave_at": self._stop_at}
             own |= {
                 "buckets": self._buckets.orders,
-                "caveats": self.caveats(),
+                "caveats": self._all_caveats(),
                 "untracked": self._untracked.changed()[:3] if self._untracked else [],
             }
             self._recorder.prover.after_save(self.step)
             self._checkpoints.save(own, waits=waits, is_last=is_last)
             self._announce(self._tracked.lost)
             self._heartbeat_writer.heartbeat.checkpoint_s += time.monotonic() - began
-        self._saved_at_time = time.monotonic()
+        self._times.saved_at = time.monotonic() if self._checkpoints else math.inf
         return is_new
 
 

@@ -82,7 +82,7 @@ class Rank:
         """True once the code has logged a step of its own outside a loop."""
         self.behaviour = attempt.run.facts.behaviour if attempt else Behaviour()
         self._attempt = attempt
-        self._recovery = job.recovery
+        self._recovery, self._signal_lead_s = job.recovery, job.scheduler.slurm.signal_lead_s
         self._interrupt_at = attempt.part.interrupt_at if attempt else None
         self._exchange = Exchange.on_new_group()  # Only the main thread may use this one.
         self._default_group = dist.group.WORLD
@@ -109,6 +109,7 @@ class Rank:
             self.context.rank,
             attempt=self._attempt,
             recovery=self._recovery,
+            signal_lead_s=self._signal_lead_s,
             tracked=self.tracked,
             recorder=self._recorder,
             exchange=self._exchange,

@@ -35,7 +35,6 @@ class Recorder:
         job: Job,
         *,
         tracked: TrackedState,
-        device: torch.device,
         on_metrics: Callable[[list[Row]], None] | None = None,
     ) -> None:
         """`on_metrics` gets the metric rows as they are flushed, usually in a background thread."""
@@ -53,10 +52,9 @@ class Recorder:
         self._attempt = attempt
         self._rank = rank
         self.tracked = tracked
-        self._device = device
         self._every_steps = job.verify.every_steps
         self._stops_on_nan = job.recovery.on_nan == "stop"
-        self._has_deterministic_kernels = device.type != "cuda" or job.deterministic
+        self._is_deterministic = job.deterministic
         self._has_only_tensors = not run.facts.behaviour.fingerprints_all_state
         self._trace_from = attempt.part.trace_from
         self._tracer: Tracer | None = None
@@ -83,7 +81,11 @@ class Recorder:
             and exchange.all_reduce_max(cluster_env.has_changed_in(path, attempt.number))[0]
         )
         varies = "the hardware or the software is another" if has_new_environment else None
-        varies = varies if self._has_deterministic_kernels else "job.deterministic is off"
+        varies = (
+            varies
+            if self._is_deterministic or self.tracked.device.type != "cuda"
+            else "job.deterministic is off"
+        )
         writers = self._metrics, self._fingerprints
         dropped = [row for writer in writers for row in writer.loop_begins_at(step, MAX_COMPARED_STEPS)]
         self.prover.begin(step, restored, dropped, varies=varies, is_announced=is_announced)
@@ -94,7 +96,7 @@ class Recorder:
         gradients = {str(index): each.grad for index, each in enumerate(parameters)}
         return self._start_fingerprints(with_gradients=False, with_frozen=False)() | {
             "step": step,
-            "generators": generator_digests(self._device),
+            "generators": generator_digests(self.tracked.device),
             "gradients": start_fingerprints(tensors_in({"parameter": gradients}))(),
             "batch": {"": digest_of_batch(batch)},
         }
@@ -123,7 +125,7 @@ class Recorder:
 
     def after_step(self, step: int, *, is_last: bool) -> None:
         """Queue the step's fingerprints: the generators' every time, and the tensors' at some steps."""
-        row: dict[str, Any] = {"step": step, "generators": generator_digests(self._device)}
+        row: dict[str, Any] = {"step": step, "generators": generator_digests(self.tracked.device)}
         if self._tracer:
             row["trace"] = self._tracer.take()
         if is_last or self.wants_tensors(step):

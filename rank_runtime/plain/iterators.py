@@ -31,7 +31,7 @@ _KEPT = "_reprise_recorded"
 class Loaders:
     """Records each pass that the script begins. While it `stands_in`, one batch takes the place of all others."""
 
-    def __init__(self, project: str, device: torch.device, beat: Callable[[], None]) -> None:
+    def __init__(self, project: str, device: Callable[[], torch.device], beat: Callable[[], None]) -> None:
         self._scope = Scope(project, follows_variables=False, is_plain=True)
         self._device, self.beat = device, beat
         self.stands_in = False
@@ -42,7 +42,7 @@ class Loaders:
     def recorded(self, loader: Any) -> RecordedLoader:
         """Only persistent workers carry anything from one pass to the next."""
         return self.persistent(loader) or RecordedLoader(
-            loader, self._scope, self._device, self.beat, own_iter_of(loader)
+            loader, self._scope, self._device(), self.beat, own_iter_of(loader)
         )
 
     def persistent(self, loader: Any) -> RecordedLoader | None:

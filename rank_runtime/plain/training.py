@@ -43,7 +43,7 @@ class PlainTraining:
         self,
         attempt: Attempt,
         *,
-        device: torch.device,
+        device: Callable[[], torch.device],
         heartbeat_writer: HeartbeatWriter,
         join: Callable[[], Rank],
         recorder: Callable[[], Recorder],

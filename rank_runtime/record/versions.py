@@ -3,7 +3,7 @@
 A resume or a rerun of a stored run behaves as its row says. A new run, a fork and a reduction take today's row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,22 @@ class Behaviour:
     """Otherwise a Trainer's batches are seeded as `rt.batches` does, and its DDP's buckets are fixed."""
     resumes_plain_loops: bool = True
     """Otherwise a script's own loop is only observed."""
+    seeds_batches_on_gpu: bool = True
+    """Otherwise what a loader of `rt.batches` draws on the GPU comes from the training's generator."""
+    leaves_cuda_to_scripts: bool = True
+    """Otherwise a script finds its rank's GPU set, and Accelerate takes one rank for distributed."""
 
 
+_FORMAT_2 = Behaviour(
+    seeds_script_ranks_apart=False,
+    leaves_trainers_bits=False,
+    resumes_plain_loops=False,
+    seeds_batches_on_gpu=False,
+    leaves_cuda_to_scripts=False,
+)
 BEHAVIOURS = {
-    1: Behaviour(
+    1: replace(
+        _FORMAT_2,
         fixes_ddp_buckets=False,
         calls_loaders_own_iter=False,
         adapts_frameworks=False,
@@ -39,10 +51,7 @@ BEHAVIOURS = {
         pins_nccl_algorithm=False,
         keeps_compile_cache=False,
         always_fills_memory=True,
-        seeds_script_ranks_apart=False,
-        leaves_trainers_bits=False,
-        resumes_plain_loops=False,
     ),
-    2: Behaviour(seeds_script_ranks_apart=False, leaves_trainers_bits=False, resumes_plain_loops=False),
+    2: _FORMAT_2,
     3: Behaviour(),
 }

@@ -4,10 +4,10 @@ import base64
 import hashlib
 import json
 import random
-import shutil
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -100,10 +100,23 @@ class Store:
     """A thread-safe S3 client that takes s3:// addresses. Every failure is a StoreError that names the address."""
 
     def __init__(self, credentials_file: str | None) -> None:
+        self._credentials_file, self._connecting = credentials_file, threading.Lock()
+        self._connect(read_credentials(credentials_file))
+
+    @property
+    def _client(self) -> Any:
+        """A session's token expires, and whoever renews it writes the file anew."""
+        if "aws_session_token" in self._settings:
+            with self._connecting, suppress(BadInput):  # The file may be half written.
+                if (settings := read_credentials(self._credentials_file)) != self._settings:
+                    self._connect(settings)
+        return self._current
+
+    def _connect(self, credentials: dict[str, str]) -> None:
         import boto3
         from botocore.config import Config
 
-        settings = read_credentials(credentials_file)
+        settings = dict(credentials)
         endpoint = settings.pop("endpoint_url", None)
         config = Config(
             connect_timeout=5,
@@ -117,11 +130,12 @@ class Store:
         with _as_store_error("S3"):
             session = boto3.Session(**settings)
             self.has_credentials = session.get_credentials() is not None
-            self._client = session.client("s3", endpoint_url=endpoint, config=config)
+            client = session.client("s3", endpoint_url=endpoint, config=config)
         _keep_from_global_generator()
-        self._client.meta.events.register("needs-retry.s3", _delay_before_retry)
+        client.meta.events.register("needs-retry.s3", _delay_before_retry)
         for operation in ("PutObject", "UploadPart"):
-            self._client.meta.events.register(f"provide-client-params.s3.{operation}", _add_checksum)
+            client.meta.events.register(f"provide-client-params.s3.{operation}", _add_checksum)
+        self._current, self._settings = client, credentials
 
     def put_bytes(self, url: str, content: bytes) -> str:
         digest = digest_of(content)
@@ -159,11 +173,17 @@ class Store:
 
     def get_file(self, url: str, path: Path) -> str:
         """Download the object to `path`, and return the digest that was stored with it."""
+        from botocore.exceptions import BotoCoreError
+
         with _as_store_error(url):
             response = self._client.get_object(**_split(url))
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                shutil.copyfileobj(response["Body"], file, 1 << 20)
+            with closing(response["Body"]) as body, suppress(BotoCoreError):
+                if response["ContentLength"] < BLOCK_BYTES:
+                    path.write_bytes(body.read())
+                    return _stored_digest(response)
+            # This takes several parts at once, and each again if it breaks off.
+            self._client.download_file(**_split(url), Filename=str(path))
         return _stored_digest(response)
 
     def digest(self, url: str) -> str | None:

@@ -92,6 +92,14 @@ def details(kind: str, name: str) -> dict[str, str]:
     return {}
 
 
+def grace_s(partition: str) -> int:
+    """Return how long a preempted job goes on after its signal. If Slurm does not say, that is its default."""
+    kill_wait = "30"
+    with suppress(SlurmError):
+        kill_wait = settings().get("KillWait", kill_wait).split()[0]
+    return max(int(kill_wait), int(details("partition", partition).get("GraceTime", 0)))
+
+
 def _list_nodes(node_list: str | None, *options: str) -> list[str]:
     selection = [f"--nodes={node_list}"] if node_list else []
     with suppress(SlurmError):

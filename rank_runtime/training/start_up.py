@@ -1,6 +1,7 @@
 """The start-up of a rank, the call of the user's code, and the tear-down after it."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +10,13 @@ from functools import cached_property, partial
 from typing import Any
 
 import hydra.utils
+import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.capture.checkpoints.tracked import Places, TrackedState
-from rank_runtime.capture.randomness import derive_seed, make_deterministic, seed_everything
+from rank_runtime.capture.randomness import current_gpu, derive_seed, make_deterministic, seed_everything
 from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
 from rank_runtime.config.trees import for_rank, map_strings, merged
@@ -69,8 +71,15 @@ class RankLifecycle:
         self._config.job.graph_parallel = self._job.graph_parallel
         self._observer: Observer | None = None
         self._plain: PlainTraining | None = None
-        device_type = self._job.device_for(self._stage)
-        self._device = process_group.choose_device(device_type, self._place.local_rank)
+        device_type, is_script = (
+            self._job.device_for(self._stage),
+            "script" in self._config and not self._is_reducer,
+        )
+        # Once CUDA has started, it ignores the variables that a script sets, and the script cannot fork.
+        self._leaves_cuda = is_script and attempt.run.facts.behaviour.leaves_cuda_to_scripts
+        choose = process_group.device_for if self._leaves_cuda else process_group.choose_device
+        self._device = choose(device_type, self._place.local_rank)
+        _keep_tritons_cache_on_the_node(attempt)
         self._store = JobStore.of(attempt.run, self._job.store.credentials)
         logs_to_wandb = (
             self._job.wandb
@@ -84,7 +93,7 @@ class RankLifecycle:
             else None
         )
         self._script: Script | None = None
-        if "script" in self._config and not self._is_reducer:
+        if is_script:
             section: Any = OmegaConf.to_container(self._config.script, resolve=True)
             self._script = script_of(section | {"hydra": self._hydra_job})
         listeners = self._listeners_for(self._script) if self._script else Listeners()
@@ -94,7 +103,14 @@ class RankLifecycle:
             listeners.wandb_init = own_runs.init
         else:
             listeners.wandb_init = self._wandb_run.init if self._wandb_run else init_with_config
+        listeners.is_one_process = self._leaves_cuda and self._place.world_size == 1
         install(attempt, listeners)
+
+    def _device_in_use(self) -> torch.device:
+        """A script has chosen its GPU by its first step, or uses none."""
+        if not self._leaves_cuda:
+            return self._device
+        return torch.device("cpu") if (index := current_gpu()) is None else torch.device("cuda", index)
 
     @cached_property
     def _recorder(self) -> Recorder:
@@ -105,8 +121,7 @@ class RankLifecycle:
             self._attempt,
             self._place.rank,
             self._job,
-            tracked=TrackedState(self._device, project, Places(str(run.root), run.facts.own_places)),
-            device=self._device,
+            tracked=TrackedState(self._device_in_use, project, Places(str(run.root), run.facts.own_places)),
             on_metrics=self._wandb_run.add if self._wandb_run else None,
         )
 
@@ -223,7 +238,7 @@ class RankLifecycle:
             if is_ours and attempt.run.facts.behaviour.resumes_plain_loops:
                 listeners.plain_loop = self._plain = PlainTraining(
                     attempt,
-                    device=self._device,
+                    device=self._device_in_use,
                     heartbeat_writer=self._heartbeat_writer,
                     join=join,
                     recorder=lambda: self._recorder,
@@ -236,12 +251,20 @@ class RankLifecycle:
     def _join(self, *, needs_group: bool = True) -> Rank:
         """Join the process group unless the user's code has, and create this process's `Rank`."""
         attempt, job, place = self._attempt, self._job, self._place
+        if self._leaves_cuda:
+            is_up_to_us = needs_group and self._device.type == "cuda" and not current_gpu()
+            self._device = (
+                process_group.choose_device("cuda", place.local_rank)
+                if is_up_to_us
+                else self._device_in_use()
+            )
         if needs_group and not dist.is_initialized():
             with telemetry.span("distributed_code_initialization"):
                 process_group.join(place, self._device, self._rendezvous(), self._timeout())
         exchange = (
             Exchange.on_new_group()
-            if not dist.is_initialized() or dist.get_backend() != process_group.backend_for(self._device)
+            if not (needs_group and dist.is_initialized())
+            or dist.get_backend() != process_group.backend_for(self._device)
             else Exchange(device=self._device)
         )
         check_same_run(exchange, attempt.run.facts.run_id, digest_of(self._stored_config))
@@ -292,7 +315,7 @@ class RankLifecycle:
         if self._attempt.is_forked and not (Rank.current and Rank.current.loop):
             raise not_restored_error("the code has ended without a loop that Reprise resumes")
         path = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
-        add_measurements(path, self._device, self._heartbeat_writer.step_timer.mean_s)
+        add_measurements(path, self._device_in_use(), self._heartbeat_writer.step_timer.mean_s)
         if self._observer:
             self._observer.finish()
         if Rank.current:
@@ -311,6 +334,12 @@ class RankLifecycle:
         if self._job.shape(self._stage).distributed_init_method == "file":
             return process_group.file_store(self._place, self._attempt.folder.rendezvous)
         return process_group.tcp_store(self._place, self._timeout())
+
+
+def _keep_tritons_cache_on_the_node(attempt: Attempt) -> None:
+    """On a shared file system, ranks that compile one kernel together crash. Inductor's cache has the kernels too."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") == str(attempt.run.compile_cache):
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{tempfile.gettempdir()}/reprise-triton-{os.getuid()}")
 
 
 def _loop_step() -> int | None:

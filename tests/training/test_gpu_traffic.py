@@ -51,7 +51,7 @@ def rank(project, monkeypatch):
             state=state,
             gpu=gpu,
             checkpoints=Checkpoints(attempt, tracked=tracked, **options),
-            recorder=lambda: Recorder(attempt, 0, job, tracked=tracked, device=GPU),
+            recorder=lambda: Recorder(attempt, 0, job, tracked=tracked),
         )
     dist.destroy_process_group()
 

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import torch
 import xxhash
+from torch.utils import serialization
 
 from rank_runtime.capture.checkpoints import sharded
 from rank_runtime.capture.checkpoints.replicas import owner_of
@@ -57,7 +58,9 @@ def save(state: Any, path: Path) -> str:
         output = _HashingWriter(file)
         _this_thread.is_saving = True
         try:
-            torch.save(state, output)  # type: ignore[arg-type]
+            # The zip's checksums would take longer than a fast disk, and our digest covers all.
+            with serialization.config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+                torch.save(state, output)  # type: ignore[arg-type]
         except RuntimeError as error:  # Torch hides a full disk behind a message that does not mention it.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         finally:

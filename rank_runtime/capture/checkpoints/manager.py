@@ -1,7 +1,9 @@
 """The saving, committing, deleting and restoring of an element's checkpoints."""
 
+import math
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -47,6 +49,10 @@ class Checkpoints:
         """The reason why the checkpoint at the end of the loop could not be saved, if so."""
         self.pinned: list[int] = []
         """The steps whose checkpoints are kept however old they are."""
+        self.last_save: tuple[float, float] | None = None
+        """For how many seconds the last one has held up the training, and how many it took to its commit."""
+        self.expected_bytes = 0
+        self._began_at = self._staged_at = 0.0
         self._nan_detector = nan_detector
         self._attempt = attempt
         self._folder = attempt.run.checkpoints(attempt.element)
@@ -134,6 +140,8 @@ class Checkpoints:
     def mark_start(self) -> None:
         """Call it before the first step, after any restore."""
         self._tracked.mark_start()
+        # Adam has two moments for each weight.
+        self.expected_bytes = 3 * sum(each.nbytes for each in self._tracked.parameters())
         state = {"tracked": self._tracked.compared_states(), "values": self._tracked.values()}
         self._unchanged.look(with_local_pieces(state), self._tracked.trained_memory(), {})
 
@@ -161,7 +169,7 @@ class Checkpoints:
         for a copy, it returns once the checkpoint is written.
         """
         self.wait()
-        step = loop["step"]
+        step, self._began_at, self._staged_at = loop["step"], time.monotonic(), math.inf
         with telemetry.span("checkpoint_save_sync", step=step):
             has_nan = start_nan_check(self._tracked.parameters())
             state = self._tracked.capture()
@@ -179,6 +187,7 @@ class Checkpoints:
             self._write(snapshot, step, has_nan, is_last)
             self.wait()
         else:
+            self._staged_at = time.monotonic()
             self._writer = threading.Thread(
                 target=self._write,
                 args=(snapshot, step, has_nan, is_last),
@@ -228,7 +237,8 @@ class Checkpoints:
                             f"the checkpoint of step {step} failed, and training goes on: {problem}",
                         )
                 if not (problem := self._exchange.broadcast(problem)):
-                    self._newest_step = step
+                    self._newest_step, now = step, time.monotonic()
+                    self.last_save = min(now, self._staged_at) - self._began_at, now - self._began_at
                 elif is_last:
                     self.final_save_error = (
                         f"the last checkpoint, of step {step}, could not be saved: {problem}"

@@ -56,7 +56,7 @@ def assembled(pieces: list[tuple[Layout, torch.Tensor]], offsets: list[int], sha
     """Return the block of the whole tensor that has this shape and begins at `offsets`."""
     if any(name == "Partial" for name, _, _ in pieces[0][0].get("placements", ())):
         raise RuntimeError("a tensor was saved before its ranks had summed it")
-    block = torch.zeros(shape, dtype=pieces[0][1].dtype)
+    block = torch.zeros(shape, dtype=pieces[0][1].dtype, device="cpu")
     for layout, piece in pieces:
         target, source = block, piece
         for axis, (own, its) in enumerate(zip(offsets, layout["offsets"], strict=True)):

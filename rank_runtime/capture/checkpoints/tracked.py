@@ -55,7 +55,12 @@ class Places:
 class TrackedState:
     """The objects given to `rt.track` and the values of `rt.state`. It is false while it has neither."""
 
-    def __init__(self, device: torch.device, project: str = os.devnull, places: Places | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device | Callable[[], torch.device],
+        project: str = os.devnull,
+        places: Places | None = None,
+    ) -> None:
         """`project` is the folder of the user's code."""
         self.project, self.places = project, places or Places()
         self.reachable = self._new_reachable()
@@ -69,7 +74,7 @@ class TrackedState:
         """The roots of the walk that a fork does not restore."""
         self._restored: Saved | None = None
         self.has_loop_started = False
-        self.device = device
+        self._device = device
         self.settings = Settings()
         self.built = ""
         """How the code built the state, as JSON. A fork compares its own with that in the checkpoint."""
@@ -79,6 +84,10 @@ class TrackedState:
         """False if no step uses the gradients that an earlier one has left, so that they need not be saved."""
         self._uncompared: str | None = None
         self.is_frameworks = False
+
+    @property
+    def device(self) -> torch.device:
+        return self._device() if callable(self._device) else self._device
 
     def __bool__(self) -> bool:
         return bool(self._objects or vars(self.namespace))
@@ -188,6 +197,15 @@ class TrackedState:
 
     def _modules(self) -> list[torch.nn.Module]:
         return [module for root in self.root_modules().values() for module in root.modules()]
+
+    def caveats(self) -> list[str]:
+        """Name what has state that torch gives no way to."""
+        return [
+            f"cuDNN keeps the dropout state of a {type(each).__name__} to itself"
+            for each in self._modules()
+            if isinstance(each, torch.nn.RNNBase) and each.dropout and each.num_layers > 1
+            if torch.backends.cudnn.enabled and next(each.parameters()).is_cuda
+        ][:1]
 
     def generators(self) -> list[torch.Generator]:
         return [each for each in self._objects.values() if isinstance(each, torch.Generator)]

@@ -19,7 +19,7 @@ from rank_runtime.capture.randomness import (
     derive_seed,
     generator_states,
     preserving_generators,
-    seed_cpu_generators,
+    seed_generators,
     set_generator_states,
 )
 from rank_runtime.distributed.exchange import Exchange
@@ -56,6 +56,8 @@ class BatchSource(ABC):
 
     caveat: str | None = None
     """What may keep a resumed epoch from having the same batches."""
+    device: torch.device | None = None
+    """The GPU on which the loader may draw too."""
 
     def __init__(self, loader: Any, rank: int, sets_epoch: bool, *more_parts: Any) -> None:
         self._sets_epoch = sets_epoch
@@ -77,20 +79,20 @@ class BatchSource(ABC):
 
     def _read(self, source: Iterable[T], seed: int, epoch: int, num_taken: int) -> Iterator[T]:
         """Yield the rest of an epoch. Its random draws neither depend on the training's nor disturb them."""
-        with preserving_generators():
+        with preserving_generators(self.device):
             for part in self._parts:
                 if self._sets_epoch and hasattr(part, "set_epoch"):
                     part.set_epoch(epoch)
             for generator in self._generators:
                 generator.manual_seed(derive_seed(seed, epoch))
-            seed_cpu_generators(derive_seed(seed, epoch))
+            seed_generators(derive_seed(seed, epoch), self.device)
             items = itertools.islice(iter(source), num_taken, None)
-            own_states = generator_states()
+            own_states = generator_states(self.device)
         while True:
-            with preserving_generators():
-                set_generator_states(own_states)
+            with preserving_generators(self.device):
+                set_generator_states(own_states, self.device)
                 item = next(items, _END)
-                own_states = generator_states()
+                own_states = generator_states(self.device)
             if item is _END:
                 return
             yield item
@@ -111,7 +113,7 @@ class _MapStyleSource(BatchSource):
             sampler=self._remaining,
             collate_fn=_identity,
             worker_init_fn=partial(_start_worker, loader.worker_init_fn),
-            generator=torch.Generator(),
+            generator=torch.Generator(torch.get_default_device()),
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
@@ -128,6 +130,7 @@ class _MapStyleSource(BatchSource):
         self._remaining.batches = (
             (derive_seed(seed, self._rank, epoch, number), indices) for number, indices in order
         )
+        self._seeded.dataset.device = None if self._seeded.num_workers else self.device  # type: ignore[attr-defined]
         self._seeded.generator.manual_seed(derive_seed(seed, self._rank, epoch))
         return iter(self._seeded)
 
@@ -201,11 +204,12 @@ class _SeededBatches:
         self.dataset: Any = loader.dataset
         self._collate: Any = loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
+        self.device: torch.device | None = None
 
     def __getitem__(self, seed_and_indices: tuple[int, Any]) -> Any:
         seed, indices = seed_and_indices
-        with preserving_generators():
-            seed_cpu_generators(seed)
+        with preserving_generators(self.device):
+            seed_generators(seed, self.device)
             if not self._is_batched:
                 return self._collate(self.dataset[indices])
             if fetch_all := getattr(self.dataset, "__getitems__", None):

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from rank_runtime.capture.data.workers import Workers, drop_loaded_state
-from rank_runtime.capture.randomness import generator_states, set_generator_states
+from rank_runtime.capture.randomness import current_gpu, generator_states, set_generator_states
 from rank_runtime.capture.state.leaves import sampled_digest
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.distributed.exchange import Exchange
@@ -50,6 +50,10 @@ def digest_of_all(batch: Any) -> str:
     return ascii(batch) if type(batch) in (int, float, str, bytes) else digest_of_all(attributes(batch))
 
 
+def _own_gpu() -> torch.device | None:
+    return None if (index := current_gpu()) is None else torch.device("cuda", index)
+
+
 class Stream(Iterator[Any]):
     """One pass, with a bookmark every so many rounds of one batch a worker."""
 
@@ -73,10 +77,14 @@ class Stream(Iterator[Any]):
             attributes(self._keeper).update(self._attributes)
             self._attributes = {}
         if start := self._start:
-            set_generator_states(start["generators"])
+            set_generator_states(start["generators"], _own_gpu())
         if self._count == self._count_after_round():
             state = copy.deepcopy(self._keeper.state_dict()) if self._keeper is not None else None
-            self._tentative = {"count": self._count, "state": state, "generators": generator_states()}
+            self._tentative = {
+                "count": self._count,
+                "state": state,
+                "generators": generator_states(_own_gpu()),
+            }
         batch, self._start, self._count = next(self.batches), None, self._count + 1
         if start:
             drop_loaded_state(getattr(self._keeper, "dataset", self._keeper))
@@ -120,7 +128,9 @@ class Seeker:
         start = self._planned
         if workers and are_new:
             every = ROUNDS_APART * self._width
-            workers.note_rounds(every, asks_dataset=self._is_in_workers, start=start["workers"] if start else None)
+            workers.note_rounds(
+                every, asks_dataset=self._is_in_workers, start=start["workers"] if start else None
+            )
         if start and not self._is_in_workers:
             self._keeper.load_state_dict(copy.deepcopy(start["state"]))
 

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from rank_runtime.capture.randomness import current_gpu
 from rank_runtime.capture.state import atoms
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.tensor_access import blocks, dense_values, identity, is_sharded, local_part
@@ -109,6 +110,12 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
 def is_dense(tensor: torch.Tensor) -> bool:
     is_special = tensor.is_quantized or tensor.is_nested or hasattr(tensor, "__tensor_flatten__")
     return tensor.layout is torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
+
+
+def place_of(device: torch.device) -> str:
+    """The rank's own GPU may have another number in the next attempt."""
+    is_own = device.type == "cuda" and device.index in (None, current_gpu())
+    return "cuda" if is_own else str(device)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -149,7 +149,7 @@ class Restore:
             found = self._new_iterator(node, found)
         elif found is _MISSING and change >= self._least and node.kind is not Kind.LEFT:
             with suppress(LookupError):
-                found = self._new(name, node, current)
+                found = self._new(name, node)
                 self.built.add(name)
         if found is not _MISSING:
             self.objects[name] = found
@@ -199,15 +199,17 @@ class Restore:
                     return found
         return _MISSING
 
-    def _new(self, name: str, node: SavedNode, current: Any = None) -> Any:
+    def _new(self, name: str, node: SavedNode) -> Any:
         """Build what was born in training, or raise LookupError."""
         kind = atoms.class_named(node.type_name)
-        device = torch.device("cpu") if node.texts.get("device", "cpu") == "cpu" else self._device
+        place = node.texts.get("device", "cpu")
+        device = (
+            self._device
+            if place == "cuda" or (place != "cpu" and self._device.type == "cpu")
+            else torch.device(place)
+        )
         if node.kind is Kind.TENSOR:
-            # Lightning moves a model that has finished to the CPU, and a fork goes on with it on the GPU.
-            is_moved = self._least is Change.IN_TRAINING and isinstance(current, torch.Tensor)
-            values, device = self.saved.data[name], current.device if is_moved else device
-            values = values.to(device, copy=True)
+            values = self.saved.data[name].to(device, copy=True)
             if is_sharded(values):
                 return values
             return torch.nn.Parameter(values, False) if kind is torch.nn.Parameter else values

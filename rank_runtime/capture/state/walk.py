@@ -250,7 +250,7 @@ class Walk:
             node.kind = Kind.LEFT
         elif issubclass(kind, leaves.GENERATORS):
             node.kind, node.texts["state"] = Kind.GENERATOR, leaves.state_of_generator(found)
-            node.texts["device"] = found.device.type if kind is torch.Generator else "cpu"
+            node.texts["device"] = leaves.place_of(found.device) if kind is torch.Generator else "cpu"
         elif issubclass(kind, leaves.ARRAYS):
             is_mapped = issubclass(kind, np.memmap) or isinstance(
                 getattr(found, "base", None), leaves.RESOURCES
@@ -291,7 +291,7 @@ class Walk:
         if is_sharded(tensor) or (leaves.is_dense(tensor) and leaves.has_memory(tensor)):
             node.kind = Kind.TENSOR
             node.texts["form"] = f"{tensor.dtype}{tuple(getattr(tensor, 'ds_shape', tensor.shape))}"
-            node.texts["device"] = tensor.device.type
+            node.texts["device"] = leaves.place_of(tensor.device)
             node.texts["is_trained"] = str(tensor.requires_grad and tensor.is_leaf)
             own = vars(tensor) if type(tensor) in _PLAIN_TENSORS else {}
             yield from ((ATTRIBUTE, name, each) for name, each in own.items() if not name.startswith("_"))
