@@ -15,6 +15,7 @@ test: .venv/ready services
 # The tests' user cannot read a cache in your home folder.
 long: export HF_HUB_CACHE = $(CURDIR)/build/huggingface
 long: .venv/ready services
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,long]'
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include '*.json' --include '*.txt' --include model.safetensors
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup -m long
 

@@ -32,6 +32,10 @@ def is_engine(found: Any) -> bool:
     return "DeepSpeedEngine" in _bases(type(found))
 
 
+def is_flattening(module: Any) -> bool:
+    return "FullyShardedDataParallel" in _bases(type(module))
+
+
 def is_deepspeeds(found: Any) -> bool:
     """True of an engine, and of the wrapper around its optimizer."""
     return bool({"DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(type(found)))
@@ -60,7 +64,7 @@ def reshard(module: Any) -> None:
     """After an evaluation, FSDP's root has its whole weights, which would hide the shards and outlive a restore."""
     if "FSDPModule" in (bases := _bases(type(module))):
         module.reshard()
-    elif "FullyShardedDataParallel" in bases and module._handle and module._is_root is not None:
+    elif is_flattening(module) and module._handle and module._is_root is not None:
         sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(module, module._handle, True)
     elif "DeepSpeedEngine" in bases:
         module.empty_partition_cache()
@@ -68,6 +72,10 @@ def reshard(module: Any) -> None:
 
 def inner_optimizer(engine: Any) -> Any:
     return getattr(engine.optimizer, "optimizer", engine.optimizer)
+
+
+def masters_of(engine: Any) -> list[torch.Tensor]:
+    return [each for name in _MASTERS for each in getattr(engine.optimizer, "__dict__", {}).get(name, ())]
 
 
 def local_state(module: torch.nn.Module) -> dict[str, Any] | None:
@@ -78,7 +86,7 @@ def local_state(module: torch.nn.Module) -> dict[str, Any] | None:
     state: dict[str, Any] = {name: local_part(each) for name, each in module.named_parameters()}
     state |= {name: each.detach() for name, each in module.named_buffers()}
     if is_engine(module) and (optimizer := inner_optimizer(module)):
-        masters = [each for name in _MASTERS for each in vars(module.optimizer).get(name, ())]
+        masters = masters_of(module)
         stepped = masters or [each for group in optimizer.param_groups for each in group["params"]]
         state["masters"] = [each.detach() for each in masters]
         state["optimizer"] = [dict(optimizer.state.get(each, {})) for each in stepped]

@@ -9,6 +9,7 @@ import torch
 
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.data.recorded import Proxy, RecordedLoader
+from rank_runtime.capture.data.regrouping import plan_regrouping, samples_in_a_batch
 from rank_runtime.capture.data.seeded import BatchSource, is_map_style, source_for
 from rank_runtime.capture.data.streams import keeper_of
 from rank_runtime.record.versions import Behaviour
@@ -68,7 +69,7 @@ class Epochs(Generic[T]):
         with suppress(TypeError):  # A sampler need not know its length.
             self._length = len(loader) if is_map_style(loader) else None  # type: ignore[arg-type]
         self.num_steps = None if self._length is None else num_epochs * self._length
-        self._num_epochs = num_epochs
+        self._loader, self._num_epochs = loader, num_epochs
         self._position: dict[str, Any] = {}
         self._batches: Iterator[T] | None = None
         self._next: T = _END
@@ -84,9 +85,14 @@ class Epochs(Generic[T]):
             position["stream"] = (
                 position.get("stream") if fork.keeps_data(position.get("length"), self._length) else None
             )
+            num_samples = position["num_taken"] * (position.get("samples_in_a_batch") or 0)
+            is_moved = not fork.keeps_data(position.get("length"), self._length)
             position["num_taken"] = fork.position(position["num_taken"], position.get("length"), self._length)
+            if is_moved:
+                position["regrouping"] = plan_regrouping(self._loader, num_samples, position["num_taken"])
             position["seed"] = fork.seed_of(self._source) if fork.is_reseeded else position["seed"]
         position["length"], stream = self._length, position.pop("stream", None)
+        position["samples_in_a_batch"] = samples_in_a_batch(self._loader)
         if isinstance(self._source, _SeekingSource):
             self._source.saved = stream
         try:
@@ -103,11 +109,12 @@ class Epochs(Generic[T]):
         position = self._position
         while self._next is _END and position["epoch"] < self._num_epochs:
             if self._batches is None:
+                self._source.regrouping = position.get("regrouping")
                 self._batches = self._source.epoch(position["seed"], position["epoch"], position["num_taken"])
             self._next = next(self._batches, _END)
             if self._next is _END:
                 self._batches = None
-                position.update(epoch=position["epoch"] + 1, num_taken=0)
+                position.update(epoch=position["epoch"] + 1, num_taken=0, regrouping=None)
         return self._next is not _END
 
     def take(self) -> tuple[int, T]:

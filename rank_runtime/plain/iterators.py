@@ -69,17 +69,17 @@ class Batches(Walked, Iterator[Any]):
     def slots(self) -> Slots:
         return ((ATTRIBUTE, name, each) for name, each in vars(self).items() if name == "loader")
 
-    def _open(self, saved: dict[str, Any] | None = None) -> None:
+    def _open(self, saved: dict[str, Any] | None = None, *, is_fork: bool = False) -> None:
         recorded = self.recorded = self.loaders.recorded(self.loader)
-        self._items = recorded.go_on(saved) if saved else recorded.begin()
+        self._items = recorded.go_on(saved, is_fork=is_fork) if saved else recorded.begin()
         self.loaders.keep(recorded)
         if not self.loader.persistent_workers:  # The workers end with this object, as they would without us.
             weakref.finalize(self, recorded.release).atexit = False
 
-    def go_on(self, saved: dict[str, Any]) -> None:
+    def go_on(self, saved: dict[str, Any], *, is_fork: bool) -> None:
         if self.recorded and not self.loader.persistent_workers:
             self.recorded.release()
-        self._open(saved)
+        self._open(saved, is_fork=is_fork)
 
     def __next__(self) -> Any:
         loaders = self.loaders

@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.tracked import TrackedState
+from rank_runtime.capture.data.regrouping import samples_in_a_batch
+from rank_runtime.capture.data.seeded import is_map_style
 from rank_runtime.capture.state.frames import dead_variables, holds_a_result
 from rank_runtime.capture.state.reachable import Reachable, shown
 from rank_runtime.capture.state.slots import Variables, stateful_parts
@@ -50,7 +52,8 @@ class PlainState:
     def __init__(self, nest: Nest, loaders: Loaders, tracked: TrackedState, ends: list[int | None]) -> None:
         """`ends` has the steps at which the script's earlier trainings have saved their last checkpoints."""
         self._nest, self._loaders, self._tracked, self._ends = nest, loaders, tracked, ends
-        self.has_ended = False
+        self.has_ended = self.fetches_again = False
+        """The second is true in a fork that has other batches, until its loop has dropped the one that it holds."""
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """Those that had stepped when the trained objects were last looked for."""
         self._trained: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -212,6 +215,7 @@ class PlainState:
             "process": process_state(self._tracked.places),
             "saved_at": time.time(),
             "route": [each.saved(is_outer=each is not last) for each in self._nest.loops],
+            "count": last.count,
             "items": [each.source and digest_of_items(each.source) for each in self._nest.loops],
             "needs_step": has_own_generator or self._num_searches > 1,
             "main_sites": sorted(self._nest.main_sites),
@@ -229,6 +233,16 @@ class PlainState:
 
     def load_state_dict(self, _own: object) -> None:
         """`prepare` has done it."""
+
+    def _place_in_other_batches(
+        self, batches: Batches, saved: dict[str, Any], own: dict[str, Any]
+    ) -> dict[str, Any]:
+        size = samples_in_a_batch(batches.loader)
+        if not (size and is_held_by_loop(saved, own) and is_map_style(batches.loader)):
+            raise not_restored_error("it is from the middle of an epoch, whose batches are now others")
+        self.fetches_again, num_samples = True, saved["num_samples"] - saved["samples_in_a_batch"]
+        recorded = self._loaders.recorded(batches.loader)
+        return recorded.place_after(num_samples // size, saved | {"num_samples": num_samples})
 
     def prepare(self, saved: dict[str, Any], fork: ForkStart | None, beat: Callable[[], None]) -> list[str]:
         """Before the restore, bring the data to its place and track the same objects. Return what is amiss."""
@@ -250,10 +264,12 @@ class PlainState:
         )
         self._nest.main_sites = set(own["main_sites"])
         for name, (state, length) in own["passes"].items():
-            if name in found and fork and not fork.keeps_data(length, _length(found[name].loader)):
-                raise not_restored_error("it is from the middle of an epoch, whose batches are now others")
-            if name in found:
-                found[name].go_on(state)
+            if (batches := found.get(name)) is None:
+                continue
+            is_other = bool(fork and not fork.keeps_data(length, _length(batches.loader)))
+            batches.go_on(
+                self._place_in_other_batches(batches, state, own) if is_other else state, is_fork=is_other
+            )
         for name, state in own["resting"].items():
             if name in found and not fork:
                 (recorded := self._loaders.recorded(found[name])).go_on(state)
@@ -274,6 +290,11 @@ class PlainState:
             for loop, digest in loops
             if loop.source and digest_of_items(loop.source) != digest
         ]
+
+
+def is_held_by_loop(saved_pass: dict[str, Any], own: dict[str, Any]) -> bool:
+    """Whether the innermost loop had taken one batch of this pass for each iteration, and none was drawn ahead."""
+    return bool(saved_pass["num_samples"] and saved_pass["num_taken"] == own["count"])
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
+from rank_runtime.capture.data.regrouping import samples_in_a_batch
 from rank_runtime.capture.state.frames import set_variable, variables_of
 from rank_runtime.capture.state.walk import is_in
 from rank_runtime.distributed.process_group import Placement
@@ -24,11 +25,11 @@ from rank_runtime.loop.rank import Rank
 from rank_runtime.loop.recorder import Recorder
 from rank_runtime.plain.iterators import Batches, Loaders
 from rank_runtime.plain.metrics import Metrics
-from rank_runtime.plain.nest import Nest, Running
+from rank_runtime.plain.nest import Jump, Nest, Running
 from rank_runtime.plain.obstacles import agreed_obstacle, obstacle_among
 from rank_runtime.plain.opening import Openings
 from rank_runtime.plain.seek import Seek, Stop
-from rank_runtime.plain.state import NAME, PlainState
+from rank_runtime.plain.state import NAME, PlainState, is_held_by_loop
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.ledger import add_note
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
@@ -173,6 +174,9 @@ class PlainTraining:
 
     def _begin(self, loop: Running) -> None:
         """Call it at a training's first boundary."""
+        if Rank.current and Rank.current.loop and not self._loop:  # It has come by `rt` through a library.
+            self.nest.turn_off()
+            return
         tracked = self._recorder().tracked
         state = PlainState(self.nest, self._loaders, tracked, self._ends)
         with state.held():
@@ -233,10 +237,18 @@ class PlainTraining:
             self._show_files(stop["time"])
             self._openings.bring_back(loop, self._saved, is_fork=is_fork)
 
+        own, batches = self._saved["tracked"][NAME], self._loaders.newest()
+        size = samples_in_a_batch(batches.loader) if batches and is_fork else None
+        for saved, _ in own["passes"].values():
+            if size and is_held_by_loop(saved, own) and size != saved["samples_in_a_batch"]:
+                # The count only numbers the iterations. The first step has begun the second.
+                own["route"][-1]["count"] = max(
+                    2, (saved["num_samples"] - saved["samples_in_a_batch"]) // size
+                )
         end_start()
         self._heartbeat_writer.heartbeat.loop_began_at = None
         state.reachable.mark_entry()
-        self._seek = Seek(self._saved["tracked"][NAME], self._loaders, open_again, is_fork=is_fork)
+        self._seek = Seek(own, self._loaders, open_again, is_fork=is_fork)
         self.nest.is_seeking = True
 
     def _show_files(self, until: float) -> None:
@@ -266,6 +278,9 @@ class PlainTraining:
             self._show_files(own["saved_at"])
         for name, value in kept.items():
             set_variable(loop.frame, name, value)
+        if state.fetches_again:
+            state.fetches_again, loop.site.skip = False, Jump
+            raise Jump
 
     def _start(self, state: PlainState) -> None:
         assert self._loop is not None

@@ -1,5 +1,7 @@
 """A researcher's day, through the command line and on Slurm."""
 
+import pytest
+
 from tests.support.user import Run, finish
 from tests.support.waiting import wait_for
 from tests.support.without_prefect import write_project
@@ -24,6 +26,7 @@ class Reducer:
 """
 
 
+@pytest.mark.long
 def test_sweep_stop_some_elements_reduce_the_rest_rank_fork_and_clean(shell, slurm, project):
     write_project(project, CODE, reducer=True, scheduler={"mode": "slurm", "max_parallel": 1})
     command = shell.start("reprise", "run", "-m", "config.yaml", "+runner.lr=5,4,3,2,1", "+runner.hold=true")

@@ -124,6 +124,7 @@ def test_todays_code_gets_its_new_keys_and_the_fork_reruns_after_its_parent_is_g
     assert verdict_on(carry_out(prepare_rerun(run, interrupt_at=21))).answer == "identical"
 
 
+@pytest.mark.long
 def test_from_s3_alone_and_its_rerun_too(project, s3, tmp_path):
     parent = carry_out(prepare(project_in(project), *s3.overrides()))
     publish(parent.folder)
@@ -168,7 +169,7 @@ def test_sharded_state_loads_on_other_ranks_and_state_split_by_hand_does_not(pro
 
     assert run.result("0-2.json") == parent.result("0-0.json")
     assert "element 1 failed" in describe_failure(run.ledger)
-    assert "neither replicated nor a DTensor" in describe_failure(run.ledger)
+    assert "neither replicated nor sharded" in describe_failure(run.ledger)
 
 
 @pytest.mark.parametrize(

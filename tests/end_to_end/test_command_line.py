@@ -67,6 +67,7 @@ def test_a_failing_setup_line_ends_the_run_with_its_words(slurm, shell, project)
     assert len(Run.appearing_in(project / "runs").job_ids()) == 1
 
 
+@pytest.mark.long
 def test_one_allocation_serves_element_after_element(slurm, shell, project):
     comment = 'a "b" \\ #c $(d)'
     options = {
@@ -128,6 +129,7 @@ def test_detach_and_follow_the_logs(shell, project, tmp_path):
     assert read_yaml(Run(summary["run_dir"]).folder.launch_info_file)["cmd"] == "reprise run config.yaml"
 
 
+@pytest.mark.long
 def test_a_configured_server_is_used_and_never_stopped(deployed, shell, project, tmp_path):
     write_project(project, TRIVIAL)
     own = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
@@ -141,6 +143,7 @@ def test_a_configured_server_is_used_and_never_stopped(deployed, shell, project,
     assert f"The Prefect server at {nobody} cannot be used" in refused.stderr
 
 
+@pytest.mark.long
 def test_a_rerun_with_no_store_and_nothing_to_compare_is_unverifiable_and_joins_the_history(shell, project):
     write_project(project, "class Runner:\n def run(self): print('hello')", group="quiet")
     run_id = shell.json("run", "config.yaml")["run_id"]

@@ -22,6 +22,7 @@ def seen(run, rank, element=0):
     return json.loads((run.folder.work(element) / f"seen-{rank}.json").read_text())
 
 
+@pytest.mark.long
 def test_four_ranks_under_mpirun_in_an_array_of_the_users_own(shell, mpirun):
     words = ["launch", "--array", "sweep.yaml", "--tags", "last", "--job_type", "search"]
     words += ["--config", "uses_mpi=true", "agent.env.mpi_repeat=2"]

@@ -102,6 +102,7 @@ def test_sbatch(slurm, shell, deployed, same_as_local):
 
 
 @same_process
+@pytest.mark.long
 def test_bash_inside_salloc(slurm, shell, same_as_local):
     summary = shell.json(*EXAMPLE, "job.scheduler.launcher=bash", under=["salloc", "--nodes=2"])
 

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.faulty import history
 from tests.support.user import REPOSITORY, Run, finish
 from tests.support.waiting import wait_for
@@ -11,6 +13,7 @@ STEP = "        optimizer.step()\n"
 CRAWL = """        __import__("time").sleep(epoch >= 3 and __import__("os").path.exists({flag!r}))\n"""
 
 
+@pytest.mark.long
 def test_it_is_preempted_on_slurm_and_its_rerun_is_identical(slurm, shell, project, tmp_path):
     script, flag = project / "train.py", tmp_path / "crawl"
     shutil.copy(REPOSITORY / "examples/plain_loop/train.py", script)

@@ -29,6 +29,7 @@ def seen(dump, rank=0):
     return json.loads((dump / f"seen-{rank}.json").read_text())
 
 
+@pytest.mark.long
 def test_a_script_that_requeues_itself(slurm, shell, project):
     dump = project / "dumps/first"
     words = ["stool", "config=debug.yaml", "nodes=2", "ngpu=1", "ncpu=2", "name=first"]

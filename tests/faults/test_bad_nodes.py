@@ -12,7 +12,8 @@ ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
 WITH_REDUCER = ["+reducer._target_=trainer.Reducer", "job.scheduler.reducer.ranks_per_node=1"]
 
 
-@pytest.mark.parametrize("launcher", ["dask", pytest.param("sbatch", marks=pytest.mark.long)])
+@pytest.mark.parametrize("launcher", ["dask", "sbatch"])
+@pytest.mark.long
 def test_with_its_flow_killed_a_run_leaves_a_broken_node_and_is_reduced(clean, trial, slurm, launcher):
     trial.hold_at(5)
     options = [f"job.scheduler.launcher={launcher}", "job.recovery.max_restarts=0", *WITH_REDUCER]

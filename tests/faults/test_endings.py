@@ -52,6 +52,7 @@ def test_cancel_while_requeueing(trial, slurm, deployed):
     assert len(run.outcomes()) == run.ledger.num_attempts(0) == 1
 
 
+@pytest.mark.long
 def test_an_outside_scancel_ends_the_flow_with_slurms_reason(trial, slurm, deployed):
     trial.crawl()
     run = trial.start(*SMALL)
@@ -99,6 +100,7 @@ def test_retry_runs_only_the_failed_element_from_the_original_snapshot(trial, sl
     deployed.assert_graph(trial.flow_run, {"reduce": {"snapshot code", *retried}})
 
 
+@pytest.mark.long
 def test_ctrl_c_on_a_slurm_run_detaches(trial):
     trial.crawl()
     run = trial.start(*SMALL)
@@ -127,6 +129,7 @@ def test_ctrl_c_on_a_local_run_saves_and_says_how_to_resume(shell):
     assert [row["step"] for row in run.metrics()] == list(range(60))
 
 
+@pytest.mark.long
 def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):
     run = trial.start(*SMALL, "job.scheduler.slurm.additional_parameters.begin=now+1days")
     wait_for(run.job_ids, "the job to be queued")
@@ -173,6 +176,7 @@ def test_a_flow_that_cannot_start_queues_nothing_and_says_how_to_go_on(trial, sl
     assert not slurm.queue()
 
 
+@pytest.mark.long
 def test_a_killed_flow_says_what_runs_and_up_carries_out_the_cancel_that_it_missed(trial, slurm, deployed):
     slurm.occupy("urgent")
     run = trial.start(*SMALL)

@@ -33,6 +33,7 @@ def kill_dask_worker(slurm, deployed, run):
     worker.kill()
 
 
+@pytest.mark.long
 def test_a_killed_flow_shows_as_crashed_and_the_next_outlives_its_dask_worker(trial, slurm, deployed):
     trial.hold_at(5)
     run = trial.start(*ONE_RANK, "--detach")

@@ -103,6 +103,7 @@ def test_a_silent_sbatch_and_squeue_a_requeue_a_preemption_and_a_dead_node(clean
     assert_same_training(run, clean)
 
 
+@pytest.mark.long
 def test_an_allocation_that_is_short_of_time_leaves_the_next_element_to_a_new_job(trial):
     trial.wrap("squeue", r""" "$REAL" "$@" | awk -F'|' -v OFS='|' '{$6 = "2:01"; print}' """)
     small = ["num_nodes=1", "ranks_per_node=1", "num_array_jobs=2", "max_parallel=1"]

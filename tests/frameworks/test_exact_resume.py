@@ -121,7 +121,13 @@ def test_nothing_is_warned_of(runs):
     assert [warnings_of(run) for run in runs.values()] == ["", ""]
 
 
-@pytest.mark.parametrize("name", ["lightning, workers", "lightning, manual", "transformers, workers"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformers, workers",
+        *(pytest.param(f"lightning, {each}", marks=pytest.mark.long) for each in ("workers", "manual")),
+    ],
+)
 def test_the_bits_are_those_of_torchrun(runs, name, tmp_path):
     file, options, _ = CASES[3][name]
     project = shutil.copytree(PROJECTS / "trainers", tmp_path / "project")

@@ -91,6 +91,7 @@ def runs_in(project):
     ]
 
 
+@pytest.mark.long
 def test_a_sweep_on_slurm_keeps_its_keys_and_folders_and_can_be_rerun(app, slurm, shell, project):
     keys = [
         "timeout_min=7",

@@ -66,6 +66,7 @@ def test_none_has_a_warning(trial):
     assert warnings_of(trial[0]) == ""
 
 
+@pytest.mark.long
 def test_three_ranks_end_as_under_torchrun(project, tmp_path):
     for folder in (project, plain := tmp_path / "plain"):
         write_files(folder, {"helpers.py": HELPERS, "train.py": DDP})

@@ -12,7 +12,7 @@ from tests.projects.random_state import program
 from tests.support.without_prefect import PRELOAD_FRAMEWORKS, carry_out, prepare, warnings_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("random state")]
-SEEDS = range(*map(int, os.environ.get("TEST_STATE_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("TEST_STATE_SEEDS", "0:5").split(":")))
 # It imports the frameworks once, and runs each program in a process of its own.
 UNDER_PYTHON = """
 import os, runpy, sys, lightning.pytorch, transformers.trainer

@@ -1,4 +1,4 @@
-"""`train.py LOOP DATA WORKERS`: training on a stream, which notes each sample that it makes."""
+"""`train.py LOOP DATA WORKERS [STEP...]`: training on a stream, with a preemption after each so many steps."""
 
 import fcntl
 import json
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 LOOP, DATA, WORKERS = sys.argv[1], sys.argv[2], int(sys.argv[3])
-LENGTH, EPOCHS = int(os.environ.get("LENGTH", 900)), 2
+LENGTH, EPOCHS = int(os.environ.get("LENGTH", 600)), 2
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
@@ -78,7 +78,7 @@ class Net(torch.nn.Module):
 
     def forward(self, x):
         os.environ["STEPS"] = str(int(os.environ.get("STEPS", 0)) + 1)
-        if [os.environ["STEPS"]] == os.environ.get("FAULTS", "").split()[ATTEMPT:][:1]:
+        if [os.environ["STEPS"]] == sys.argv[4:][ATTEMPT:][:1]:
             os.kill(os.getpid(), signal.SIGTERM)
             threading.Event().wait(0.6 * (os.environ["WORLD_SIZE"] != "1"))
         return {"loss": (self.layers(x) - x.sum(1, True)).square().mean()}

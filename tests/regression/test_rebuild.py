@@ -54,6 +54,7 @@ def environment(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "home", ignore_errors=True)
 
 
+@pytest.mark.long
 def test_after_an_upgrade_the_address_is_enough_and_bisect_names_the_package(
     environment, project, s3, tmp_path, monkeypatch
 ):

@@ -19,6 +19,7 @@ def starter(shell, project):
     return project
 
 
+@pytest.mark.long
 def test_a_bad_commit_is_caught_found_and_fixed(deployed, starter, shell, s3):
     stored = s3.overrides()
 

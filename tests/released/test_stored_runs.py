@@ -82,6 +82,7 @@ def test_a_cancelled_run_resumes_to_the_bits_of_the_finished_one(answers, bucket
     assert (verdict["verdict"], verdict["covered"]) == ("identical", WHOLE_RUN)
 
 
+@pytest.mark.long
 def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
     shutil.rmtree(project / "runs")
     run = carry_out(Run(create_run(plan_continuation(Origin(f"{JOB}/job_runs/cancelled-run"))).root))
@@ -91,6 +92,7 @@ def test_a_cancelled_run_resumes_from_its_address(bucket, project, tmp_path):
     assert compare(finished, Record(run.folder)).answer == "identical"
 
 
+@pytest.mark.long
 def test_a_finished_run_is_identical_from_its_address(answers, bucket, shell, project, version):
     shutil.rmtree(project / "runs")
     verdict = shell.json("rerun", f"{JOB}/job_runs/finished-run")

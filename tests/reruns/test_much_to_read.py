@@ -76,6 +76,7 @@ def test_without_a_worker_there_is_a_verdict_all_the_same(slurm, shell, project,
         assert rerun.folder.verdict_file.stat().st_mtime < rerun.ledger.get(Retired, 1).time
 
 
+@pytest.mark.long
 def test_a_rerun_has_not_succeeded_while_its_comparison_is_queued(slurm, shell, deployed, project):
     trial = Trial(shell)
     trial.wrap("sbatch", 'exec "$REAL" $(grep -q cpus-per-task=1 "${@: -1}" && echo --begin=now+1hour) "$@"')

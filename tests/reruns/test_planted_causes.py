@@ -104,6 +104,7 @@ def test_an_honest_rerun_is_identical_and_joins_the_history(original, elsewhere,
     assert again["verdict"] == "identical"
 
 
+@pytest.mark.long
 def test_an_unseeded_generator_in_one_layer_is_located_and_raises_the_alarm(deployed, elsewhere, monkeypatch):
     elsewhere.call("prefect", "automation", "create", "--from-file", REPOSITORY / "examples/automations.yaml")
     monkeypatch.setenv("PLANT", "generator")
@@ -149,6 +150,7 @@ def test_one_bit_in_one_weight(verdict_of, monkeypatch, original, elsewhere, s3)
     assert elsewhere.json("compare", original.record, verdict["run_dir"], *options)["verdict"] == "close"
 
 
+@pytest.mark.long
 def test_a_changed_data_file(elsewhere, project):
     (project / "data/rank-1.txt").write_text("1 2 3 0 5 6 7 8 9 1 2 3")
     verdict = elsewhere.rerun("--locate", "--steps", "5", code=3)

@@ -55,6 +55,7 @@ def rerun(run, s3, tmp_path):
     return create_run(plan_rerun(origin, RerunOptions()))
 
 
+@pytest.mark.long
 def test_an_outage_changes_nothing_in_the_training_and_sync_repairs_it(s3, shell):
     trial = Trial(shell)
     clean = carry_out(prepare(trial.project, *trial.overrides, *ONE_RANK, "job.run_dir=../clean"))
@@ -131,6 +132,7 @@ def test_botocore_draws_nothing_from_the_trainings_generator(s3):
     assert random.getstate() == before
 
 
+@pytest.mark.long
 def test_twenty_launches_at_once_leave_twenty_entries_without_conditional_writes(project, s3, monkeypatch):
     write_project(project, "")
     overrides = s3.overrides()

@@ -38,6 +38,7 @@ def closed_default_account(slurm):
     set_default("research")
 
 
+@pytest.mark.long
 def test_the_first_day_in_an_empty_folder(closed_default_account, slurm, shell):
     site_file, two_nodes = Path(os.environ["REPRISE_HOME"], "site.yaml"), "job.scheduler.num_nodes=2"
     with socket.create_server(("127.0.0.1", 0)) as proxy:
@@ -175,6 +176,7 @@ def test_a_controller_that_is_down_does_not_make_a_login_node_a_workstation(tmp_
     assert Site().complete_job(job, Path()).scheduler.mode == "slurm"
 
 
+@pytest.mark.long
 def test_each_rank_sees_the_gpus_of_its_neighbours(slurm, shell, project):
     (project / "train.py").write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])")
     options = [

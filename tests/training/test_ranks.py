@@ -174,6 +174,7 @@ def test_a_rank_with_another_config_fails_the_run(project, tmp_path):
     assert "rank 1 has config digest" in describe_failure(run.ledger).splitlines()[0]
 
 
+@pytest.mark.long
 def test_quiet_code_and_long_work_with_heartbeats_are_not_stalls(project):
     code = """
     class Runner:
@@ -217,6 +218,7 @@ def test_the_same_code_runs_without_reprise(project, launcher):
     assert (project / "results/0-0.json").read_text() == f'{{"step": 3, "world_size": {world_size}}}'
 
 
+@pytest.mark.long
 def test_a_prefix_wraps_each_rank_and_nothing_leaks_from_one_warm_element_to_the_next(project):
     code = """
     class Runner:

@@ -87,6 +87,7 @@ def test_one_that_uses_rt_resumes_like_a_runner(project):
     assert [row["values"]["total"] for row in run.metrics()] == [0, 1, 3, 6, 10, 15]
 
 
+@pytest.mark.long
 def test_on_slurm_it_gets_its_own_signal_once_and_may_requeue_itself(slurm, shell, project):
     code = """
     import torch, torch.distributed as dist

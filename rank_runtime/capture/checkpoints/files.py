@@ -6,6 +6,7 @@ stored once, and whatever a rank has of its own is still exact.
 
 import json
 import os
+import re
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ import xxhash
 from torch.utils import serialization
 
 from rank_runtime.capture.checkpoints import sharded
+from rank_runtime.capture.checkpoints.flat import Division
 from rank_runtime.capture.checkpoints.replicas import owner_of
 from rank_runtime.capture.trees import from_storable, is_marked, leaves, map_leaves
 from rank_runtime.distributed.exchange import Exchange
@@ -160,21 +162,48 @@ class Reader:
         )
 
     def pieces(self, path: str) -> list[tuple[sharded.Layout, torch.Tensor]]:
-        ranks = (rank for rank in range(world_size_of(self._folder)) if path in self.layouts(rank))
+        ranks = (
+            rank
+            for rank in range(world_size_of(self._folder))
+            if path in self.layouts(rank) and path in self.stored(rank)
+        )
         return [(self.layouts(rank)[path], self._value(path, self.stored(rank)[path])) for rank in ranks]
 
     def tensors_of_its_own(self, rank: int) -> list[str]:
         """Return the paths of the tracked tensors in which a rank differs from rank 0, sharded ones aside."""
+        # A count of steps lies beside each piece of an optimizer's state.
+        beside_pieces = {f"{path.rpartition('/')[0]}/step" for path in self.layouts(rank)}
         return [
             path.replace("values/", "rt.state/", path.startswith("values/"))
             for path, leaf in self.stored(rank).items()
-            if path.startswith(("tracked/", "values/")) and path not in self.layouts(rank)
+            if path.startswith(("tracked/", "values/"))
+            and path not in self.layouts(rank)
+            and path not in beside_pieces
             if isinstance(leaf, torch.Tensor) or owner_of(leaf) or is_marked(leaf, UNCHANGED)
         ]
 
-    def state(self, rank: int | None, live: Iterable[Any] = (), *, only: str | None = None) -> Any:
-        """Return a rank's state, or `only` one tracked object's. With None for a rank, it is rank 0's for any."""
-        state, spread, meshes = self._file(_rank_file(rank or 0)), {}, sharded.Meshes(self.pieces)
+    def _with_all_optimizer_state(self, state: Any) -> Any:
+        """With FSDP's `use_orig_params`, a rank has state only for the parameters of which it has a piece."""
+        for rank in range(1, world_size_of(self._folder)):
+            for path in self.layouts(rank).keys() - self.layouts(0).keys():
+                if match := re.fullmatch(r"tracked/([^/]+)/state/(\d+)/\w+", path):
+                    own = self._file(_rank_file(rank))["tracked"][match[1]]["state"][int(match[2])]
+                    state["tracked"][match[1]]["state"].setdefault(int(match[2]), own)
+                    self.layouts(0)[path] = self.layouts(rank)[path]
+        return state
+
+    def state(
+        self,
+        rank: int,
+        live: Iterable[Any] = (),
+        *,
+        only: str | None = None,
+        division: Division | None = None,
+    ) -> Any:
+        """Return a rank's state, or `only` one tracked object's. With a new `division`, its shards follow that."""
+        state, spread, meshes = self._file(_rank_file(rank)), {}, sharded.Meshes(self.pieces)
+        if division:
+            state = self._with_all_optimizer_state(state)
         if only:
             state = {"tracked": {name: each for name, each in state["tracked"].items() if name == only}}
         if markers := {path: leaf for path, leaf in leaves(state).items() if is_marked(leaf, "sharded")}:
@@ -182,13 +211,16 @@ class Reader:
 
         def fill_in(path: str, leaf: Any) -> Any:
             value = spread[path] if path in spread else self._value(path, leaf)
-            layout = self.layouts(rank or 0).get(path)
-            return meshes.tensor(path, layout, None if rank is None else value) if layout else value
+            if not (layout := self.layouts(rank).get(path)):
+                return value
+            if "like" in layout:
+                return division.piece(path, layout["like"], self.pieces) if division else value
+            return meshes.tensor(path, layout, None if division else value)
 
         return map_leaves(fill_in, state)
 
     def whole(self) -> dict[str, Any]:
-        """Return rank 0's tracked state, with each sharded tensor in one piece."""
+        """Return rank 0's tracked state, with each DTensor in one piece."""
 
         def fill_in(path: str, leaf: Any) -> Any:
             if shape := self.layouts(0).get(path, {}).get("shape"):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rank_runtime.capture.checkpoints import files
+from rank_runtime.capture.checkpoints.flat import Division
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.data.seeded import BatchSource
 from rank_runtime.capture.randomness import (
@@ -53,10 +54,12 @@ class ForkStart:
         """True once the generators have been seeded anew, in place of being restored."""
         self._seed = 0
 
-    def read(self, live: list[Any], *, only: str | None = None) -> Any:
+    def read(self, tracked: TrackedState, live: list[Any], *, only: str | None = None) -> Any:
         """Return the saved state. On another number of ranks, every rank gets rank 0's."""
-        rank = None if self._has_new_world else self._exchange.rank
-        return files.Reader(self._folder).state(rank, live, only=only)
+        if not self._has_new_world:
+            return files.Reader(self._folder).state(self._exchange.rank, live, only=only)
+        division = None if only else Division(tracked.flat_layouts(), self._exchange)
+        return files.Reader(self._folder).state(0, live, only=only, division=division)
 
     def restore(self, tracked: TrackedState, live: list[Any], ignore: list[str]) -> dict[str, Any]:
         """Load the checkpoint into `tracked`, keep the fork's changes, and return the loop's state."""
@@ -66,7 +69,7 @@ class ForkStart:
 
         own, self._seed = json.loads(tracked.built), torch.initial_seed()
         try:
-            saved = self.read(live)
+            saved = self.read(tracked, live)
             parents = json.loads(saved["built"]) if saved.get("built") else None
             is_new_seed = self._fork.has_new_seed or bool(parents and parents["seed"] != own["seed"])
             # On other ranks than the parent's, only rank 0 has its like to compare with.
@@ -118,12 +121,13 @@ class ForkStart:
         """Refuse weights and optimizer state that the parent's ranks had split among themselves by hand."""
         ranks = range(1 + self._exchange.rank, self._old_world_size, self._exchange.world_size)
         own = {path for rank in ranks for path in files.Reader(self._folder).tensors_of_its_own(rank)}
+        own = {path for path in own if not path.startswith(f"tracked/{tracked.uncompared}/")}
         trained = sorted(filter(tracked.is_trained, own))
         found = self._exchange.gather([trained[:1], sorted(own)[:_MAX_LISTED]])
         for path in (path for paths, _ in found for path in paths):
             raise not_restored_error(
                 f"each of its {self._old_world_size} ranks has its own {path.removeprefix('tracked/')}, which is "
-                "neither replicated nor a DTensor. Keep the number of ranks"
+                "neither replicated nor sharded by FSDP or ZeRO. Keep the number of ranks"
             )
         names = sorted({path.removeprefix("tracked/") for _, paths in found for path in paths})
         text = f"{self._exchange.world_size} rank(s) load the checkpoint of {self._old_world_size}."

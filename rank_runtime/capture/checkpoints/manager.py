@@ -78,7 +78,7 @@ class Checkpoints:
     def read_newest(self, *, only: str | None = None) -> Any:
         """Return the state in the newest undamaged checkpoint, or None. Its tensors stay mapped from their files."""
         if (step := self._step_to_restore) is None:
-            return self.fork_start and self.fork_start.read([], only=only)
+            return self.fork_start and self.fork_start.read(self._tracked, [], only=only)
         return files.Reader(self._folder.at(step)).state(self._exchange.rank, only=only)
 
     def read(self, step: int) -> Any:

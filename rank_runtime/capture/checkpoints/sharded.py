@@ -20,8 +20,8 @@ Pieces = Callable[[str], list[tuple[Layout, torch.Tensor]]]
 
 
 def with_local_pieces(state: dict[str, Any]) -> dict[str, Any]:
-    """Return `state` with this rank's piece in place of each DTensor."""
-    layouts = {}
+    """Return `state` with this rank's piece in place of each DTensor, and their layouts added to any that it has."""
+    layouts = dict(state.get(LAYOUTS, {}))
 
     def take(path: str, leaf: Any) -> Any:
         if not is_sharded(leaf):
@@ -36,7 +36,7 @@ def with_local_pieces(state: dict[str, Any]) -> dict[str, Any]:
         return local_part(leaf)
 
     pieces: dict[str, Any] = map_leaves(take, state)
-    return pieces | ({LAYOUTS: json.dumps(layouts)} if layouts else {})
+    return pieces | {LAYOUTS: json.dumps(layouts)}
 
 
 def _offsets_of(tensor: Any) -> list[int]:

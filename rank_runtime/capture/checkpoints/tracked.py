@@ -14,8 +14,10 @@ import torch
 from torch.optim import Optimizer
 
 from rank_runtime.capture import sharding
+from rank_runtime.capture.checkpoints.flat import flat_layouts
 from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
+from rank_runtime.capture.checkpoints.sharded import LAYOUTS
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.randomness import generator_states, set_generator_states
 from rank_runtime.capture.state.check import Findings, findings_of
@@ -82,7 +84,7 @@ class TrackedState:
         self.namespace = SimpleNamespace()
         self.has_gradients = True
         """False if no step uses the gradients that an earlier one has left, so that they need not be saved."""
-        self._uncompared: str | None = None
+        self.uncompared: str | None = None
         self.is_frameworks = False
 
     @property
@@ -122,7 +124,7 @@ class TrackedState:
         The user has not asked for this, so what a checkpoint cannot hold is left out of it, and not refused.
         """
         self._objects |= objects
-        self._uncompared, self.has_gradients, self.is_frameworks = uncompared, has_gradients, True
+        self.uncompared, self.has_gradients, self.is_frameworks = uncompared, has_gradients, True
 
     def hold(self, objects: dict[str, Any]) -> None:
         """Track just these. A plain script's change as it runs, and are let go between two boundaries."""
@@ -130,7 +132,7 @@ class TrackedState:
 
     def clear(self) -> None:
         """Let go of a framework's objects once its training has ended."""
-        self._objects, self._uncompared, self.catch_up = {}, None, None
+        self._objects, self.uncompared, self.catch_up = {}, None, None
         self.reachable = self._new_reachable()
         self.has_gradients, self.is_frameworks, self.has_loop_started = True, False, False
 
@@ -149,12 +151,12 @@ class TrackedState:
 
     def compared_states(self) -> dict[str, Any]:
         """Return the state of each object that is fingerprinted, by its name."""
-        states = {name: _state_of(each) for name, each in self._objects.items() if name != self._uncompared}
+        states = {name: _state_of(each) for name, each in self._objects.items() if name != self.uncompared}
         return without_unstorable(states) if self.is_frameworks else states
 
     def _all_states(self) -> dict[str, Any]:
         # The uncompared object comes first, since it calls hooks that may change the others.
-        first = {self._uncompared: _state_of(self._objects[self._uncompared])} if self._uncompared else {}
+        first = {self.uncompared: _state_of(self._objects[self.uncompared])} if self.uncompared else {}
         return first | self.compared_states()
 
     def values(self) -> dict[str, Any]:
@@ -222,7 +224,7 @@ class TrackedState:
         others = {
             name: each
             for name, each in self._objects.items()
-            if name != self._uncompared and not isinstance(each, torch.nn.Module | torch.Generator)
+            if name != self.uncompared and not isinstance(each, torch.nn.Module | torch.Generator)
         }
         values = SimpleNamespace(state_dict=self.values, load_state_dict=self.values().update)
         self.settings.add(others | {"rt.state": values})
@@ -256,8 +258,11 @@ class TrackedState:
         return self.reachable.save(self._paths_of_tensors(self.compared_states())).lost()
 
     def _paths_of_tensors(self, states: dict[str, Any]) -> dict[Hashable, str]:
-        found = tensors_in({name: each for name, each in states.items() if name != self._uncompared})
-        return {memory_of(tensor): f"tracked/{path}" for path, tensor in found.items()}
+        found = tensors_in({name: each for name, each in states.items() if name != self.uncompared})
+        return {memory_of(tensor): f"tracked/{path}" for path, tensor in found.items() if tensor.numel()}
+
+    def flat_layouts(self) -> dict[str, Any]:
+        return flat_layouts(self._objects, self.parameters())
 
     def capture(self) -> dict[str, Any]:
         """Return all that a checkpoint holds of this rank. The tensors in it are the live ones, not copies."""
@@ -273,6 +278,7 @@ class TrackedState:
             "is_training": [module.training for module in self._modules()],
             "generators": generator_states(self.device),
             "built": self.built,
+            LAYOUTS: self.flat_layouts(),
         }
         return state | {
             "on_device": [path for path, tensor in tensors_in(state).items() if not tensor.is_cpu]
@@ -296,17 +302,19 @@ class TrackedState:
         own = self._restored = self._reachable_in(saved, lambda _: self.anew_in_forks if is_fork else ())
         restore = own and Restore(self.reachable, own, self.device, is_fork=is_fork)
         stale = [name for name in walked if not own or any(self._differences(name, saved))]
-        split = [name for name, each in self.root_modules().items() if own and sharding.local_state(each)]
-        self._load([name for name in stale if name not in split], saved)
+        is_split = any(map(sharding.local_state, self.root_modules().values()))
+        self._load([] if is_split else stale, saved)
         if self.catch_up:
             self.catch_up()
         if own and (stale or self.catch_up):
             restore = Restore(self.reachable, own, self.device, is_fork=is_fork)
+        # The walk is of one rank's pieces, so it does not fit those of a fork's other ranks.
+        self._load(walked if is_split and (stale or is_fork) else [], saved)
         self.findings = (
             findings_of(restore) if restore else Findings(doubts=["the checkpoint is of an older format"])
         )
         self.lost = own.lost() if own else self.findings.doubts[:]
-        for name in (name for name in self._objects if name != self._uncompared and not is_fork):
+        for name in (name for name in self._objects if name != self.uncompared and not is_fork):
             for path, is_tensor in self._differences(name, saved) if stale or name not in walked else ():
                 found = self.findings.differences if is_tensor else self.findings.doubts
                 found.append(f"{path} differs from what was saved")
@@ -359,8 +367,13 @@ class TrackedState:
         mapped = leaves({"tracked": states})
         for name, state in self._moved_to_devices(saved, {"tracked": states})["tracked"].items():
             each = self._objects[name]
+            if isinstance(each, torch.nn.Module) and (own := sharding.local_state(each)):
+                pieces = tensors_in(state)
+                for path, tensor in tensors_in(own).items():
+                    tensor.copy_(pieces[path])
+                continue
             load = each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
-            has_gaps = self.is_frameworks and name != self._uncompared
+            has_gaps = self.is_frameworks and name != self.uncompared
             load(with_left_out(state, partial(_state_of, each)) if has_gaps else state)
         for path, weight in self._cpu_weights().items():
             # With `assign=True`, a module keeps the memory-mapped tensor itself, whose file is deleted later.

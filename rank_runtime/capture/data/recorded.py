@@ -15,6 +15,7 @@ import torch
 import wrapt
 from torch.utils.data import DataLoader
 
+from rank_runtime.capture.data.regrouping import Regrouped, Regrouping, plan_regrouping, samples_in_a_batch
 from rank_runtime.capture.data.seeded import is_map_style
 from rank_runtime.capture.data.streams import Bookmark, Seeker
 from rank_runtime.capture.data.tape import MAX_MARKS, Recording, Tape
@@ -120,6 +121,7 @@ class RecordedLoader:
         self._postponed: dict[str, Any] | None = None
         self._restores: list[Restore] = []
         self._is_fork = False
+        self._regrouping: Regrouping | None = None
 
     @property
     def caveat(self) -> str | None:
@@ -144,8 +146,9 @@ class RecordedLoader:
         self.end_epoch()
         return self._open()
 
-    def go_on(self, saved: dict[str, Any]) -> Iterator[Any]:
+    def go_on(self, saved: dict[str, Any], *, is_fork: bool = False) -> Iterator[Any]:
         """Return the rest of a saved pass. As `resume` does, it changes generators and the program's objects."""
+        self._is_fork = is_fork
         self._catch_up(saved, restores_objects=True)
         assert self._pass is not None
         return self._pass
@@ -163,7 +166,7 @@ class RecordedLoader:
                 self._catch_up(saved, restores_objects=False)
         goes_on = self._pass and self._pass.has_ended and not self._is_new_epoch
         self._earlier = [*self._earlier, self._pass.num_taken] if self._pass and goes_on else []
-        self._is_new_epoch = False
+        self._is_new_epoch, self._regrouping = False, None
         if not self._is_indexed:
             self._tape = Tape(self._source, self._device, self._snapshot).start()
         self._pass = _Pass(self._tape if self._tape and not self._is_indexed else self._open_inner())
@@ -218,6 +221,9 @@ class RecordedLoader:
             "tape": vars(self._tape.recording) | {"marks": dict(self._tape.recording.marks)},
             "earlier": self._earlier,
             "num_taken": taken,
+            "num_samples": self._num_samples(taken - (is_ahead and not self._pass.has_ended)),
+            "samples_in_a_batch": samples_in_a_batch(self.loader),
+            "regrouping": self._regrouping,
             "has_ended": self._pass.has_ended,
             "last_digest": digest_of_batch(self._pass.last),
             "held": _Box(self._project).save(self._pass.last) if holds_batch else None,
@@ -227,6 +233,10 @@ class RecordedLoader:
             "before_pass": workers and workers.before_pass(),
             "round": workers.latest_round(taken) if workers and self._is_indexed else None,
         }
+
+    def _num_samples(self, num_used: int) -> int | None:
+        size = samples_in_a_batch(self.loader)
+        return size * num_used if size and not self._regrouping else None
 
     def resume_later(self, saved: dict[str, Any] | None) -> None:
         """For a loader that is not in the middle of a pass, and whose persistent workers may never be needed."""
@@ -248,17 +258,21 @@ class RecordedLoader:
 
     def skip(self, count: int, saved: dict[str, Any] | None, *, is_fork: bool) -> None:
         """Go on after `count` batches of an epoch, with the shuffle of `saved` if there is one."""
+        self.resume(self.place_after(count, saved), is_open=True, is_fork=is_fork)
+
+    def place_after(self, count: int, saved: dict[str, Any] | None) -> dict[str, Any]:
         length = len(self.loader) if self._is_indexed and hasattr(self.loader.sampler, "__len__") else 0
         num_passes, count = divmod(count, length) if length else (0, count)
         tape = (saved["tape"] if saved else {}) | {"num_calls": count + 1}
         width = max(1, self.loader.num_workers) if self._is_indexed else 1
-        rough = {
+        return {
             "tape": tape,
             "earlier": [length] * num_passes,
             "num_taken": count,
             "round": (count // width, None),
+            "regrouping": self._is_indexed
+            and plan_regrouping(self.loader, (saved or {}).get("num_samples"), count),
         }
-        self.resume(rough, is_open=True, is_fork=is_fork)
 
     def _catch_up(self, saved: dict[str, Any], *, restores_objects: bool) -> None:
         def restore(objects: Any) -> None:
@@ -343,7 +357,9 @@ class RecordedLoader:
         self, saved: dict[str, Any], restore: Callable[[Any], None], first_round: int, states: Any
     ) -> None:
         num_skipped = first_round * self.loader.num_workers if self._has_workers else saved["num_taken"]
-        self._tape = Tape(getattr(self.loader, self._sampler_name), self._device, self._snapshot)
+        sampler, self._regrouping = getattr(self.loader, self._sampler_name), saved.get("regrouping")
+        sampler = Regrouped(sampler, self._regrouping) if self._regrouping else sampler
+        self._tape = Tape(sampler, self._device, self._snapshot)
         drawn = self._tape.replay(Recording(**saved["tape"]), restore)
         self._indices = itertools.chain(list(itertools.islice(drawn, num_skipped, None)), self._tape)
         self._plan_workers(saved, restore, first_round, states)

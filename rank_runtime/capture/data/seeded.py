@@ -15,6 +15,7 @@ import torch
 import wrapt
 from torch.utils.data import DataLoader, IterableDataset
 
+from rank_runtime.capture.data.regrouping import Regrouped, Regrouping
 from rank_runtime.capture.randomness import (
     derive_seed,
     generator_states,
@@ -58,6 +59,8 @@ class BatchSource(ABC):
     """What may keep a resumed epoch from having the same batches."""
     device: torch.device | None = None
     """The GPU on which the loader may draw too."""
+    regrouping: Regrouping | None = None
+    """It holds for the epoch in which a fork has begun."""
 
     def __init__(self, loader: Any, rank: int, sets_epoch: bool, *more_parts: Any) -> None:
         self._sets_epoch = sets_epoch
@@ -126,6 +129,7 @@ class _MapStyleSource(BatchSource):
         assert self._seeded is not None
         loader = self._loader
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = Regrouped(sampler, self.regrouping) if self.regrouping else sampler
         order = enumerate(self._read(sampler, seed, epoch, num_taken), num_taken)
         self._remaining.batches = (
             (derive_seed(seed, self._rank, epoch, number), indices) for number, indices in order

@@ -96,6 +96,8 @@ class Tape(Iterator[Any]):
         for call in itertools.chain([0], range(first, recording.num_calls)):
             if call < 2 and first == 1:
                 restore(recording.snapshots.get(call))
+                # A fork has taken only some of its parent's objects, and its own resume will take all.
+                recording.snapshots = recording.snapshots | {call: self._snapshot()}
             for name, state in recording.marks.get(call, {}).items():
                 if name in self._generators:
                     set_generator(self._generators[name], state)

@@ -61,8 +61,8 @@ class Workers:
         self.start.every, self.start.asks_dataset = every, asks_dataset
         for worker, (num_loaded, states, place) in enumerate(start or ()):
             self._recent[worker][0] = _Arrival(0, num_loaded, states)
-            if asks_dataset:
-                self.start.places[worker] = place if num_loaded == self._first_round else None
+            if asks_dataset or num_loaded < self._first_round:
+                self.start.places[worker] = place
 
     def _num_loaded(self, worker: int) -> int:
         last = self._recent[worker][-1]

@@ -100,7 +100,10 @@ class Restore:
             with torch.no_grad():
                 if node.kind is Kind.OPEN:
                     self._fill_slots(name, node, found)
-                elif node.kind is Kind.GENERATOR and self._is_due(name, node, "state"):
+                # A fork too must shuffle its first epoch as its parent did.
+                elif node.kind is Kind.GENERATOR and (
+                    self._reachable.scope.is_quick or self._is_due(name, node, "state")
+                ):
                     leaves.set_generator(found, node.texts["state"])
                 elif node.kind in (Kind.TENSOR, Kind.ARRAY):
                     self._fill_values(name, node, found)
