@@ -7,7 +7,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from benchmarks import gpu, growth, launches, parts
+from benchmarks import gpu, growth, large, launches, parts
 from benchmarks.lab import open_lab
 from benchmarks.plot import draw
 from benchmarks.rows import Row, line
@@ -27,6 +27,7 @@ BENCHMARKS = {
             parts.large_state,
             parts.shared_state,
         ),
+        *(large.whole_cost, large.signalled_save, large.stream),
         *(parts.files, parts.snapshot, parts.upload, parts.commands),
         *(growth.long_runs, growth.long_logs, growth.large_array),
         *(launches.scaling, gpu.gpu, gpu.gpu_long),

@@ -6,9 +6,9 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.fork_start import ForkStart
 from rank_runtime.capture.checkpoints.settings import Trainability
+from rank_runtime.capture.state import sharding
 from rank_runtime.capture.trees import with_left_out
 from rank_runtime.frameworks.format_2 import load_module_state
 from rank_runtime.frameworks.trainer_loop import by_class

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rank_runtime.capture import sharding
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.state import sharding
 from rank_runtime.capture.state.reachable import shown
 from rank_runtime.frameworks.observer import smallest_of
 

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, not_restored_error
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.data.regrouping import samples_in_a_batch
 from rank_runtime.capture.data.seeded import is_map_style
+from rank_runtime.capture.state import sharding
 from rank_runtime.capture.state.frames import dead_variables, holds_a_result
 from rank_runtime.capture.state.reachable import Reachable, shown
 from rank_runtime.capture.state.slots import Variables, stateful_parts

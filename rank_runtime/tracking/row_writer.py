@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rank_runtime.capture.tensor_access import is_sharded
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.ledger import save_notes
 from rank_runtime.record.rows import (
@@ -38,7 +37,7 @@ def checked_metric(name: str, value: Any) -> Any:
     plain = value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         # As for `float(value)`, all ranks must log a value that they have yet to sum.
-        value = value.full_tensor() if is_sharded(value) else value  # type: ignore[attr-defined]
+        value = value.full_tensor() if hasattr(value, "full_tensor") else value
         if value.is_cuda and not value.is_complex():
             return value.detach().reshape(()).clone()  # A CUDA graph's next replay writes over its outputs.
         plain = value.item()

@@ -1,5 +1,8 @@
 """These need a CUDA device, and neither Prefect nor Dask: `pytest -m gpu tests/gpu`."""
 
+import importlib.util
+import shutil
+
 import pytest
 import torch
 
@@ -8,8 +11,8 @@ from rank_runtime.capture.trees import leaves
 from rank_runtime.record.entries import Note
 from rank_runtime.record.files import read_yaml
 from tests.support.faulty import Trial, assert_same_training, history, planned
-from tests.support.user import Shell
-from tests.support.without_prefect import carry_out, prepare, train
+from tests.support.user import PROJECTS, Shell
+from tests.support.without_prefect import carry_out, prepare, prepare_script, train, warnings_of, write_files
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -147,7 +150,58 @@ def test_state_on_the_gpu_resumes_exactly_and_loads_without_one(project, kind):
     unbroken, resumed = (run.folder.fingerprints(element, 0).read_text() for element in (0, 1))
     assert (unbroken, '"digest":"gpu:' in unbroken) == (resumed, True)
     assert bool(run.ledger.get(Note, "memory-0-0")) == (kind == "short of memory")
-    assert bool(list(run.folder.compile_cache.glob("triton/*"))) == (kind == "compiled")
+    assert bool(list(run.folder.compile_cache.glob("fxgraph/*"))) == (kind == "compiled")
+    assert not list(run.folder.compile_cache.glob("triton/*"))
     for step in (4, 8):
         state = torch.load(run.folder.checkpoints(0).at(step) / "rank-000000.pt", weights_only=True)
         assert {leaf.device.type for leaf in leaves(state).values() if torch.is_tensor(leaf)} == {"cpu"}
+
+
+def unbroken_and_hurt(project, *overrides, arguments=()):
+    common = "job.deterministic=true", "job.recovery.checkpoint_every_steps=4", *overrides
+    return (
+        carry_out(prepare_script(project, *common, f"job.env.FAULTS={faults}", arguments=arguments))
+        for faults in ("none", "TERM@9")
+    )
+
+
+@pytest.mark.parametrize(
+    "case", ["plain fsdp2", "plain fsdp-orig", "plain zero3", "trainer fsdp2", "lightning fsdp"]
+)
+def test_sharded_training_resumes_exactly(project, case):
+    needed = {"zero3": "deepspeed", "trainer": "transformers", "lightning": "lightning"}
+    if not all(importlib.util.find_spec(needed.get(word, "torch")) for word in case.split()):
+        pytest.skip("its library is not installed")
+    shutil.copy(PROJECTS / "sharded/train.py", project)
+    ranks = f"job.scheduler.ranks_per_node={min(torch.cuda.device_count(), 4)}"
+    clean, hurt = unbroken_and_hurt(project, ranks, arguments=case.split())
+
+    assert hurt.proofs() == ["exact"]
+    assert len({(each.folder.work(0) / "result.json").read_text() for each in (clean, hurt)}) == 1
+
+
+@pytest.mark.parametrize("kind", ["graphs", "rnn"])
+def test_a_plain_script_starts_cuda_by_itself_and_resumes(project, kind):
+    source = """
+    import os, signal, sys, torch
+    assert not torch.cuda.is_initialized()
+    torch.manual_seed(0)
+    is_rnn = sys.argv[1] == "rnn"
+    model = (torch.nn.LSTM(8, 8, 2, dropout=0.5) if is_rnn else torch.nn.Linear(8, 8)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loss_of = torch.compile(lambda x: model(x)[0].square().mean(), mode="reduce-overhead", disable=is_rnn)
+    for step in range(16):
+        loss_of(torch.randn(4, 8, device="cuda")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if (step, os.environ["FAULTS"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (9, "TERM@9", "0"):
+            os.kill(os.getpid(), signal.SIGTERM)
+    """
+    write_files(project, {"train.py": source})
+    clean, hurt = unbroken_and_hurt(project, arguments=[kind])
+
+    if kind == "rnn":
+        assert "cuDNN keeps the dropout state" in warnings_of(clean)
+        assert hurt.proofs() != ["exact"]
+    else:
+        assert (hurt.proofs(), hurt.metrics()) == (["exact"], clean.metrics())

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import botocore.credentials
 import pytest
 import yaml
+from botocore.exceptions import ResponseStreamingError
 
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.publish import begin_record, publish
@@ -313,6 +314,36 @@ def test_the_store_refuses_what_is_damaged_on_the_way_and_gets_it_again(s3, tmp_
     store.put_content(url, content := Content(tmp_path / "file"))
     assert store.holds(url, content.digest)
     assert damaged
+
+
+@pytest.mark.parametrize("size", [10, 20 << 20], ids=["whole", "in parts"])
+def test_a_download_that_breaks_off_goes_on(s3, tmp_path, size):
+    store, url, broken = Store(str(s3.credentials)), f"s3://records/broken-{size}", []
+    digest = store.put_bytes(url, b"x" * size)
+
+    def break_off(parsed, **_):
+        def read(*_):
+            raise ResponseStreamingError(error="the connection broke")
+
+        if len(broken) < 2:
+            broken.append(parsed)
+            parsed["Body"].read = read
+
+    store._client.meta.events.register("after-call.s3.GetObject", break_off)
+
+    assert store.get_file(url, tmp_path / "file") == digest
+    assert ((tmp_path / "file").read_bytes(), len(broken)) == (b"x" * size, 2)
+
+
+def test_a_renewed_session_is_read_from_the_file(s3, tmp_path):
+    good, file = json.loads(s3.credentials.read_text()), tmp_path / "credentials.json"
+    file.write_text(json.dumps(good | {"aws_session_token": "expired"}))
+    store = Store(str(file))
+    with pytest.raises(StoreError):
+        store.put_bytes("s3://records/renewed", b"x")
+    file.write_text(json.dumps(good))
+
+    assert store.holds("s3://records/renewed", store.put_bytes("s3://records/renewed", b"x"))
 
 
 def test_a_file_that_is_being_written_is_not_uploaded(stored, s3):

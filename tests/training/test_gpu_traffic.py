@@ -12,6 +12,7 @@ from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.fingerprints import device
 from rank_runtime.capture.fingerprints.host import digest_and_norm
 from rank_runtime.capture.nan_detector import NanDetector
+from rank_runtime.capture.state.leaves import memory_of
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.loop.recorder import Recorder
@@ -36,6 +37,7 @@ def rank(project, monkeypatch):
         "step": on_gpu(torch.ones(())),
     }
     tracked.add({"model": SimpleNamespace(state_dict=lambda: state, load_state_dict=state.update)})
+    monkeypatch.setattr(tracked, "trained_memory", lambda: set(map(memory_of, state.values())))
     monkeypatch.setattr(device, "BLOCK_BYTES", 1 << 19)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     attempt, job = Attempt(run, 0, 0), Job(run_name="train", verify={"every_steps": 1})

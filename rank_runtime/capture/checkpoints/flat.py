@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.sharded import Layout, Pieces, assembled
+from rank_runtime.capture.state import sharding
 from rank_runtime.capture.tensor_access import local_part
 from rank_runtime.distributed.exchange import Exchange
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from rank_runtime.capture import sharding
 from rank_runtime.capture.checkpoints.flat import flat_layouts
 from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
 from rank_runtime.capture.checkpoints.sharded import LAYOUTS
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.randomness import generator_states, set_generator_states
+from rank_runtime.capture.state import sharding
 from rank_runtime.capture.state.check import Findings, findings_of
 from rank_runtime.capture.state.leaves import have_same_bits, memory_of
 from rank_runtime.capture.state.reachable import Reachable, Saved

@@ -21,8 +21,7 @@ import wrapt
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_hexdigest
 
-from rank_runtime.capture import sharding
-from rank_runtime.capture.state import atoms, leaves, long
+from rank_runtime.capture.state import atoms, leaves, long, sharding
 from rank_runtime.capture.state.frames import dead_variables
 from rank_runtime.capture.state.long import LONG, is_long
 from rank_runtime.capture.state.slots import (
