@@ -10,6 +10,8 @@ import torch
 import torch.utils.deterministic
 import xxhash
 
+_chosen_gpu: list[int] = []
+
 
 def derive_seed(*parts: object) -> int:
     """Hash `parts` into a 32-bit seed, as NumPy needs. Unlike with `seed + rank`, nearby inputs do not collide."""
@@ -43,7 +45,14 @@ def make_deterministic(*, fills_memory: bool) -> None:
 
 def current_gpu() -> int | None:
     """Return its index, or None if the program has not started CUDA. That is left to the program."""
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    if not torch.cuda.is_initialized():
+        return None
+    if (index := torch.cuda.current_device()) or not torch.distributed.is_initialized():
+        return index
+    # A rank may use its GPU by number, and leave the first as the current one.
+    if not _chosen_gpu and any(taken := [*map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))]):
+        _chosen_gpu.append(taken.index(max(taken)))
+    return _chosen_gpu[0] if _chosen_gpu else index
 
 
 def _other_gpus(device: torch.device) -> dict[int, torch.Generator]:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
 from rank_runtime.capture.fingerprints.tracing import Tracer
+from rank_runtime.capture.state.sharding import is_split
 from rank_runtime.capture.tensor_access import local_part
 from rank_runtime.hooks.objects import instances_of
 from rank_runtime.loop.loop import PartDone
@@ -228,7 +229,8 @@ def smallest_of(parameters: dict[str, torch.Tensor]) -> tuple[str, torch.Tensor]
 
 
 def _is_small(parameters: dict[str, torch.Tensor]) -> bool:
-    return sum(local_part(each).nbytes for each in parameters.values()) < _SMALL_MODEL_BYTES
+    values = parameters.values()
+    return not any(map(is_split, values)) and sum(each.nbytes for each in values) < _SMALL_MODEL_BYTES
 
 
 def sample_of(

@@ -88,7 +88,7 @@ def _regroup(ddp: Any, order: list[int]) -> None:
     for parameter in ordered:
         parameter.grad = None
     with torch.enable_grad():
-        link = torch.zeros(())
+        link = torch.zeros((), device=ordered[0].device)  # On one device, one thread runs the chain in order.
         for parameter in reversed(ordered):
             link = _ZeroGradient.apply(link, parameter.requires_grad_(), id(parameter) in sparse)
         ddp.reducer.prepare_for_forward()

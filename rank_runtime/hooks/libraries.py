@@ -32,8 +32,14 @@ def wrap_trainer(module_name: str, method_name: str, call: TrainerCall) -> None:
 def keep_accelerate_undistributed() -> None:
     """With LOCAL_RANK it takes one rank on a GPU for distributed, and then refuses `device_map="auto"`."""
 
+    asked_for_fsdp: list[bool] = []
+
+    def note_fsdp(method: Callable[..., None], settings: Any, arguments: Any, keywords: Any) -> None:
+        asked_for_fsdp.append(bool(settings.fsdp))
+        method(*arguments, **keywords)
+
     def start(method: Callable[..., None], _state: Any, arguments: Any, keywords: Any) -> None:
-        shards = "true" in (
+        shards = any(asked_for_fsdp) or "true" in (
             os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("DEEPSPEED", "FSDP")
         )
         hidden = None if shards or torch.distributed.is_initialized() else os.environ.pop("LOCAL_RANK", None)
@@ -44,6 +50,11 @@ def keep_accelerate_undistributed() -> None:
 
     wrapt.register_post_import_hook(
         lambda module: wrapt.wrap_function_wrapper(module, "PartialState.__init__", start), "accelerate.state"
+    )
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, "TrainingArguments.__post_init__", note_fsdp),
+        "transformers.training_args",
     )
 
 

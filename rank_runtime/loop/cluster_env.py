@@ -143,5 +143,10 @@ def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[
         "job": environment.job_variables(),
     }
     if place.rank == 0:
-        facts |= {"torch_build": torch.__config__.show(), "packages": environment.packages()}
+        # Describing a build for CUDA starts the driver.
+        may_ask = torch.cuda.is_initialized() or not torch.backends.cuda.is_built()
+        facts |= {
+            "torch_build": torch.__config__.show() if may_ask else None,
+            "packages": environment.packages(),
+        }
     return with_version(facts)

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class HostBuffers:
     def __init__(self) -> None:
         self._buffers: dict[str, _Buffer] = {}
         self._worker: threading.Thread | None = None
+        # Memory that is unmapped while it is pinned would take the copies meant for the next at its address.
+        weakref.finalize(self, _free_in, os.getpid(), self._buffers).atexit = False
 
     @property
     def are_in_use(self) -> bool:
@@ -78,15 +81,22 @@ class HostBuffers:
         return path in self._buffers and self._buffers[path].memory.nbytes == tensor.nbytes
 
     def _replace(self, stale: list[str], missing: dict[str, tuple[int, torch.device | None]]) -> None:
-        for path in stale:
-            if gpu := self._buffers[path].pinned_for:
-                cuda.unpin(self._buffers[path].memory, gpu)
-            del self._buffers[path]
+        _free({path: self._buffers.pop(path) for path in stale})
         with suppress(OSError):  # A save that finds buffers missing writes without them.
             for path, (num_bytes, gpu) in missing.items():
                 memory = _allocate(num_bytes)
                 # If pinning fails, the copy is slower and no less correct.
                 self._buffers[path] = _Buffer(memory, gpu if gpu and cuda.pin(memory, gpu) else None)
+
+
+def _free_in(pid: int, buffers: dict[str, _Buffer]) -> None:
+    _free(buffers if os.getpid() == pid else {})
+
+
+def _free(buffers: dict[str, _Buffer]) -> None:
+    for each in buffers.values():
+        if each.pinned_for:
+            cuda.unpin(each.memory, each.pinned_for)
 
 
 def _allocate(num_bytes: int) -> torch.Tensor:

@@ -201,13 +201,14 @@ class TrackedState:
         return [module for root in self.root_modules().values() for module in root.modules()]
 
     def caveats(self) -> list[str]:
-        """Name what has state that torch gives no way to."""
-        return [
+        """Name what has state that its library gives no way to."""
+        rnns = [
             f"cuDNN keeps the dropout state of a {type(each).__name__} to itself"
             for each in self._modules()
             if isinstance(each, torch.nn.RNNBase) and each.dropout and each.num_layers > 1
             if torch.backends.cudnn.enabled and next(each.parameters()).is_cuda
-        ][:1]
+        ]
+        return rnns[:1] + list(filter(None, map(sharding.caveat_of, self._objects.values())))
 
     def generators(self) -> list[torch.Generator]:
         return [each for each in self._objects.values() if isinstance(each, torch.Generator)]
@@ -338,6 +339,8 @@ class TrackedState:
         """Formats 1 and 2 have none."""
         if "reachable" not in saved:
             return None
+        for module in self.root_modules().values():
+            sharding.release_gathered(module)
         self.reachable.mark_entry()
         own, found = Saved.from_stored(saved["reachable"], self.places.localized), leaves(saved)
         own.data |= {name: found[path] for name, path in own.elsewhere.items()}
@@ -419,7 +422,12 @@ class TrackedState:
 def _state_of(tracked: Any) -> Any:
     if isinstance(tracked, torch.Generator):
         return tracked.get_state()
-    return (isinstance(tracked, torch.nn.Module) and sharding.local_state(tracked)) or tracked.state_dict()
+    if not isinstance(tracked, torch.nn.Module):
+        return tracked.state_dict()
+    state = sharding.local_state(tracked) or tracked.state_dict()
+    for name in [name for name, each in state.items() if getattr(each, "is_meta", False)]:
+        del state[name]  # Accelerate has offloaded it, and loads it for each step.
+    return state
 
 
 def _with_defaults_of(initial: Any, saved: Any) -> Any:

@@ -12,11 +12,12 @@ import xxhash
 
 from rank_runtime.capture.fingerprints.device import checksums_and_norms
 from rank_runtime.capture.fingerprints.host import digest_and_norm
-from rank_runtime.capture.tensor_access import dense_values, identity
+from rank_runtime.capture.tensor_access import dense_values, identity, local_part
 from rank_runtime.distributed import cuda
 from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, storable_number
 
 _SMALL_BYTES = 64 << 10
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Fingerprint(TypedDict):
@@ -34,7 +35,14 @@ def start_fingerprints(
     A plain GPU tensor is read on its GPU, without waiting. Tensor subclasses, and all tensors with `on_host`, are
     hashed on the host before this returns.
     """
-    values = {name: dense_values(tensor) for name, tensor in tensors.items()}
+    # The values of a quantized tensor are a copy, and only one such may exist at a time.
+    apart = {
+        name: start_fingerprints({name: dense_values(each)}, on_host=on_host)
+        for name, each in tensors.items()
+        if type(each) not in _PLAIN and hasattr(local_part(each), "__tensor_flatten__")
+    }
+    values = {name: dense_values(tensor) for name, tensor in tensors.items() if name not in apart}
+    names = list(tensors)
     # Tied weights are read once. For a small tensor, looking for a duplicate costs more than hashing it.
     identities = {
         name: identity(tensor) if tensor.nbytes > _SMALL_BYTES else name for name, tensor in values.items()
@@ -52,7 +60,7 @@ def start_fingerprints(
     def collect() -> dict[str, Fingerprint]:
         for wait in pending:
             finished.update(wait())
-        return {name: finished[key] for name, key in identities.items()}
+        return {name: apart[name]()[name] if name in apart else finished[identities[name]] for name in names}
 
     return collect
 

@@ -119,8 +119,10 @@ def place_of(device: torch.device) -> str:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """FSDP frees the memory under the tensors that it has gathered, and reading one would end the process."""
-    return not tensor.is_meta and (not tensor.numel() or tensor.untyped_storage().nbytes() > 0)
+    """FSDP frees the memory under what it has gathered, and a CUDA graph takes that of its earlier outputs."""
+    with suppress(RuntimeError):
+        return not tensor.is_meta and (not tensor.numel() or bool(tensor.untyped_storage().data_ptr()))
+    return False
 
 
 def have_same_bits(live: Any, saved: Any) -> bool:

@@ -198,7 +198,9 @@ class Reachable:
             for name, node in self._start.items()
             if node.kind is Kind.LONG and not self._trained.get(name)
         }
-        walk = Walk(self.roots(), self.scope, self._known, None if is_small else digests.get)
+        walk = Walk(
+            self.roots(), self.scope, self._known, None if is_small else digests.get, reshards=not is_small
+        )
         for name in [
             name for name in walk.nodes if is_small and _is_slow(walk.objects[name], walk.nodes[name])
         ]:

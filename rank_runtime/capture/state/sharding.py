@@ -3,29 +3,30 @@
 Their own `state_dict` would gather the whole model on every rank. None of them is imported here.
 """
 
-import sys
 from typing import Any
 
 import torch
 
 from rank_runtime.capture.state.atoms import for_each_class
 from rank_runtime.capture.tensor_access import is_sharded, local_part
+from rank_runtime.capture.trees import tensors_in
 
-_PACKAGES = ("torch.distributed.fsdp.", "torch.distributed.device_mesh", "deepspeed.")
+_PACKAGES = ("torch.distributed.fsdp.", "torch.distributed.device_mesh.", "deepspeed.")
 _SETTINGS = ("deepspeed.runtime.lr_schedules", "deepspeed.runtime.fp16.loss_scaler")
 _MASTERS = (
     "single_partition_of_fp32_groups",
     "fp32_partitioned_groups_flat",
     "fp32_groups_flat_partition",
     "fp32_groups_flat",
+    "fp32_groups",
 )
 """Where each of DeepSpeed's optimizers has the weights that it updates."""
-_HOLDERS = ("optimizer", "lr_scheduler", "loss_scaler", *_MASTERS)
+_HOLDERS = ("optimizer", "lr_scheduler", "loss_scaler", "loss_scale_config", *_MASTERS)
 
 
 @for_each_class
 def _bases(kind: type) -> set[str]:
-    return {base.__name__ for base in kind.__mro__ if str(base.__module__).startswith(_PACKAGES)}
+    return {base.__name__ for base in kind.__mro__ if f"{base.__module__}.".startswith(_PACKAGES)}
 
 
 def is_engine(found: Any) -> bool:
@@ -47,7 +48,7 @@ def is_machinery(kind: type) -> bool:
     is_trained = issubclass(kind, torch.nn.Module | torch.optim.Optimizer) or "DeepSpeedOptimizer" in _bases(
         kind
     )
-    return str(kind.__module__).startswith(_PACKAGES) and not (is_trained or kind.__module__ in _SETTINGS)
+    return f"{kind.__module__}.".startswith(_PACKAGES) and not (is_trained or kind.__module__ in _SETTINGS)
 
 
 def is_deepspeeds_state(name: str, value: Any) -> bool:
@@ -61,12 +62,21 @@ def is_split(parameter: Any) -> bool:
 
 
 def reshard(module: Any) -> None:
-    """After an evaluation, FSDP's root has its whole weights, which would hide the shards and outlive a restore."""
-    if "FSDPModule" in (bases := _bases(type(module))):
+    """After an evaluation, FSDP's root has its whole weights, which would hide the shards and outlive a restore.
+
+    Its next step then gathers them again, so all ranks must call this at the same points.
+    """
+    if "FSDPModule" in _bases(type(module)):
         module.reshard()
-    elif is_flattening(module) and module._handle and module._is_root is not None:
-        sys.modules["torch.distributed.fsdp._runtime_utils"]._reshard(module, module._handle, True)
-    elif "DeepSpeedEngine" in bases:
+    elif is_flattening(module) and module._is_root is not None:
+        handle = module._handle
+        if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+            handle.reshard(True)
+
+
+def release_gathered(module: Any) -> None:
+    """The same for ZeRO-3. It is slow, and matters only before a restore."""
+    if is_engine(module):
         module.empty_partition_cache()
 
 
@@ -75,7 +85,7 @@ def inner_optimizer(engine: Any) -> Any:
 
 
 def masters_of(engine: Any) -> list[torch.Tensor]:
-    return [each for name in _MASTERS for each in getattr(engine.optimizer, "__dict__", {}).get(name, ())]
+    return [*tensors_in([getattr(engine.optimizer, "__dict__", {}).get(name) for name in _MASTERS]).values()]
 
 
 def local_state(module: torch.nn.Module) -> dict[str, Any] | None:
@@ -98,3 +108,13 @@ def obstacle_in(module: Any) -> str | None:
         getattr(module.optimizer, name, False) for name in ("swap_optimizer", "params_in_nvme_and_cpu")
     )
     return "DeepSpeed keeps its state on a disk" if is_on_disk else None
+
+
+def caveat_of(found: Any) -> str | None:
+    optimizer = inner_optimizer(found) if is_engine(found) else found
+    is_in_c = "DeepSpeedCPUAdam" in _bases(type(optimizer))
+    return (
+        "DeepSpeedCPUAdam keeps the powers of its betas in C++, so the last bits may differ"
+        if is_in_c
+        else None
+    )

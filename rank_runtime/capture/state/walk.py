@@ -135,9 +135,12 @@ class Walk:
         scope: Scope,
         known: dict[int, tuple[str, Any]] | None = None,
         digests: Callable[[str], str | None] | None = None,
+        *,
+        reshards: bool = True,
     ) -> None:
         """The `known` objects keep their names, by their ids. A long collection is opened if it has another
-        digest than `digests` gives for its name."""
+        digest than `digests` gives for its name. A walk that only some ranks make must not `reshard`."""
+        self._reshards = reshards and not scope.is_quick
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
         self.flushable: list[Any] = []
@@ -301,7 +304,8 @@ class Walk:
 
     def _instance(self, node: Node, found: Any) -> Slots:
         kind = type(found)
-        sharding.reshard(found)
+        if self._reshards:
+            sharding.reshard(found)
         if sharding.is_deepspeeds(found):
             self._is_held_by_project = False
             return (
