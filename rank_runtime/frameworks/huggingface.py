@@ -60,7 +60,9 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any, arguments: dict[str, Any]) -> None:
         self._trainer, self._is_trial = trainer, arguments.get("trial") is not None
-        self.world_size: int = trainer.args.world_size
+        # On CPUs, DeepSpeed joins the ranks without Accelerate's knowing.
+        is_joined = trainer.is_deepspeed_enabled and torch.distributed.is_initialized()
+        self.world_size: int = torch.distributed.get_world_size() if is_joined else trainer.args.world_size
         self._epoch = self._num_taken = 0
         self._num_batches: int | None = None
         self._batches: Iterator[Any] | None = None

@@ -83,7 +83,7 @@ def _start_of(parent: RunFolder, element: int, step: int | None) -> tuple[int, P
         others = " Choose elements with --element." if len(parent.elements) > 1 else ""
         raise BadInput(
             f"{element_label(element).capitalize()} of {parent.facts.run_id} has no checkpoint of Reprise's. Those "
-            f"come from rt.track, Lightning and the Hugging Face Trainer.{others} Code that saves by itself takes "
+            f"come from a plain loop, rt.track, Lightning and the Trainer.{others} Code that saves by itself takes "
             "the path in a new run, as in job.runner_state_path."
         )
     check_has_step(element, step := max(found) if step is None else step, list(found))

@@ -81,7 +81,7 @@ def test_a_script_that_is_left_alone_has_the_bits_of_torchrun(project):
     "case",
     cases(
         ["plain fsdp2", "plain fsdp-orig"],
-        ["plain fsdp", "plain zero2", "plain zero3", "lightning fsdp2", "trainer fsdp2", "trainer zero2"],
+        ["plain fsdp", "plain zero2", "plain zero3", "lightning fsdp2", "trainer fsdp2", "lightning zero2"],
     ),
 )
 def test_a_fork_on_more_ranks_goes_on_as_its_parent_did(project, case):

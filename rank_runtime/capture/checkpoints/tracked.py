@@ -344,6 +344,9 @@ class TrackedState:
         self.reachable.mark_entry()
         own, found = Saved.from_stored(saved["reachable"], self.places.localized), leaves(saved)
         own.data |= {name: found[path] for name, path in own.elsewhere.items()}
+        paths = self._paths_of_tensors(self.compared_states())
+        live = {paths.get(memory_of(each)): each for each in self.parameters()}
+        own.parameters = {name: live[path] for name, path in own.elsewhere.items() if path in live}
         left_roots = left(own)
         for node in (node for name, node in own.nodes.items() if name.startswith(left_roots)):
             node.kind = Kind.LEFT

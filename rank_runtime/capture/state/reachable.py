@@ -86,6 +86,8 @@ class Saved:
     elsewhere: dict[str, str] = field(default_factory=dict)
     """The paths of those that the checkpoint holds in another place."""
     clocks: list[list[float]] = field(default_factory=list)
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """In a restore, the live ones at those paths. The walk may have met them by another way than it does now."""
 
     def stored(self, rewrite: Callable[[str], str] = str) -> dict[str, Any]:
         """As text, the table is one value of the checkpoint and not thousands."""

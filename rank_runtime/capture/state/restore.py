@@ -188,6 +188,8 @@ class Restore:
 
         if not node.is_born and fits(original := self._reachable.originals.get(name, _MISSING)):
             return original
+        if fits(parameter := self.saved.parameters.get(name, _MISSING)) and id(parameter) not in self._taken:
+            return parameter
         # The tensor that a slot had at first may be a view of another, so a newer one must not be copied into it.
         is_view = node.type_name in ("torch:Tensor", "numpy:ndarray") and change is Change.IN_TRAINING
         values = self.saved.data.get(name) if is_view else None

@@ -37,9 +37,9 @@ def is_flattening(module: Any) -> bool:
     return "FullyShardedDataParallel" in _bases(type(module))
 
 
-def is_deepspeeds(found: Any) -> bool:
-    """True of an engine, and of the wrapper around its optimizer."""
-    return bool({"DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(type(found)))
+def is_wrapper(found: Any) -> bool:
+    """True of what they put around a model or an optimizer."""
+    return bool({"FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(type(found)))
 
 
 @for_each_class
@@ -51,8 +51,8 @@ def is_machinery(kind: type) -> bool:
     return f"{kind.__module__}.".startswith(_PACKAGES) and not (is_trained or kind.__module__ in _SETTINGS)
 
 
-def is_deepspeeds_state(name: str, value: Any) -> bool:
-    """The other attributes are buffers for one step's gradients, and flags that say what is in those."""
+def is_state(name: str, value: Any) -> bool:
+    """A wrapper's other attributes are buffers for one step's gradients, and flags that say what is in those."""
     return name in (*_HOLDERS, "training") or (type(value) in (int, float) and not name.startswith("_"))
 
 

@@ -306,13 +306,9 @@ class Walk:
         kind = type(found)
         if self._reshards:
             sharding.reshard(found)
-        if sharding.is_deepspeeds(found):
+        if sharding.is_wrapper(found):
             self._is_held_by_project = False
-            return (
-                each
-                for each in slots_of(found)
-                if each[0] != ATTRIBUTE or sharding.is_deepspeeds_state(*each[1:])
-            )
+            return (each for each in slots_of(found) if each[0] != ATTRIBUTE or sharding.is_state(*each[1:]))
         is_plain = is_container(kind)
         is_projects = self._owns(kind)
         if is_projects:
