@@ -295,7 +295,7 @@ class Walk:
             node.texts["form"] = f"{tensor.dtype}{tuple(getattr(tensor, 'ds_shape', tensor.shape))}"
             node.texts["device"] = leaves.place_of(tensor.device)
             node.texts["is_trained"] = str(tensor.requires_grad and tensor.is_leaf)
-            own = vars(tensor) if type(tensor) in _PLAIN_TENSORS else {}
+            own = vars(tensor) if type(tensor) in _PLAIN_TENSORS and not sharding.is_split(tensor) else {}
             yield from ((ATTRIBUTE, name, each) for name, each in own.items() if not name.startswith("_"))
         elif hasattr(tensor, "__tensor_flatten__"):
             yield from ((ATTRIBUTE, name, getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
