@@ -67,8 +67,6 @@ class Signalled:
             is_restored.set()
             if attempt == NUM_ROUNDS:
                 rt.stop()
-            elif number == 0:
-                next(model.parameters()).data.add_(1)
             elif number > 4 and all(each & (each - 1) for each in range(step, step + 4)):
                 self._write_and_signal(model, step, notes, (max(peaks) - before) / 2**30)
 

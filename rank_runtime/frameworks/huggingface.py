@@ -305,7 +305,7 @@ class Adapter(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         objects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.is_deepspeed_enabled:
-            objects = {"model": trainer.model_wrapped}
+            objects = {"model": trainer.model_wrapped, "scheduler": trainer.lr_scheduler}
         objects |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
         state = vars(trainer.state) | (self._own_state(self._loop.saved) if self._loop.saved else {})
         self._loop.settings.add({"is_trainable": Trainability(trainer.model)})

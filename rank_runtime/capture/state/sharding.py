@@ -37,9 +37,9 @@ def is_flattening(module: Any) -> bool:
     return "FullyShardedDataParallel" in _bases(type(module))
 
 
-def is_wrapper(found: Any) -> bool:
+def is_wrapper(kind: type) -> bool:
     """True of what they put around a model or an optimizer."""
-    return bool({"FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(type(found)))
+    return bool({"FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer"} & _bases(kind))
 
 
 @for_each_class

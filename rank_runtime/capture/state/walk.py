@@ -306,7 +306,7 @@ class Walk:
         kind = type(found)
         if self._reshards:
             sharding.reshard(found)
-        if sharding.is_wrapper(found):
+        if sharding.is_wrapper(kind):
             self._is_held_by_project = False
             return (each for each in slots_of(found) if each[0] != ATTRIBUTE or sharding.is_state(*each[1:]))
         is_plain = is_container(kind)
@@ -378,9 +378,12 @@ class Walk:
         return resources
 
     def _may_be_a_part(self, kind: type) -> bool:
-        apart = (torch.nn.Module, torch.Tensor, DataLoader, Dataset, *_CODE, *leaves.STATELESS)
+        apart = (*_TRAINED, torch.Tensor, DataLoader, Dataset, *_CODE, *leaves.STATELESS)
         return not (
-            atoms.writer_for(kind) or issubclass(kind, (*apart, *self._scope.left)) or self._owns(kind)
+            atoms.writer_for(kind)
+            or issubclass(kind, (*apart, *self._scope.left))
+            or self._owns(kind)
+            or sharding.is_wrapper(kind)
         )
 
     def _must_open(self, name: str, node: Node, found: Any) -> bool:
