@@ -29,7 +29,7 @@ def signalled_save(lab: Lab) -> Iterator[Row]:
     )
     commits = ((checkpoints.at(int(step)) / checkpoints.MANIFEST).stat().st_mtime for step in steps)
     ours = [commit - signal for commit, signal in zip(commits, signals, strict=True)]
-    yield Row("signal to a committed checkpoint of 1 GB", "s", ours, "write and fsync", list(disk))
+    yield Row("signal to a committed checkpoint of 1 GB", "s", ours, "a direct write", list(disk))
     yield Row("the most that a restore of it holds", "times the state", [1 + each for each in more[1:]])
     shutil.rmtree(project)
 

@@ -1,5 +1,6 @@
 """Runners that time the checkpoints of a gigabyte."""
 
+import mmap
 import os
 import signal
 import statistics
@@ -46,7 +47,7 @@ class WholeCost:
 
 
 class Signalled:
-    """Each attempt times a plain write of the same bytes, and then the way from a signal to the commit."""
+    """Each attempt times a direct write of as many bytes, and then the way from a signal to the commit."""
 
     def run(self) -> None:
         model, attempt, peaks = gigabyte_model(), rt.context().attempt, []
@@ -68,17 +69,18 @@ class Signalled:
             if attempt == NUM_ROUNDS:
                 rt.stop()
             elif number > 4 and all(each & (each - 1) for each in range(step, step + 4)):
-                self._write_and_signal(model, step, notes, (max(peaks) - before) / 2**30)
+                self._write_and_signal(step, notes, (max(peaks) - before) / 2**30)
 
-    def _write_and_signal(self, model: torch.nn.Module, step: int, notes: Path, more: float) -> None:
+    def _write_and_signal(self, step: int, notes: Path, more: float) -> None:
         if vars(self).setdefault("step", step) != step:
             return
+        plain, block = _checkpoints().parents[1] / "plain.bin", mmap.mmap(-1, 64 << 20)
+        block.write(os.urandom(len(block)))
         began = time.perf_counter()
-        with open(plain := _checkpoints().parents[1] / "plain.bin", "wb") as file:
-            for each in model.parameters():
-                file.write(each.detach().numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
+        with open(os.open(plain, os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", buffering=0) as direct:
+            for _ in range(16):
+                direct.write(block)
+            os.fsync(direct.fileno())
         disk_s = time.perf_counter() - began
         plain.unlink()
         os.sync()

@@ -7,9 +7,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-import lightning.pytorch as pl
 import torch
-import transformers
 
 NUM_STEPS, STEPS_A_ROUND = 2000, 100
 marks = []
@@ -28,7 +26,7 @@ class Points(torch.utils.data.Dataset):
 DATA = Points()
 
 
-class Net(pl.LightningModule):
+class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
@@ -36,12 +34,6 @@ class Net(pl.LightningModule):
     def forward(self, x):
         marks.append(time.process_time())
         return {"loss": self.layers(x).square().mean()}
-
-    def training_step(self, batch):
-        return self(**batch)["loss"]
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
 
 
 def double(number):
@@ -59,17 +51,28 @@ if sys.argv[1] == "a hot loop":
     Path("figures.json").write_text(json.dumps(min(hot_loop(double) for _ in range(5))))
     sys.exit()
 if sys.argv[1] == "a plain loop":
-    optimizer = (model := Net()).configure_optimizers()
+    optimizer = torch.optim.AdamW((model := Net()).parameters())
     for _ in range(2):
         for batch in torch.utils.data.DataLoader(DATA, 4, shuffle=True):
             model(**batch)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
 elif sys.argv[1] == "Lightning":
+    import lightning.pytorch as pl
+
+    class Module(Net, pl.LightningModule):
+        def training_step(self, batch):
+            return self(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = pl.Trainer(accelerator="cpu", max_steps=NUM_STEPS, **quiet)
-    trainer.fit(Net(), torch.utils.data.DataLoader(DATA, 4, shuffle=True))
+    trainer.fit(Module(), torch.utils.data.DataLoader(DATA, 4, shuffle=True))
 else:
+    import transformers
+
     options = {"per_device_train_batch_size": 4, "save_strategy": "no", "disable_tqdm": True}
     settings = transformers.TrainingArguments("out", use_cpu=True, max_steps=NUM_STEPS, **options)
     transformers.Trainer(Net(), settings, train_dataset=DATA).train()

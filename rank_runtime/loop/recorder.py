@@ -69,7 +69,8 @@ class Recorder:
         if self._has_observed:  # Those were steps of a warm-up or a search.
             self._has_observed = False
             self._fingerprints.drop(
-                lambda row: OBSERVED in row and (row["step"] >= step or restored is not None)
+                lambda row: OBSERVED in row and (row["step"] >= step or restored is not None),
+                OBSERVED.encode(),
             )
         attempt = self._attempt
         path = attempt.run.cluster_env(attempt.element, self._rank)
@@ -149,11 +150,11 @@ class Recorder:
         self._fingerprints.add(lambda: (row() if callable(row) else row) | {OBSERVED: True})
 
     def earlier_observed(self) -> Iterator[Row]:
-        rows = read_rows(self._attempt.run.fingerprints(self._attempt.element, self._rank))
+        rows = read_rows(self._attempt.run.fingerprints(self._attempt.element, self._rank), OBSERVED.encode())
         return (row for row in rows if OBSERVED in row)
 
     def drop_observed(self, *, from_step: int) -> None:
-        self._fingerprints.drop(lambda row: OBSERVED in row and row["step"] >= from_step)
+        self._fingerprints.drop(lambda row: OBSERVED in row and row["step"] >= from_step, OBSERVED.encode())
 
     def drop_all(self) -> None:
         self._metrics.drop(bool)

@@ -6,9 +6,11 @@ import copy
 import io
 import itertools
 import operator
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from types import GeneratorType
 from typing import Any, ClassVar
 
@@ -81,14 +83,18 @@ class Batches(Walked, Iterator[Any]):
             self.recorded.release()
         self._open(saved, is_fork=is_fork)
 
+    @cached_property
+    def _length(self) -> int:
+        return operator.length_hint(self.loader, sys.maxsize)
+
     def __next__(self) -> Any:
         loaders = self.loaders
         self._num_taken += 1
         if loaders.stands_in:
-            if self._num_taken > operator.length_hint(self.loader, self._num_taken):
+            if self._num_taken > self._length:
                 raise StopIteration
-            if self.loader in loaders.stand_ins:
-                return _copied(loaders.stand_ins[self.loader])
+            if (stand_in := loaders.stand_ins.get(self.loader)) is not None:
+                return _copied(stand_in)
         if self._items is None:
             self._open()
         loaders.beat()

@@ -7,6 +7,7 @@ outside the loop has the step None, unless the code gave it one; it then also ha
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,16 @@ def read_rows(path: Path, containing: bytes = b"") -> Iterator[Row]:
 
     Lines without the bytes `containing` are not even parsed.
     """
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from (decode_row(line, path) for line in file if line.endswith(b"\n") and containing in line)
+
+
+def decode_row(line: bytes, path: Path) -> Row:
     try:
-        with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n") and containing in line)
-    except FileNotFoundError:
-        return
+        row: Row = json.loads(line)
     except ValueError:
         raise BadInput(f"{path} is damaged: a line of it is not JSON.") from None
+    return row
 
 
 def storable_number(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ import torch
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.ledger import save_notes
 from rank_runtime.record.rows import (
+    OBSERVED,
     Row,
     current_rows,
+    decode_row,
     encode_row,
     has_own_step,
     position,
@@ -68,28 +70,27 @@ class RowWriter:
         self._size = 0
         self._has_earlier_rows = path.exists()
         # Rows without a step come from the code around the loop, which runs again in every attempt.
-        self._rewrite(lambda rows: (row for row in rows if row["step"] is not None))
+        self._drop(lambda row: row["step"] is None, b'"step":null')
         threading.Thread(target=self._flush_periodically, name="reprise-rows", daemon=True).start()
 
     def loop_begins_at(self, step: int, num_steps_to_return: int = 0) -> list[Row]:
         """Drop the rows from `step` on, which will be written again, and return those of the first few steps."""
-        dropped = []
 
-        def stays(row: Row) -> bool:
-            if has_own_step(row) or (at := position(row)) is None or at < step:
-                return True
-            if at < step + num_steps_to_return:
-                dropped.append(row)
-            return False
+        def is_in_loop(row: Row) -> bool:
+            return not has_own_step(row) and position(row) is not None
 
-        self._rewrite(lambda rows: filter(stays, rows))
-        return dropped
+        dropped = self._drop(
+            lambda row: is_in_loop(row) and (position(row) or 0) >= step,
+            # The loop's rows are in order, so the time of a resume need not grow with their number.
+            is_before=lambda row: is_in_loop(row) and OBSERVED not in row and (position(row) or 0) < step,
+        )
+        return [row for row in dropped if (position(row) or 0) < step + num_steps_to_return]
 
-    def drop(self, is_unwanted: Callable[[Row], bool]) -> None:
-        """Remove rows from the file, whichever attempt has added them."""
+    def drop(self, is_unwanted: Callable[[Row], bool], containing: bytes = b"") -> None:
+        """Remove rows from the file, whichever attempt has added them. Only lines `containing` those bytes are read."""
         self.flush()
         self._has_earlier_rows = self._path.exists()
-        self._rewrite(lambda rows: (row for row in rows if not is_unwanted(row)))
+        self._drop(is_unwanted, containing)
 
     def add(self, row: Row | Callable[[], Row]) -> None:
         """Queue a row, or a function that returns one. The function is called at the flush, and may wait for a GPU."""
@@ -108,15 +109,37 @@ class RowWriter:
     def close(self) -> None:
         """Flush, and drop the rows that a later attempt has replaced. Call it when the attempt has succeeded."""
         self.flush()
-        self._rewrite(lambda _rows: current_rows(self._path))
-
-    def _rewrite(self, select: Callable[[Iterator[Row]], Iterable[Row]]) -> None:
-        if self._has_earlier_rows:
+        if self._has_earlier_rows and any(map(has_own_step, read_rows(self._path, b'"attempt"'))):
             with self._lock:
-                kept = b"".join(map(encode_row, select(read_rows(self._path))))
-                if len(kept) != self._path.stat().st_size:
-                    write_atomically(self._path, kept)
-                self._size = len(kept)
+                self._replace(b"".join(map(encode_row, current_rows(self._path))))
+
+    def _drop(
+        self,
+        is_unwanted: Callable[[Row], bool],
+        containing: bytes = b"",
+        is_before: Callable[[Row], bool] = lambda _row: False,
+    ) -> list[Row]:
+        """Search from the end, up to the first row that `is_before` all unwanted ones. Return those, in order."""
+        if not self._has_earlier_rows:
+            return []
+        with self._lock:
+            data, kept, dropped = self._path.read_bytes(), [], []
+            start = end = data.rfind(b"\n") + 1
+            while start and (found := data.rfind(containing, 0, start - 1)) >= 0:
+                start, stop = data.rfind(b"\n", 0, found) + 1, data.index(b"\n", found) + 1
+                if is_before(row := decode_row(data[start:stop], self._path)):
+                    break
+                if is_unwanted(row):
+                    kept.append(data[stop:end])
+                    dropped.append(row)
+                    end = start
+            self._replace(b"".join([data[:end], *reversed(kept)]))
+        return dropped[::-1]
+
+    def _replace(self, kept: bytes) -> None:
+        if len(kept) != self._path.stat().st_size:
+            write_atomically(self._path, kept)
+        self._size = len(kept)
 
     def _append(self) -> None:
         self._before_writing()

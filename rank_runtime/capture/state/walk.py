@@ -192,9 +192,10 @@ class Walk:
                 return ADDRESS + self._names[value]
         if write := atoms.writer_for(kind):
             return write(value)
+        address = id(value)  # Each call of `id` goes through the audit hooks.
         if self._is_in_data and not issubclass(kind, (torch.nn.Module, *_CODE)):
-            self._data.add(id(value))
-        if (name := self._names.get(id(value))) is not None:
+            self._data.add(address)
+        if (name := self._names.get(address)) is not None:
             return REFERENCE + name
         if issubclass(kind, wrapt.ObjectProxy):
             return self.text(value.__wrapped__, path)
@@ -214,13 +215,13 @@ class Walk:
         )
         if is_ours or issubclass(kind, leaves.STATELESS):
             return NOTHING
-        name, mark = self._known.get(id(value), ("", None))
+        name, mark = self._known.get(address, ("", None))
         is_known = mark() is value if type(mark) is weakref.ref else mark is kind or mark is value
         if not is_known or name in self.objects:
             name = _name_of_code(value) if is_code else path
             while name in self._taken or name in self.objects:
                 name += "'"
-        self._names[id(value)], self.objects[name] = name, value
+        self._names[address], self.objects[name] = name, value
         queue = 1 if is_code else 2 if is_long(value, is_data=True) else 0
         self._queues[queue].append((name, value, self._is_held_by_project))
         return REFERENCE + name
@@ -229,9 +230,9 @@ class Walk:
         kind = type(found)
         node = Node(Kind.OPEN, atoms.name_of(kind), {}, self._is_in_data)
         slots: Slots = iter(())
-        dead = self._scope.dead.get(id(found), set())
+        dead = self._scope.dead.get(address := id(found), set())
         if (
-            id(found) in self._scope.left_ids
+            address in self._scope.left_ids
             or issubclass(kind, self._scope.left)
             or sharding.is_machinery(kind)
         ):
@@ -369,8 +370,8 @@ class Walk:
                 for _, _, each in slots_of(found):
                     if issubclass(type(each), _TRAINED):
                         resources.add(torch.nn.Module)
-                    is_new = id(each) not in seen and id(each) not in self._roots
-                    if is_new and self._is_a_part(type(each)) and (type(each) is not set or each):
+                    is_part = self._is_a_part(type(each)) and (type(each) is not set or each)
+                    if is_part and id(each) not in seen and id(each) not in self._roots:
                         seen.add(id(each))
                         waiting.append(each)
         if any(issubclass(each, threading.Thread) for each in resources):
