@@ -24,12 +24,13 @@ def signalled_save(lab: Lab) -> Iterator[Row]:
     notes = project.with_name("timeline")
     overrides = f"job.env.TIMELINE={notes}", f"job.verify.shared_paths=[{notes}]", "job.recovery.keep=9"
     checkpoints = carry_out(prepare(project, *overrides)).folder.checkpoints(0)
-    steps, signals, disk, more = zip(
+    steps, signals, plain, direct, more = zip(
         *(map(float, line.split()) for line in notes.read_text().splitlines()), strict=True
     )
     commits = ((checkpoints.at(int(step)) / checkpoints.MANIFEST).stat().st_mtime for step in steps)
     ours = [commit - signal for commit, signal in zip(commits, signals, strict=True)]
-    yield Row("signal to a committed checkpoint of 1 GB", "s", ours, "a direct write", list(disk))
+    yield Row("signal to a committed checkpoint of 1 GB", "s", ours, "write and fsync", list(plain))
+    yield Row("the same", "s", ours, "with O_DIRECT", list(direct))
     yield Row("the most that a restore of it holds", "times the state", [1 + each for each in more[1:]])
     shutil.rmtree(project)
 

@@ -47,7 +47,7 @@ class WholeCost:
 
 
 class Signalled:
-    """Each attempt times a direct write of as many bytes, and then the way from a signal to the commit."""
+    """Each attempt times two writes of as many bytes, and then the way from a signal to the commit."""
 
     def run(self) -> None:
         model, attempt, peaks = gigabyte_model(), rt.context().attempt, []
@@ -76,14 +76,16 @@ class Signalled:
             return
         plain, block = _checkpoints().parents[1] / "plain.bin", mmap.mmap(-1, 64 << 20)
         block.write(os.urandom(len(block)))
-        began = time.perf_counter()
-        with open(os.open(plain, os.O_WRONLY | os.O_CREAT | os.O_DIRECT), "wb", buffering=0) as direct:
-            for _ in range(16):
-                direct.write(block)
-            os.fsync(direct.fileno())
-        disk_s = time.perf_counter() - began
-        plain.unlink()
-        os.sync()
+        disk_s = []
+        for flag in (0, os.O_DIRECT):
+            began = time.perf_counter()
+            with open(os.open(plain, os.O_WRONLY | os.O_CREAT | flag), "wb", buffering=0) as output:
+                for _ in range(16):
+                    output.write(block)
+                os.fsync(output.fileno())
+            disk_s.append(time.perf_counter() - began)
+            plain.unlink()
+            os.sync()
         with notes.open("a") as file:
-            print(step + 1, time.time(), disk_s, more, file=file)
+            print(step + 1, time.time(), *disk_s, more, file=file)
         os.kill(os.getpid(), signal.SIGUSR2)

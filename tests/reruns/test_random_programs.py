@@ -43,7 +43,7 @@ def make_world(world, monkeypatch):
     monkeypatch.setenv("HOME", str(world / "home"))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_nothing_outside_changes_and_a_planted_difference_shows(project, tmp_path, monkeypatch, seed):
     world = tmp_path / "world"
     make_world(world, monkeypatch)

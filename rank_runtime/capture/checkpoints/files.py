@@ -35,7 +35,7 @@ from rank_runtime.record.files import (
 
 UNCHANGED = "unchanged"
 _SHARDED = "sharded"
-_FLUSH_EVERY_BYTES = 64 << 20
+_FLUSH_EVERY_BYTES, _HASH_APART_BYTES = 64 << 20, 4 << 20
 _this_thread = threading.local()
 
 # Tensors that are saved straight from a GPU are recorded as CPU tensors, so that the file loads on any machine.
@@ -83,13 +83,22 @@ class _HashingWriter:
 
     def write(self, data: memoryview) -> int:
         for start in range(0, len(data), _FLUSH_EVERY_BYTES):
-            self.digest.update(part := data[start : start + _FLUSH_EVERY_BYTES])
-            self._num_unflushed += self._file.write(part)
+            self._write_and_hash(data[start : start + _FLUSH_EVERY_BYTES])
             if self._num_unflushed >= _FLUSH_EVERY_BYTES:
                 # This starts the write-back, and drops the pages that are done, which count against the job.
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 self._num_unflushed = 0
         return len(data)
+
+    def _write_and_hash(self, part: memoryview) -> None:
+        hashing = threading.Thread(target=self.digest.update, args=(part,))
+        is_large = len(part) >= _HASH_APART_BYTES
+        hashing.start() if is_large else hashing.run()
+        try:
+            self._num_unflushed += self._file.write(part)
+        finally:
+            if is_large:
+                hashing.join()
 
 
 def write_manifest(folder: Path, step: int, digests: list[dict[str, str]], *, is_finite: bool) -> None:
