@@ -21,6 +21,11 @@ def local_part(tensor: Any) -> torch.Tensor:
     return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
 
 
+def own_bytes(tensor: torch.Tensor) -> int:
+    """Return about how large this rank's part is. A lazy module's parameter has no size yet."""
+    return 0 if torch.nn.parameter.is_lazy(tensor) else local_part(tensor).numel() * tensor.element_size()
+
+
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor as a dense one that is not quantized."""
     part = tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else local_part(tensor)

@@ -17,6 +17,7 @@ from rank_runtime.capture.checkpoints.staging import RankPart
 from rank_runtime.capture.checkpoints.tracked import TrackedState
 from rank_runtime.capture.checkpoints.unchanged import Unchanged
 from rank_runtime.capture.nan_detector import NanDetector, start_nan_check
+from rank_runtime.capture.tensor_access import own_bytes
 from rank_runtime.capture.trees import leaves, map_leaves
 from rank_runtime.config.elements import element_label
 from rank_runtime.config.schema import job_of
@@ -141,7 +142,7 @@ class Checkpoints:
         """Call it before the first step, after any restore."""
         self._tracked.mark_start()
         # Adam has two moments for each weight.
-        self.expected_bytes = 3 * sum(each.nbytes for each in self._tracked.parameters())
+        self.expected_bytes = 3 * sum(map(own_bytes, self._tracked.parameters()))
         state = {"tracked": self._tracked.compared_states(), "values": self._tracked.values()}
         self._unchanged.look(with_local_pieces(state), self._tracked.trained_memory(), {})
 

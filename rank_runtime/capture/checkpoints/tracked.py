@@ -25,7 +25,7 @@ from rank_runtime.capture.state.leaves import have_same_bits, memory_of
 from rank_runtime.capture.state.reachable import Reachable, Saved
 from rank_runtime.capture.state.restore import Restore
 from rank_runtime.capture.state.walk import Kind, Scope
-from rank_runtime.capture.tensor_access import local_part
+from rank_runtime.capture.tensor_access import own_bytes
 from rank_runtime.capture.trees import (
     leaves,
     map_leaves,
@@ -189,7 +189,7 @@ class TrackedState:
     def without_frozen(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Leave out the parameters that get no gradient, if they are many bytes."""
         frozen = [each for each in self.parameters() if not each.requires_grad]
-        if sum(local_part(each).nbytes for each in frozen) < _MANY_BYTES:
+        if sum(map(own_bytes, frozen)) < _MANY_BYTES:
             return tensors
         left = set(map(memory_of, frozen)) - self.trained_memory()
         return {path: each for path, each in tensors.items() if memory_of(each) not in left}

@@ -17,7 +17,7 @@ import torch
 from rank_runtime.capture.checkpoints import files
 from rank_runtime.capture.checkpoints.staging import RankPart, is_plain
 from rank_runtime.capture.fingerprints.tensors import start_fingerprints
-from rank_runtime.capture.tensor_access import identity
+from rank_runtime.capture.tensor_access import identity, own_bytes
 from rank_runtime.capture.trees import MARK, is_marked, map_leaves, tensors_in
 from rank_runtime.outputs import digests
 from rank_runtime.record.checkpoints import CheckpointFolder
@@ -59,7 +59,10 @@ class Unchanged:
         tensors = {
             path: tensor
             for path, each in tensors_in(state).items()
-            if is_plain(tensor := each.detach()) and not tensor.is_meta and identity(tensor) not in trained
+            if own_bytes(each)
+            and is_plain(tensor := each.detach())
+            and not tensor.is_meta
+            and identity(tensor) not in trained
         }
         if not self._can_link or sum(each.nbytes for each in tensors.values()) < MIN_BYTES:
             return {}
