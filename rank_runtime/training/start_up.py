@@ -1,7 +1,6 @@
 """The start-up of a rank, the call of the user's code, and the tear-down after it."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -339,7 +338,9 @@ class RankLifecycle:
 def _keep_tritons_cache_on_the_node(attempt: Attempt) -> None:
     """On a shared file system, ranks that compile one kernel together crash. Inductor's cache has the kernels too."""
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") == str(attempt.run.compile_cache):
-        os.environ.setdefault("TRITON_CACHE_DIR", f"{tempfile.gettempdir()}/reprise-triton-{os.getuid()}")
+        os.environ.setdefault(
+            "TRITON_CACHE_DIR", f"{os.environ.get('TMPDIR') or '/tmp'}/reprise-triton-{os.getuid()}"
+        )
 
 
 def _loop_step() -> int | None:

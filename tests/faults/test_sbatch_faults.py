@@ -74,6 +74,7 @@ def test_every_fault_in_turn_and_an_end_with_no_flow(clean, trial, slurm, s3):
     )
 
 
+@pytest.mark.long
 def test_a_split_array_in_which_one_element_is_requeued_and_one_fails(trial, slurm):
     size = MAX_ARRAY + 1
     # The last member's own id is the array's, so a requeue by that id would restart the others too.

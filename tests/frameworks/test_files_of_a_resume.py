@@ -90,6 +90,7 @@ def test_one_folder_and_each_row_once(project, tmp_path_factory, place):
     ]
 
 
+@pytest.mark.long
 def test_a_kill_before_each_call_of_the_restore_loses_nothing(project):
     """Each attempt gets one call further into its start and its restore than the last."""
     killer = """

@@ -197,6 +197,7 @@ for fold in range(2):
     assert compare(Record(clean.folder), Record(hurt.folder)).answer == "identical"
 
 
+@pytest.mark.long
 def test_the_fit_after_a_search_for_the_learning_rate_is_the_one_that_resumes(project):
     search = "model = Regression()\nmodel.lr = 0.1\n"
     search += (

@@ -134,6 +134,7 @@ def test_a_rerun_finds_the_disk_as_its_original_did(launch, out, project):
     assert (verdict.unseen, verdict.ignored) == ([], {})
 
 
+@pytest.mark.long
 def test_a_spawned_process_is_fenced_too(launch, out):
     original = launch("""
         import multiprocessing

@@ -38,6 +38,7 @@ def rank(project, monkeypatch):
     }
     tracked.add({"model": SimpleNamespace(state_dict=lambda: state, load_state_dict=state.update)})
     monkeypatch.setattr(tracked, "trained_memory", lambda: set(map(memory_of, state.values())))
+    monkeypatch.setattr("rank_runtime.capture.checkpoints.memory._free_in", lambda *_: None)
     monkeypatch.setattr(device, "BLOCK_BYTES", 1 << 19)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     attempt, job = Attempt(run, 0, 0), Job(run_name="train", verify={"every_steps": 1})

@@ -136,6 +136,7 @@ def test_interruptions_without_progress_do_not_go_on_for_ever(project):
     assert "without saving anything new" in run.outcomes()[-1].failure.message
 
 
+@pytest.mark.long
 def test_a_slow_save_does_not_hold_up_the_steps_and_own_checkpoints_are_progress(project):
     code = """
     class Slow:
