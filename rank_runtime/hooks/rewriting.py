@@ -200,7 +200,9 @@ def _walk_scope(node: ast.AST) -> Iterator[ast.AST]:
 def _from_template(template: str, number: int, place: ast.AST) -> Any:
     (tree,) = ast.parse(template.replace("SITE", f"{SITES}[{number}]")).body
     for node in ast.walk(tree):
-        ast.copy_location(node, place)
+        # On its first line only, or a debugger would also stop at its last.
+        node.lineno = node.end_lineno = place.lineno  # type: ignore[attr-defined]
+        node.col_offset = node.end_col_offset = place.col_offset  # type: ignore[attr-defined]
     return tree
 
 

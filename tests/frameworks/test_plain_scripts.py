@@ -170,6 +170,23 @@ def test_its_code_is_seen_as_it_was_written(project):
     assert result(train(project, source)) == result(train(project, source, "script.adapt=off"))
 
 
+def test_a_debugger_steps_through_the_same_lines(project):
+    source = """
+    import sys
+    lines = []
+    def loop():
+        for index in range(2):
+            first = torch.ones(1)
+            second = first + index
+    def trace(frame, event, _):
+        lines.extend([frame.f_lineno] * (event == "line" and frame.f_code.co_name == "loop"))
+        return trace
+    sys.settrace(trace), loop(), sys.settrace(None)
+    report([line for line, _ in itertools.groupby(lines)])
+    """
+    assert result(train(project, source)) == result(train(project, source, "script.adapt=off"))
+
+
 def test_what_stands_in_the_way_is_named_and_it_starts_over(project):
     source = """
     (model, optimizer), lines = new_pair(), open(__file__)
