@@ -1,11 +1,11 @@
 """`train.py LOOP DATA WORKERS [STEP...]`: training on a stream, with a preemption after each so many steps."""
 
-import fcntl
 import json
 import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 
 import torch
@@ -135,8 +135,8 @@ def trainer():
 
 
 if __name__ == "__main__":
-    os.environ["NOTES"] = str(notes := os.memfd_create("notes"))
-    fcntl.fcntl(notes, fcntl.F_SETFL, os.O_APPEND)
+    notes = os.open(tempfile.gettempdir(), os.O_TMPFILE | os.O_WRONLY | os.O_APPEND)
+    os.environ["NOTES"] = str(notes)
     random.seed(0)
     torch.manual_seed(0)
     model = Net()
