@@ -367,7 +367,8 @@ def suffer(
     assert hurt.shell.json("compare", clean.root, chaos.run.root)["verdict"] == "identical"
 
     print(f"\n{len(names)} faults, {len(chaos.run.outcomes())} attempts, {num_steps} steps: identical\n")
-    print(f"Proofs: {dict(Counter(map(str, chaos.run.proofs())))}\n")
+    proofs = Counter(f"{each.proof}: {each.detail}" for each in chaos.run.restarts())
+    print(*(f"{count} times {text}" for text, count in proofs.items()), "", sep="\n")
     print("| fault | times | detected, s | next step, s | steps lost |\n" + "| --- " * 5 + "|")
     for name in filter(measured.__contains__, FAULTS):
         detected, resumed, lost = (
