@@ -21,6 +21,12 @@ def local_part(tensor: Any) -> torch.Tensor:
     return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
 
 
+def copied_to(tensor: Any, device: torch.device) -> Any:
+    """A DTensor's own `to` may sum it over the ranks."""
+    copy = local_part(tensor).to(device, copy=True)
+    return type(tensor)(copy, tensor._spec, requires_grad=False) if is_sharded(tensor) else copy
+
+
 def own_bytes(tensor: torch.Tensor) -> int:
     """Return about how large this rank's part is. A lazy module's parameter has no size yet."""
     return 0 if torch.nn.parameter.is_lazy(tensor) else local_part(tensor).numel() * tensor.element_size()

@@ -137,6 +137,8 @@ class PlainState:
         trained.update(id(each) for engine in engines for each in engine.parameters())
         trained = trained or {id(each) for each in tensors.values() if each.requires_grad and each.is_leaf}
         modules = [each for each in found.values() if issubclass(type(each), torch.nn.Module)]
+        for each in (each for each in modules if trained & set(map(id, sharding.hidden_shards(each)))):
+            sharding.reshard(each)
         children = {id(child) for each in modules for child in each.children()}
         roots = [
             each for each in modules if id(each) not in children and trained & set(map(id, each.parameters()))
@@ -167,8 +169,7 @@ class PlainState:
         modules = {name: each for name, each in self._trained.items() if isinstance(each, torch.nn.Module)}
         named = {f"{_LOOSE}/{name}": each for name, each in self._loose.tensors.items()}
         for name, module in modules.items():
-            for part in module.modules():
-                sharding.reshard(part)
+            sharding.reshard(module)
             named |= {f"{name}/{key}": each for key, each in module.named_parameters()}
         return named
 

@@ -19,6 +19,7 @@ from tests.support.without_prefect import (
     prepare,
     prepare_script,
     warnings_of,
+    write_files,
 )
 
 pytestmark = pytest.mark.slow
@@ -66,6 +67,39 @@ def test_it_is_preempted_and_killed_and_ends_as_an_unbroken_run(project, case):
 
     assert [each.proof for each in run.restarts(1)] == ["exact", "exact"], run.restarts(1)
     assert (result(run, 1), warnings_of(run)) == (result(run, 0), "")
+
+
+def test_a_teacher_that_stays_gathered_and_a_norm_that_is_not_summed(project):
+    source = """
+    import copy, json, os, signal, time, torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    torch.distributed.init_process_group()
+    torch.manual_seed(0)
+    model, mesh = torch.nn.Linear(4, 4), init_device_mesh("cpu", (2,))
+    teacher = fully_shard(copy.deepcopy(model), mesh=mesh)
+    optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), 0.1)
+    shards, norms = [*teacher.parameters()], 0
+    for step in range(12):
+        with torch.no_grad():
+            target = teacher(x := torch.randn(3, 4)) + 1
+        (loss := (model(x) - target).square().mean()).backward()
+        norms = norms + torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step(), optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(shards, [*model.parameters()], 0.5)
+        if (str(step), "0") == (os.environ["STOP_AT"], os.environ["TORCHELASTIC_RESTART_COUNT"]):
+            os.kill(os.getpid(), signal.SIGTERM), time.sleep(0.6)
+    found = [loss.item(), norms.full_tensor().item(), shards[1].full_tensor().tolist()]
+    if torch.distributed.get_rank() == 0:
+        json.dump(found, open("result.json", "w"))
+    """
+    write_files(project, {"train.py": source})
+    common = "job.scheduler.ranks_per_node=2", "job.recovery.checkpoint_every_steps=4"
+    alone = carry_out(prepare_script(project, *common, "job.env.STOP_AT=never", "script.adapt=off"))
+    hurt = carry_out(prepare_script(project, *common, "job.env.STOP_AT=5"))
+
+    assert (hurt.proofs(), result(hurt)) == (["exact"], result(alone))
 
 
 @pytest.mark.long

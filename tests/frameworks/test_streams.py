@@ -14,11 +14,17 @@ pytestmark = pytest.mark.slow
 QUICK = ["plain own 0", "plain own 2", "plain torchdata 2", "rt own 2", "lightning own 0", "trainer own 0"]
 LONG = [
     *("plain hf 0", "plain hf 2", "plain hf-torchdata 2", "plain indexed-torchdata 2", "plain hf-shuffled 0"),
+    *("plain hf-shuffled 2", "trainer hf-shuffled 0", "trainer hf-shuffled 2"),
     *("rt hf 0", "rt indexed-torchdata 0", "lightning hf 2", "lightning torchdata 2", "trainer hf 2"),
 ]
 CASES = [
     pytest.param(name, ranks, marks=[pytest.mark.long] * (name not in QUICK or ranks > 1))
-    for name, ranks in [*((each, 1) for each in [*QUICK, *LONG]), ("trainer own 2", 2), ("trainer hf 0", 2)]
+    for name, ranks in [
+        *((each, 1) for each in [*QUICK, *LONG]),
+        ("trainer own 2", 2),
+        ("trainer hf 0", 2),
+        ("trainer hf-shuffled 2", 2),
+    ]
     if re.search(os.environ.get("TEST_STREAMS", ""), name)
 ]
 

@@ -47,6 +47,8 @@ def _offsets_of(tensor: Any) -> list[int]:
 def _written(placement: Any) -> list[Any]:
     if hasattr(placement, "split_factor"):
         return ["_StridedShard", [placement.dim], {"split_factor": placement.split_factor}]
+    if hasattr(placement, "norm_type"):
+        return ["_NormPartial", [], {"norm_type": placement.norm_type}]
     if placement.is_shard():
         return ["Shard", [placement.dim], {}]
     return ["Replicate", [], {}] if placement.is_replicate() else ["Partial", [placement.reduce_op], {}]
@@ -54,7 +56,7 @@ def _written(placement: Any) -> list[Any]:
 
 def assembled(pieces: list[tuple[Layout, torch.Tensor]], offsets: list[int], shape: Any) -> torch.Tensor:
     """Return the block of the whole tensor that has this shape and begins at `offsets`."""
-    if any(name == "Partial" for name, _, _ in pieces[0][0].get("placements", ())):
+    if any(name.endswith("Partial") for name, _, _ in pieces[0][0].get("placements", ())):
         raise RuntimeError("a tensor was saved before its ranks had summed it")
     block = torch.zeros(shape, dtype=pieces[0][1].dtype, device="cpu")
     for layout, piece in pieces:
@@ -81,7 +83,9 @@ class Meshes:
     def tensor(self, path: str, layout: Layout, piece: torch.Tensor | None) -> torch.Tensor:
         """Without this rank's own `piece`, or on another mesh, it is put together from all. On none it is whole."""
         from torch.distributed.tensor import DTensor, placement_types
+        from torch.distributed.tensor._ops._math_ops import _NormPartial
 
+        kinds = vars(placement_types) | {"_NormPartial": _NormPartial}
         names, shape = layout["mesh"]
         alike = [
             mesh
@@ -91,9 +95,7 @@ class Meshes:
         if not alike:
             return assembled(self._pieces(path), [0] * len(layout["shape"]), layout["shape"])
         mesh = next((each for each in alike if list(each.shape) == shape), alike[0])
-        placements = [
-            getattr(placement_types, name)(*rest, **named) for name, rest, named in layout["placements"]
-        ]
+        placements = [kinds[name](*rest, **named) for name, rest, named in layout["placements"]]
         # `from_local` would move the piece to the GPU, which has the live one already.
         whole = {"shape": torch.Size(layout["shape"]), "stride": tuple(layout["stride"])}
         dtype = (self._pieces(path)[0][1] if piece is None else piece).dtype

@@ -25,7 +25,7 @@ from rank_runtime.capture.state.leaves import have_same_bits, memory_of
 from rank_runtime.capture.state.reachable import Reachable, Saved
 from rank_runtime.capture.state.restore import Restore
 from rank_runtime.capture.state.walk import Kind, Scope
-from rank_runtime.capture.tensor_access import own_bytes
+from rank_runtime.capture.tensor_access import copied_to, own_bytes
 from rank_runtime.capture.trees import (
     leaves,
     map_leaves,
@@ -414,7 +414,7 @@ class TrackedState:
             if not isinstance(leaf, torch.Tensor) or path in cpu_weights:
                 return leaf
             if path not in on_device:
-                return leaf.to(leaf.device, copy=True)
+                return copied_to(leaf, leaf.device)
             return (
                 leaf if path.startswith(moved_later) and "_extra_state" not in path else leaf.to(self.device)
             )

@@ -7,7 +7,7 @@ Any other loader is recorded as a whole, and read again from its last bookmark o
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -326,7 +326,8 @@ class RecordedLoader:
         bookmark = _Box(self._project).load(saved["bookmark"], self._device)
         if not (num_skipped := self._seeker.plan(bookmark)):
             return False
-        self._read_again(saved, restore, num_skipped, bookmark)
+        with suppress(Exception):  # A real error comes again when the pass is read from its start.
+            self._read_again(saved, restore, num_skipped, bookmark)
         if not (has_arrived := self._seeker.has_arrived(bookmark, self.last_batch)):
             print(
                 "reprise: the data's state_dict does not lead to the same batches, so it is read again",

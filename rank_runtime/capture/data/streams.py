@@ -65,6 +65,8 @@ class Stream(Iterator[Any]):
         self._start, self._count = start, start["count"] if start else 0
         self._round = every + (start["round"] if start else 0)
         self.bookmarks = deque([start] if start else [], maxlen=3)
+        self.is_on_trial = bool(start)
+        """True until it is known to have come to the saved batch. The state that it has loaded may not work at all."""
         self._tentative: Bookmark = {}
         self._attributes: dict[str, Any] = {}
 
@@ -85,7 +87,14 @@ class Stream(Iterator[Any]):
                 "state": state,
                 "generators": generator_states(_own_gpu()),
             }
-        batch, self._start, self._count = next(self.batches), None, self._count + 1
+        try:
+            batch, self._start, self._count = next(self.batches), None, self._count + 1
+        except Exception:
+            if (
+                self.is_on_trial
+            ):  # An end reaches all ranks, and an error would leave them waiting for this one.
+                raise StopIteration from None
+            raise
         if start:
             drop_loaded_state(getattr(self._keeper, "dataset", self._keeper))
         if self._count > self._count_after_round():
@@ -106,7 +115,8 @@ class Seeker:
     """
 
     def __init__(self, loader: Any, inner: Any, keeper: Any) -> None:
-        self._inner, self._keeper = inner, keeper
+        self._loader, self._inner, self._keeper = loader, inner, keeper
+        self._epoch: int | None = None
         self._is_dispatched = loader is not inner
         reads_one = not self._is_dispatched or loader.split_batches or loader.submesh_tp
         self._width: int = 1 if reads_one else loader.state.num_processes
@@ -164,14 +174,19 @@ class Seeker:
     def plan(self, bookmark: Bookmark | None) -> int:
         """Have the next pass begin there. Return how many batches that leaves out."""
         self._planned, count = bookmark, bookmark["count"] // self._width if bookmark else 0
+        self._epoch = self._loader.iteration if self._is_dispatched else None
         return max(0, self._of_rank_0(count) - self._is_dispatched)
 
     def plan_start(self) -> None:
         self._planned = None
+        if self._epoch is not None:  # The dispatcher counts a trial that has ended as an epoch.
+            self._loader.iteration, self._epoch = self._epoch, None
         if hasattr(self._keeper, "next_iter_state"):  # The program has given torchdata a state by itself.
             self._keeper.next_iter_state = None
 
     def has_arrived(self, bookmark: Bookmark | None, last_batch: Any) -> bool:
+        if self._stream:
+            self._stream.is_on_trial = False
         return bool(self._of_rank_0(bookmark and bookmark["last"] == digest_of_all(last_batch)))
 
     def _of_rank_0(self, value: Any) -> Any:

@@ -200,9 +200,7 @@ class Reachable:
             for name, node in self._start.items()
             if node.kind is Kind.LONG and not self._trained.get(name)
         }
-        walk = Walk(
-            self.roots(), self.scope, self._known, None if is_small else digests.get, reshards=not is_small
-        )
+        walk = Walk(self.roots(), self.scope, self._known, None if is_small else digests.get)
         for name in [
             name for name in walk.nodes if is_small and _is_slow(walk.objects[name], walk.nodes[name])
         ]:

@@ -42,7 +42,7 @@ from rank_runtime.capture.state.walk import (
     parts_of,
     recipe_of,
 )
-from rank_runtime.capture.tensor_access import is_sharded, local_part
+from rank_runtime.capture.tensor_access import copied_to, is_sharded, local_part
 from rank_runtime.hooks.rewriting import codes_in
 
 _MISSING: Any = object()
@@ -214,7 +214,7 @@ class Restore:
             else torch.device(place)
         )
         if node.kind is Kind.TENSOR:
-            values = self.saved.data[name].to(device, copy=True)
+            values = copied_to(self.saved.data[name], device)
             if is_sharded(values):
                 return values
             return torch.nn.Parameter(values, False) if kind is torch.nn.Parameter else values
@@ -389,7 +389,7 @@ class Restore:
             with torch.inference_mode(is_tensor and found.is_inference()):
                 local_part(target).copy_(local_part(values)) if is_tensor else np.copyto(target, values)  # type: ignore[arg-type]
         if (gradient := self.saved.data.get(f"{name}.grad")) is not None:
-            found.grad = gradient.to(found.device, copy=True)
+            found.grad = copied_to(gradient, found.device)
 
     def _complete_built(self) -> None:
         """An instance whose methods are closures, as a metric's are, makes them again in `__setstate__`."""

@@ -61,21 +61,30 @@ def is_split(parameter: Any) -> bool:
     return is_sharded(parameter) or any(hasattr(parameter, each) for each in marks)
 
 
-def reshard(module: Any) -> None:
+def reshard(model: Any) -> None:
     """After an evaluation, FSDP's root has its whole weights, which would hide the shards and outlive a restore.
 
-    Its next step then gathers them again, so all ranks must call this at the same points.
+    Its next step then gathers them again, so all ranks must call this at the same points. It is only for a model
+    that is trained: a teacher's root stays gathered for good, and the program may change that copy or its shards.
     """
-    if "FSDPModule" in _bases(type(module)):
-        module.reshard()
-    elif is_flattening(module) and module._is_root is not None:
-        handle = module._handle
-        if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
-            handle.reshard(True)
+    for module in model.modules():
+        if "FSDPModule" in _bases(type(module)):
+            module.reshard()
+        elif is_flattening(module) and module._is_root is not None:
+            handle = module._handle
+            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+                handle.reshard(True)
+
+
+def hidden_shards(module: Any) -> list[torch.Tensor]:
+    """Return the parameters that the optimizer has, which `parameters` does not give while they are gathered."""
+    group = module._get_fsdp_state()._fsdp_param_group if "FSDPModule" in _bases(type(module)) else None
+    return [each.sharded_param for each in group.fsdp_params] if group else []
 
 
 def release_gathered(module: Any) -> None:
-    """The same for ZeRO-3. It is slow, and matters only before a restore."""
+    """The same, for ZeRO-3 too. That is slow, and matters only before a restore."""
+    reshard(module)
     if is_engine(module):
         module.empty_partition_cache()
 

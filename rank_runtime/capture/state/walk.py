@@ -135,12 +135,9 @@ class Walk:
         scope: Scope,
         known: dict[int, tuple[str, Any]] | None = None,
         digests: Callable[[str], str | None] | None = None,
-        *,
-        reshards: bool = True,
     ) -> None:
         """The `known` objects keep their names, by their ids. A long collection is opened if it has another
-        digest than `digests` gives for its name. A walk that only some ranks make must not `reshard`."""
-        self._reshards = reshards and not scope.is_quick
+        digest than `digests` gives for its name."""
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
         self.flushable: list[Any] = []
@@ -305,8 +302,6 @@ class Walk:
 
     def _instance(self, node: Node, found: Any) -> Slots:
         kind = type(found)
-        if self._reshards:
-            sharding.reshard(found)
         if sharding.is_wrapper(kind):
             self._is_held_by_project = False
             return (each for each in slots_of(found) if each[0] != ATTRIBUTE or sharding.is_state(*each[1:]))
