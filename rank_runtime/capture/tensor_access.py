@@ -17,8 +17,11 @@ def is_sharded(leaf: Any) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """Return this rank's shard of a sharded tensor, or the whole of any other, detached."""
+    if is_sharded(tensor):  # Even its `detach` may sum it over the ranks.
+        with torch.no_grad():
+            tensor = tensor.to_local()
     part: torch.Tensor = getattr(tensor, "ds_tensor", tensor).detach()  # That is where ZeRO-3 has it.
-    return part.to_local() if is_sharded(part) else part  # type: ignore[attr-defined]
+    return part
 
 
 def copied_to(tensor: Any, device: torch.device) -> Any:

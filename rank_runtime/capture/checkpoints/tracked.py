@@ -151,6 +151,8 @@ class TrackedState:
 
     def compared_states(self) -> dict[str, Any]:
         """Return the state of each object that is fingerprinted, by its name."""
+        for module in self.root_modules().values():
+            sharding.reshard(module)
         states = {name: _state_of(each) for name, each in self._objects.items() if name != self.uncompared}
         return without_unstorable(states) if self.is_frameworks else states
 

@@ -228,8 +228,7 @@ class RecordedLoader:
             "last_digest": digest_of_batch(self._pass.last),
             "held": _Box(self._project).save(self._pass.last) if holds_batch else None,
             "opening": self._opening,
-            "bookmark": self._seeker
-            and _Box(self._project).save(self._seeker.bookmark(taken, self._pass.last)),
+            "bookmark": self._seeker and _Box(self._project).save(self._seeker.bookmark(taken)),
             "before_pass": workers and workers.before_pass(),
             "round": workers.latest_round(taken) if workers and self._is_indexed else None,
         }
@@ -328,7 +327,7 @@ class RecordedLoader:
             return False
         with suppress(Exception):  # A real error comes again when the pass is read from its start.
             self._read_again(saved, restore, num_skipped, bookmark)
-        if not (has_arrived := self._seeker.has_arrived(bookmark, self.last_batch)):
+        if not (has_arrived := self._seeker.has_arrived(bookmark)):
             print(
                 "reprise: the data's state_dict does not lead to the same batches, so it is read again",
                 flush=True,

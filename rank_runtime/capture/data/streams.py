@@ -1,7 +1,7 @@
 """Seeking in a loader or a stream that has a `state_dict`.
 
 That state may be incomplete, as it is for a shuffle buffer. So it is taken some batches early, and a resume that loads
-it must come to the same last batch.
+it must get the same batches since.
 """
 
 import copy
@@ -22,6 +22,7 @@ from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.record.files import digest_of
 
 ROUNDS_APART = 32
+_MIN_COMPARED, _NUM_COMPARED = 8, 256
 Bookmark = dict[str, Any]
 
 
@@ -46,7 +47,7 @@ def digest_of_all(batch: Any) -> str:
         parts = batch.values() if isinstance(batch, Mapping) else batch
         return digest_of("".join(map(digest_of_all, parts)).encode())
     if isinstance(batch, torch.Tensor) or (isinstance(batch, np.ndarray) and batch.dtype != object):
-        return sampled_digest(batch.cpu() if isinstance(batch, torch.Tensor) else batch)
+        return sampled_digest(batch)
     return ascii(batch) if type(batch) in (int, float, str, bytes) else digest_of_all(attributes(batch))
 
 
@@ -67,6 +68,7 @@ class Stream(Iterator[Any]):
         self.bookmarks = deque([start] if start else [], maxlen=3)
         self.is_on_trial = bool(start)
         """True until it is known to have come to the saved batch. The state that it has loaded may not work at all."""
+        self.digests = deque[tuple[int, str]](maxlen=_NUM_COMPARED)
         self._tentative: Bookmark = {}
         self._attributes: dict[str, Any] = {}
 
@@ -97,6 +99,7 @@ class Stream(Iterator[Any]):
             raise
         if start:
             drop_loaded_state(getattr(self._keeper, "dataset", self._keeper))
+        self.digests.append((self._count, digest_of_all(batch)))
         if self._count > self._count_after_round():
             of_workers = self._workers.after_round(self._round) if self._workers else None
             self.bookmarks.append(self._tentative | {"round": self._round, "workers": of_workers})
@@ -155,8 +158,8 @@ class Seeker:
         yield from self._head
         yield from stream
 
-    def bookmark(self, num_taken: int, last_batch: Any) -> Bookmark | None:
-        """Return the newest from which at least one of the batches that were taken is read again."""
+    def bookmark(self, num_taken: int) -> Bookmark | None:
+        """Return the newest from which enough batches are read again to show a difference."""
         dataset = attributes(self._inner).get("dataset")
         # torchdata may read such a stream again by itself, and the workers must then draw as from its start.
         if (
@@ -167,9 +170,13 @@ class Seeker:
         ):
             return None
         for each in reversed(self._stream.bookmarks if self._stream else ()):
-            if each["count"] % self._width == 0 and each["count"] < num_taken * self._width:
-                return each | {"head": self._head, "last": digest_of_all(last_batch)}
+            if each["count"] % self._width == 0 and each["count"] + _MIN_COMPARED <= num_taken * self._width:
+                return each | {"head": self._head, "digest": self._digest_since(each)}
         return None
+
+    def _digest_since(self, bookmark: Bookmark) -> str:
+        recent = self._stream.digests if self._stream else ()
+        return digest_of(repr([each for each in recent if each[0] > bookmark["count"]]).encode())
 
     def plan(self, bookmark: Bookmark | None) -> int:
         """Have the next pass begin there. Return how many batches that leaves out."""
@@ -184,10 +191,10 @@ class Seeker:
         if hasattr(self._keeper, "next_iter_state"):  # The program has given torchdata a state by itself.
             self._keeper.next_iter_state = None
 
-    def has_arrived(self, bookmark: Bookmark | None, last_batch: Any) -> bool:
+    def has_arrived(self, bookmark: Bookmark | None) -> bool:
         if self._stream:
             self._stream.is_on_trial = False
-        return bool(self._of_rank_0(bookmark and bookmark["last"] == digest_of_all(last_batch)))
+        return bool(self._of_rank_0(bookmark and bookmark["digest"] == self._digest_since(bookmark)))
 
     def _of_rank_0(self, value: Any) -> Any:
         return Exchange.on_new_group().broadcast(value) if self._is_dispatched else value

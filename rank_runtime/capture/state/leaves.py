@@ -94,7 +94,7 @@ def new_generator(kind: Any, text: str, device: torch.device) -> Any:
 def bare(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor's memory as a plain tensor, past what a subclass such as a quantized weight makes of it."""
     if is_sharded(tensor):
-        return tensor.detach()
+        return tensor
     with torch._C.DisableTorchFunctionSubclass():
         return local_part(tensor).as_subclass(torch.Tensor)
 
@@ -134,6 +134,8 @@ def have_same_bits(live: Any, saved: Any) -> bool:
         return False
     if isinstance(live, np.ndarray):
         return digest_of_array(live) == digest_of_array(saved)
+    if is_dense(live) and not has_memory(live):
+        return False
     pairs = zip(*(blocks(_values(each), _BLOCK_BYTES) for each in (live, saved)), strict=True)
     return all(
         torch.equal(mine.view(torch.uint8), its.to(mine.device).view(torch.uint8)) for mine, its in pairs

@@ -184,7 +184,9 @@ class Restore:
 
     def _counterpart(self, name: str, node: SavedNode, current: Any, change: Change) -> Any:
         def fits(found: Any) -> bool:
-            return found is not _MISSING and atoms.name_of(type(found)) == node.type_name
+            if found is _MISSING or atoms.name_of(type(found)) != node.type_name:
+                return False
+            return not is_sharded(saved := self.saved.data.get(name)) or saved.placements == found.placements  # type: ignore[union-attr]
 
         if not node.is_born and fits(original := self._reachable.originals.get(name, _MISSING)):
             return original
