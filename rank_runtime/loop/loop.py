@@ -349,6 +349,7 @@ class Loop:
             self._overtime_limit = self._interruption.raise_after(_MAX_OVERTIME_S)
 
     def _raise_interrupted(self) -> None:
+        self._interruption.stop_raising()  # A second signal must not break into the program's `finally`.
         raise Interrupted
 
     def _may_simulate_crash(self) -> bool:
