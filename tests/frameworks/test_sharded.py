@@ -11,7 +11,8 @@ from collections import Counter
 import pytest
 
 from rank_runtime.record.files import to_yaml
-from tests.support.user import PROJECTS
+from tests.support.user import PROJECTS, Run, finish
+from tests.support.waiting import wait_for
 from tests.support.without_prefect import (
     PRELOAD_FRAMEWORKS,
     carry_out,
@@ -147,3 +148,19 @@ def test_a_fork_with_a_larger_batch_uses_each_sample_once_through_a_resume(proje
 
     assert child.proofs() == ["exact"]
     assert Counter([*used, *map(int, own)]) == Counter(range(72))
+
+
+@pytest.mark.long
+def test_on_two_nodes_it_is_preempted_by_slurm_and_its_rerun_is_identical(slurm, shell, project):
+    shape = "job.scheduler.num_nodes=2", "job.scheduler.ranks_per_node=1"
+    command = shell.with_own_torch().start(
+        "reprise", "run", "train.py", *shape, "--", "plain", "fsdp2", "150"
+    )
+    (run := Run.appearing_in(project / "runs")).wait_for_step(20)
+    urgent = slurm.occupy("urgent")
+    wait_for(lambda: slurm.queue()[urgent] == "RUNNING", "the urgent job")
+    slurm.call("scancel", urgent)
+    finish(command)
+
+    assert ([each.cause for each in run.outcomes()], run.proofs()) == (["preemption", "none"], ["exact"])
+    assert "identical" in shell.reprise("rerun", "last").stdout.split()
