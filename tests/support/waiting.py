@@ -1,5 +1,11 @@
+import itertools
+import os
 import socket
 import time
+
+# A server may bind its port seconds later. So each process has its own, below those that the kernel hands out.
+_FIRST_PORT = 12000 + os.getpid() % 200 * 100
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
 
 
 def wait_for(condition, what, timeout_s=240, every_s=0.2):
@@ -11,9 +17,13 @@ def wait_for(condition, what, timeout_s=240, every_s=0.2):
     return value
 
 
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    return list(itertools.islice(filter(_is_free, itertools.islice(_PORTS, 100)), count))
