@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 QUICK = ["plain own 0", "plain own 2", "plain torchdata 2", "rt own 2", "lightning own 0", "trainer own 0"]
 LONG = [
     *("plain hf 0", "plain hf 2", "plain hf-torchdata 2", "plain indexed-torchdata 2", "plain hf-shuffled 0"),
-    *("plain hf-shuffled 2", "trainer hf-shuffled 0", "trainer hf-shuffled 2"),
+    *("plain incomplete 0", "plain hf-shuffled 2", "trainer hf-shuffled 0", "trainer hf-shuffled 2"),
     *("rt hf 0", "rt indexed-torchdata 0", "lightning hf 2", "lightning torchdata 2", "trainer hf 2"),
 ]
 CASES = [
@@ -51,7 +51,7 @@ def test_each_of_two_resumes_seeks(project, case, num_ranks):
         run.restarts(1)
     )
     assert len({(run.folder.work(each) / "result.json").read_text() for each in (0, 1)}) == 1
-    if "shuffled" in case:  # Its state leaves out the buffer.
+    if "incomplete" in case:
         assert "does not lead to the same batches" in logs[1]
     else:
         assert (second < 200, third < whole - 150) == (True, True), (whole, second, third)

@@ -41,6 +41,17 @@ class Numbers(IterableDataset):
         self.position = state["position"]
 
 
+class Incomplete(Numbers):
+    """Its state leaves out a sample that it has read ahead."""
+
+    def __iter__(self):
+        held = None
+        for each in super().__iter__():
+            if held:
+                yield held
+            held = each
+
+
 class Indexed(Dataset):
     __getitem__ = staticmethod(sample)
 
@@ -58,8 +69,10 @@ def new_dataset():
         import datasets
 
         stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(6))})
-        stream = stream.shuffle(seed=1, buffer_size=20) if "shuffled" in DATA else stream
+        stream = stream.shuffle(seed=1, buffer_size=4) if "shuffled" in DATA else stream
         return stream.map(lambda row: sample(row["number"]), remove_columns=["number"])
+    if DATA == "incomplete":
+        return Incomplete()
     return Indexed() if "indexed" in DATA else Numbers()
 
 

@@ -1,7 +1,7 @@
 """Seeking in a loader or a stream that has a `state_dict`.
 
-That state may be incomplete, as it is for a shuffle buffer. So it is taken some batches early, and a resume that loads
-it must get the same batches since.
+That state may be incomplete. So it is taken some batches early, and a resume that loads it must get the same batches
+since.
 """
 
 import copy
@@ -19,6 +19,7 @@ from rank_runtime.capture.randomness import current_gpu, generator_states, set_g
 from rank_runtime.capture.state.leaves import sampled_digest
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.distributed.exchange import Exchange
+from rank_runtime.hooks import shuffled_streams
 from rank_runtime.record.files import digest_of
 
 ROUNDS_APART = 32
@@ -83,7 +84,7 @@ class Stream(Iterator[Any]):
         if start := self._start:
             set_generator_states(start["generators"], _own_gpu())
         if self._count == self._count_after_round():
-            state = copy.deepcopy(self._keeper.state_dict()) if self._keeper is not None else None
+            state = shuffled_streams.state_of(self._keeper) if self._keeper is not None else None
             self._tentative = {
                 "count": self._count,
                 "state": state,
@@ -92,9 +93,8 @@ class Stream(Iterator[Any]):
         try:
             batch, self._start, self._count = next(self.batches), None, self._count + 1
         except Exception:
-            if (
-                self.is_on_trial
-            ):  # An end reaches all ranks, and an error would leave them waiting for this one.
+            # An end reaches all ranks, and an error would leave them waiting for this one.
+            if self.is_on_trial:
                 raise StopIteration from None
             raise
         if start:
@@ -139,6 +139,7 @@ class Seeker:
 
     def before_pass(self, workers: Workers | None, *, are_new: bool) -> None:
         start = self._planned
+        shuffled_streams.install()
         if workers and are_new:
             every = ROUNDS_APART * self._width
             workers.note_rounds(

@@ -1,6 +1,5 @@
 """The generators of a loader's workers. Their states travel with each batch, and a later attempt's workers get them."""
 
-import copy
 import itertools
 import weakref
 from collections import defaultdict, deque
@@ -15,6 +14,7 @@ from rank_runtime.capture.data.tape import global_generators
 from rank_runtime.capture.state.leaves import set_generator, state_of_generator
 from rank_runtime.capture.state.slots import attributes
 from rank_runtime.capture.state.walk import Kind, Scope, Walk
+from rank_runtime.hooks import shuffled_streams
 
 States = dict[str, str]
 _tokens = itertools.count()
@@ -128,6 +128,7 @@ class _Start:
     def __call__(self, worker: int) -> None:
         if self.users_function:
             self.users_function(worker)
+        shuffled_streams.install()  # A spawned worker does not inherit it.
         info: Any = torch.utils.data.get_worker_info()
         create: Callable[..., Any] = _DatasetKind.create_fetcher
         pass_numbers, generators = itertools.count(), dict[str, Any]()
@@ -153,7 +154,7 @@ class _Start:
                     raise StopIteration
                 batch, count = fetch(indices), next(counts)
                 place = (
-                    copy.deepcopy(dataset.state_dict())
+                    shuffled_streams.state_of(dataset)
                     if self.asks_dataset and not count % self.every
                     else None
                 )
