@@ -1,38 +1,30 @@
 """What a run shows in the Prefect UI. The user's text stays text, and no failure here fails a flow."""
 
-import base64
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self, cast
-from urllib.parse import quote
 from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
-from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.logging import get_logger
 from prefect.runtime import flow_run
 
-from prefect_reprise.flows.plots import MAX_CURVES, line_plot
+from prefect_reprise.flows import markdown
+from prefect_reprise.flows.plots import line_plot
 from prefect_reprise.flows.server import SERVER_ERRORS, read_all
-from prefect_reprise.tasks.models.summary import Summary
 from prefect_reprise.tasks.models.verdict import RerunVerdict, Verdict
-from prefect_reprise.tasks.status.summary import summarize
-from prefect_reprise.tasks.status.values import curve_of, describe_metrics, legend_of, main_metric
+from prefect_reprise.tasks.status.values import curves_of, metrics_to_plot
 from rank_runtime.record.files import read_yaml, to_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
-from rank_runtime.record.ledger import Ledger
-from rank_runtime.record.model import element_name
 
-_RESULTS_KEY = "reprise-elements"
-_MAX_ROWS = 500
-_MAX_WARNINGS = 20
+CONFIG_KEY = "reprise-config"
 _MAX_CONFIG_LENGTH = 100_000
 
 
@@ -63,35 +55,11 @@ def show_config(run: RunFolder) -> None:
     if len(config) > _MAX_CONFIG_LENGTH:
         config = f"{config[:_MAX_CONFIG_LENGTH]}\n# The rest is in {run.config_file}"
     heading = "The first element's config" if run.configs.changes else "The config"
-    _add("reprise-config", f"{heading}, and the commit.", f"{_paragraphs(lines)}\n\n{_code_block(config)}")
-
-
-@warn_on_error("The run's results")
-def show_results(run: RunFolder, flow_run_id: UUID | None = None) -> None:
-    """Show the table of elements, their curves, and links to S3 and W&B."""
-    summary = summarize(Ledger(run))
-    lines = [
-        *([describe_cancel(run)] if Ledger(run).is_cancelled else []),
-        *([summary.time.describe()] if summary.time else []),
-        f"Folder: {run.root}",
-        f"Record: {run.facts.record or 'local only'}",
-        *summary.describe_resumes()[-_MAX_WARNINGS:],
-        *(f"Warning: {text}" for text in summary.warnings[:_MAX_WARNINGS]),
-    ]
-    report = f"{_table(summary)}\n\n{_paragraphs(lines)}"
-    _add(_RESULTS_KEY, "The elements, and where the time went.", report, flow_run_id)
-    if name := main_metric(run):
-        elements = run.elements[:MAX_CURVES]
-        if curves := {
-            legend_of(run, each): curve for each in elements if (curve := curve_of(run, each, name))
-        }:
-            plot = _image(line_plot(name, curves))
-            _add("reprise-curves", "Rank 0's curve, for the first elements.", plot, flow_run_id)
-    if record := run.facts.record:  # A browser cannot open an s3:// address, so it is shown for copying.
-        text = _paragraphs([record, f"To repeat the run on any machine: reprise rerun {record}"])
-        _add("reprise-record", "The record on S3.", text, flow_run_id)
-    if url := summary.wandb:
-        _add("reprise-wandb", "The run in W&B.", f"[{_text(url)}]({quote(url, safe=':/')})", flow_run_id)
+    put(
+        CONFIG_KEY,
+        f"{heading}, and the commit.",
+        f"{markdown.paragraphs(lines)}\n\n{markdown.code_block(config)}",
+    )
 
 
 def describe_cancel(run: RunFolder) -> str:
@@ -119,12 +87,7 @@ def emit_job_event(name: str, job_path: str, payload: dict[str, Any]) -> None:
 def show_text(key: str, subject: str, answer: str, lines: list[str]) -> None:
     """Show a report, under its answer as the heading."""
     with warn_on_error(subject):
-        _add(key, f"{subject}: {answer}", f"# {answer.capitalize()}\n\n{_paragraphs(lines)}")
-
-
-def show_plots(key: str, description: str, plots: list[str]) -> None:
-    """Show SVG plots, one below the other."""
-    _add(key, description, "\n\n".join(map(_image, plots)))
+        put(key, f"{subject}: {answer}", f"# {answer.capitalize()}\n\n{markdown.paragraphs(lines)}")
 
 
 @warn_on_error("The verdict's plot")
@@ -132,22 +95,17 @@ def show_verdict_plot(verdict: Verdict, original: RunFolder, rerun: RunFolder) -
     """Show both runs' curves, with the first difference marked."""
     found = verdict.first_divergence
     element = found.element if found and found.element is not None else rerun.elements[0]
-    name, rank = (
-        (found.name, found.rank or 0) if found and found.kind == "metric" else (main_metric(rerun), 0)
-    )
-    if name is None:
-        return
-    curves = {
-        side: curve_of(run, element, name, rank) for side, run in (("original", original), ("rerun", rerun))
-    }
+    rank = (found.rank or 0) if found and found.kind == "metric" else 0
+    sides = {"original": curves_of(original, element, rank), "rerun": curves_of(rerun, element, rank)}
+    names = [found.name] if found and found.name in sides["rerun"] else metrics_to_plot(rerun, sides["rerun"])
+    curves = {side: own.get(names[0], []) if names else [] for side, own in sides.items()}
     mark = (found.step, f"first difference: step {found.step}") if found and found.step is not None else None
     if all(curves.values()):
-        _add("reprise-verdict-plot", "The original and the rerun.", _image(line_plot(name, curves, mark)))
-
-
-def has_results(flow_run_id: UUID) -> bool:
-    """Whether `show_results` has been called for this flow run."""
-    return any(each.key == _RESULTS_KEY for each in _artifacts_of(flow_run_id))
+        put(
+            "reprise-verdict-plot",
+            "The original and the rerun.",
+            markdown.image(line_plot(names[0], curves, mark)),
+        )
 
 
 @warn_on_error("The removal of the last try's artifacts")
@@ -193,7 +151,9 @@ class ProgressBar:
         if not (heartbeat.step and heartbeat.num_steps):
             return
         percent = min(100.0, round(100 * heartbeat.step / heartbeat.num_steps, 1))
-        text = f"{_text(self._name)}: step {heartbeat.step} of {heartbeat.num_steps}. {remark}".strip()
+        text = (
+            f"{markdown.text(self._name)}: step {heartbeat.step} of {heartbeat.num_steps}. {remark}".strip()
+        )
         with suppress(*SERVER_ERRORS):
             if self._id:
                 update_progress_artifact(self._id, percent, text)
@@ -202,53 +162,24 @@ class ProgressBar:
         self._update_at = time.monotonic() + self._every_s
 
 
-def _add(key: str, description: str, markdown: str, flow_run_id: UUID | None = None) -> None:
-    """Prefect's own helpers need a running flow, which a hook does not have."""
-    artifact = ArtifactCreate(
-        key=key,
-        type="markdown",
-        description=description,
-        data=markdown,
-        flow_run_id=flow_run_id or flow_run.id,
-    )
+def put(key: str, description: str, content: str, flow_run_id: UUID | None = None) -> None:
+    """Show an artifact, in place of the flow run's earlier one. Prefect's own helpers need a running flow."""
+    owner = flow_run_id or UUID(flow_run.id)
     with get_client(sync_client=True) as client:
-        client.create_artifact(artifact)
+        if shown := find(key, owner):
+            client.update_artifact(shown.id, ArtifactUpdate(data=content, description=description))
+        else:
+            fields: dict[str, Any] = {"description": description, "data": content, "flow_run_id": owner}
+            client.create_artifact(ArtifactCreate(key=key, type="markdown", **fields))
+
+
+def find(key: str, flow_run_id: UUID) -> Any:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}, "key": {"any_": [key]}})
+    with get_client(sync_client=True) as client:
+        return next(iter(client.read_artifacts(artifact_filter=wanted)), None)
 
 
 def _artifacts_of(flow_run_id: UUID) -> list[Any]:
     with get_client(sync_client=True) as client:
         wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}})
         return read_all(client.read_artifacts, artifact_filter=wanted)
-
-
-def _text(value: object) -> str:
-    """Escapes with character references, which Markdown never takes for markup."""
-    return re.sub(r"[^\w ,=]|_", lambda match: f"&#{ord(match[0])};", "" if value is None else str(value))
-
-
-def _paragraphs(lines: list[str]) -> str:
-    """Unlike a code block, these wrap in a narrow window. An indented line becomes an item of a list."""
-    return "\n\n".join(f"{'- ' * line.startswith(' ')}{_text(line.strip())}" for line in lines)
-
-
-def _code_block(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"
-
-
-def _image(svg: str) -> str:
-    """An image artifact would do, but the UI prints its whole address below it."""
-    return f"![plot](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
-
-
-def _table(summary: Summary) -> str:
-    rows = sorted(summary.elements, key=lambda row: row.state != "failed")[:_MAX_ROWS]
-    rows.sort(key=lambda row: row.element)
-    lines = [["element", "values", "state", "attempts", "Slurm job", "final metrics"], ["---"] * 6]
-    for row in filter(None, [*rows, summary.reducer]):
-        index = element_name(row.element)
-        metrics = describe_metrics(row.metrics, 6)
-        lines.append(list(map(_text, [index, row.label, row.state, row.attempts, row.job_id, metrics])))
-    left_out = len(summary.elements) - len(rows)
-    rest = f"\n\n`reprise status --json` has {left_out} more." if left_out else ""
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + rest

@@ -9,6 +9,7 @@ from prefect.states import Cancelled, Completed, Failed
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.decorators import entry_point, uncached_task
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attach_bisection, attached_bisection
+from prefect_reprise.flows.naming import identify_refused
 from prefect_reprise.flows.steps import run_steps
 from prefect_reprise.flows.stopping import stopping_on_request
 from prefect_reprise.tasks.bisection import trials
@@ -17,6 +18,7 @@ from prefect_reprise.tasks.bisection.causes import Search
 from prefect_reprise.tasks.bisection.finding import Finding, describe, store_finding
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.bisection.trials import BisectionCancelled, Candidate, Trial
+from prefect_reprise.tasks.config.overrides import split_boxes
 from prefect_reprise.tasks.config.request import Request
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
@@ -37,14 +39,18 @@ def bisect(
     Args:
         good: A run folder, a run id or a record's s3:// address.
         bad: The run that has regressed, or has other bits.
-        config: In place of the two: a config file, whose job's latest regression is taken, and its baseline.
+        config: In place of the two: a config file, whose job's latest regression and last pass are taken.
         overrides: Changes for all trials, such as job.scheduler.slurm.partition=short.
         project_dir: The user's project. By default, the folder in which the flow starts.
         folder: A bisection that `reprise bisect` has prepared. Leave it empty otherwise.
     """
-    request = Request(config or "", overrides or [], project_dir)
-    case = open_runs(good, bad, request, existing=attached_bisection() or folder)
-    attach_bisection(case.folder)
+    request = Request(config or "", split_boxes(overrides), project_dir)
+    try:
+        case = open_runs(good, bad, request, existing=attached_bisection() or folder)
+    except RepriseError:
+        identify_refused(request, bad)
+        raise
+    attach_bisection(case.folder, case.bad.record.folder)
     done: list[Trial] = []
 
     def train(candidate: Candidate) -> Trial:

@@ -14,7 +14,8 @@ from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 
-from prefect_reprise.flows.flow_run import scheduled_defaults
+from prefect_reprise.flows.flow_run import scheduled_defaults, serving_alone, was_missed
+from prefect_reprise.flows.naming import record_parameters
 from prefect_reprise.flows.stopping import stop_request
 from prefect_reprise.tasks.schedulers.dask_worker import WORKER_PLACE
 from rank_runtime.errors import RepriseError
@@ -42,8 +43,16 @@ def entry_point(function: Callable[P, Any]) -> Callable[P, Any]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         parameters = inspect.signature(function).bind(*args, **kwargs).arguments
         given = {name: value for name, value in parameters.items() if value is not None}
+        used = parameters | scheduled_defaults() | given
+        if used != parameters:
+            record_parameters(used)
+        if was_missed():
+            return Cancelled(
+                name="Skipped", message="It was missed, and its schedule's next run is due already."
+            )
         try:
-            state = function(**parameters | scheduled_defaults() | given)  # type: ignore[call-arg]
+            with serving_alone():
+                state = function(**used)  # type: ignore[call-arg]
         except RepriseError as error:
             state = Failed(message=str(error))
         # From Cancelling, Prefect accepts no other end, and would show that state for ever.

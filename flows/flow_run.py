@@ -4,39 +4,43 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-import coolname
-from coolname.loader import load_config
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound
-from prefect.states import Crashed
+from prefect.exceptions import Abort, ObjectNotFound
+from prefect.states import Cancelled, Crashed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from prefect_reprise.flows import artifacts
+from prefect_reprise.flows import artifacts, markdown, results
+from prefect_reprise.flows.naming import identify
 from prefect_reprise.flows.server import SERVER_ERRORS, in_thread, read_all
 from prefect_reprise.flows.stopping import finish_stop, stop_request, stopping_on_request
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from prefect_reprise.tasks.config.inline_secrets import load_inline_secrets
 from prefect_reprise.tasks.config.request import Trigger
+from prefect_reprise.tasks.find import process_files
 from prefect_reprise.tasks.schedulers.slurm import SlurmScheduler
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder, RunFolderGone
-from rank_runtime.record.pid_files import is_alive, keep_pid_file
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.pid_files import is_alive, is_alive_now, keep_pid_file
 
 FOLDER_LABEL = "reprise.run_folder"
 RECONNECT_LABEL = "reprise.reconnect"
 """True if the next try is to watch the run as it stands, and not to resume what has failed or was cancelled."""
-_BISECTION_LABEL = "reprise.bisection"
+BISECTION_LABEL = "reprise.bisection"
 _DESCRIBE_TIMEOUT_S = 5
+_MAX_TAGS = 50
 _FLOW_RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -57,19 +61,70 @@ def attached_folder() -> str | None:
 
 def attached_bisection() -> str | None:
     """The bisection of an earlier try of this flow run, if there was one."""
-    folder: str | None = _context().flow_run.labels.get(_BISECTION_LABEL)
+    folder: str | None = _context().flow_run.labels.get(BISECTION_LABEL)
     return folder
 
 
-def attach_bisection(folder: BisectionFolder) -> None:
+def attach_bisection(folder: BisectionFolder, bad: RunFolder) -> None:
     """Tie the flow run to the bisection."""
     flow_run = _context().flow_run
     if attached_bisection():
         close_open_tasks(flow_run, begun_before=start_time())
         artifacts.delete(flow_run.id)
-        folder.reopen()
+        if not flow_run.labels.get(RECONNECT_LABEL):
+            folder.reopen()
     with get_client(sync_client=True) as client:
-        client.update_flow_run_labels(flow_run.id, {_BISECTION_LABEL: str(folder.root)})
+        client.update_flow_run_labels(
+            flow_run.id, {BISECTION_LABEL: str(folder.root), RECONNECT_LABEL: False}
+        )
+    identify(f"{bad.facts.job_path} {folder.root.name} of {bad.facts.run_id}", bad.configs.shared_tags())
+    plan = folder.plan
+    lines = [
+        f"Good: {plan['good']['name']}",
+        f"Bad: {plan['bad']['name']}",
+        f"Looking for {plan['goal']['text']}",
+    ]
+    with artifacts.warn_on_error("The two runs"):
+        artifacts.put(
+            artifacts.CONFIG_KEY, "The two runs.", markdown.paragraphs([*lines, f"Folder: {folder.root}"])
+        )
+
+
+@contextmanager
+def serving_alone() -> Iterator[None]:
+    """Show that this process serves the flow run. It leaves at once if another does, and is not on its way out.
+
+    That happens after a Pause and a Resume so quick that the first process has seen neither.
+    """
+    own_file, folder = process_files() / str(_context().flow_run.id), attached_folder()
+    while is_alive_now(own_file):
+        ledger = Ledger(RunFolder(Path(folder))) if folder else None
+        if ledger and not ledger.is_cancelled and not ledger.run_state().is_final:
+            raise Abort("Another process serves this flow run.")
+        time.sleep(1)
+    keep_pid_file(own_file)
+    try:
+        yield
+    finally:
+        own_file.unlink(missing_ok=True)
+
+
+def was_missed() -> bool:
+    """Whether a schedule has started this flow run so late that its next is due too."""
+    own = _context().flow_run
+    if not (own.auto_scheduled and own.run_count == 1 and own.expected_start_time):
+        return False
+    later = {
+        "deployment_id": {"any_": [own.deployment_id]},
+        "expected_start_time": {
+            "after_": own.expected_start_time + timedelta(seconds=1),
+            "before_": datetime.now(UTC),
+        },
+        "state": {"type": {"not_any_": ["CANCELLED", "CANCELLING"]}},
+    }
+    with get_client(sync_client=True) as client:
+        others = read_all(client.read_flow_runs, flow_run_filter=FlowRunFilter.model_validate(later))
+    return any(each.auto_scheduled and each.created_by == own.created_by for each in others)
 
 
 def scheduled_defaults() -> dict[str, Any]:
@@ -94,15 +149,6 @@ def trigger() -> Trigger | None:
     return Trigger(deployment.name, flow_run.auto_scheduled, deployment.parameters)
 
 
-def add_tags(tags: Iterable[str]) -> None:
-    """Add to the flow run's tags."""
-    flow_run = _context().flow_run
-    if new := [tag for tag in tags if tag not in flow_run.tags]:
-        flow_run.tags = [*flow_run.tags, *new]
-        with get_client(sync_client=True) as client:
-            client.update_flow_run(flow_run.id, tags=flow_run.tags)
-
-
 @contextmanager
 def attached(run: RunFolder) -> Iterator[None]:
     """Tie the flow run to `run`. Enter before anything is queued, so that a retry finds all that this try starts."""
@@ -119,7 +165,7 @@ def attached(run: RunFolder) -> Iterator[None]:
     keep_pid_file(pid_file)
     run.starting_flow_pid_file(os.getpid()).unlink(missing_ok=True)
     # The first jobs need not wait for these.
-    threads = [in_thread(lambda: _describe(flow_run, run)), in_thread(lambda: _close_lost_flow_runs(run))]
+    threads = [in_thread(lambda: _describe(run)), in_thread(lambda: _close_earlier_flow_runs(run))]
     try:
         with stopping_on_request(run):
             yield
@@ -135,35 +181,51 @@ def attached(run: RunFolder) -> Iterator[None]:
         pid_file.unlink(missing_ok=True)
 
 
-def _describe(flow_run: FlowRun, run: RunFolder) -> None:
-    with artifacts.warn_on_error("The run's name and tags"), get_client(sync_client=True) as client:
-        if _is_generated(flow_run.name):
-            client.set_flow_run_name(flow_run.id, f"{run.facts.job_path} {run.facts.run_id}")
-        add_tags(run.configs.shared_tags())
+def _describe(run: RunFolder) -> None:
     artifacts.show_config(run)
+    identify(
+        f"{run.facts.job_path} {run.facts.run_id}",
+        [*run.configs.shared_tags(), *run.configs.all_tags()[:_MAX_TAGS]],
+    )
 
 
-def has_flow(flow_run_id: UUID, run: RunFolder) -> bool:
-    """Whether a process still carries out that flow run."""
-    return any(is_alive(path) for path in run.flow_pid_files() if str(flow_run_id) in path.name)
+def has_flow(flow_run_id: UUID, folder: RunFolder | BisectionFolder) -> bool:
+    """Whether a process still serves that flow run. One with another REPRISE_HOME shows only in the run's folder."""
+    in_run = folder.flow_pid_files() if isinstance(folder, RunFolder) else []
+    return any(
+        is_alive(path)
+        for path in [process_files() / str(flow_run_id), *in_run]
+        if str(flow_run_id) in path.name
+    )
 
 
-def _close_lost_flow_runs(run: RunFolder) -> None:
-    """Mark as Crashed the run's killed flow runs, which have left their pid files and still show as running."""
+def _close_earlier_flow_runs(run: RunFolder) -> None:
+    """End those that were paused or have lost their process, so that the run has one flow run that goes on."""
     ids = {UUID(found[0]) for path in run.flow_pid_files() if (found := _FLOW_RUN_ID.search(path.name))}
-    for each in (each for each in ids if not has_flow(each, run)):
-        with suppress(ObjectNotFound, *SERVER_ERRORS), get_client(sync_client=True) as client:
-            if (lost := client.read_flow_run(each)).state_type is StateType.RUNNING:
-                close_open_tasks(lost)
-                message = "Its flow was lost. The run goes on in a later flow run."
-                client.set_flow_run_state(each, Crashed(message=message), force=True)
-
-
-def _is_generated(name: str) -> bool:
-    """True of names such as `brave-otter`, which Prefect draws from coolname's words when the user gives none."""
-    lists: dict[str, Any] = load_config(Path(coolname.__file__).with_name("data"))
-    words = {word for each in lists.values() for word in each.get("words", ())}
-    return name.count("-") == 1 and words.issuperset(name.split("-"))
+    own_id, are_paused = (
+        _context().flow_run.id,
+        FlowRunFilter.model_validate({"state": {"type": {"any_": ["PAUSED"]}}}),
+    )
+    with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
+        earlier = (
+            read_all(client.read_flow_runs, flow_run_filter=are_paused) if Ledger(run).generation else []
+        )
+        for each in (each for each in ids - {own_id} if not has_flow(each, run)):
+            with suppress(ObjectNotFound):
+                earlier.append(client.read_flow_run(each))
+        for old in (
+            each for each in earlier if each.labels.get(FOLDER_LABEL) == str(run.root) and each.id != own_id
+        ):
+            client.update_flow_run_labels(old.id, {RECONNECT_LABEL: False})
+            if old.state_type in (StateType.RUNNING, StateType.PAUSED):
+                close_open_tasks(old)
+                end, what = (
+                    (Crashed, "was lost")
+                    if old.state_type is StateType.RUNNING
+                    else (Cancelled, "was paused")
+                )
+                state: State[Any] = end(message=f"Its flow {what}. The run goes on in the flow run {own_id}.")
+                client.set_flow_run_state(old.id, state, force=True)
 
 
 def close_open_tasks(flow_run: FlowRun, begun_before: float = math.inf) -> None:
@@ -181,7 +243,7 @@ def close_open_tasks(flow_run: FlowRun, begun_before: float = math.inf) -> None:
 
 def _on_cancellation(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
     """Prefect kills the flow 30 s after Cancel. If the ranks were still saving, this hook finishes the cancel."""
-    if not stop_request(flow_run.id) or artifacts.has_results(flow_run.id):
+    if not stop_request(flow_run.id) or results.has_results(flow_run.id):
         return
     with get_client(sync_client=True) as client:
         folder = client.read_flow_run(flow_run.id).labels.get(FOLDER_LABEL)

@@ -8,15 +8,17 @@ from prefect.states import Completed, Failed
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.decorators import entry_point, uncached_task
 from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder, trigger
+from prefect_reprise.flows.naming import identify_refused
 from prefect_reprise.flows.steps import run_steps
 from prefect_reprise.flows.train import final_state
+from prefect_reprise.tasks.config.overrides import split_boxes
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.find import find_run
 from prefect_reprise.tasks.models.verdict import Answer, Verdict, verdict_of
 from prefect_reprise.tasks.runs.create import create_run
 from prefect_reprise.tasks.runs.history import origin_of
 from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
-from rank_runtime.errors import Unverifiable
+from rank_runtime.errors import RepriseError, Unverifiable
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
@@ -41,7 +43,7 @@ def reproduce(
 
     Args:
         run: A run folder, a run id or a record's s3:// address.
-        config: In place of `run`: a config file, whose job's latest successful nightly run is taken.
+        config: If there is no `run`: a config file, whose job's latest successful nightly run is taken.
         overrides: Changes for the rerun, such as job.scheduler.slurm.partition=night.
         project_dir: The user's project. By default, the folder in which the flow starts.
         steps: Check only this many steps.
@@ -53,11 +55,14 @@ def reproduce(
         rebuild: Build the recorded Python environment with uv, and rerun in that.
         baseline: With `config`: replay the job's baseline, which shows drift. `steps` keeps that short.
     """
-    request = Request(config or "", overrides or [], project_dir, trigger=trigger())
+    request = Request("" if run else config or "", split_boxes(overrides), project_dir, trigger=trigger())
     options = RerunOptions(steps, from_step, tolerance, interrupt_at, locate, rebuild)
     try:
         rerun = restore_record(run, request, baseline, options, existing_run=attached_folder() or run_folder)
-    except Unverifiable as error:
+    except RepriseError as error:
+        identify_refused(request, run)
+        if not isinstance(error, Unverifiable):
+            raise
         artifacts.show_verdict(verdict := Verdict.unverifiable(error), run or request.config)
         return _state_of(verdict)
     with attached(rerun):

@@ -1,6 +1,6 @@
 """The pipeline's steps as Prefect tasks: where each runs, what it waits for, and what it then shows."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +8,11 @@ from prefect import Task, allow_failure, get_run_logger
 from prefect.futures import PrefectFuture
 from prefect.states import Completed, Crashed, Failed
 
-from prefect_reprise.flows import artifacts, regression
+from prefect_reprise.flows import artifacts, regression, results
 from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.elements import completed, run_elements
 from prefect_reprise.tasks.finishing import finishing_job, has_much_to_read, wait_until_seen
-from prefect_reprise.tasks.models.report import REGRESSED, report_of
+from prefect_reprise.tasks.models.report import NOT_JUDGED, REGRESSED, report_of
 from prefect_reprise.tasks.models.verdict import verdict_of
 from prefect_reprise.tasks.pipeline import Step, carry_out, do_step
 from prefect_reprise.tasks.runs.rerun import original_of
@@ -24,6 +24,8 @@ from rank_runtime.record.ledger import Ledger, read_note
 
 if TYPE_CHECKING:
     from prefect_reprise.flows.nodes import Nodes
+
+_STATE_NAMES = {REGRESSED: "Regressed", NOT_JUDGED: "NotJudged"}
 
 
 @uncached_task("upload snapshot")
@@ -103,9 +105,10 @@ class _FlowDriver:
         self._finishing_worker.clear()
         has_work = not all(state.is_final for state in Ledger(run).tally(stage))
         nodes = self._nodes_of(run) if run.facts.launcher == "dask" and has_work else None
-        self.upstream = run_elements(
-            nodes.scheduler if nodes else scheduler_of(run), stage, nodes, self.upstream
-        )
+        with nullcontext() if run.facts.is_replay else results.showing_progress(run):
+            self.upstream = run_elements(
+                nodes.scheduler if nodes else scheduler_of(run), stage, nodes, self.upstream
+            )
 
     def do(self, step: Step, run: RunFolder) -> None:
         if step is Step.UPLOAD:
@@ -147,7 +150,7 @@ class _FlowDriver:
         elif step is Step.PUBLISH:
             if problem := read_note(run, "store"):
                 get_run_logger().warning("%s", problem)
-            artifacts.show_results(run)
+            results.show_results(run)
         elif not self._has_shown_verdict and not run.verdict_draft.exists() and (verdict := verdict_of(run)):
             self._has_shown_verdict = True
             artifacts.show_verdict(verdict, run.facts.job_path)
@@ -164,5 +167,5 @@ def state_of_check(run: RunFolder) -> Any:
         return Failed(message=f"Run {run.facts.run_id} has trained, but its regression check has failed.")
     if not report.exit_code:
         return Completed(message=report.headline())
-    message, name = report.describe(run.facts.run_id), "Regressed" if report.verdict == REGRESSED else None
+    message, name = report.describe(run.facts.run_id), _STATE_NAMES.get(report.verdict)
     return Failed(name=name, message=message, data=RepriseError(message))

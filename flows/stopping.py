@@ -1,4 +1,4 @@
-"""Cancel and Pause in Prefect. Both make the ranks save and the jobs leave the queue; a lost flow does neither."""
+"""Cancel, Pause and Delete in Prefect. Each makes the ranks save and the jobs leave the queue; a lost flow does not."""
 
 import signal
 import threading
@@ -9,21 +9,22 @@ from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.client.schemas.objects import State
-from prefect.exceptions import Pause
+from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.runtime import flow_run
-from prefect.states import Suspended
+from prefect.states import Cancelled, Suspended
 
-from prefect_reprise.flows import artifacts
+from prefect_reprise.flows import artifacts, results
 from prefect_reprise.flows.server import SERVER_ERRORS, in_thread
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.pipeline import finish
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, add_note
 
 _MIN_POLL_S, _MAX_POLL_S = 3, 15  # Prefect Cloud limits the rate of calls.
 _STATE_TIMEOUT_S = 5
+_DELETED = "Deleted"
 
 
 @contextmanager
@@ -40,6 +41,12 @@ def stopping_on_request(run: RunFolder) -> Iterator[None]:
     def check() -> None:
         for each in watched:
             if not requests and (state := stop_request(each)):
+                if state.name == _DELETED and not Ledger(run).run_state().is_final:
+                    add_note(
+                        run,
+                        f"deleted-{each}",
+                        "Its flow run was deleted in Prefect, which has cancelled the run.",
+                    )
                 control.mark_cancelled(run)
                 requests[each] = state
                 get_run_logger().info("%s: the ranks save, and the run's jobs leave the queue.", state.name)
@@ -68,12 +75,18 @@ def stopping_on_request(run: RunFolder) -> Iterator[None]:
         is_over.set()
     for state in (state for state in list(requests.values()) if state.is_paused()):
         raise Pause(state=state)
+    if own_id in requests and requests[own_id].name == _DELETED:
+        raise Abort("The flow run was deleted.")
 
 
 def stop_request(flow_run_id: UUID) -> State[Any] | None:
     """The flow run's state on the server, if that asks the training to stop."""
     with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
-        state = client.read_flow_run(flow_run_id).state
+        try:
+            state = client.read_flow_run(flow_run_id).state
+        except ObjectNotFound:
+            # A flow run's artifacts outlast it. A server that has lost its database has lost those too.
+            return Cancelled(name=_DELETED) if artifacts.find(artifacts.CONFIG_KEY, flow_run_id) else None
         if state and (state.is_cancelling() or state.is_cancelled() or state.state_details.pause_reschedule):
             return state
     return None
@@ -87,10 +100,10 @@ def finish_stop(run: RunFolder, request: State[Any], flow_run_id: UUID) -> None:
 
     if not was_resumed():
         control.cancel(run)
-    if not was_resumed() and not artifacts.has_results(flow_run_id):
+    if not was_resumed() and not results.has_results(flow_run_id):
         finish(run)
         artifacts.delete(flow_run_id, only_progress_bars=True)
-        artifacts.show_results(run, flow_run_id)
+        results.show_results(run, flow_run_id)
 
 
 def _remove_pause_timeout(flow_run_id: UUID, run: RunFolder) -> None:

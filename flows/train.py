@@ -17,7 +17,8 @@ from prefect.states import Cancelled, Completed, Failed
 
 from prefect_reprise.flows import artifacts
 from prefect_reprise.flows.decorators import entry_point, uncached_task
-from prefect_reprise.flows.flow_run import FLOW_OPTIONS, add_tags, attached, attached_folder, trigger
+from prefect_reprise.flows.flow_run import FLOW_OPTIONS, attached, attached_folder, trigger
+from prefect_reprise.flows.naming import identify_refused
 from prefect_reprise.flows.steps import run_steps, state_of_check
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.find import find_run
@@ -27,10 +28,15 @@ from prefect_reprise.tasks.runs.launch import plan_run
 from prefect_reprise.tasks.runs.plan import RunPlan
 from prefect_reprise.tasks.status.hints import hint_for
 from prefect_reprise.tasks.status.summary import describe_failure, summarize
+from rank_runtime.errors import RepriseError
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 
 _MAX_WARNINGS = 3
+_RETRY_KEEPS_THE_CODE = (
+    "A retry keeps the code and the config of the launch. If you have changed those, start a new run: "
+    "Run, on the deployment's page, or `reprise run`."
+)
 
 
 @flow(name="train", **FLOW_OPTIONS)
@@ -61,22 +67,14 @@ def train(
         script_args: Further arguments for the script, which it gets as they are.
         multirun: Sweep over overrides such as runner.lr=1,2 or job.seed=range(3).
     """
-    add_tags(tags or [])
-    request = Request(
-        config,
-        overrides or [],
-        project_dir,
-        tags or [],
-        config_files or [],
-        array,
-        subset or [],
-        script_args=script_args or [],
-        trigger=trigger(),
-        multirun=multirun,
-    )
-    # After `reprise run` and on a retry the run exists, and these two steps only find it.
-    plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)
-    run = snapshot_code(plan_or_run)
+    request = Request.from_parameters(locals(), project_dir=project_dir, trigger=trigger())
+    try:
+        # After `reprise run` and on a retry the run exists, and these two steps only find it.
+        plan_or_run = resolve_config(request, existing_run=attached_folder() or run_folder)
+        run = snapshot_code(plan_or_run)
+    except RepriseError:
+        identify_refused(request, attached_folder() or run_folder)
+        raise
     with attached(run):
         run_steps(run)
     return final_state(Ledger(run))
@@ -93,6 +91,8 @@ def snapshot_code(plan_or_run: RunPlan | RunFolder) -> RunFolder:
     """Make the run folder, with a copy of the code, unless the run exists."""
     run = create_run(plan_or_run) if isinstance(plan_or_run, RunPlan) else plan_or_run
     get_run_logger().info("Run %s is in %s", run.facts.run_id, run.root)
+    if attached_folder() and not run.facts.is_live:
+        get_run_logger().info("No new snapshot is taken. %s", _RETRY_KEEPS_THE_CODE)
     return run
 
 
@@ -111,4 +111,8 @@ def final_state(ledger: Ledger) -> Any:
         return Cancelled(message=artifacts.describe_cancel(ledger.run))
     if ledger.run_state() is State.CANCELLED:
         return Cancelled(message=hint_for(ledger, None))
-    return Failed(message=describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.")
+    headline, _, detail = (describe_failure(ledger) or f"Run {run_id} is {ledger.run_state()}.").partition(
+        "\n"
+    )
+    advice = "" if ledger.run.facts.is_live or ledger.halt else _RETRY_KEEPS_THE_CODE
+    return Failed(message="\n".join(filter(None, [headline, advice, detail])))

@@ -8,6 +8,7 @@ import os
 import select
 import sys
 from pathlib import Path
+from typing import Any
 
 from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from rank_runtime.errors import RepriseError
@@ -49,18 +50,36 @@ def main() -> None:
             if run.facts.rerun:
                 from prefect_reprise.flows.reproduce import reproduce
 
-                reproduce(run=run.facts.rerun.original, run_folder=path, return_state=True)
+                reproduce(
+                    run=run.facts.rerun.original, **_options_of_rerun(run), run_folder=path, return_state=True
+                )
             else:
                 train(
                     config=launch["args_cfg_path"],
                     overrides=launch["args_override"],
                     project_dir=str(Path(run.facts.live_root, run.facts.start_folder)),
+                    tags=run.configs.shared_tags(),
+                    **launch.get("args_other") or {},
                     run_folder=path,
                     return_state=True,
                 )
     except RepriseError as error:
         add_note(run, "flow", f"The flow could not start. {error}")
         sys.exit(str(error))
+
+
+def _options_of_rerun(run: RunFolder) -> dict[str, Any]:
+    """The run exists, so the flow has these only to show them."""
+    rerun, part = run.facts.rerun, run.facts.part
+    assert rerun is not None
+    return {
+        "overrides": read_yaml(run.launch_info_file)["args_override"],
+        "steps": part.end_step and part.end_step - part.first_step,
+        "from_step": part.first_step or None,
+        "interrupt_at": part.interrupt_at,
+        "tolerance": rerun.tolerance,
+        "locate": rerun.locate,
+    }
 
 
 def _send_output_to(path: Path) -> None:

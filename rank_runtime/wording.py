@@ -1,6 +1,7 @@
 """Small helpers for messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -24,6 +25,11 @@ def first_few(items: Sequence[str], most: int, *, total: int | None = None) -> l
     """Return the first `most` items, and then one that counts the rest."""
     rest = (len(items) if total is None else total) - most
     return [*items[:most], *([f"and {rest} more"] if rest > 0 else [])]
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters by which text could take over a terminal. Lines and tabs stay."""
+    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)", lambda match: repr(match[0])[1:-1], text)
 
 
 def shortened(text: str, length: int) -> str:

@@ -17,7 +17,7 @@ from prefect_reprise.tasks.find import runs_in
 from prefect_reprise.tasks.inputs import changed_inputs
 from prefect_reprise.tasks.schedulers.batch_script import check_options
 from prefect_reprise.tasks.schedulers.reaper import reap
-from prefect_reprise.tasks.schedulers.slurm import scheduler_of
+from prefect_reprise.tasks.schedulers.slurm import may_be_saving, scheduler_of
 from rank_runtime.backoff import Backoff
 from rank_runtime.config.trees import dotted, merged
 from rank_runtime.errors import BadInput, RepriseError
@@ -51,12 +51,15 @@ def cancel(run: RunFolder) -> None:
         cancel(replay)
     deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
     backoff = Backoff(1 if run.facts.submits_slurm_jobs else 0.2, 15, share=0.1)
+    scheduler = scheduler_of(run)
     while time.monotonic() < deadline:
         try:
             jobs = reap(ledger)
             if not jobs or not ledger.is_cancelled:
                 return
-            scheduler_of(run).cancel(jobs)
+            scheduler.cancel(jobs)
+            if may_be_saving(ledger, jobs):
+                deadline = time.monotonic() + _CANCEL_TIMEOUT_S
         except SlurmError as error:
             problem = str(error)
         backoff.sleep()

@@ -1,14 +1,17 @@
 """Finding runs by name, through the index that has a link to each."""
 
 import glob
+import itertools
 import os
 import pwd
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.pid_files import is_alive
 
 _MAX_NAMED = 5
 
@@ -23,11 +26,38 @@ def _index() -> Path:
     return reprise_home() / "runs"
 
 
+def process_files() -> Path:
+    """Return the folder with a pid file for each flow run that a process serves, named by the flow run's id."""
+    return reprise_home() / "flows"
+
+
+def lost_process_files() -> list[Path]:
+    """Return those that a killed process has left."""
+    return [path for path in process_files().glob("[!.]*") if not is_alive(path)]
+
+
 def user_name() -> str:
     """Return the user's name as Slurm knows it, whatever $USER says."""
     with suppress(KeyError):
         return pwd.getpwuid(os.getuid()).pw_name
     return str(os.getuid())
+
+
+def folder_name(project: Path) -> str:
+    """Return the name of a project's folder, as far as a job's path and a deployment's name can hold it."""
+    return re.sub(r"[^\w.-]+", "-", project.name, flags=re.ASCII).strip("-.")[:60] or "project"
+
+
+def unique_name(project: Path) -> str:
+    """Return that name, with a number if another of this user's projects has taken it."""
+    (taken := reprise_home() / "projects").mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        link = taken / (folder_name(project) + f"-{number}" * (number > 1))
+        with suppress(FileExistsError):
+            link.symlink_to(project)
+        if link.readlink() == project:
+            break
+    return link.name
 
 
 def add_to_index(run: RunFolder) -> None:

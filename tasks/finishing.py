@@ -29,10 +29,7 @@ from rank_runtime.slurm.reasons import fix_for_pending
 
 _MAX_BYTES_TO_COMPARE = 256 << 20
 _MAX_BYTES_TO_STREAM = 4 << 30
-_BASE_MEM_MB = 2048
-_COPIES_IN_MEMORY = (
-    8  # Of a file that differs: both runs' bytes and arrays, and their differences as doubles.
-)
+_MEM_MB = 2048
 _QUEUE_TIMEOUT_S = 3600
 _EXIT_TIMEOUT_S = 30
 _CACHE_TIMEOUT_S = 65  # By default, NFS trusts what it knows of a folder for up to a minute.
@@ -55,7 +52,7 @@ def _sizes_to_read(step: Step, run: RunFolder) -> list[int]:
 
 
 def has_much_to_read(step: Step, run: RunFolder) -> bool:
-    """A comparison holds files in memory, so it has the lower limit."""
+    """A comparison takes more time for each byte, so it has the lower limit."""
     return sum(_sizes_to_read(step, run)) > (
         _MAX_BYTES_TO_COMPARE if step is Step.COMPARE else _MAX_BYTES_TO_STREAM
     )
@@ -74,13 +71,12 @@ def finishing_job(scheduler: Scheduler, has_worker: Callable[[str], bool]) -> It
 
     It yields None if Slurm does not run the job, or if that has found no way to the flow and done the steps itself.
     """
-    ledger = Ledger(run := scheduler.run)
-    largest = max(_sizes_to_read(Step.COMPARE, run), default=0) if run.facts.gets_verdict else 0
+    ledger = Ledger(scheduler.run)
     allocation = Allocation(
         number=ledger.next_allocation,
         generation=ledger.generation,
         stage=Stage.FINISH,
-        mem_mb=_BASE_MEM_MB + (_COPIES_IN_MEMORY * largest >> 20),
+        mem_mb=_MEM_MB,
     )
     if not ledger.add(allocation):  # Another flow serves the run too.
         yield None

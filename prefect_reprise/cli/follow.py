@@ -58,7 +58,7 @@ class EventPrinter:
         for allocation in self._ledger.all(Allocation) if self._shows_output else ():
             log = self._echoes.setdefault(allocation.number, LogFollower(self._ledger.run.log_of(allocation)))
             while allocation.time >= self._since and (lines := log.new_lines()):
-                self._output.say("\n".join(lines))
+                self._output.console.print("\n".join(lines))
 
     def _new_entries(self) -> Iterator[Entry]:
         for kind, num_printed in self._num_printed.items():

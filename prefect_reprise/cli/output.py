@@ -9,6 +9,7 @@ from cyclopts import Parameter, Token
 from rich.console import Console
 
 from rank_runtime.errors import RepriseError
+from rank_runtime.wording import printable
 
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object, and all else to standard error.")
@@ -36,7 +37,7 @@ class Output:
 
     def say(self, text: str) -> None:
         """Print text for a person."""
-        self.console.print(text)
+        self.console.print(printable(text))
 
     def result(self, data: dict[str, Any]) -> None:
         """Print the JSON object, if one was asked for."""
@@ -59,4 +60,4 @@ def confirm(question: str) -> bool:
 
 def print_error(text: str) -> None:
     """Print to standard error."""
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

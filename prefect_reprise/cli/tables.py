@@ -13,6 +13,7 @@ from rank_runtime.config.elements import element_label
 from rank_runtime.record.model import element_name
 from rank_runtime.s3.history import HistoryEntry, Progress
 from rank_runtime.slurm.reasons import explain_pending
+from rank_runtime.wording import printable
 
 _STYLE = {"succeeded": "green", "failed": "red", "regressed": "red", "running": "cyan", "cancelled": "yellow"}
 _MAX_ROWS = 20
@@ -24,12 +25,14 @@ _BAR_WIDTH = 16
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     """A table whose cells are plain text, never markup."""
-    result = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False, header_style="dim")
+    result = Table(
+        *(Column(Text(printable(name))) for name in columns), box=None, pad_edge=False, header_style="dim"
+    )
     result.columns[0].no_wrap = True
     for column in result.columns:
         column.overflow = "fold"
     for row in rows:
-        cells = ("" if cell is None else str(cell) for cell in row)
+        cells = ("" if cell is None else printable(str(cell)) for cell in row)
         result.add_row(*(Text(cell, style=_STYLE.get(cell, "")) for cell in cells))
     return result
 

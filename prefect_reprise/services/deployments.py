@@ -5,20 +5,24 @@ three-way merge of that, the file as it is now, and the server's values.
 """
 
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+import yaml
 from prefect import get_client
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.responses import DeploymentResponse
 
 from prefect_reprise.flows.server import read_all
-from prefect_reprise.tasks.find import reprise_home
+from prefect_reprise.tasks.find import folder_name, reprise_home, unique_name
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.secrets import redact
@@ -28,7 +32,7 @@ Settings = dict[str, Any]
 """What the UI can edit. Each parameter has a key of its own, as in `parameters.config`."""
 _FIELDS = {"paused", "description", "tags", "job_variables"}
 _PARAMETER = "parameters."
-_PAUSED_FOR = "paused_for_project"
+_PROJECT, _PAUSED_FOR = "project", "paused_for_project"
 
 
 def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
@@ -42,15 +46,15 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
         if (_last_deployed(deployment_id) or {}).get(_PAUSED_FOR) == str(project):
             with get_client(sync_client=True) as client:
                 client.resume_deployment(deployment_id)
-    done = subprocess.run(
-        [*PREFECT, "--no-prompt", "deploy", "--all"],
-        cwd=project,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    notices: list[str] = []
+    with _with_names_of_its_own(project) as (file, notices):
+        done = subprocess.run(
+            [*PREFECT, "--no-prompt", "deploy", "--all", "--prefect-file", file],
+            cwd=project,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
     # Also after a failure, since the entries before the bad one have been deployed.
     for deployment in (each for each in _all_deployments() if str(each.id) in done.stdout):
         deployed = _settings_of(deployment)
@@ -60,7 +64,9 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
         if merged != deployed:
             _store(deployment.id, merged)
         write_json(
-            _file_of(deployment.id), from_file | {_PAUSED_FOR: str(project) if paused else None}, mode=0o600
+            _file_of(deployment.id),
+            from_file | {_PROJECT: str(project), _PAUSED_FOR: str(project) if paused else None},
+            mode=0o600,
         )
         notices += (redact(f"{_name_of(deployment)}: {sentence}") for sentence in said)
     if done.returncode != 0 or "Deployment '" not in done.stdout:
@@ -69,6 +75,39 @@ def deploy(project: Path, env: dict[str, str], *, paused: bool) -> list[str]:
             "\n".join([f"Prefect could not deploy {project / 'prefect.yaml'}:", *ending, *notices])
         )
     return notices
+
+
+@contextmanager
+def _with_names_of_its_own(project: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield the file to deploy, in which no name is that of another project's deployment, and say what was renamed."""
+    file, others, own = project / "prefect.yaml", dict[str, str](), set[str]()
+    for each in _all_deployments():
+        folders = {(_last_deployed(each.id) or {}).get(_PROJECT), *_folders_of(each)} - {None}
+        # A project that has moved takes its deployments along.
+        owner = next((folder for folder in folders if os.path.exists(f"{folder}/prefect.yaml")), None)
+        if str(project) in folders:
+            own.add(each.name)
+        elif owner:
+            others[each.name] = owner
+    content, notices = None, {}
+    with suppress(
+        yaml.YAMLError, ValueError, AttributeError, TypeError
+    ):  # Prefect says what is wrong with it.
+        content = yaml.safe_load(file.read_bytes())
+        for entry in content.get("deployments") or () if others or own else ():
+            name = entry.get("name")
+            if name in others or any(each.startswith(f"{name}-{folder_name(project)}") for each in own):
+                entry["name"] = f"{name}-{unique_name(project)}"
+                whose = others.get(name, "another project")
+                notices[name] = f"The name {name} is taken by {whose}, so this project's is {entry['name']}."
+    with tempfile.TemporaryDirectory() as folder:
+        if notices:
+            (file := Path(folder, file.name)).write_text(yaml.safe_dump(content, sort_keys=False))
+        yield file, list(notices.values())
+
+
+def _folders_of(deployment: DeploymentResponse) -> set[str | None]:
+    return {options.get("directory") for step in deployment.pull_steps or () for options in step.values()}
 
 
 def _file_of(deployment_id: UUID) -> Path:
@@ -100,10 +139,7 @@ def merge_settings(
 def pause_schedules_of(projects: Collection[Path]) -> None:
     """Pause the deployments that were made from these folders, and delete the runs that they have planned."""
     for deployment in _all_deployments() if projects else ():
-        folders = {
-            options.get("directory") for step in deployment.pull_steps or () for options in step.values()
-        }
-        if folders.isdisjoint(map(str, projects)):
+        if _folders_of(deployment).isdisjoint(map(str, projects)):
             continue
         planned = FlowRunFilter.model_validate(
             {"deployment_id": {"any_": [deployment.id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}

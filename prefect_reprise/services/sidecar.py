@@ -1,12 +1,14 @@
 """`python -m prefect_reprise.services.sidecar NAME` runs beside a daemon, and ends with it.
 
-It shows other hosts that the daemon is alive, and acts on their requests. For the server, it also saves the database.
+It shows other hosts that the daemon is alive, and acts on their requests. It has the flow runs marked whose process
+was killed and, for the server, saves the database.
 """
 
 import os
 import signal
 import socket
 import sqlite3
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -16,6 +18,7 @@ import psutil
 
 from prefect_reprise.services import database
 from prefect_reprise.services.daemons import MAX_SIDECAR_PAUSE_S, Daemon, services_folder
+from prefect_reprise.tasks.find import lost_process_files
 from prefect_reprise.tasks.relay import open_relay
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.files import write_atomically
@@ -23,6 +26,7 @@ from rank_runtime.record.pid_files import local_process
 from rank_runtime.slurm import cluster
 
 _SAVE_EVERY_S = 120
+_LOOK_FOR_LOST_EVERY_S = 30
 _SHARE_OF_TIME_FOR_SAVES = 0.02
 
 
@@ -50,12 +54,21 @@ def _save() -> bool:
     return True
 
 
+def _mark_lost_flow_runs() -> None:
+    """That takes Prefect's client, which this process is too long-lived to hold."""
+    if lost_process_files():
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "prefect_reprise.services.reconnect"], stdin=subprocess.DEVNULL
+        )
+
+
 def main(daemon: Daemon, until_exit: ExitStack) -> None:
     """Serve until the daemon has ended."""
     is_server, process, answered = daemon.name == "server", local_process(daemon.pid_file), None
     # When the host shuts down, both get TERM, and this one has the database to save afterwards.
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop_here())
     checks, save_at = Backoff(1, MAX_SIDECAR_PAUSE_S), time.monotonic() + _SAVE_EVERY_S
+    look_at = time.monotonic() + _LOOK_FOR_LOST_EVERY_S
     while process and _is_running(process):
         time.sleep(0.2)
         if not checks.is_due():
@@ -70,6 +83,9 @@ def main(daemon: Daemon, until_exit: ExitStack) -> None:
                     _open_route(until_exit)
                 daemon.answer(answered := owner["request"])
                 checks.reset()
+            elif time.monotonic() > look_at:
+                look_at = time.monotonic() + _LOOK_FOR_LOST_EVERY_S
+                _mark_lost_flow_runs()
             elif is_server and (began := time.monotonic()) > save_at:
                 _save()
                 save_at = began + max(_SAVE_EVERY_S, (time.monotonic() - began) / _SHARE_OF_TIME_FOR_SAVES)

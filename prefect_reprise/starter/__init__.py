@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from prefect_reprise.tasks.find import unique_name
 from rank_runtime.errors import BadInput
 
 NAMES = ("train.yaml", "trainer.py", "prefect.yaml", "reprise.schema.json")
@@ -14,7 +15,10 @@ def write_starter(project: Path) -> dict[str, list[str]]:
     for name in NAMES:
         try:
             with (project / name).open("xb") as file:
-                file.write((FOLDER / name).read_bytes())
+                text = (FOLDER / name).read_bytes()
+                file.write(
+                    text.replace(b"project: my-project", f'project: "{unique_name(project)}"'.encode())
+                )
             done["written"].append(name)
         except FileExistsError:
             done["kept"].append(name)

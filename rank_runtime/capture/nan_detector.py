@@ -1,6 +1,5 @@
 """The detection of NaN in losses and weights, which by itself raises no error."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,19 +7,19 @@ import torch
 
 from rank_runtime.capture.tensor_access import dense_values
 from rank_runtime.config.elements import element_label
+from rank_runtime.config.meanings import LOSS, Meanings, is_loss
 from rank_runtime.distributed import cuda
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import add_note
 from rank_runtime.record.rows import Row, position
 from rank_runtime.tracking.row_writer import NOT_FINITE
 
-_STARTS_AT_INFINITY = re.compile(r"best|min|lowest", re.IGNORECASE)
-
 
 class NanDetector:
     """Watches a rank's losses and weights, and adds a warning to the run when they stop being finite."""
 
-    def __init__(self, run: RunFolder, element: int, rank: int) -> None:
+    def __init__(self, run: RunFolder, element: int, rank: int, meanings: Meanings) -> None:
+        self._meanings, self._were_finite = meanings, set[str]()
         self.problem: str | None = None
         """The description of the first NaN or infinity that was seen."""
         self._run, self._element, self._rank = run, element, rank
@@ -37,11 +36,16 @@ class NanDetector:
 
     def check_metrics(self, step_keys: Row, values: dict[str, Any]) -> None:
         if not self._not_finite_since and NOT_FINITE.isdisjoint(values.values()):
+            self._were_finite.update(values)
             return
         for name, value in values.items():
             if value not in NOT_FINITE:
                 self._not_finite_since.pop(name, None)
-            elif "loss" in name.lower() and not (value == "inf" and _STARTS_AT_INFINITY.search(name)):
+                self._were_finite.add(name)
+            # The best value so far starts at infinity, and that is no fault.
+            elif (LOSS in name.lower() or self._meanings.direction(name)) and (
+                value == "nan" or name in self._were_finite or is_loss(name)
+            ):
                 self._not_finite_since.setdefault(name, position(step_keys))
                 when = "" if step_keys["step"] is None else f" at step {step_keys['step']}"
                 self._report("nan-loss", f"{name} is {value}{when} on rank {self._rank}")

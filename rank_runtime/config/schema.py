@@ -329,6 +329,10 @@ class Job(Section):
     tags: StringList = []
     env: dict[VariableName, Variable] = {}
     inputs: StringList = []
+    metrics: Annotated[
+        dict[Line, Annotated[Literal["min", "max", "timing"] | None, AnyCase]],
+        BeforeValidator(lambda value: {} if value is None else value),
+    ] = {}
     verify: Verify = Verify()
     regression: Regression = Regression()
     graph_parallel_group_size: PositiveInt | None = None

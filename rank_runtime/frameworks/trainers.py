@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.config.elements import element_label
+from rank_runtime.config.meanings import MAX, MIN
 from rank_runtime.config.schema import Script
 from rank_runtime.distributed.process_group import Placement
 from rank_runtime.frameworks.observer import Observer
@@ -50,13 +51,38 @@ class Framework:
     adapter_module: str
     first_version: tuple[int, int]
     last_major_version: int
+    monitors: Callable[[Any], dict[str, str]]
+    """Returns the metrics by which a trainer chooses its best model or stops, each with `min` or `max`."""
+
+
+def _monitors_of_lightning(trainer: Any) -> dict[str, str]:
+    pairs = ((getattr(each, "monitor", None), getattr(each, "mode", None)) for each in trainer.callbacks)
+    return {name: mode for name, mode in pairs if isinstance(name, str) and mode in (MIN, MAX)}
+
+
+def _monitors_of_transformers(trainer: Any) -> dict[str, str]:
+    name, mode = trainer.args.metric_for_best_model, MAX if trainer.args.greater_is_better else MIN
+    return {"train_loss": MIN, "eval_loss": MIN} | (
+        {f"eval_{name.removeprefix('eval_')}": mode} if name else {}
+    )
 
 
 _FRAMEWORKS = (
-    Framework("Lightning", "lightning.pytorch", "fit", "ckpt_path", "lightning", (2, 4), 2),
-    Framework("Lightning", "pytorch_lightning", "fit", "ckpt_path", "lightning", (2, 4), 2),
     Framework(
-        "transformers", "transformers.trainer", "train", "resume_from_checkpoint", "huggingface", (4, 57), 5
+        "Lightning", "lightning.pytorch", "fit", "ckpt_path", "lightning", (2, 4), 2, _monitors_of_lightning
+    ),
+    Framework(
+        "Lightning", "pytorch_lightning", "fit", "ckpt_path", "lightning", (2, 4), 2, _monitors_of_lightning
+    ),
+    Framework(
+        "transformers",
+        "transformers.trainer",
+        "train",
+        "resume_from_checkpoint",
+        "huggingface",
+        (4, 57),
+        5,
+        _monitors_of_transformers,
     ),
 )
 
@@ -90,8 +116,8 @@ class Trainers:
             return method(*call.args, **call.kwargs)
 
         self._on_call()
-        if self._place.rank == 0:
-            cluster_env.add_framework(self._attempt.run.cluster_env(self._attempt.element, 0), framework.name)
+        report = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
+        cluster_env.add_framework(report, framework.name, framework.monitors(trainer))
         if not (adapter := self._adapter_for(framework, trainer, call.arguments)):
             return train()
         self._note(

@@ -49,6 +49,7 @@ def install(attempt: Attempt, listeners: Listeners) -> None:
     if plain := listeners.plain_loop:
         rewriting.rewrite_loops(plain.is_projects, plain.nest.new_site, plain.give_way_to_rt)
         training_calls.watch_training_calls(plain)
+        register_optimizer_step_pre_hook(plain.before_optimizer_step)
         register_optimizer_step_post_hook(plain.after_optimizer_step)
     if listeners.around_optimizer_step:
         register_optimizer_step_pre_hook(listeners.around_optimizer_step[0])

@@ -4,6 +4,8 @@ import json
 import platform
 import resource
 import socket
+import sys
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -72,16 +74,24 @@ def _reducer_has_own_software(overrides: dict[str, Any]) -> bool:
     return bool({"environment", "rank_prefix", "setup"} & {*overrides, *(overrides.get("slurm") or ())})
 
 
-def add_measurements(path: Path, device: torch.device, step_time_s: float | None) -> None:
-    """Add the mean time of a step, and the most memory that the rank has held on its device, in GB."""
+def add_measurements(
+    path: Path, device: torch.device, step_time_s: float | None, ours: Collection[str]
+) -> None:
+    """Add the mean time of a step, and the most memory that the rank has held on its device, in GB.
+
+    Also add the packages that the program has imported. `ours` are the modules that were there before it.
+    """
     if device.type == "cuda":
         peak_bytes = torch.cuda.max_memory_allocated(device)
     else:
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     measured = {STEP_TIME: step_time_s, PEAK_MEMORY: peak_bytes / (1 << 30)}
+    imported = sorted(
+        {name for name in sys.modules.keys() - ours if "." not in name} - sys.stdlib_module_names
+    )
     # The training has succeeded, and a full disk must neither undo that nor leave half a line.
     with suppress(OSError), path.open("ab", buffering=0) as file:
-        size, text = file.tell(), to_yaml({"measured": measured}).encode()
+        size, text = file.tell(), to_yaml({"measured": measured, "imported": imported}).encode()
         if file.write(text) != len(text):
             file.truncate(size)
 
@@ -106,9 +116,9 @@ def add_loaders(path: Path) -> None:
         write_yaml(path, read_yaml(path) | {"loaders": described})
 
 
-def add_framework(path: Path, name: str) -> None:
-    """Add the framework whose Trainer the script has called, by which a verdict knows the names of its timings."""
-    write_yaml(path, read_yaml(path) | {"framework": name})
+def add_framework(path: Path, name: str, monitors: dict[str, str]) -> None:
+    """Add the framework whose Trainer the script has called, and which way that takes each metric to be better."""
+    write_yaml(path, read_yaml(path) | {"framework": name, "monitors": monitors})
 
 
 def describe_rank(place: Placement, device: torch.device, attempt: int) -> dict[str, Any]:

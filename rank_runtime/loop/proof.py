@@ -7,17 +7,19 @@ those can make a resume exact. Any further steps that are done twice are compare
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from rank_runtime.capture.state.check import Findings
 from rank_runtime.config.elements import element_label
-from rank_runtime.config.ignore_patterns import is_system_metric, matching_pattern
+from rank_runtime.config.ignore_patterns import matching_pattern
+from rank_runtime.config.meanings import Meanings
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.loop.failures import Inexact
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Check, Proof
-from rank_runtime.record.files import write_scratch
+from rank_runtime.record.files import read_yaml, write_scratch
 from rank_runtime.record.ledger import add_check, add_note, read_check
 from rank_runtime.record.rows import Row, encode_row, position, read_rows
 
@@ -42,7 +44,7 @@ class Prover:
     """One rank's part. All ranks call `begin` and `at_boundary`."""
 
     def __init__(self, attempt: Attempt, rank: int, job: Job) -> None:
-        self._attempt, self._rank, self._ignore = attempt, rank, job.verify.ignore
+        self._attempt, self._rank, self._job = attempt, rank, job
         self._folder = attempt.run.checkpoints(attempt.element)
         # A rerun's purpose is its verdict.
         self._stops = job.recovery.on_inexact == "stop" and not attempt.run.facts.rerun
@@ -131,7 +133,7 @@ class Prover:
         what = f"{_KINDS[kind]} {name}".strip()
         text = f"step {step} was done again, and {what} came out otherwise on rank {self._rank}"
         if kind in _MAY_BE_TIMINGS:
-            text += " (if it measures the machine, add it to job.verify.ignore)"
+            text += " (if it measures the machine, declare it a timing in job.metrics)"
         found = self._findings.doubts if kind in _MAY_BE_TIMINGS else self._findings.differences
         if self._is_resume and not any(each.startswith("step ") for each in found):
             found.append(text)
@@ -200,6 +202,12 @@ class Prover:
 
     def _is_compared(self, kind: str, name: str) -> bool:
         if kind == "generators":
-            return not matching_pattern(self._ignore, f"generators/{name}")
-        is_ignored = matching_pattern(self._ignore, name, is_weight=kind not in _MAY_BE_TIMINGS)
-        return not is_ignored and not (kind in _MAY_BE_TIMINGS and is_system_metric(name))
+            return not matching_pattern(self._job.verify.ignore, f"generators/{name}")
+        is_ignored = matching_pattern(self._job.verify.ignore, name, is_weight=kind not in _MAY_BE_TIMINGS)
+        return not is_ignored and not (kind in _MAY_BE_TIMINGS and self._meanings.ends_in_timing(name))
+
+    @cached_property
+    def _meanings(self) -> Meanings:
+        return Meanings.of(
+            self._job, read_yaml(self._attempt.run.cluster_env(self._attempt.element, self._rank))
+        )

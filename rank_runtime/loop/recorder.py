@@ -14,6 +14,7 @@ from rank_runtime.capture.fingerprints.values import other_values
 from rank_runtime.capture.nan_detector import NanDetector
 from rank_runtime.capture.state.check import Findings
 from rank_runtime.capture.trees import tensors_in
+from rank_runtime.config.meanings import Meanings
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed import cuda
 from rank_runtime.distributed.exchange import Exchange
@@ -45,7 +46,7 @@ class Recorder:
                 on_metrics(rows)
 
         run, element, before_writing = attempt.run, attempt.element, attempt.exit_if_superseded
-        self.nan_detector = NanDetector(run, element, rank)
+        self.nan_detector = NanDetector(run, element, rank, Meanings.of(job, {}))
         self.prover = Prover(attempt, rank, job)
         self._metrics = RowWriter(run.metrics(element, rank), on_metrics_flushed, before_writing)
         self._fingerprints = RowWriter(run.fingerprints(element, rank), self.prover.compare, before_writing)

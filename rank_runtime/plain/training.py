@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.capture.data.regrouping import samples_in_a_batch
+from rank_runtime.capture.fingerprints.tensors import initial_values
 from rank_runtime.capture.state.frames import set_variable, variables_of
 from rank_runtime.capture.state.walk import is_in
 from rank_runtime.distributed.process_group import Placement
@@ -72,7 +74,7 @@ class PlainTraining:
         self._is_repeating = False
         """True in a training that has left no checkpoint, and lies before the one that has."""
         self._ending: BaseException | None = None
-        self._waits_for_rt = False
+        self._waits_for_rt = self._has_seen_start = False
 
     @cached_property
     def _openings(self) -> Openings:
@@ -97,6 +99,20 @@ class PlainTraining:
 
     def after_scaling(self, loss: Any, scaled: Any) -> None:
         self._metrics.note_scaling(loss, scaled)
+
+    def before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Note the weights that the script starts with. By its first boundary it has trained them."""
+        if (
+            self._loop
+            or torch.compiler.is_compiling()
+            or self._has_seen_start
+            or not self.nest.is_main_thread()
+        ):
+            return
+        self._has_seen_start = True
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        named = {f"initial/{index}": each for index, each in enumerate(weights) if not is_lazy(each)}
+        self._recorder().tracked.initial = initial_values(named)
 
     def after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():

@@ -166,7 +166,7 @@ class Allocation(Entry):
     dependency: str | None = None
     """The value of `sbatch --dependency`."""
     mem_mb: int | None = None
-    """The memory of a finishing job, which depends on what it has to read."""
+    """The memory of a finishing job."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -135,10 +135,11 @@ def job_status(job_id: str) -> JobStatus:
     raise SlurmNoAnswer(f"squeue does not list job {job_id}")
 
 
-def cancel(job_ids: Iterable[str]) -> None:
+def cancel(job_ids: Iterable[str], *, only_asks: bool = False) -> None:
+    """With `only_asks`, each batch script gets SIGTERM, and Slurm does not kill the job after `KillWait`."""
     remaining = iter(job_ids)
     while batch := list(islice(remaining, 1000)):
-        run_slurm("scancel", "--quiet", *batch)
+        run_slurm("scancel", "--quiet", *["--batch", "--signal=TERM"] * only_asks, *batch)
 
 
 def requeue(job_id: str) -> None:

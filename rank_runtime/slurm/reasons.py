@@ -31,7 +31,7 @@ _FIXES_OF_REASONS = {
     r"InvalidQOS|QOSNotAllowed": _OTHER_QOS,
     r"Reservation(Deleted|Invalid)": f"Name another reservation in {_KEY}.additional_parameters, or none.",
     r"DependencyNeverSatisfied": f"Remove the dependency from {_KEY}.additional_parameters.",
-    r"JobHoldMaxRequeue|launch.failed.requeued.held": "Slurm has given up on starting it. Resuming queues a new job.",
+    r"JobHoldMaxRequeue|requeued.held": "Slurm has given up on starting it. Resuming queues a new job.",
 }
 _FIXES_OF_REFUSALS = {
     **_FIXES_OF_REASONS,

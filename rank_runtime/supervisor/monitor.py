@@ -45,9 +45,9 @@ class StopRequest:
         self._is_cancelled = is_cancelled
         self._time_to_save_s = max(lead_s - _TIME_TO_REQUEUE_S, lead_s / 2)
         self._deadline = math.inf
-        self._cancel_checks = Backoff(
-            0.5, 15
-        )  # A cancel usually comes with a signal, so it need not be quick.
+        # A cancel usually comes with a signal, so it need not be quick.
+        self._cancel_checks = Backoff(0.5, 15)
+        self.is_cancel = False
 
     def listen(self) -> None:
         """Install the supervisor's signal handlers."""
@@ -69,6 +69,7 @@ class StopRequest:
     def poll_for_cancel(self) -> None:
         """Treat a cancel in the ledger as SIGTERM. It limits its own rate, so it may be called often."""
         if self._cancel_checks.is_due() and self._is_cancelled():
+            self.is_cancel = True
             self.receive(signal.SIGTERM)
 
     @property
@@ -79,6 +80,7 @@ class StopRequest:
     def clear(self) -> None:
         """Forget the request, so that work can continue in the same allocation."""
         self.signal, self.first_signal, self._deadline = None, None, math.inf
+        self.is_cancel = False
 
 
 class AttemptMonitor:
@@ -119,7 +121,7 @@ class AttemptMonitor:
             lambda: (
                 self._has_failed()
                 or self._is_stalled()
-                or self._stop_request.is_overdue
+                or self._is_out_of_time()
                 or (ledger_checks.is_due() and self._is_superseded())
             )
         )
@@ -191,6 +193,11 @@ class AttemptMonitor:
                 self._monitored_ranks.discard(event["rank"])
                 if event["rank"] == 0:
                     self._last_heartbeat_at = time.monotonic()
+
+    def _is_out_of_time(self) -> bool:
+        """After a cancel nothing presses, so ranks that are in their loop may take as long as their step does."""
+        request = self._stop_request
+        return request.is_overdue and not (request.is_cancel and self._monitored_ranks)
 
     def _has_failed(self) -> bool:
         # Rank 0 commits each checkpoint, so it must not be killed because another rank has saved and exited.

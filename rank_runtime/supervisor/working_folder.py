@@ -34,6 +34,7 @@ class WorkingFolders:
         self._holder: int | None = None
         """The element whose folder `_versions` describes, if it is not the spare one."""
         self._versions: dict[str, _Version] = {}
+        self._older_processes: set[str] = set()
 
     def prepare(self, element: int) -> Path:
         """Create the working folder if it is missing, and return the folder in which the element's ranks start."""
@@ -48,6 +49,8 @@ class WorkingFolders:
             self._spare.rename(work)
             self._has_spare, self._holder = False, element
         self._add_links(work)
+        if self._reuses and not self._older_processes:
+            self._older_processes = set(os.listdir("/proc"))
         (start := run.code_of(element) / run.facts.start_folder).mkdir(parents=True, exist_ok=True)
         if is_copied and self._reuses:
             self._holder, self._versions = element, dict(_versions_in(work))
@@ -69,6 +72,9 @@ class WorkingFolders:
 
     def release(self, element: int) -> None:
         """Leave only its outputs in the folder of an element that has finished."""
+        if self._holder == element and self._is_in_use(self._run.work(element)):
+            self._holder = None
+            return
         if self._holder == element:
             self._holder = None
             try:
@@ -78,6 +84,15 @@ class WorkingFolders:
             except OSError:  # The next element then gets a new copy.
                 self.close()
         self._remove_copies(element)
+
+    def _is_in_use(self, work: Path) -> bool:
+        """A process that the element has detached would go on writing to the folder, whatever its name is then."""
+        earlier, self._older_processes = self._older_processes, set(os.listdir("/proc"))
+        for process in self._older_processes - earlier:
+            with suppress(OSError):
+                if Path(os.readlink(f"/proc/{process}/cwd")).is_relative_to(os.path.realpath(work)):
+                    return True
+        return False
 
     def close(self) -> None:
         """Delete the copy that no element has."""

@@ -103,7 +103,7 @@ class OwnRuns:
         run = init(*arguments, **options)
         if not run.disabled:
             folder = str(Path(run.dir).parent)
-            if earlier and run.offline and earlier["is_offline"] and earlier["folder"] != folder:
+            if earlier and earlier["is_offline"] and earlier["folder"] != folder:
                 _archive(Path(earlier["folder"]))
             with suppress(OSError):
                 write_atomically(

@@ -126,6 +126,7 @@ class WandbRun:
         folder.mkdir(parents=True, exist_ok=True)
         arguments: dict[str, Any] = {**self._arguments(config), **self._own_names(), "dir": folder}
         mode: Any = self._options.mode or os.environ.get("WANDB_MODE") or "online"
+        self._archive_offline_runs(folder)
         if mode == "online":
             try:
                 self._run = wandb.init(**arguments, mode="online", resume="allow")
@@ -137,7 +138,6 @@ class WandbRun:
                 wandb.teardown()  # Otherwise W&B's service process would keep the run id in use.
                 mode = "offline"
         if not self._run:
-            self._archive_offline_runs(folder)
             self._run = wandb.init(**arguments, mode=mode)
         last_logged_step = self._run.summary.get(AXIS) if self._run.resumed else None
         self._history = History(self._folder.metrics(self._element, 0), last_logged_step, self._log)
@@ -201,7 +201,7 @@ class WandbRun:
         }
 
     def _archive_offline_runs(self, folder: Path) -> None:
-        """Move earlier attempts' offline runs away. This attempt's gets the whole history, so only it needs syncing."""
+        """Move earlier attempts' offline runs away. This one gets the whole history, which a sync would undo."""
         for earlier in folder.glob("wandb/offline-run-*"):
             (folder / "earlier").mkdir(exist_ok=True)
             earlier.rename(folder / "earlier" / f"before-attempt-{self._attempt:03}-{earlier.name}")

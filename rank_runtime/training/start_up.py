@@ -1,6 +1,7 @@
 """The start-up of a rank, the call of the user's code, and the tear-down after it."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -297,6 +298,7 @@ class RankLifecycle:
         return rank
 
     def _call(self, work: Callable[[], None]) -> None:
+        ours = set(sys.modules)
         try:
             work()
         except PartDone:
@@ -314,7 +316,7 @@ class RankLifecycle:
         if self._attempt.is_forked and not (Rank.current and Rank.current.loop):
             raise not_restored_error("the code has ended without a loop that Reprise resumes")
         path = self._attempt.run.cluster_env(self._attempt.element, self._place.rank)
-        add_measurements(path, self._device_in_use(), self._heartbeat_writer.step_timer.mean_s)
+        add_measurements(path, self._device_in_use(), self._heartbeat_writer.step_timer.mean_s, ours)
         if self._observer:
             self._observer.finish()
         if Rank.current:

@@ -23,7 +23,7 @@ from prefect_reprise.tasks.records import (
     is_needed_to_compare,
     is_needed_to_compare_training,
 )
-from prefect_reprise.tasks.runs.history import history_of
+from prefect_reprise.tasks.runs.history import history_of, last_passed
 from prefect_reprise.tasks.runs.launch import draft_plan
 from prefect_reprise.tasks.runs.origin import Origin, find_inputs
 from prefect_reprise.tasks.runs.rerun import check_repeatable
@@ -79,8 +79,8 @@ class Case:
 
 
 def runs_to_bisect(good: str | None, bad: str | None, request: Request) -> tuple[Origin, Origin]:
-    """Return the runs that the `bisect` flow is given: two by name, or a job's latest regression and its baseline."""
-    if good and bad:
+    """Return the runs that the `bisect` flow is given: two by name, or a job's last pass and next regression."""
+    if good and bad:  # The form has filled in `config` too.
         return Origin(good, request.overrides, None, request.project_dir), Origin(
             bad, request.overrides, None, request.project_dir
         )
@@ -96,10 +96,11 @@ def runs_to_bisect(good: str | None, bad: str | None, request: Request) -> tuple
             f"No run of {job.path} in {job.store.url or job.run_dir} has regressed against a baseline."
         )
     latest = sorted(regressed, key=lambda entry: not entry.is_experiment)[-1]
+    earlier = [each for each in history.values() if each.timestamp < latest.timestamp]
     overrides = [f"job.run_dir={job.run_dir}", *request.overrides]
     first, second = (
         Origin(entry.reproduce_dir, overrides, job.store.credentials, request.project_dir)
-        for entry in (history[str(latest.baseline)], latest)
+        for entry in (last_passed(earlier, history[str(latest.baseline)]), latest)
     )
     return first, second
 
@@ -115,7 +116,7 @@ def create_bisection(good: Origin, bad: Origin) -> BisectionFolder:
         if goal := goal_in_files(before, after) if needs_files else goal_in_training(before, after, configs):
             return _write_folder(goal, origins, opened)
     raise BadInput(
-        f"There is nothing to bisect: {bad.name} breaks no limit, and differs from {good.name} in nothing but timings."
+        f"There is nothing to bisect: {bad.name} breaks no limit, and does not differ from {good.name}."
     )
 
 

@@ -1,7 +1,10 @@
 """The versions of the code from the good run's to the bad one's. The user's work tree is never written to."""
 
+import bisect
 import os
 import shutil
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +71,30 @@ class Commits:
 
     def files_changed(self, old: Version, new: Version) -> list[str]:
         return differing_files(contents_of(self.tree(old)), contents_of(self.tree(new)))
+
+    def first_to_undo(self, before: Version, after: Version, later: list[Version]) -> Version | None:
+        """Return the first of `later` without the change from `before` to `after`, if the bad run lacks it."""
+
+        def lines(version: Version) -> Counter[tuple[str, bytes]]:
+            paths = ((name, self.tree(version) / name) for name in names)
+            return Counter(
+                (name, line)
+                for name, path in paths
+                if path.is_file()
+                for line in path.read_bytes().splitlines()
+            )
+
+        def lacks_it(version: Version) -> bool:
+            own = lines(version)
+            return not (own - old) & (new - old) if new - old else not (old - own) & (old - new)
+
+        names = self.files_changed(before, after)
+        old, new = lines(before), lines(after)
+        if not later or not lacks_it(self.bad):
+            return None
+        with suppress(Unverifiable, IndexError):
+            return later[bisect.bisect_left(later, True, key=lacks_it)]
+        return None
 
     def tree(self, version: Version) -> Path:
         """Return a folder with that version's snapshot. Raise Unverifiable if git cannot check it out."""

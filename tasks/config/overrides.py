@@ -13,9 +13,10 @@ from hydra.errors import HydraException
 
 from prefect_reprise.tasks.config.hydra_values import LAUNCHER_ADVICE
 from prefect_reprise.tasks.config.layers import merge_layer
+from prefect_reprise.tasks.config.yaml_files import MAX_DEPTH
 from rank_runtime.config.trees import OPTIONS, REPEAT, dotted
 from rank_runtime.errors import BadInput
-from rank_runtime.wording import nearest_key
+from rank_runtime.wording import nearest_key, shortened
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def parse_key_value(
     key, has_value, text = argument.partition("=")
     if not has_value or not re.fullmatch(key_pattern, key, re.DOTALL):
         raise BadInput(error)
+    if key.count(".") >= MAX_DEPTH:
+        raise BadInput(f"{shortened(key, 60)} nests deeper than {MAX_DEPTH} levels, the limit for a config.")
     return key, read_value(key, text)
 
 
@@ -53,6 +56,17 @@ def parse_override(text: str) -> Override:
     )
     key = prefixed_key.lstrip("+~")
     return Override(text, prefixed_key.removesuffix(key), key, value)
+
+
+def split_boxes(boxes: Iterable[str] | None) -> list[str]:
+    """Return the overrides in the boxes of a form. People type several into one, as they would in a shell."""
+
+    def split(box: str) -> list[str]:
+        words = re.findall(r"""(?:"[^"]*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|\S)+""", box)
+        are_overrides = all(re.match(r"~[\w$]|\+*[\w$][\w$./@:-]*=", word) for word in words)
+        return [word.rstrip(",;") for word in words[:-1]] + words[-1:] if are_overrides else [box]
+
+    return [override for box in boxes or () for override in split(box)]
 
 
 def _read_value(key: str, text: str) -> Any:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,10 +13,11 @@ from prefect_reprise.tasks.config.compose import chooses_a_group, compose
 from prefect_reprise.tasks.config.hydra_values import with_hydra_values
 from prefect_reprise.tasks.config.layers import added_keys, merge_layer, read_layer
 from prefect_reprise.tasks.config.multirun import Multirun
-from prefect_reprise.tasks.config.overrides import Override, apply_overrides, parse_override
+from prefect_reprise.tasks.config.overrides import Override, apply_overrides, parse_override, split_boxes
 from prefect_reprise.tasks.config.references import escape_interpolations, redact_argument
 from prefect_reprise.tasks.config.resolve import Resolver
 from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
+from prefect_reprise.tasks.find import folder_name
 from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import ESCAPED_MISSING, MAX_ELEMENTS
@@ -46,7 +47,7 @@ _PLACEMENT_KEYS = tuple(
             "wandb",
             "telemetry",
         ),
-        *("recovery", "regression", "verify", "scheduler.slurm", "scheduler.reducer.slurm"),
+        *("metrics", "recovery", "regression", "verify", "scheduler.slurm", "scheduler.reducer.slurm"),
         *("scheduler.mode", "scheduler.launcher", "scheduler.max_parallel"),
     )
 )
@@ -101,12 +102,15 @@ class Request:
     trigger: Trigger | None = None
     multirun: bool = False
     """Whether overrides such as `lr=1,2` make a sweep."""
+    is_from_flow: bool = False
+    """If so, a message names parameters, and not options."""
 
     @staticmethod
     def from_parameters(parameters: dict[str, Any], **fields: Any) -> "Request":
         """Return the request that these parameters of the `train` flow make."""
         names = ("overrides", "tags", "config_files", "array", "subset", "script_args", "multirun")
         given = {name: parameters[name] for name in names if parameters.get(name)}
+        given |= {"overrides": split_boxes(given.get("overrides")), "is_from_flow": True}
         return Request(parameters.get("config") or "", **given, **fields)
 
     @property
@@ -211,7 +215,7 @@ def _config_of_script(path: Path, project: Path) -> Config:
     """Return the config of `reprise run train.py`, which has no file."""
     file = os.path.relpath(path.parent.resolve() / path.name, project)
     return {
-        "job": {"scheduler": {"mode": "auto"}},
+        "job": {"project": folder_name(project), "scheduler": {"mode": "auto"}},
         "script": {"file": escape_interpolations(file), "args": []},
     }
 
@@ -227,18 +231,18 @@ def with_script_args(config: Config, arguments: Sequence[str]) -> Config:
     return config | {"script": script | {"args": [*earlier, *literal]}}
 
 
-def _sweep_warnings(config: Config, overrides: Sequence[Override]) -> Iterator[tuple[str, str]]:
-    """Yield a key and a warning for each override that looks like a sweep, and so turns a number into text."""
+def _refuse_stray_sweeps(request: Request, config: Config, overrides: Sequence[Override]) -> None:
+    """Without `multirun`, an override that looks like a sweep would turn a number into text."""
     for override in overrides:
+        written = override.text.partition("=")[2]
         looks_swept = (
-            isinstance(override.value, str)
-            and re.search(r",|^\w+\(.*\)$", override.value)
-            and "${" not in override.value
+            override.value == written and re.search(r",|^\w+\(.*\)$", written) and "${" not in written
         )
         if looks_swept and type(dict(dotted(config)).get(override.key)) in (int, float):
-            yield (
-                override.key,
-                f"{override.text} sets the number {override.key} to text. For a sweep, add -m.",
+            switch = "turn on `multirun`" if request.is_from_flow else "add -m"
+            raise BadInput(
+                f"{override.text} would set the number {override.key} to text. For a sweep, {switch}. "
+                f"For text, write {override.key}=\"'{written}'\"."
             )
 
 
@@ -279,7 +283,7 @@ def read_configs(
                 hint = nearest_key(key, (name for name, _ in dotted(config)))
                 warnings[key] = f"{key} is set by a layer, but no layer below has it.{hint}"
             config = merge_layer(config, layer)
-        warnings.update(_sweep_warnings(config, layers.overrides))
+        _refuse_stray_sweeps(request, config, layers.overrides)
         config = request.translate(apply_overrides(config, layers.overrides), element)
         if request.world:
             config = _fit_to_world(request.world, config)

@@ -115,7 +115,14 @@ def _check_limits(text: str, path: Path) -> None:
             anchor, before = open_nodes.pop()
             size_of_anchor[anchor] = num_values - before + 1
         num_values += 1
-        if len(open_nodes) > MAX_DEPTH:
+        depth = len(open_nodes)
+        if (
+            isinstance(event, yaml.ScalarEvent)
+            and event.end_mark
+            and text.startswith(":", event.end_mark.index)
+        ):
+            depth += event.value.count(".")  # A dotted key is a level for each part.
+        if depth > MAX_DEPTH:
             raise BadInput(f"{path} nests deeper than {MAX_DEPTH} levels, the limit for a config.")
         if num_values > MAX_VALUES:
             raise BadInput(f"{path} expands to more than {MAX_VALUES:,} values, the limit for a config.")

@@ -4,7 +4,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.model import Element, Model
 
 PASSED, REGRESSED, NOT_JUDGED, NO_BASELINE = "passed", "regressed", "not judged", "no baseline"
-_EXIT_CODE_OF_REGRESSION = 5
+_EXIT_CODES = {NOT_JUDGED: 4, REGRESSED: 5}
 _MAX_METRICS = 12
 
 
@@ -31,6 +31,8 @@ class Report(Model):
     changes: list[str] = []
     baseline: str | None = None
     baseline_record: str | None = None
+    last_passed: str | None = None
+    """The newest earlier run that was within the limits of the same baseline."""
     same_bits: bool | None = None
     first_difference: str | None = None
     became_baseline_at: float | None = None
@@ -40,13 +42,15 @@ class Report(Model):
     @property
     def exit_code(self) -> int:
         """A baseline that could not be read is a failure, or an outage would let a bad night pass."""
-        return _EXIT_CODE_OF_REGRESSION if self.verdict == REGRESSED else int(bool(self.problem))
+        return _EXIT_CODES.get(self.verdict, int(bool(self.problem)))
 
     def headline(self) -> str:
         """One line, with the worst of the broken limits."""
         against = f" against the baseline {self.baseline}" if self.baseline else ""
         if self.verdict == REGRESSED:
             return f"Regressed{against}: {self.metrics[0].text}"
+        if self.verdict == NOT_JUDGED:
+            return f"Not judged: {self.problem or f'no limit could be applied{against}.'}"
         if self.baseline:
             same = ", with the same bits as the baseline" if self.same_bits else ""
             unjudged = sorted({each.name for each in self.metrics if each.verdict == NOT_JUDGED})
@@ -73,9 +77,13 @@ class Report(Model):
         if self.changes:
             lines += ["Changed:", *(f"  {change}" for change in self.changes)]
         if self.verdict == REGRESSED and self.baseline:
-            lines.append(f"Find the cause with: reprise bisect {self.baseline_record} {run_id}")
+            lines.append(
+                f"Find the cause with: reprise bisect {self.last_passed or self.baseline_record} {run_id}"
+            )
             lines.append(f"If it is meant to be so: reprise accept {run_id}")
-        elif self.verdict == NO_BASELINE and not (self.became_baseline_at or self.problem):
+        elif self.verdict == NOT_JUDGED or (
+            self.verdict == NO_BASELINE and not (self.became_baseline_at or self.problem)
+        ):
             lines.append(f"To make it the baseline: reprise accept {run_id}")
         return "\n".join(lines)
 

@@ -87,6 +87,7 @@ class Verdict(Model):
     """The names that were left out, by the pattern or the rule responsible."""
     unseen: list[str] = []
     suggested_ignore: list[str] | None = None
+    suggested_timings: list[str] = []
     not_rebuilt: list[str] = []
 
     @classmethod
@@ -122,7 +123,11 @@ class Verdict(Model):
         lines += _listed("Changed", self.changes)
         if self.first_divergence and not (self.changes or self.likely_cause or state is Answer.IDENTICAL):
             lines.append("Nothing that the records hold has changed, so look for a cause in the code itself.")
-        if self.suggested_ignore:
+        if self.suggested_timings:
+            lines.append("If these measure the machine, say so in the config's job section:")
+            lines.append(f"  metrics: {json.dumps(dict.fromkeys(self.suggested_timings, 'timing'))}")
+        is_covered = all(each.name.endswith(tuple(self.suggested_timings)) for each in self.differences)
+        if self.suggested_ignore and not is_covered:
             lines.append("If these may differ, set job.verify.ignore in the config to:")
             lines.append(f"  ignore: {json.dumps(self.suggested_ignore)}")
         return redact("\n".join(lines))

@@ -9,6 +9,7 @@ from prefect_reprise.tasks.find import find_run, look_up_run, user_name
 from prefect_reprise.tasks.models.summary import Summary
 from prefect_reprise.tasks.publish import publish
 from prefect_reprise.tasks.records import StoredRecord, is_address
+from prefect_reprise.tasks.runs.history import note_baseline
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.errors import BadInput
 from rank_runtime.record.binding import current_job_config
@@ -37,6 +38,7 @@ def accept(name: str, credentials: str | None) -> dict[str, Any]:
         store = Store(credentials or current_job_config(ledger).store.credentials)
         set_accepted(store, job_url(run.facts.record), acceptance)
     write_json(run.accepted_file, with_version(acceptance))
+    note_baseline(current_job_config(ledger), run.facts.run_id, acceptance["time"])
     return acceptance
 
 

@@ -6,11 +6,25 @@ from collections import defaultdict
 from statistics import fmean
 
 from prefect_reprise.tasks.find import look_up_run
-from prefect_reprise.tasks.models.report import NO_BASELINE, PASSED, REGRESSED, Report, has_limits, report_of
+from prefect_reprise.tasks.models.report import (
+    NO_BASELINE,
+    NOT_JUDGED,
+    PASSED,
+    REGRESSED,
+    Report,
+    has_limits,
+    report_of,
+)
 from prefect_reprise.tasks.models.verdict import Answer
 from prefect_reprise.tasks.records import Record, is_needed_to_compare_training, open_record
 from prefect_reprise.tasks.regression.limits import Judgement, judge_limits, lost_values
-from prefect_reprise.tasks.runs.history import history_in_run_dir, history_of
+from prefect_reprise.tasks.runs.history import (
+    history_in_run_dir,
+    history_of,
+    last_passed,
+    lost_baseline,
+    note_baseline,
+)
 from prefect_reprise.tasks.verify.changes import commits_between
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.config.schema import Job
@@ -18,7 +32,7 @@ from rank_runtime.errors import RepriseError
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.s3.history import HistoryEntry, baseline_among
 
 
@@ -40,7 +54,16 @@ def check_regression(run: RunFolder) -> Report | None:
         entry = baseline_among(history) or baseline_among(history_in_run_dir(job))
         if not entry and job.store.url and not run.facts.record:
             raise RepriseError(f"There are no credentials for {job.store.url}, where the job's history is.")
-        report = _against_baseline(run, entry, job) if entry else _without_baseline(run, history)
+        if lost := lost_baseline(job, history, entry):
+            report = _report(judge_limits(None, run), NOT_JUDGED)
+            report.problem = (
+                f"The baseline {lost} is gone. Put its folder back, or `reprise accept` another run."
+            )
+        elif entry:
+            report = _against_baseline(run, entry, job)
+            report.last_passed = last_passed(history, entry).reproduce_dir
+        else:
+            report = _without_baseline(run, job)
     except RepriseError as error:
         problem = f"The baseline cannot be read. `reprise resume {run.facts.run_id}` tries again. {error}"
         report = _report(judge_limits(None, run), NO_BASELINE)
@@ -55,7 +78,8 @@ def _against_baseline(run: RunFolder, entry: HistoryEntry, job: Job) -> Report:
     baseline = open_record(name, run.private, job.store.credentials, is_needed_to_compare_training)
     verdict = compare(baseline, Record(run), only_training=True)
     lost = () if _is_experiment(run) else lost_values(baseline.folder, run)
-    report = _report([*judge_limits(baseline.folder, run), *lost], PASSED)
+    judgements = [*judge_limits(baseline.folder, run), *lost]
+    report = _report(judgements, PASSED if any(each.verdict == PASSED for each in judgements) else NOT_JUDGED)
     report.baseline, report.baseline_record = entry.run_id, entry.reproduce_dir
     report.same_bits = {Answer.IDENTICAL: True, Answer.DIVERGED: False}.get(verdict.answer)
     report.first_difference = verdict.reason
@@ -63,17 +87,11 @@ def _against_baseline(run: RunFolder, entry: HistoryEntry, job: Job) -> Report:
     return report
 
 
-def _without_baseline(run: RunFolder, history: list[HistoryEntry]) -> Report:
+def _without_baseline(run: RunFolder, job: Job) -> Report:
     report = _report(judge_limits(None, run), NO_BASELINE)
-    if report.verdict == REGRESSED or _is_experiment(run):
-        return report
-    if lost := [entry.baseline for entry in history if entry.baseline]:
-        text = (
-            f"The baseline {lost[-1]} is gone from the job's history, so this run takes its place. "
-            "`reprise accept RUN` chooses another."
-        )
-        add_note(run, "baseline", text)
-    report.became_baseline_at = time.time()
+    if report.verdict != REGRESSED and not _is_experiment(run):
+        report.became_baseline_at = time.time()
+        note_baseline(job, run.facts.run_id, report.became_baseline_at)
     return report
 
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from prefect_reprise.tasks.models.report import NOT_JUDGED, PASSED, REGRESSED, JudgedValue
-from prefect_reprise.tasks.status.values import latest_metrics
+from prefect_reprise.tasks.status.values import latest_metrics, meanings_of
 from rank_runtime.config.elements import REDUCER, Configs, element_label
-from rank_runtime.config.ignore_patterns import is_system_metric
 from rank_runtime.config.limits import MEASURED, PEAK_MEMORY, Limit
+from rank_runtime.config.meanings import Meanings
 from rank_runtime.config.schema import job_of
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
@@ -75,11 +76,11 @@ class _Results:
     cpus: set[str]
     gpus: set[str]
 
-    def hardware_for(self, name: str) -> set[str]:
+    def hardware_for(self, name: str, meanings: Meanings) -> set[str]:
         """The models of the hardware that the value depends on."""
         if name == PEAK_MEMORY:
             return self.gpus
-        return self.cpus | self.gpus if is_system_metric(name) else set()
+        return self.cpus | self.gpus if meanings.is_timing(name) else set()
 
 
 def judge_limits(
@@ -92,12 +93,17 @@ def judge_limits(
     in_baseline = set(baseline.elements_and_reducer if baseline else ())
     is_swept = any(path[:2] == ("job", "regression") for path in configs.varying_paths())
     limits = job_of(configs.first).regression.parsed_limits
+    meanings = meanings_of(*filter(None, [baseline, run])) | Meanings.of(job_of(configs.first), {})
+    meanings |= Meanings(timings=MEASURED)
     for element in run.elements_and_reducer:
         if is_swept:
             limits = job_of(configs.of(element)).regression.parsed_limits
         unseen |= limits
-        before = _results_of(baseline, element, limits) if baseline and element in in_baseline else None
-        judgements += _judge_element(element, limits, before, _results_of(run, element, limits))
+        results_of = partial(
+            _results_of, element=element, names=limits, needs_ranks=any(map(meanings.is_timing, limits))
+        )
+        before = results_of(baseline) if baseline and element in in_baseline else None
+        judgements += _judge_element(element, limits, before, results_of(run), meanings)
     for judgement in judgements:
         unseen.pop(judgement.name, None)
     return [*judgements, *(_never_seen(run, name, limit) for name, limit in unseen.items())]
@@ -115,7 +121,7 @@ def lost_values(baseline: RunFolder, run: RunFolder) -> Iterator[Judgement]:
 
 
 def _judge_element(
-    element: int, limits: dict[str, Limit], before: _Results | None, after: _Results
+    element: int, limits: dict[str, Limit], before: _Results | None, after: _Results, meanings: Meanings
 ) -> Iterator[Judgement]:
     for name, limit in limits.items():
         old, new = before.values.get(name) if before else None, after.values.get(name)
@@ -129,7 +135,7 @@ def _judge_element(
             verdict, remark = REGRESSED, "which is not finite"
         elif not before or old is None or not math.isfinite(old):
             verdict, remark = NOT_JUDGED, "with no baseline to judge it by"
-        elif (was := before.hardware_for(name)) != (now := after.hardware_for(name)):
+        elif (was := before.hardware_for(name, meanings)) != (now := after.hardware_for(name, meanings)):
             models = (", ".join(sorted(each)) or "no GPU" for each in (was - now, now - was))
             verdict, remark = NOT_JUDGED, f"not judged, since the hardware differs: {' -> '.join(models)}"
         else:
@@ -148,14 +154,15 @@ def _never_seen(run: RunFolder, name: str, limit: Limit) -> Judgement:
     return Judgement(name, None, limit, None, None, REGRESSED, remark)
 
 
-def _results_of(run: RunFolder, element: int, names: Collection[str]) -> _Results:
+def _results_of(
+    run: RunFolder, element: int, names: Collection[str], *, needs_ranks: bool = False
+) -> _Results:
     """A metric counts with the last value that rank 0 has logged, and a measured value with the ranks' largest."""
     values: dict[str, Any] = {}
     if logged := set(names) - set(MEASURED):
         for row in read_rows(run.metrics(element, 0)):
             values |= {name: row["values"][name] for name in logged.intersection(row["values"])}
     numbers = {name: float(value) for name, value in values.items() if _is_number(value)}
-    needs_ranks = any(map(is_system_metric, names))
     paths = run.cluster_env(element, 0).parent.glob("RANK_*.yaml") if needs_ranks else ()
     ranks = [read_yaml(path) for path in paths]
     for name in MEASURED:

@@ -14,8 +14,7 @@ from rich.filesize import decimal
 from prefect_reprise.tasks.config.site_file import site_credentials
 from prefect_reprise.tasks.find import find_run, look_up_run
 from prefect_reprise.tasks.records import Record, is_address, open_record
-from prefect_reprise.tasks.results.table import Results
-from prefect_reprise.tasks.verify.file_contents import holds_weights
+from prefect_reprise.tasks.verify.contents.parts import holds_weights
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.errors import BadInput
 from rank_runtime.outputs import contents
@@ -71,17 +70,6 @@ def files_of(run: RunFolder, elements: Sequence[int] = ()) -> list[File]:
         if not elements or writer in elements:
             files.append(File(writer, place_of(output.name) or output.name, output.path, output.size))
     return sorted(files, key=lambda file: (file.element in (None, REDUCER), file.element or 0, file.name))
-
-
-def best_element(record: Record, metric: str) -> int:
-    """Return the element that `reprise results --sort METRIC` puts first."""
-    table = Results([record])
-    table.rows = [row for row in table.rows if row.element != "reducer"]
-    known = sorted({name for row in table.rows for name in row.best})
-    if metric.removesuffix("_best") not in known and metric not in known:
-        raise BadInput(f"--best {metric}: the run has logged {', '.join(known[:20]) or 'no number'}.")
-    table.sort(metric)
-    return int(table.rows[0].element)
 
 
 def copy_files(files: list[File], folder: Path) -> list[File]:

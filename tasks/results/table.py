@@ -2,26 +2,24 @@
 
 import csv
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TextIO
 
 from prefect_reprise.tasks.config.request import is_placement_key
 from prefect_reprise.tasks.records import Record
-from rank_runtime.config.ignore_patterns import is_system_metric
-from rank_runtime.config.schema import ELEMENT_NUMBER_PATH, job_of
+from prefect_reprise.tasks.status.values import meanings_of, named_arguments
+from rank_runtime.config.meanings import MAX, MIN
+from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
 from rank_runtime.config.trees import map_strings
 from rank_runtime.errors import BadInput
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import as_number, current_rows, storable_number
-from rank_runtime.wording import did_you_mean
+from rank_runtime.wording import did_you_mean, printable
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|perplexity|(^|[\W_])(err|error|ppl|nll|r?mse|mae|[wc]er|fid|kl|bits|bp[bc]|norm|dist|distance)($|[\W_\d])"
-)
-_RATE = re.compile(r"per_|[/_]s$|throughput|speed|ps$|mfu|flops|util")
-_NOT_COMPARED = ("job.scheduler.num_array_jobs", "script.hydra.settings", "script.hydra.cache")
+_NOT_COMPARED = ("job.scheduler.num_array_jobs", "script.args", "script.hydra", ".".join(ELEMENT_NUMBER_PATH))
+_EXTREMES = {"best": "best", "least": MIN, "most": MAX}
+"""The ending of a column's name, by the field of `Row`."""
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -36,6 +34,9 @@ class Row:
     metrics: dict[str, Any]
     """The last value of each."""
     best: dict[str, float]
+    """Only of the metrics whose direction is known."""
+    least: dict[str, float]
+    most: dict[str, float]
 
 
 class Results:
@@ -43,8 +44,7 @@ class Results:
 
     def __init__(self, records: Sequence[Record]) -> None:
         records = list({record.folder.facts.run_id: record for record in records}.values())
-        jobs = (job_of(record.folder.config) for record in records)
-        self._limits = {name: limit for job in jobs for name, limit in job.regression.parsed_limits.items()}
+        self.meanings = meanings_of(*(record.folder for record in records))
         self.rows = [row for record in records for row in self._rows_of(record)]
         trained = [row for row in self.rows if row.element != "reducer"]
         keys = dict.fromkeys(key for row in trained for key in row.values)
@@ -55,48 +55,69 @@ class Results:
     def _rows_of(self, record: Record) -> Iterator[Row]:
         run = record.folder
         for row in record.summary.rows:
-            last, best = self._metrics_of(run, row.element)
+            metrics = self._metrics_of(run, row.element)
             if row.index is not None:
                 yield Row(
                     run.facts.run_id,
                     row.index,
                     str(row.state),
-                    _values_in(run.configs.of(row.index)),
-                    last,
-                    best,
+                    _values_of(run.configs.of(row.index)),
+                    *metrics,
                 )
-            elif last:
-                yield Row(run.facts.run_id, "reducer", str(row.state), {}, last, best)
+            elif metrics[0]:
+                yield Row(run.facts.run_id, "reducer", str(row.state), {}, *metrics)
 
-    def _metrics_of(self, run: RunFolder, element: int) -> tuple[dict[str, Any], dict[str, float]]:
-        last: dict[str, Any] = {}
-        ranges: dict[str, tuple[float, float]] = {}
+    def _metrics_of(self, run: RunFolder, element: int) -> tuple[dict[str, Any], ...]:
+        """Return each metric's last, best, least and most value."""
+        last, least, most = dict[str, Any](), dict[str, Any](), dict[str, Any]()
         for row in current_rows(run.metrics(element, 0)):
             for name, stored in row["values"].items():
                 value = last[name] = as_number(stored)
                 if type(value) in (int, float) and math.isfinite(value):
-                    low, high = ranges.get(name, (value, value))
-                    ranges[name] = min(low, value), max(high, value)
-        return last, {
-            name: low if self._is_lower_better(name) else high for name, (low, high) in ranges.items()
-        }
-
-    def _is_lower_better(self, name: str) -> bool:
-        """A limit says which direction is bad. Without one, the name has to tell."""
-        if name in self._limits and self._limits[name].direction:
-            return self._limits[name].direction > 0
-        is_cost = is_system_metric(name) and not _RATE.search(name.lower())
-        return is_cost or bool(_LOWER_IS_BETTER.search(name.lower()))
+                    least[name], most[name] = (
+                        min(value, least.get(name, value)),
+                        max(value, most.get(name, value)),
+                    )
+        extremes = {MIN: least, MAX: most}
+        best = {name: extremes[way][name] for name in least if (way := self.meanings.direction(name))}
+        return last, best, least, most
 
     def _columns(self) -> dict[str, tuple[str, str]]:
         """The field of `Row` and the key in it, by the column's name. A metric never hides another column."""
         columns = {name: (name, "") for name in ("run_id", "element", "state")}
         columns |= {key: ("values", key) for key in self._keys}
-        with_best = {name for row in self.rows for name in row.best}
+        numbers = {name for row in self.rows for name in row.least}
         for metric in dict.fromkeys(name for row in self.rows for name in row.metrics):
-            for name, field in [(metric, "metrics"), *([(f"{metric}_best", "best")] * (metric in with_best))]:
+            extremes = ["best"] if self.meanings.direction(metric) else ["least", "most"]
+            for field in ["metrics", *extremes * (metric in numbers)]:
+                name = f"{metric}_{_EXTREMES[field]}" if field in _EXTREMES else metric
                 columns[f"metrics.{name}" if name in columns else name] = field, metric
         return columns
+
+    def _column(self, name: str, option: str) -> tuple[str, str]:
+        columns = self._columns()
+        stem, _, ending = name.rpartition("_")
+        if name in columns:
+            return columns[name]
+        if ending in (MIN, MAX) and f"{stem}_best" in columns:
+            return "least" if ending == MIN else "most", columns[f"{stem}_best"][1]
+        if ending == "best" and f"{stem}_{MIN}" in columns:
+            raise _no_direction(option, stem)
+        hint = did_you_mean(name, columns) or f" There are {', '.join(list(columns)[:20])}."
+        raise BadInput(f"{option} {name}: there is no such column.{hint}")
+
+    def best_element(self, column: str) -> int:
+        """Return the element that is best by a column, as `--best` names it."""
+        self.rows = [row for row in self.rows if row.element != "reducer"]
+        field, key = self._column(column, "--best")
+        if field == "metrics" and not self.meanings.direction(key):
+            raise _no_direction("--best", key)
+        self.sort(column)
+        if field not in ("metrics", *_EXTREMES) or not math.isfinite(
+            _number(_cell(self.rows[0], field, key))
+        ):
+            raise BadInput(f"--best {column}: no element has logged a finite number of that name.")
+        return int(self.rows[0].element)
 
     def flat_rows(self) -> list[dict[str, Any]]:
         """Return the rows with a key for each column."""
@@ -104,17 +125,16 @@ class Results:
         return [{name: _cell(row, *place) for name, place in columns.items()} for row in self.rows]
 
     def sort(self, column: str | None, *, reverse: bool = False) -> None:
-        """Sort by a column, a metric's best first. Rows without a value there, or with NaN, come last."""
+        """The best come first if that is known, and else the least. Rows without a value, or with NaN, come last."""
         if column is None:
             self.rows = self.rows[::-1] if reverse else self.rows
             return
-        if column not in (columns := self._columns()):
-            hint = did_you_mean(column, columns) or f" There are {', '.join(list(columns)[:20])}."
-            raise BadInput(f"--sort {column}: there is no such column.{hint}")
-        field, key = columns[column]
+        field, key = self._column(column, "--sort")
         cells = [(_cell(row, field, key), row) for row in self.rows]
         present = [(cell, row) for cell, row in cells if cell is not None and cell == cell]
-        is_descending = field in ("metrics", "best") and not self._is_lower_better(key)
+        is_descending = field == "most" or (
+            field in ("metrics", "best") and self.meanings.direction(key) == MAX
+        )
         present.sort(
             key=lambda pair: (0, pair[0], "") if isinstance(pair[0], int | float) else (1, 0, str(pair[0])),
             reverse=is_descending != reverse,
@@ -131,11 +151,8 @@ class Results:
         """A spreadsheet would run text such as `=A1` as a formula, so that gets an apostrophe in front."""
 
         def as_text(text: str) -> str:
-            return (
-                f"'{text}"
-                if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
-                else text
-            )
+            is_formula = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
+            return "'" * is_formula + printable(text)
 
         rows = self.flat_rows()
         # Text is quoted, or a spreadsheet that splits at semicolons would find a formula in the middle of it.
@@ -149,15 +166,35 @@ def _cell(row: Row, field: str, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else value
 
 
+def _number(cell: Any) -> float:
+    return cell if isinstance(cell, int | float) else math.nan
+
+
+def _no_direction(option: str, metric: str) -> BadInput:
+    return BadInput(
+        f"{option}: nothing says whether less or more {metric} is better. Write {metric}_{MIN} or {metric}_{MAX}, "
+        f"or declare it for later runs: job.metrics: {{{metric}: {MIN}}}."
+    )
+
+
+def _values_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return all that the user may have swept."""
+    script = config.get("script", {})
+    arguments = named_arguments(script["args"]) if isinstance(script.get("args"), list) else {}
+    if "hydra" not in script:
+        return _values_in(config) | arguments
+    # The job's seed is only its number, and the values in a config group follow from the choice of that.
+    own = _values_in(script["hydra"]["config"])
+    groups = tuple(f"{name.replace('/', '.')}." for name in arguments.keys() - own.keys())
+    return arguments | {
+        key: each for key, each in own.items() if key in arguments or not key.startswith(groups)
+    }
+
+
 def _values_in(node: Any, prefix: str = "") -> dict[str, Any]:
     """Return the config's values by their dotted keys. A list counts as one value."""
     values: dict[str, Any] = {}
     for name, value in node.items():
-        key = f"{prefix}{name}"
-        if is_placement_key(key) or key in (*_NOT_COMPARED, ".".join(ELEMENT_NUMBER_PATH)):
-            continue
-        if isinstance(value, dict):
-            values |= _values_in(value, f"{key}.")
-        else:
-            values[key.removeprefix("script.hydra.config.")] = value
+        if not is_placement_key(key := f"{prefix}{name}") and key not in _NOT_COMPARED:
+            values |= _values_in(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return values

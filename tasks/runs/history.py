@@ -7,13 +7,15 @@ from pathlib import Path
 
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.config.site import Site
-from prefect_reprise.tasks.find import known_runs, runs_in
+from prefect_reprise.tasks.find import known_runs, reprise_home, runs_in
+from prefect_reprise.tasks.models.report import PASSED
 from prefect_reprise.tasks.records import StoredRecord, is_address
 from prefect_reprise.tasks.runs.launch import draft_plan
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.status.summary import history_entry, status
 from rank_runtime.config.schema import Job
 from rank_runtime.errors import BadInput, Unverifiable
+from rank_runtime.record.files import digest_of, read_json, write_json
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.s3.history import HistoryEntry, baseline_among, read_history
@@ -58,6 +60,38 @@ def history_in_run_dir(job: Job) -> list[HistoryEntry]:
     return [
         history_entry(Ledger(run)) for run in runs_in(Path(job.run_dir)) if run.facts.job_path == job.path
     ]
+
+
+def _baseline_note(job: Job) -> Path:
+    return (
+        reprise_home()
+        / "baselines"
+        / f"{digest_of(os.fsencode(Path(job.run_dir).resolve() / job.path))}.json"
+    )
+
+
+def note_baseline(job: Job, run_id: str, since: float) -> None:
+    """A local history is only its folders. This note outlasts them, so that the loss of a baseline is noticed."""
+    with suppress(OSError):
+        write_json(_baseline_note(job), {"run_id": run_id, "time": since})
+
+
+def lost_baseline(job: Job, history: list[HistoryEntry], found: HistoryEntry | None) -> str | None:
+    """Return the id of a baseline that is newer than the one that was `found`, and no longer in the history."""
+    since = (found.accepted_at or found.became_baseline_at or 0) if found else 0
+    if (
+        not job.store.url
+        and (path := _baseline_note(job)).exists()
+        and (note := read_json(path))["time"] > since
+    ):
+        return None if found and found.run_id == note["run_id"] else str(note["run_id"])
+    return None if found else next((entry.baseline for entry in reversed(history) if entry.baseline), None)
+
+
+def last_passed(earlier: list[HistoryEntry], baseline: HistoryEntry) -> HistoryEntry:
+    """Return the newest run that has passed against the baseline and was no experiment, or else the baseline."""
+    passed = (each for each in reversed(earlier) if each.regression == PASSED and not each.is_experiment)
+    return next((each for each in passed if each.baseline == baseline.run_id), baseline)
 
 
 def origin_of(run: str | None, request: Request, *, baseline: bool = False) -> Origin:

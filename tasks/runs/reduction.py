@@ -10,7 +10,7 @@ from prefect_reprise.tasks.runs.child import open_parent, plan_child, refusing, 
 from prefect_reprise.tasks.runs.child_configs import DerivedConfigs, derive_configs
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.runs.plan import RunPlan
-from rank_runtime.config.elements import REDUCER, Config, Configs
+from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.paths import nearest_folder
 from rank_runtime.errors import BadInput
 from rank_runtime.outputs import contents
@@ -46,7 +46,7 @@ def plan_reduction(origin: Origin) -> RunPlan:
     plan = plan_child(origin, record, DerivedConfigs(configs, []), origin.command("reduce"), today)
     plan.lineage.is_reduction = True
     _copy_outputs(parent, plan, list(finished))
-    _show_outside_outputs(parent, plan)
+    _show_outside_outputs(parent, plan, list(finished))
     for row in finished.values():
         plan.add_past_attempts(parent, row, has_succeeded=True)
     if len(finished) < len(parent.elements):
@@ -59,7 +59,9 @@ def plan_reduction(origin: Origin) -> RunPlan:
 
 def _copy_outputs(parent: RunFolder, plan: RunPlan, elements: list[int]) -> None:
     """They are copies and not links, since a reducer may overwrite what it reads."""
-    run, files = plan.folder, contents.results(parent)
+    run, outputs, wanted = plan.folder, all_outputs(parent), {None, *elements}
+    others = {each.path for each in outputs} - {each.path for each in outputs if each.element in wanted}
+    files = [path for path in contents.results(parent) if path not in others]
     for element in elements:
         files += (
             path
@@ -81,11 +83,12 @@ def _copy_outputs(parent: RunFolder, plan: RunPlan, elements: list[int]) -> None
     plan.start_from.copies += ((path, run.root / path.relative_to(parent.root)) for path in set(files))
 
 
-def _show_outside_outputs(parent: RunFolder, plan: RunPlan) -> None:
+def _show_outside_outputs(parent: RunFolder, plan: RunPlan, elements: list[int]) -> None:
     """Let the reducer read them where they lie. It gets a copy only of those that it changes."""
     run, earlier = plan.folder, plan.start_from.earlier
     assert earlier is not None
-    outputs = [each for each in all_outputs(parent) if place_of(each.name) and each.element != REDUCER]
+    wanted = {None, *elements}
+    outputs = [each for each in all_outputs(parent) if place_of(each.name) and each.element in wanted]
     in_place = {
         each.name: each for each in outputs if each.path and not each.path.is_relative_to(parent.all_kept)
     }

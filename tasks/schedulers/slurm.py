@@ -1,5 +1,7 @@
 """The scheduler that submits batch scripts, and the choice of a run's scheduler."""
 
+import math
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,10 +12,11 @@ from prefect_reprise.tasks.schedulers.local import BashScheduler, LocalScheduler
 from prefect_reprise.tasks.schedulers.scheduler import Scheduler
 from rank_runtime.config.schema import Job
 from rank_runtime.outputs.variables import with_launch_variables
-from rank_runtime.record.entries import Allocation
+from rank_runtime.record.binding import current_job_config
+from rank_runtime.record.entries import Allocation, Cancel
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.ledger import Ledger, add_note
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.slurm.reasons import refusal_passes
@@ -26,8 +29,26 @@ def scheduler_of(run: RunFolder) -> Scheduler:
     return BashScheduler(run) if run.facts.launcher == "bash" else LocalScheduler(run)
 
 
+def may_be_saving(ledger: Ledger, jobs: dict[int, JobStatus]) -> set[int]:
+    """Return the jobs of a cancelled run whose ranks have yet to end their step, and are not taken to be stalled."""
+    job, cancelled_at = current_job_config(ledger), max((each.time for each in ledger.all(Cancel)), default=0)
+    patience_s = (job.recovery.hang_timeout_s or math.inf) + job.scheduler.slurm.signal_lead_s
+    claims = ledger.open_claims() if time.time() < cancelled_at + patience_s else []
+    return {
+        claim.allocation
+        for claim in claims
+        if (own := jobs.get(claim.allocation))
+        and own.state == "RUNNING"
+        and own.restart_count == claim.restart
+    }
+
+
 class SlurmScheduler(Scheduler):
     """Submits each allocation's batch script with `sbatch`."""
+
+    def __init__(self, run: RunFolder) -> None:
+        super().__init__(run)
+        self._asked: set[int] = set()
 
     def capacity(self, job: Job) -> int:
         return job.scheduler.max_parallel or job.scheduler.num_array_jobs
@@ -42,12 +63,20 @@ class SlurmScheduler(Scheduler):
         return {each.number: jobs[each.number] for each in allocations if each.number in jobs}
 
     def cancel(self, jobs: dict[int, JobStatus]) -> None:
-        commands.cancel(job.job_id for job in jobs.values() if not job.is_final)
+        live = {number: job for number, job in jobs.items() if not job.is_final}
+        saving = (
+            may_be_saving(Ledger(self.run), live)
+            if any(job.state == "RUNNING" for job in live.values())
+            else set()
+        )
+        commands.cancel((live[number].job_id for number in saving - self._asked), only_asks=True)
+        self._asked |= saving
+        commands.cancel(job.job_id for number, job in live.items() if number not in saving)
 
     def cancel_all(self) -> None:
         """For a run whose folder is gone. A supervisor notices that by itself, but a queued job cannot."""
         with suppress(commands.SlurmError):
-            self.cancel(self._all_jobs())
+            commands.cancel(job.job_id for job in self._all_jobs().values() if not job.is_final)
 
     def _all_jobs(self) -> dict[int, JobStatus]:
         """They are found by name, since the id of a job is lost when `sbatch` times out after queueing it."""

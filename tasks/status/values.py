@@ -2,51 +2,97 @@
 
 import json
 import math
+import re
 from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
-from rank_runtime.config.elements import REDUCER, element_label
-from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
+from rank_runtime.config.elements import REDUCER, Config, element_label
+from rank_runtime.config.meanings import LOSS, Meanings, is_loss
+from rank_runtime.config.schema import ELEMENT_NUMBER_PATH, job_of
 from rank_runtime.config.trees import node_at
+from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.logs import tail
-from rank_runtime.record.rows import current_rows, position, read_rows
+from rank_runtime.record.rows import as_number, current_rows, position, read_rows
 from rank_runtime.wording import shortened
 
 Curve = list[tuple[float, float]]
+"""Steps and values. A value may be NaN or infinite."""
 _MAX_LABEL = 80
 _MAX_POINTS = 300
+_ARGUMENTS = ("script", "args")
+_FLAG = re.compile(r"--?[^\W\d][\w.-]*")
+
+
+def meanings_of(*runs: RunFolder) -> Meanings:
+    """What the runs' configs declare, and their frameworks have said. A later run wins."""
+    reports = (run.cluster_env(run.elements[0], 0) for run in runs)
+    return reduce(
+        or_,
+        (
+            Meanings.of(job_of(run.config), read_yaml(path) if path.exists() else {})
+            for run, path in zip(runs, reports, strict=True)
+        ),
+    )
+
+
+def named_arguments(arguments: Sequence[Any]) -> dict[str, Any]:
+    """Return a script's arguments by name: `lr` for `--lr 0.1`, `--lr=0.1` and `lr=0.1`, and else `args.N`."""
+    named: dict[str, Any] = {}
+    flag = None
+    for index, word in enumerate(map(str, arguments)):
+        name, has_value, value = word.partition("=")
+        if not has_value and _FLAG.fullmatch(word):
+            named[flag := word.lstrip("-")] = True
+        elif has_value and re.fullmatch(r"[-+~]*[^\W\d][\w./@-]*", name):
+            named[name.lstrip("-+~")], flag = _as_written(value), None
+        elif flag:
+            named[flag] = _as_written(word) if named[flag] is True else f"{named[flag]} {word}"
+        else:
+            named[f"args.{index}"] = _as_written(word)
+    return named
+
+
+def _as_written(text: str) -> Any:
+    """A number becomes one, so that it sorts as one."""
+    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,2})?", text)
+    return json.loads(text) if is_number else text
 
 
 @lru_cache(maxsize=4)
-def varying_paths(run: RunFolder) -> list[tuple[Any, ...]]:
-    return run.configs.varying_paths()
-
-
-@lru_cache(maxsize=4)
-def _shared_arguments(run: RunFolder) -> set[str]:
+def _varying(run: RunFolder, _num_elements: int) -> tuple[list[tuple[Any, ...]], list[str]]:
+    """Return the paths in the config, and the names of the script's arguments, in which the elements differ."""
+    paths = [path for path in run.configs.varying_paths() if path not in (ELEMENT_NUMBER_PATH, _ARGUMENTS)]
+    if "hydra" in run.config.get("script", {}):  # All else follows from the app's overrides.
+        paths = []
     changes = (change for each in (run.configs.changes or {}).values() for change in each)
-    others = (change["value"] for change in changes if change["path"] == ["script", "args"])
-    return set(run.config["script"]["args"]).intersection(*others)
+    first = _arguments_in(run.config)
+    others = (named_arguments(each["value"]) for each in changes if tuple(each["path"]) == _ARGUMENTS)
+    names = {name: None for own in others for name in first | own if first.get(name) != own.get(name)}
+    return [path for path in paths if path != ("job", "tags")] or ([] if names else paths), list(names)
+
+
+def _arguments_in(config: Config) -> dict[str, Any]:
+    arguments = config.get("script", {}).get("args")
+    return named_arguments(arguments) if isinstance(arguments, list) else {}
 
 
 def label_of(run: RunFolder, element: int) -> str:
     """The values that set the element apart, as in `lr=0.1, width=64`. Empty if the elements are alike."""
-    paths = [path for path in varying_paths(run) if path != ELEMENT_NUMBER_PATH]
-    paths = [path for path in paths if path != ("job", "tags")] or paths
-    if element == REDUCER or not paths:
+    paths, names = _varying(run, len(run.elements))
+    if element == REDUCER or not (paths or names):
         return ""
-    if "hydra" in run.config.get("script", {}):  # A choice in one group may change dozens of values.
-        own = (
-            word for word in run.configs.of(element)["script"]["args"] if word not in _shared_arguments(run)
-        )
-        return shortened(", ".join(own), _MAX_LABEL)
-    config, uses = run.configs.of(element), Counter(path[-1] for path in paths)
-    names = (str(path[-1]) if uses[path[-1]] == 1 else ".".join(map(str, path)) for path in paths)
-    label = ", ".join(f"{name}={node_at(config, path, '-')}" for name, path in zip(names, paths, strict=True))
-    return shortened(label, _MAX_LABEL)
+    config, uses = run.configs.of(element), Counter([*(path[-1] for path in paths), *names])
+    values = {
+        path[-1] if uses[path[-1]] == 1 else ".".join(map(str, path)): node_at(config, path, "-")
+        for path in paths
+    }
+    values |= {name: _arguments_in(config).get(name, "-") for name in names}
+    return shortened(", ".join(f"{name}={value}" for name, value in values.items()), _MAX_LABEL)
 
 
 def legend_of(run: RunFolder, element: int) -> str:
@@ -57,7 +103,7 @@ def legend_of(run: RunFolder, element: int) -> str:
     first = next(read_rows(run.metrics(element, 0)), dict[str, Any]()).get("values", {})
     last = latest_metrics(run, element)
     constants = (f"{name}={value}" for name, value in first.items() if last.get(name) == value)
-    label = label_of(run, element) or shortened(", ".join(constants), _MAX_LABEL)
+    label = label_of(run, element) or shortened(", ".join(constants) * (first != last), _MAX_LABEL)
     return element_label(element) + (f" ({label})" if label else "")
 
 
@@ -71,7 +117,7 @@ def latest_metrics(run: RunFolder, element: int) -> dict[str, Any]:
 
 
 def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
-    names = sorted(values, key=lambda name: "loss" not in name.lower())[:most]
+    names = sorted(values, key=lambda name: name != LOSS)[:most]
     words = (
         f"{name} {values[name]:.4g}" if isinstance(values[name], float) else f"{name} {values[name]}"
         for name in names
@@ -79,22 +125,38 @@ def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
     return ", ".join(shortened(word, 40) for word in words)
 
 
-def main_metric(run: RunFolder) -> str | None:
-    """The metric to plot: a loss if there is one, or else the first number."""
-    logged = next(filter(None, (latest_metrics(run, element) for element in run.elements[:20])), {})
-    numbers = [name for name, value in logged.items() if type(value) in (int, float)]
-    return min(numbers, key=lambda name: (name != "loss", "loss" not in name.lower()), default=None)
+def metrics_to_plot(run: RunFolder, logged: Collection[str]) -> list[str]:
+    """The loss and each metric that is declared. Where that leaves room, the first few others."""
+    meanings, declared = meanings_of(run), job_of(run.config).metrics
+    known = [name for name in logged if meanings.direction(name) or name in declared]
+    others = [name for name in logged if name not in known and not meanings.is_timing(name)]
+    return [*sorted(known, key=lambda name: not is_loss(name)), *others[: max(0, 3 - len(known))]]
 
 
-def curve_of(run: RunFolder, element: int, name: str, rank: int = 0) -> Curve:
-    """A metric's steps and values, thinned to a few hundred points."""
-    points: Curve = []
-    last, count, stride = points[:], 0, 1
+def curves_of(run: RunFolder, element: int, rank: int = 0) -> dict[str, Curve]:
+    """The curve of each number that a rank has logged, thinned to a few hundred points."""
+    curves: dict[str, _Thinned] = {}
     for row in current_rows(run.metrics(element, rank)):
-        step, value = position(row), row["values"].get(name)
-        if step is not None and type(value) in (int, float) and math.isfinite(value):
-            points += last if (count - 1) % stride == 0 else ()
-            last, count = [(step, value)], count + 1
-            if len(points) > _MAX_POINTS:
-                points, stride = points[::2], 2 * stride
-    return points + last
+        for name, stored in row["values"].items() if (step := position(row)) is not None else ():
+            if type(value := as_number(stored)) in (int, float):
+                (curves.get(name) or curves.setdefault(name, _Thinned())).add(step or 0, value)
+    return {name: sorted({*each.points, *each.marked, each.last}) for name, each in curves.items()}
+
+
+class _Thinned:
+    """Every so many points, the last, and the first that is not finite."""
+
+    def __init__(self) -> None:
+        self.points: Curve = []
+        self.marked: Curve = []
+        self._count, self._stride = 0, 1
+
+    def add(self, step: float, value: float) -> None:
+        self.last = step, value
+        if not self.marked and not math.isfinite(value):
+            self.marked.append(self.last)
+        if self._count % self._stride == 0:
+            self.points.append(self.last)
+        self._count += 1
+        if len(self.points) > _MAX_POINTS:
+            self.points, self._stride = self.points[::2], 2 * self._stride

@@ -1,7 +1,7 @@
 """`python -m prefect_reprise.tasks.verify.apart FIRST SECOND TOLERANCE`: a comparison in a process of its own.
 
-Files that differ are opened, which may take torch and several times their size. A flow lives for days on a login
-node, and must hold on to neither.
+Files that differ are opened, which may take some hundred megabytes. A flow lives for days on a login node, and must
+not hold on to those.
 """
 
 import json

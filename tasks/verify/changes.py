@@ -1,4 +1,4 @@
-"""Listing what changed between two runs: their environment, config, code and inputs."""
+"""Listing what changed between two runs: their code, config, inputs and environment."""
 
 import filecmp
 import tarfile
@@ -24,6 +24,9 @@ _IRRELEVANT_KEYS = (
     "job.telemetry.",
     "job.wandb",
     "job.regression.",
+    "job.metrics.",
+    "script.hydra.cache",
+    "script.hydra.settings",
     "job.verify.ignore",
     "job.verify.shared_paths",
 )
@@ -34,11 +37,11 @@ _MAX_COMMITS = 10
 def find_changes(before: RunFolder, after: RunFolder) -> list[str]:
     """Return one line per change, with a limited number of each kind."""
     kinds = (
-        environment_changes(before, after),
-        _config(before, after),
-        _variables(before, after),
         code_changes(before, after),
+        _config(before, after),
         input_changes(before, after),
+        _variables(before, after),
+        environment_changes(before, after),
     )
     changes = []
     for kind in kinds:

@@ -7,22 +7,26 @@ from dataclasses import replace
 
 from prefect_reprise.tasks.models.verdict import Answer, Divergence, Verdict
 from prefect_reprise.tasks.records import Record
-from prefect_reprise.tasks.verify.causes import likely_cause
+from prefect_reprise.tasks.status.values import meanings_of
+from prefect_reprise.tasks.verify.causes import likely_cause, restarts_in
 from prefect_reprise.tasks.verify.changes import find_changes
 from prefect_reprise.tasks.verify.comparison import Comparison, ValueComparer
+from prefect_reprise.tasks.verify.contents import trackers
 from prefect_reprise.tasks.verify.files import compare_own_files
-from prefect_reprise.tasks.verify.normalize import Normalizer
+from prefect_reprise.tasks.verify.normalize import CHANCE, TIME, Normalizer
 from prefect_reprise.tasks.verify.shared_files import add_changed_paths, compare_shared_files
 from prefect_reprise.tasks.verify.step_rows import StepRange
 from prefect_reprise.tasks.verify.steps import compare_steps
 from rank_runtime.config.elements import REDUCER, Stage
-from rank_runtime.config.ignore_patterns import FRAMEWORK_PATTERNS, is_system_metric
 from rank_runtime.config.schema import job_of
+from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.wording import first_few
 
 _MAX_LISTED = 10
+_SETTINGS_OF = {"Lightning": "hparams.yaml", "transformers": "training_args.bin"}
+"""The file in which each framework repeats its settings, with the addresses of objects and the process's own."""
 
 
 def compare(
@@ -38,15 +42,16 @@ def compare(
     Any difference makes it "diverged". With none, it is "unverifiable" if evidence is missing, and otherwise
     "identical", or "close" under a tolerance. `ignore` adds to the patterns of `job.verify.ignore`.
 
-    `only_training` is for runs of different code. It leaves out files, timings, and metrics that only one run logs.
+    `only_training` is for runs of different code. It leaves out files, and metrics that only one run logs.
     """
     before, after = first.folder, second.folder
     jobs = [job_of(run.config) for run in (before, after)]
     patterns = [*(pattern for job in jobs for pattern in job.verify.ignore), *ignore]
     comparison = Comparison(
-        [*patterns, *_framework_patterns(before, after)],
+        [*patterns, *_files_of_settings(before, after)],
         ValueComparer(tolerance),
         Normalizer(before, after),
+        meanings_of(before, after),
         only_training=only_training,
     )
     step_range = _step_range(first, second)
@@ -56,6 +61,8 @@ def compare(
     elements = [element for element in after.elements_and_reducer if element in in_both]
     steps: set[float] = set()
     has_files = step_range.is_whole and not only_training
+    for run in (before, after) if has_files else ():
+        comparison.normalizer.add_chance(trackers.wandb_ids([each.name for each in all_outputs(run)]))
     for element in elements:
         num_ranks = min(job.shape(Stage.of(element)).world_size for job in jobs)
         # A fork has no rows of the steps that its parent took.
@@ -71,8 +78,8 @@ def compare(
         comparison.ignored["job.verify.shared_paths"].add(place)
 
     elements = [element for element in elements if element != REDUCER]
-    differences = sorted(comparison.differences, key=_is_timing)
-    changes = find_changes(before, after)
+    differences = _causes_first(comparison)
+    changes = [*find_changes(before, after), *(restarts_in(first, second) if differences else ())]
     trained_state = _trained_state(comparison)
     if differences:
         answer, reason = Answer.DIVERGED, differences[0].text
@@ -99,19 +106,40 @@ def compare(
         suggested_ignore=_suggested_ignore(comparison, patterns)
         if trained_state != Answer.DIVERGED
         else None,
+        suggested_timings=_suggested_timings(comparison) if trained_state is Answer.IDENTICAL else [],
     )
 
 
-def _framework_patterns(*runs: RunFolder) -> list[str]:
+def _files_of_settings(*runs: RunFolder) -> list[str]:
     paths = (run.cluster_env(run.elements[0], 0) for run in runs)
     names = {read_yaml(path).get("framework") for path in paths if path.exists()}
-    return [pattern for name in FRAMEWORK_PATTERNS if name in names for pattern in FRAMEWORK_PATTERNS[name]]
+    return [file for name, file in _SETTINGS_OF.items() if name in names]
 
 
-def _is_timing(found: Divergence) -> bool:
-    return not found.is_trained_state and is_system_metric(
-        found.name.rpartition("/")[2] if found.kind == "file" else found.name
-    )
+def _causes_first(comparison: Comparison) -> list[Divergence]:
+    """Where the weights differ, put last what cannot have led to that: a value after which they were still equal."""
+    of_weights = [each for each in comparison.differences if each.is_trained_state]
+    equal_until: dict[int | None, float] = {}
+    for each in (each for each in of_weights if each.kind == "tensor"):
+        step = -1 if each.last_equal_step is None else each.last_equal_step
+        equal_until[each.element] = min(step, equal_until.get(each.element, math.inf))
+
+    def is_aside(found: Divergence) -> bool:
+        if (
+            not of_weights
+            or found.kind not in ("metric", "state")
+            or comparison.meanings.direction(found.name)
+        ):
+            return False
+        return (found.step or 0) <= equal_until.get(found.element, math.inf)
+
+    return sorted(comparison.differences, key=is_aside)
+
+
+def _suggested_timings(comparison: Comparison) -> list[str]:
+    """Return the numbers that differ though the weights do not, unless they are known to measure the model."""
+    names = (each.name for each in comparison.differences if each.kind == "metric" and each.size is not None)
+    return [name for name in dict.fromkeys(names) if not comparison.meanings.direction(name)]
 
 
 def _trained_state(comparison: Comparison) -> Answer:
@@ -139,15 +167,16 @@ def _suggested_ignore(comparison: Comparison, patterns: list[str]) -> list[str] 
     """Return the value of `job.verify.ignore` that would hide every difference, if there is a short one."""
 
     def pattern(found: Divergence) -> str:
-        name = re.sub(r"[*?[]", r"[\g<0>]", found.name)
+        name = (
+            comparison.normalizer.pattern_of(found.name, is_first=True)[0]
+            if found.kind == "file"
+            else found.name
+        )
+        name = re.sub(r"[*?[]", r"[\g<0>]", name)
         if found.kind != "file":
             return f"generators/{name}" if found.kind == "generator" else name
-        if ".tfevents." in name:
-            return "*.tfevents.*"
         # An index in a list, a time or a process id may differ in the next run.
-        return (
-            name.rpartition("/")[2] if _is_timing(found) else re.sub(r"(?<=/)\d+(?=/)|\d{4,}", "[0-9]*", name)
-        )
+        return re.sub(r"(?<=/)\d+(?=/)|\d{4,}", "[0-9]*", name).replace(TIME, "*").replace(CHANCE, "*")
 
     new = list(dict.fromkeys(map(pattern, comparison.differences)))
     is_possible = 0 < len(new) <= 3 * _MAX_LISTED and all(

@@ -9,8 +9,14 @@ from typing import Any
 import numpy as np
 
 from prefect_reprise.tasks.models.verdict import Divergence
+from prefect_reprise.tasks.verify.contents.mapped import pieces_of_array
+from prefect_reprise.tasks.verify.contents.pickles import BFLOAT16
 from prefect_reprise.tasks.verify.normalize import Normalizer
-from rank_runtime.config.ignore_patterns import is_system_metric, matching_pattern
+from rank_runtime.config.ignore_patterns import matching_pattern
+from rank_runtime.config.meanings import Meanings
+
+TIMINGS = "timings"
+_MAX_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,26 +55,45 @@ class ValueComparer:
 
     def _array_mismatch(self, before: np.ndarray, after: np.ndarray) -> Mismatch | None:
         if (before.dtype, before.shape) != (after.dtype, after.shape):
-            return Mismatch(f"{before.dtype}{list(before.shape)} became {after.dtype}{list(after.shape)}")
-        if before.tobytes() == after.tobytes():
+            return Mismatch(f"{_type_of(before)} became {_type_of(after)}")
+        count, size, scale = 0, None, 0.0
+        for first, second in zip(pieces_of_array(before), pieces_of_array(after), strict=True):
+            is_same = first.tobytes() == second.tobytes()
+            if is_same and self.tolerance is None:
+                continue
+            if (old := _as_numbers(first)) is None or (new := _as_numbers(second)) is None:
+                if is_same:
+                    continue
+                return Mismatch("its content differs")
+            scale = max(scale, float(np.abs(old[np.isfinite(old)]).max(initial=0)))
+            if not is_same:
+                with np.errstate(invalid="ignore"):
+                    distances = np.where((old == new) | (np.isnan(old) & np.isnan(new)), 0, np.abs(new - old))
+                count, size = (
+                    count + int(np.count_nonzero(distances)),
+                    float(distances.max(initial=size or 0)),
+                )
+        if size is None or self._allows(size, scale):
             return None
-        if before.dtype.kind not in "biufc":
-            return Mismatch("its content differs")
-        wide = np.complex128 if before.dtype.kind == "c" else np.float64
-        with np.errstate(invalid="ignore"):
-            distances = np.where(
-                (before == after) | (np.isnan(before) & np.isnan(after)),
-                0,
-                np.abs(after.astype(wide) - before.astype(wide)),
-            )
-        size = float(distances.max())
-        if self._allows(size, float(np.abs(before[np.isfinite(before)].astype(wide)).max(initial=0))):
-            return None
-        detail = f"{np.count_nonzero(distances)} of {before.size} values differ, by up to {size:.3g}"
+        detail = f"{count} of {before.size} values differ, by up to {size:.3g}"
         return Mismatch(detail, size if math.isfinite(size) else None)
 
     def _allows(self, size: float, scale: float) -> bool:
         return self.tolerance is not None and size <= self.tolerance * scale
+
+
+def _type_of(array: np.ndarray) -> str:
+    names = array.dtype.names or ()
+    return f"{names[0] if len(names) == 1 else array.dtype}{list(array.shape)}"
+
+
+def _as_numbers(piece: np.ndarray) -> np.ndarray | None:
+    if piece.dtype == BFLOAT16:  # It is the upper half of a float32.
+        piece = (piece["bfloat16"].astype("<u4") << 16).view("<f4")
+    if piece.dtype.kind not in "biufc":
+        return None
+    with np.errstate(invalid="ignore"):
+        return piece.astype(np.complex128 if piece.dtype.kind == "c" else np.float64)
 
 
 class Comparison:
@@ -83,11 +108,12 @@ class Comparison:
         ignore: Sequence[str],
         comparer: ValueComparer,
         normalizer: Normalizer,
+        meanings: Meanings,
         *,
         only_training: bool = False,
     ) -> None:
         self.comparer, self.normalizer, self.only_training = comparer, normalizer, only_training
-        self.patterns = list(dict.fromkeys(ignore))
+        self.patterns, self.meanings = list(dict.fromkeys(ignore)), meanings
         self.differences: list[Divergence] = []
         self.compared: Counter[str] = Counter()
         self.elements_with_evidence: set[int] = set()
@@ -102,21 +128,27 @@ class Comparison:
         self.unseen: dict[str, None] = {}
         self.blocker: str | None = None
         """The first of the unseen things that rules out `identical`."""
-        self._matches: dict[tuple[str, bool], str | None] = {}
+        self._matches: dict[tuple[str, bool, bool], str | None] = {}
 
-    def ignores(self, name: str, *, is_weight: bool = False) -> bool:
-        """True if an ignore pattern matches `name`. The match is recorded for the verdict."""
-        if (name, is_weight) not in self._matches:
-            pattern = self._matches[name, is_weight] = matching_pattern(
-                self.patterns, name, is_weight=is_weight
-            )
-            if pattern:
-                self.ignored[pattern].add(name)
-        return self._matches[name, is_weight] is not None
+    def ignores(self, name: str, *, is_weight: bool = False, is_value: bool = False) -> bool:
+        """True if an ignore pattern matches `name`, or it is a value and a timing. The verdict gets to list it."""
+        if (key := (name, is_weight, is_value)) in self._matches:
+            return self._matches[key] is not None
+        reason = matching_pattern(self.patterns, name, is_weight=is_weight)
+        if not reason and is_value and not is_weight and self.meanings.ends_in_timing(name):
+            reason = TIMINGS
+        if len(self._matches) < _MAX_REMEMBERED:
+            self._matches[key] = reason
+        if reason and len(self.ignored[reason]) < _MAX_REMEMBERED:
+            self.ignored[reason].add(name)
+        return reason is not None
 
     def ignores_metric(self, name: str, *, is_in_both: bool) -> bool:
-        """Like `ignores`. A timing, or a metric that a commit has added, says nothing about the training."""
-        return self.ignores(name) or (self.only_training and (not is_in_both or is_system_metric(name)))
+        """Like `ignores`. A metric that a commit has added says nothing about the training."""
+        if self.meanings.is_timing(name):
+            self.ignored[TIMINGS].add(name)
+            return True
+        return self.ignores(name) or (self.only_training and not is_in_both)
 
     def count(
         self, kind: str, element: int | None, number: int = 1, *, is_trained_state: bool = False

@@ -1,22 +1,31 @@
 """Comparing the files of two runs by their content."""
 
 import filecmp
-from collections import defaultdict
+import os
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from prefect_reprise.tasks.models.verdict import Divergence
 from prefect_reprise.tasks.verify.comparison import Comparison, Mismatch, only_in
-from prefect_reprise.tasks.verify.file_contents import holds_weights, parts_of
+from prefect_reprise.tasks.verify.contents import trackers
+from prefect_reprise.tasks.verify.contents.mapped import pieces_of_text
+from prefect_reprise.tasks.verify.contents.parts import holds_weights, parts_of
+from prefect_reprise.tasks.verify.contents.pickles import Parts
+from prefect_reprise.tasks.verify.normalize import CHANCE, TIME
 from rank_runtime.outputs import contents
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import mask, unmistakable_secrets
 
+_MAX_DIFFERENCES_IN_A_FILE, _MAX_UNMATCHED_PARTS = 1000, 200_000
+_MAX_LOOKALIKES, _MIN_WORD = 30, 6
 _LARGE_BYTES = 256 << 20
 Files = dict[str, Path]
 
@@ -64,28 +73,42 @@ def compare_own_files(before: RunFolder, after: RunFolder, element: int, compari
 def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
     """Pair two runs' files by name, and return those that hold weights first.
 
-    Of the files left over, those whose names differ only in a timestamp or a run id are paired, newest with
-    newest.
+    Of the files left over, those whose names differ only in times and ids are paired, newest with newest. Random ids
+    have no order, so there the content decides.
     """
-    normalizer = comparison.normalizer
+    normalizer, split = comparison.normalizer, trackers.split_by_a_resume(old, new)
+    normalizer.add_chance(trackers.wandb_ids([*old, *new]))
+    if split:
+        comparison.add_unseen("W&B's folders, of which a run that was resumed has one for each attempt")
+    old, new = (
+        {
+            name: path
+            for name, path in files.items()
+            if not _is_bookkeeping(name, comparison) and name not in split
+        }
+        for files in (old, new)
+    )
     pairs = [FilePair(name, old[name], new[name]) for name in old.keys() & new.keys()]
     left: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    words: dict[str, list[str]] = {}
     for side, (files, others) in enumerate(((old, new), (new, old))):
         for name in sorted(files.keys() - others.keys()):
-            normalized = normalizer.apply(name, is_first=not side)
-            left[normalizer.without_timestamps(normalized, is_first=not side)][side].append(name)
-    for pattern, (firsts, seconds) in left.items():
+            pattern, words[name] = normalizer.pattern_of(name, is_first=not side)
+            left[pattern][side].append(name)
+    # A name with a time goes first, since it may tell which ids belong together.
+    for pattern, (firsts, seconds) in sorted(left.items(), key=lambda item: TIME not in item[0]):
         while firsts and seconds:
-            first, second = firsts.pop(), seconds.pop()
-            if "<time>" in pattern:
-                comparison.ignored["the time in a name"].add(pattern)
-                timestamps = (
-                    normalizer.timestamps_in(first, is_first=True),
-                    normalizer.timestamps_in(second, is_first=False),
-                )
-                for one, other in zip(*timestamps, strict=False):
-                    normalizer.add(one[0], other[0])
-            pairs.append(FilePair(first, old[first], new[second]))
+            first = firsts.pop()
+            candidates = [FilePair(first, old[first], new[name]) for name in seconds[:-_MAX_LOOKALIKES:-1]]
+            has_order = len(seconds) == 1 or CHANCE not in pattern or TIME in pattern
+            alike = (at for at, each in enumerate(candidates) if has_order or _are_alike(each, comparison))
+            second = seconds.pop(-1 - (chosen := next(alike, 0)))
+            if words[first]:
+                comparison.ignored["the times and ids in a name"].add(pattern)
+            for one, other in zip(words[first], words[second], strict=False):
+                if min(len(one), len(other)) >= _MIN_WORD:
+                    normalizer.add(one, other)
+            pairs.append(candidates[chosen])
         pairs += [
             *(FilePair(name, old[name], None) for name in firsts),
             *(FilePair(name, None, new[name]) for name in seconds),
@@ -93,10 +116,23 @@ def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
     return sorted(pairs, key=lambda pair: (not pair.holds_weights, pair.name))
 
 
+def _is_bookkeeping(name: str, comparison: Comparison) -> bool:
+    if tracker := trackers.keeper_of(name):
+        comparison.ignored[f"{tracker}'s own records"].add(name.rpartition("/")[2])
+    return bool(tracker)
+
+
+def _are_alike(pair: FilePair, comparison: Comparison) -> bool:
+    return all(path and path.is_file() for path in (pair.before, pair.after)) and not any(
+        _mismatches(pair, comparison)
+    )
+
+
 def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) -> bool:
     """Compare two files, and record the differences. Returns True if there was content to compare."""
     name, may_be_weights = pair.name, pair.holds_weights
-    if comparison.ignores(name, is_weight=may_be_weights):
+    is_metric = bool(trackers.MLFLOW_METRIC.search(name))
+    if comparison.ignores(name, is_weight=may_be_weights, is_value=is_metric):
         return False
     mismatches: list[tuple[str, Mismatch, bool]] = []
     if not pair.before or not pair.after:
@@ -108,14 +144,9 @@ def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) ->
     ):
         mismatches, is_evidence = [(name, Mismatch("its bytes differ, and it was not opened"), False)], True
     else:
-        old, new = (
-            _parts(pair, pair.before, comparison, is_first=True),
-            _parts(pair, pair.after, comparison, is_first=False),
-        )
-        mismatches, is_evidence = (
-            list(_mismatches(old, new, comparison, may_be_weights=may_be_weights)),
-            bool(old),
-        )
+        mismatches = list(islice(_mismatches(pair, comparison), _MAX_DIFFERENCES_IN_A_FILE))
+        parts = parts_of(name, pair.before)
+        is_evidence = not all(_is_ignored(key, part, pair, comparison) for key, part in parts)
     comparison.count("files", element, is_evidence, is_trained_state=may_be_weights)
     comparison.differences += (
         Divergence(part, "file", mismatch.detail, mismatch.size, element, is_trained_state=is_weight)
@@ -124,36 +155,69 @@ def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) ->
     return is_evidence
 
 
-def _is_weight(part: Any, *, may_be_weights: bool) -> bool:
-    return isinstance(part, np.ndarray) or (may_be_weights and isinstance(part, bytes))
+def _is_weight(part: Any, pair: FilePair) -> bool:
+    return isinstance(part, np.ndarray) or (pair.holds_weights and isinstance(part, bytes | memoryview))
 
 
-def _parts(pair: FilePair, path: Path, comparison: Comparison, *, is_first: bool) -> dict[str, Any]:
-    name, normalizer = pair.name, comparison.normalizer
-    data = mask(path.read_bytes(), unmistakable_secrets())  # A record from S3 has it so.
-    if name.endswith(".log"):
+def _is_ignored(key: str, part: Any, pair: FilePair, comparison: Comparison) -> bool:
+    return comparison.ignores(key, is_weight=_is_weight(part, pair), is_value=key != pair.name)
+
+
+def _parts(pair: FilePair, comparison: Comparison, *, is_first: bool) -> Parts:
+    """Yield the parts of one side as they are compared. Unread bytes become their digest."""
+    name, normalizer, secrets = pair.name, comparison.normalizer, unmistakable_secrets()
+    if is_log := name.endswith(".log"):
         comparison.ignored["the times in a log"].add(name)
-        text = normalizer.apply(data.decode(errors="surrogateescape"), is_first=is_first)
-        data = normalizer.without_timestamps(text, is_first=is_first).encode(errors="surrogateescape")
-    parts = parts_of(name, data).items()
-    named_parts = (
-        (name + normalizer.apply(key.removeprefix(name), is_first=is_first), part) for key, part in parts
-    )
-    return {
-        key: part
-        for key, part in named_parts
-        if not comparison.ignores(key, is_weight=_is_weight(part, may_be_weights=pair.holds_weights))
-    }
+    for key, part in parts_of(name, (pair.before if is_first else pair.after) or Path()):
+        if isinstance(part, memoryview):
+            digest = xxhash.xxh3_128()
+            for piece in pieces_of_text(part):
+                text = normalizer.apply(
+                    mask(piece, secrets), is_first=is_first
+                )  # A record from S3 is masked.
+                if is_log:
+                    text = normalizer.without_timestamps(text.decode("latin-1"), is_first=is_first).encode(
+                        "latin-1"
+                    )
+                digest.update(text)
+            part = digest.digest()
+        elif secrets and isinstance(part, str | bytes):
+            part = (
+                mask(part, secrets)
+                if isinstance(part, bytes)
+                else os.fsdecode(mask(os.fsencode(part), secrets))
+            )
+        yield name + normalizer.apply(key.removeprefix(name), is_first=is_first), part
 
 
-def _mismatches(
-    old: dict[str, Any], new: dict[str, Any], comparison: Comparison, *, may_be_weights: bool
-) -> Iterator[tuple[str, Mismatch, bool]]:
-    for key in old | new:
-        mismatch = (
-            comparison.mismatch(old[key], new[key])
-            if key in old and key in new
-            else only_in(is_first=key in old)
-        )
-        if mismatch:
-            yield key, mismatch, _is_weight(old.get(key, new.get(key)), may_be_weights=may_be_weights)
+def _mismatches(pair: FilePair, comparison: Comparison) -> Iterator[tuple[str, Mismatch, bool]]:
+    """Read both files side by side, and yield the first difference under each name. Few parts wait for their like."""
+    waiting: tuple[dict[str, deque[Any]], ...] = {}, {}
+    num_waiting, num_seen, differing = 0, dict[str, int](), set[str]()
+    for both in zip_longest(*(_parts(pair, comparison, is_first=is_first) for is_first in (True, False))):
+        for side, (key, part) in ((side, each) for side, each in enumerate(both) if each):
+            if key in differing:
+                continue
+            if not (others := waiting[not side].get(key)):
+                is_in_step = both[not side] and both[not side][0] == key
+                if is_in_step or not _is_ignored(key, part, pair, comparison):
+                    waiting[side].setdefault(key, deque()).append(part)
+                    num_waiting += 1
+                continue
+            other, num_waiting = others.popleft(), num_waiting - 1
+            if not others:
+                del waiting[not side][key]
+            if key in num_seen or len(num_seen) < _MAX_UNMATCHED_PARTS:
+                num_seen[key] = num_seen.get(key, 0) + 1
+            mismatch = comparison.mismatch(*((other, part) if side else (part, other)))
+            if mismatch and not _is_ignored(key, part, pair, comparison):
+                differing.add(key)
+                place = f"in its entry {num_seen[key]}, " if num_seen.get(key, 0) > 1 else ""
+                yield key, replace(mismatch, detail=place + mismatch.detail), _is_weight(part, pair)
+        if num_waiting > _MAX_UNMATCHED_PARTS:
+            break
+    for side, unmatched in enumerate(waiting):
+        for key, parts in unmatched.items():
+            if key not in differing and not _is_ignored(key, parts[0], pair, comparison):
+                more = Mismatch(f"the {'second' if side else 'first'} run has more entries")
+                yield key, more if key in num_seen else only_in(is_first=not side), _is_weight(parts[0], pair)

@@ -1,10 +1,11 @@
-"""Removing what differs between two runs by design: their folders, their ids and the timestamps in names."""
+"""Removing what differs between two runs by design: their folders, their ids, and what is chance in a name."""
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 
 _MIN_UNMISTAKABLE_ID = 8
@@ -12,9 +13,17 @@ _DAY_S = 86400
 _CLOCK = r"[0-2]\d[-:_.]?[0-5]\d(?:[-:_.]?[0-5]\d(?:[.,]\d{3,6})?)?"
 _TIMESTAMP = re.compile(
     rf"(?<!\d)(?:(?P<year>20\d\d)[-_.]?(?P<month>[01]\d)[-_.]?(?P<day>[0-3]\d)(?:[T _/-]?{_CLOCK})?"
-    rf"|[A-Z][a-z]{{2}}[0-3]\d_{_CLOCK}|(?P<epoch>[12]\d{{9}}))(?!\d)"
+    rf"|[A-Z][a-z]{{2}}[0-3]\d_{_CLOCK}|(?P<epoch>[12]\d{{9}})(?:\.\d{{3,9}})?)(?!\d)"
     r"|(?<=/)version_\d+"  # Lightning names this folder by the Slurm job, or by counting.
 )
+
+
+_RANDOM_ID = (
+    r"(?<=\.tfevents\.)[^/]*"  # The time, the host, the process and a count.
+    r"|(?<![0-9a-f])[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(?![0-9a-f])"  # A UUID.
+    r"|(?<![^/])\d{17,18}(?=/)"  # One of MLflow's experiments.
+)
+TIME, CHANCE = "<time>", "<id>"
 
 
 class Normalizer:
@@ -28,6 +37,8 @@ class Normalizer:
         self._runs = before, after
         self._rewrites_first = len(before.facts.run_id) > len(after.facts.run_id)
         self._replacements: dict[str, str] = {}
+        self._chance: set[str] = set()
+        self._has_hosts = False
         self.add(before.facts.root, after.facts.root)
         self.add(before.facts.dump_dir, after.facts.dump_dir)
         longer = max(before.facts.run_id, after.facts.run_id, key=len)
@@ -69,9 +80,31 @@ class Normalizer:
     def without_timestamps(self, text: str, *, is_first: bool) -> str:
         pieces, end = [], 0
         for match in self.timestamps_in(text, is_first=is_first):
-            pieces += [text[end : match.start()], "<time>"]
+            pieces += [text[end : match.start()], TIME]
             end = match.end()
         return "".join([*pieces, text[end:]])
+
+    def add_chance(self, words: Iterable[str]) -> None:
+        """Declare that a run has these words in its files' names only by chance."""
+        self._chance.update(words)
+
+    def _add_hosts_and_jobs(self) -> None:
+        self._has_hosts = True
+        for run in self._runs:
+            for report in map(read_yaml, run.root.glob("cluster_env/**/RANK_000000.yaml")):
+                job_id = report.get("job", {}).get("SLURM_JOB_ID", "")
+                self.add_chance(filter(None, [report["host"], job_id * (len(job_id) > 3)]))
+
+    def pattern_of(self, name: str, *, is_first: bool) -> tuple[str, list[str]]:
+        """Return a file's name with a placeholder for each time and id, and the words that those stand for."""
+        if not self._has_hosts:
+            self._add_hosts_and_jobs()
+        name = self.apply(name, is_first=is_first)
+        known = sorted(self._chance, key=len, reverse=True)
+        ids = re.compile("|".join([_RANDOM_ID, *map(_as_pattern, known)]))
+        words, name = [match[0] for match in ids.finditer(name)], ids.sub(CHANCE, name)
+        words += (match[0] for match in self.timestamps_in(name, is_first=is_first))
+        return self.without_timestamps(name, is_first=is_first), words
 
 
 def _as_pattern(word: str) -> str:

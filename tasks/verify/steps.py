@@ -135,7 +135,7 @@ class _RankComparison:
             old, new = before.get(name), after.get(name)
             is_array = any(isinstance(each, dict) and not each.get("is_plain") for each in (old, new))
             kind = "tensor" if is_array else "state"
-            if self.comparison.ignores(name, is_weight=kind == "tensor"):
+            if self.comparison.ignores(name, is_weight=kind == "tensor", is_value=True):
                 continue
             if name not in before or name not in after:
                 yield kind, name, only_in(is_first=name in before)

@@ -22,9 +22,11 @@ from tests.support.without_prefect import (
     notes_of,
     prepare,
     prepare_rerun,
+    prepare_script,
     train,
     verdict_on,
     warnings_of,
+    write_files,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fork")]
@@ -77,6 +79,25 @@ def test_a_change_that_the_checkpoint_would_undo_is_refused(parent, override, me
 
     assert message in describe_failure(run.ledger)
     assert ([outcome.ending for outcome in run.outcomes()], run.metrics()) == (["refused"], [])
+
+
+@pytest.mark.parametrize("overrides", [[], ["job.seed=1"]])
+def test_other_initial_weights_of_a_plain_script_are_refused(project, overrides):
+    source = """
+    import sys, torch
+    weight = (torch.randn(1000) * float(sys.argv[-1])).requires_grad_()
+    optimizer = torch.optim.SGD([weight], 0.01)
+    for step in range(3 * (len(sys.argv) - 1)):
+        weight.square().mean().backward()
+        optimizer.step()
+    """
+    write_files(project, {"train.py": source})
+    plain = carry_out(prepare_script(project, arguments=["1"]))
+    fork(plain, *overrides, script_args=["1"])
+
+    assert "would undo a change" in describe_failure(
+        fork(plain, *overrides, script_args=["2"], expect="failed").ledger
+    )
 
 
 def test_on_three_ranks_it_reads_the_rest_of_the_epoch_and_says_what_became_of_the_state(parent):

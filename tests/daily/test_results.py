@@ -12,6 +12,7 @@ import torch
 
 from prefect_reprise import open_run
 from prefect_reprise.cli.app import main
+from prefect_reprise.starter import write_starter
 from prefect_reprise.tasks.models.verdict import RerunVerdict
 from prefect_reprise.tasks.regression.accept import accept
 from prefect_reprise.tasks.results.outputs import describe_outputs
@@ -19,11 +20,13 @@ from prefect_reprise.tasks.runs.create import create_run
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.runs.reduction import plan_reduction
 from rank_runtime.errors import BadInput
+from rank_runtime.outputs.journal import Journal, Kind
 from rank_runtime.record.entries import Ended, Ending
 from rank_runtime.record.files import (
     digest_of,
     digest_of_file,
     files_under,
+    read_yaml,
     to_yaml,
     write_atomically,
     write_json,
@@ -76,13 +79,72 @@ def test_rows_have_typed_values_and_sort_by_the_best(project, ask):
         "state": "succeeded",
         "values": {"runner.lr": 0.5},
         "metrics": {"loss": 2.0, "accuracy": 2},
-        "best": {"loss": 1.0, "accuracy": 2},
+        "best": {"loss": 1.0},
+        "least": {"loss": 1.0, "accuracy": 0},
+        "most": {"loss": 3.0, "accuracy": 2},
     }
     assert ask("results", sweep.root, other.root)["rows"][-1]["values"] == {
         "runner.lr": 1,
         "runner.name": "b",
     }
     assert "Did you mean loss" in ask("results", "last", "--sort", "los", code=2)["error"]
+
+
+def test_a_metric_has_a_best_only_if_its_direction_is_declared(project, ask):
+    losses = [(1.0,), (1.0, 1.0)]
+    unknown = finished(project, "runner.lr=1,2", losses=losses)
+    declared = finished(project, "runner.lr=1,2", "job.metrics.accuracy=max", losses=losses)
+    limited = finished(project, "runner.lr=1,2", "job.regression.limits.accuracy=+1", losses=losses)
+
+    assert [name for name in open_run(unknown.root).results()[0] if "accuracy_" in name] == [
+        "accuracy_min",
+        "accuracy_max",
+    ]
+    assert "nothing says whether" in ask("results", unknown.root, "--sort", "accuracy_best", code=2)["error"]
+    assert "accuracy_max" in ask("outputs", unknown.root, "--best", "accuracy", code=2)["error"]
+    for run, column, first in (
+        (unknown, "accuracy_max", 1),
+        (declared, "accuracy", 1),
+        (limited, "accuracy", 0),
+    ):
+        assert ask("results", run.root, "--sort", column)["rows"][0]["element"] == first
+
+
+def test_a_script_sweep_shows_the_swept_arguments_and_no_escape_reaches_the_terminal(project, capsys):
+    entries = [
+        {"config": {"script.args": ["--data", "x", "--lr", lr, f"depth={lr[-1]}"]}} for lr in ("0.1", "0.2")
+    ]
+    write_files(project, {"train.py": "", "sweep.yaml": to_yaml({"array": entries})})
+    run = prepare(project, "job.scheduler.mode=local", config="train.py", array="sweep.yaml")
+    write_atomically(
+        run.folder.metrics(0, 0), encode_row({"step": 0, "values": {"a\x1b[2J": "\x1b]0;b\x07\x9b"}})
+    )
+
+    assert list(open_run(run.root).results()[1].items())[3:5] == [("lr", 0.2), ("depth", 2)]
+    assert open_run(run.root).status()["elements"][0]["label"] == "lr=0.1, depth=1"
+    assert [main(["results", "last", *option]) for option in ([], ["--csv"])] == [0, 0]
+    assert not {"\x1b", "\x07", "\x9b"} & set(capsys.readouterr().out)
+
+
+def test_a_reduction_gets_neither_the_old_reducers_files_nor_an_unfinished_elements(project):
+    run = finished(project, "runner.lr=1,2", "+reducer._target_=mine.Reducer", losses=[(1.0,), ()])
+    write_files(project, {"mine.py": "class Runner: ...\nclass Reducer: ..."})
+    for element, name in (0, "done"), (1, "half"), (-1, "summary"):
+        write_atomically(run.folder.results / name, "1")
+        Journal(run.folder, element).add(Kind.REPLACED, f"results/{name}")
+    reduction = create_run(plan_reduction(Origin(str(run.root), ["+reducer._target_=mine.Reducer"])))
+
+    assert [path.name for path in reduction.results.iterdir()] == ["done"]
+
+
+def test_two_new_projects_of_one_name_are_two_jobs(tmp_path):
+    names = []
+    for parent in "ab":
+        (folder := tmp_path / parent / "my model").mkdir(parents=True)
+        write_starter(folder)
+        names.append(read_yaml(folder / "train.yaml")["job"]["project"])
+
+    assert names == ["my-model", "my-model-2"]
 
 
 def test_csv_holds_no_formula_and_keeps_negative_numbers(project, capsys):
@@ -223,7 +285,7 @@ def test_outputs_lists_and_copies_each_elements_files(project, ask, tmp_path):
     assert "has other content" in ask("outputs", run.root, "-e", "0", "--to", "best", code=2)["error"]
     ask("outputs", run.root, "--to", "all")
     assert [torch.load(f"all/element-{index}/model.pt") for index in range(3)] == [0, 1, 2]
-    assert "has logged loss" in ask("outputs", run.root, "--best", "accuracy", code=2)["error"]
+    assert "no such column" in ask("outputs", run.root, "--best", "accuracy", code=2)["error"]
     assert all("model.pt" in line for line in describe_outputs(run.folder)[:3])
 
 

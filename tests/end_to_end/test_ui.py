@@ -58,7 +58,7 @@ def test_read_why_a_run_failed_and_retry_it(slurm, shell, deployed, page):
     )
     expect(table).to_contain_text("Goodput")
     curves = open_artifact(page, deployed, flow_run, "reprise-curves")
-    expect(curves.get_by_role("img")).to_have_js_property("naturalWidth", 720)
+    expect(curves.get_by_role("img").first).to_have_js_property("naturalWidth", 720)
     page.goto(f"/v2/artifacts/artifact/{deployed.artifacts(flow_run)['reprise-config']['id']}")
     expect(page.get_by_role("main")).to_contain_text(
         re.compile(f"Commit: {commit}.*Folder: {run.root}.*max_restarts: 0", re.DOTALL)

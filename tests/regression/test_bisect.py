@@ -1,11 +1,14 @@
 """Bisections of real trainings, without Prefect. `test_story.py` has the flow and the command."""
 
+import random
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_reprise.tasks.bisection.causes import first_bad
 from prefect_reprise.tasks.bisection.commits import contents_of
+from prefect_reprise.tasks.bisection.search import Noise, first_bad
 from prefect_reprise.tasks.regression.check import check_regression
 from rank_runtime.errors import BadInput
 from tests.support.repositories import commit, edit, git
@@ -77,6 +80,78 @@ def test_the_search_brackets_the_first_bad_one(data, count):
     assert broken.issuperset(found[:-1])
     assert len(set(asked)) == len(asked)
     assert broken or len(asked) <= (count - 1).bit_length()
+
+
+NOISES = {
+    "normal": lambda draw: draw.gauss(0, 1),
+    "uniform": lambda draw: draw.uniform(-1, 1),
+    "outliers": lambda draw: draw.paretovariate(1.5),
+    "steps": lambda draw: draw.randint(-1, 1),
+}
+
+
+def simulated_search(draw, noise, effect):
+    """The limit is 1, and so is the noise."""
+    culprit, search = draw.randrange(16), Noise()
+
+    def measure(index):
+        return effect * (index >= culprit) + noise(draw)
+
+    found = search.are_apart(lambda: measure(-1), lambda: measure(15)) and search.first_bad(16, measure)
+    return "chance" if not found else "right" if effect and list(found) == [culprit] else "innocent"
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_of_the_size_of_the_limit_names_an_innocent_commit_in_under_1_of_100_searches(noise):
+    draw = random.Random(0)
+    counts = {
+        effect: Counter(simulated_search(draw, NOISES[noise], effect) for _ in range(2000))
+        for effect in (0, 1, 2, 3, 5, 20)
+    }
+
+    assert max(each["innocent"] for each in counts.values()) < 20
+    assert counts[20]["right"] > 1700
+
+
+def test_a_noisy_metric_is_not_blamed_on_a_commit_unless_that_stands_out(train, project):
+    noisy = "rt.log(loss=loss)", "rt.log(loss=loss + NOISE)"
+    change(project, "Noise", *noisy)
+    # The good run, the bad one, and then the trials in their order.
+    noise = (
+        "NOISE = [0, .1, .001, .09, .05, .06, .07, .02][len([*pathlib.Path(RUNS).glob('**/run.json')]) - 1]"
+    )
+    change(project, "Draw", "\nclass Runner", f"RUNS = '{project}/runs'\n{noise}\nclass Runner")
+    good = train()
+    commit(project, "Only words", {"README.md": "words"})
+    found = bisect(good, train())
+
+    assert (found["cause"], found["commit"], len(found["trials"])) == ("nondeterminism", None, 6)
+
+
+@pytest.mark.long
+def test_a_harmful_commit_is_found_in_spite_of_noise(train, project):
+    change(
+        project,
+        "Noise",
+        "rt.log(loss=loss)",
+        "rt.log(loss=loss + os.urandom(1)[0] * 1e-5 + os.getpid() * 1e-12)",
+    )
+    good = train()
+    commit(project, "Only words", {"README.md": "words"})
+    culprit = change(project, "Harm", *HARMFUL)
+    commit(project, "More words", {"README.md": "more words"})
+
+    assert bisect(good, train())["commit"] == culprit
+
+
+def test_a_regression_that_was_reverted_is_passed_over(train, project):
+    good = train()
+    change(project, "Harm", *HARMFUL)
+    change(project, "Wait")
+    change(project, "Revert", *reversed(HARMFUL))
+    culprit = change(project, "Another harm", "self.rate * each", "0.001 * each")
+
+    assert bisect(good, train())["commit"] == culprit
 
 
 def test_of_sixteen_commits_it_finds_the_harmful_one_and_the_one_that_changes_the_bits(train, project):

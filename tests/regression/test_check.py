@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 
+from prefect_reprise.tasks.bisection.case import runs_to_bisect
+from prefect_reprise.tasks.bisection.goal import goal_in_training
 from prefect_reprise.tasks.config.request import Request, Trigger
 from prefect_reprise.tasks.publish import finish_record
+from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.regression.accept import accept
 from prefect_reprise.tasks.regression.check import check_regression
 from prefect_reprise.tasks.runs.history import history_of, origin_of
@@ -19,7 +22,7 @@ from rank_runtime.record.files import write_atomically, write_yaml
 from rank_runtime.tracking.heartbeat_writer import StepTimer
 from tests.support.by_hand import end
 from tests.support.repositories import commit
-from tests.support.without_prefect import prepare, warnings_of, write_project
+from tests.support.without_prefect import prepare, write_project
 
 
 @pytest.fixture
@@ -141,7 +144,7 @@ def test_each_element_and_the_reducer_are_judged_apart(night, project):
 
 def test_a_timing_is_judged_only_on_the_same_hardware(night, project):
     limits = {"step_time": "+5%", "peak_memory": "+5%", "tokens/s": "-5%"}
-    write_project(project, "", regression={"limits": limits})
+    write_project(project, "", regression={"limits": limits}, metrics={"tokens/s": "timing"})
     night({"tokens/s": 100})
     slow, elsewhere = (night({"tokens/s": 50}, step_time=2.0, cpu=cpu) for cpu in ("a CPU", "another"))
 
@@ -228,11 +231,39 @@ def test_the_report_lists_the_commits(night, project):
     assert (changes[0], changes[-1]) == (f"commit {culprit[:10]}: Tidy up", "code notes.py: added")
 
 
-def test_a_baseline_that_was_deleted_is_replaced_aloud(night):
-    first, _ = night({"loss": 1}), night({"loss": 1})
-    shutil.rmtree(first.root)
+def test_a_baseline_that_was_deleted_is_replaced_only_by_the_user(night):
+    shutil.rmtree((first := night({"loss": 1})).root)
+    bad, good = night({"loss": 2}), night({"loss": 1})
 
-    assert f"The baseline {first.id} is gone" in warnings_of(night({"loss": 2}))
+    assert (bad.report.verdict, bad.report.exit_code, bad.report.became_baseline_at) == (
+        "not judged",
+        4,
+        None,
+    )
+    assert f"The baseline {first.id} is gone" in good.report.describe(good.id)
+    accept(good.id, None)
+    assert check_regression(bad.folder).verdict == "regressed"
+
+
+def test_a_run_of_which_no_limit_could_be_applied_has_not_passed(night, project):
+    write_project(project, "", regression={"limits": {"step_time": "+5%"}})
+    night({"loss": 1})
+    reports = [night({"loss": 1}, cpu="another").report, night({"loss": 1}, step_time=0).report]
+
+    assert [(each.verdict, each.exit_code) for each in reports] == [("not judged", 4)] * 2
+
+
+def test_the_nightly_bisection_starts_at_the_last_night_that_passed(night, project):
+    *_, passed, bad = (night({"loss": loss}) for loss in (1.0, 2.0, 1.08, 1.16))
+    good, latest = runs_to_bisect(None, None, Request("config.yaml", [], str(project)))
+    goal = goal_in_training(Record(passed.folder), Record(bad.folder), bad.folder.configs)
+
+    assert (good.name, latest.name, bad.report.last_passed) == (
+        str(passed.root),
+        str(bad.root),
+        str(passed.root),
+    )
+    assert (goal.limit, goal.level) == ("loss", 1.0)
 
 
 def test_the_baseline_is_on_s3_for_every_machine(night, s3):

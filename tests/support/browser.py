@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from urllib.parse import quote
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -37,6 +38,12 @@ def press(page, flow_run, action, confirmation):
     dialog.get_by_role("button", name=confirmation, exact=True).click()
     expect(dialog).to_be_hidden()
     page.goto("about:blank")
+
+
+def search(page, text):
+    """Open the list of runs, as it is after typing `text` into its search box."""
+    page.goto(f"/v2/runs?flow-run-search={quote(text)}")
+    return page.get_by_role("main")
 
 
 def open_artifact(page, api, flow_run, key):

@@ -1,26 +1,10 @@
 """Reading back what the real `wandb` package has logged offline."""
 
+import io
 import json
 from types import SimpleNamespace
 
-from wandb.proto.wandb_internal_pb2 import Record
-
-_BLOCK, _HEADER = 32768, 7
-_ENDS_A_RECORD = (1, 4)
-
-
-def _records(path):
-    """The file is a LevelDB log, after a header of its own."""
-    data, at, pieces = path.read_bytes(), _HEADER, b""
-    while at + _HEADER <= len(data):
-        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-        pieces += data[at + _HEADER : at + _HEADER + length]
-        at += _HEADER + length
-        if kind in _ENDS_A_RECORD:
-            yield Record.FromString(pieces)
-            pieces = b""
-        if (left := -at % _BLOCK) < _HEADER:
-            at += left
+from prefect_reprise.tasks.verify.contents.trackers import wandb_records
 
 
 def _values(items):
@@ -29,7 +13,7 @@ def _values(items):
 
 def read_offline_run(path):
     records = {}
-    for record in _records(path):
+    for record in wandb_records(io.BytesIO(path.read_bytes())):
         kind = record.WhichOneof("record_type")
         records.setdefault(kind, []).append(getattr(record, kind))
     return SimpleNamespace(

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from prefect_reprise.tasks import control
 from prefect_reprise.tasks.status.summary import summarize
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.record.entries import Note
@@ -11,7 +12,7 @@ from tests.support.faulty import history
 from tests.support.waiting import free_ports
 from tests.support.wandb_files import offline_run_of, read_offline_run
 from tests.support.wandb_server import WandbServer
-from tests.support.without_prefect import train
+from tests.support.without_prefect import carry_out, train
 
 pytestmark = pytest.mark.slow
 # Steps 4 and 5 are logged, lost in a crash and run again. Then the second attempt is preempted.
@@ -100,6 +101,25 @@ def test_online_no_step_is_dropped_or_doubled(project, monkeypatch):
     assert (server.run_ids, server.was_preempted) == ({f"{run.root.name}-0"}, True)
     assert steps_and_losses(server.rows("history.jsonl")) == [(step, step / 10) for step in range(12)]
     assert summarize(run.ledger).as_json()["wandb"] == f"{server.url}/team/demo/groups/{run.root.name}"
+
+
+@pytest.mark.long
+def test_an_online_attempt_takes_over_from_an_offline_one(project, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    with WandbServer() as server:
+        options = {"wandb": {"base_url": server.url}, "recovery": OFTEN | {"max_restarts": 0}}
+        monkeypatch.setenv("WANDB_MODE", "offline")
+        run = train(project, HURT, **options, expect="failed")
+        run.folder.variables_file.write_text(
+            run.folder.variables_file.read_text().replace('"offline"', '"online"')
+        )
+        monkeypatch.setenv("WANDB_MODE", "online")
+        control.resume(run.folder)
+        carry_out(run)
+        server.shutdown()
+
+    assert steps_and_losses(server.rows("history.jsonl")) == [(step, step / 10) for step in range(12)]
+    assert not list(run.folder.wandb(0).glob("wandb/offline-run-*"))
 
 
 @pytest.mark.parametrize("endpoint", ["refuses", "never answers"])

@@ -9,7 +9,7 @@ from prefect_reprise.cli.tables import queued_jobs, warnings
 from prefect_reprise.tasks.models.summary import Status
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.runs import code
-from prefect_reprise.tasks.status.values import curve_of
+from prefect_reprise.tasks.status.values import curves_of
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.logs import LogFollower
@@ -32,7 +32,7 @@ def test_compare_and_a_curve_hold_no_rows_in_memory(project):
         rows = [{"step": step, "attempt": 0, "values": {"loss": step / 7}} for step in range(num_steps)]
         first, second = run_of(project, rows), run_of(project, rows)
         tracemalloc.start()
-        verdict, curve = compare(Record(first), Record(second)), curve_of(first, 0, "loss")
+        verdict, curve = compare(Record(first), Record(second)), curves_of(first, 0)["loss"]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert f"steps 0 to {num_steps - 1}" in verdict.covered

@@ -2,8 +2,9 @@
 
 import pytest
 
+from prefect_reprise.tasks.config.overrides import split_boxes
 from rank_runtime.errors import BadInput
-from tests.support.without_prefect import prepare, train, warnings_of, write_files
+from tests.support.without_prefect import prepare, train, write_files
 
 RUNNER = "runner: {_target_: json.JSONDecoder, lr: 0.1, names: a, place: '%s'}\n"
 
@@ -39,17 +40,36 @@ def test_what_only_a_hydra_app_has_is_refused_with_the_way_out(project, place, o
     assert words in str(refusal.value)
 
 
+@pytest.mark.parametrize("override", ["runner.lr=1e-3,1e-2", "runner.lr=range(1,4)"])
+def test_a_sweep_that_would_turn_a_number_into_text_is_refused(project, override):
+    with pytest.raises(BadInput, match="For a sweep, add -m"):
+        launch(project, "here", override)
+    with pytest.raises(BadInput, match="turn on `multirun`"):
+        prepare(project, override, is_from_flow=True)
+    assert (
+        launch(project, "here", "runner.lr='1,2'", "runner.names=a,b").folder.config["runner"]["lr"] == "1,2"
+    )
+
+
 @pytest.mark.parametrize(
-    ("override", "warns"),
+    ("box", "overrides"),
     [
-        ("runner.lr=1e-3,1e-2", True),
-        ("runner.lr=range(1,4)", True),
-        ("runner.names=a,b", False),
-        ("runner.lr=1", False),
+        ("a=1 +b.c=[2, 3]\n~d", ["a=1", "+b.c=[2, 3]", "~d"]),
+        ("a=1,2, b='x y=z'", ["a=1,2", "b='x y=z'"]),
+        ("notes=try a higher lr=3", ["notes=try a higher lr=3"]),
+        (" ", []),
     ],
 )
-def test_a_sweep_that_turns_a_number_into_text_is_warned_of(project, override, warns):
-    assert ("For a sweep, add -m" in warnings_of(launch(project, "here", override))) is warns
+def test_several_overrides_in_one_box_of_a_form_all_apply(box, overrides):
+    assert split_boxes([box]) == overrides
+
+
+def test_a_key_of_thousands_of_parts_is_refused(project):
+    launch(project, "here")
+    write_files(project, {"deep.yaml": f"'{'a.' * 400}b': 1"})
+    for overrides, options in ([f"+{'a.' * 2000}b=1"], {}), ([], {"config_files": ["deep.yaml"]}):
+        with pytest.raises(BadInput, match="nests deeper than 64 levels"):
+            prepare(project, *overrides, **options)
 
 
 @pytest.mark.slow

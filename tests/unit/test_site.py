@@ -169,3 +169,10 @@ def test_the_rank_that_waits_nowhere_is_the_one_that_is_missing():
     assert find_stuck_collective(reports) == StuckCollective(8, "all_gather", [2])
     assert find_stuck_collective({0: reports[0]}).missing == [1]
     assert find_stuck_collective({2: reports[2]}) is None
+
+
+@pytest.mark.parametrize(
+    "reason", ["launch failed requeued held", "launch_failure_limit_exceeded_requeued_held"]
+)
+def test_a_job_that_slurm_has_given_up_on_is_not_waited_for(reason):
+    assert "given up" in fix_for_pending(reason, None)

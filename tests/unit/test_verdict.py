@@ -5,12 +5,17 @@ import io
 import json
 import os
 import pickle
+import struct
+import subprocess
+import sys
 import tarfile
 import time
+import uuid
 import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from omegaconf import OmegaConf
@@ -24,7 +29,7 @@ from prefect_reprise.tasks.runs.launch import draft_plan
 from prefect_reprise.tasks.runs.origin import Origin
 from prefect_reprise.tasks.runs.rerun import RerunOptions, plan_rerun
 from prefect_reprise.tasks.verify.compare import compare
-from prefect_reprise.tasks.verify.file_contents import parts_of
+from prefect_reprise.tasks.verify.contents.parts import parts_of
 from rank_runtime.errors import BadInput, Unverifiable
 from rank_runtime.outputs.journal import Journal, Kind
 from rank_runtime.record.entries import Ending
@@ -107,7 +112,7 @@ def test_changes_to_config_and_code_are_named(record, project):
     (project / "mine.py").write_text("# edited")
     changes = compare(before, record("job.seed=3", ranks=[losses(2)])).changes
 
-    assert changes == ["config job.seed: 0 -> 3", "code mine.py: edited"]
+    assert changes == ["code mine.py: edited", "config job.seed: 0 -> 3"]
 
 
 def packed(kind, value, variant):
@@ -314,7 +319,7 @@ def test_timings_are_listed_after_the_weights_with_the_line_that_ignores_them(re
 
     runs = as_hugging_face_saves(1), as_hugging_face_saves(2)
     verdict = compare(*runs)
-    assert (verdict.answer, verdict.trained_state, verdict.num_differences) == ("diverged", "identical", 6)
+    assert (verdict.answer, verdict.trained_state, verdict.num_differences) == ("diverged", "identical", 5)
     *_, line = verdict.describe().splitlines()
     again = compare(*runs, ignore=yaml.safe_load(line)["ignore"])
     assert again.answer == "identical"
@@ -408,11 +413,122 @@ def test_weights_are_known_by_their_content(record, pack):
     assert compare(first, other).trained_state == "diverged"
 
 
-def test_a_pickled_config_is_compared_by_its_values_although_its_nodes_know_their_parents():
+def test_a_pickled_config_is_compared_by_its_values_although_its_nodes_know_their_parents(tmp_path):
     def parts(value):
-        return parts_of("a.pkl", pickle.dumps(OmegaConf.create({"data": {"size": value, "other": 0}})))
+        (tmp_path / "a.pkl").write_bytes(
+            pickle.dumps(OmegaConf.create({"data": {"size": value, "other": 0}}))
+        )
+        return dict(parts_of("a.pkl", tmp_path / "a.pkl"))
 
     first, second = parts(1), parts(2)
     assert [name for name in first if repr(first[name]) != repr(second[name])] == [
         "a.pkl/_content/data/_content/size/_val"
     ]
+
+
+def with_report(made, **report):
+    facts = {"host": "here", "world_size": 2, "threads": 1} | report
+    write_atomically(made.folder.cluster_env(0, 0), yaml.safe_dump(facts))
+    return made
+
+
+def test_a_package_is_a_cause_only_if_the_run_has_imported_it_and_nothing_else_has_changed(record):
+    def run(loss, *overrides, **packages):
+        packages = {"pyyaml": "1", "unrelated": "1"} | packages
+        return with_report(record(*overrides, ranks=[losses(loss)]), packages=packages, imported=["yaml"])
+
+    first = run(1)
+    edited = compare(first, run(2, "job.seed=1", pyyaml="2"))
+
+    assert compare(first, run(2, unrelated="2")).likely_cause is None
+    assert "package pyyaml: 1 -> 2" in compare(first, run(2, pyyaml="2", unrelated="2")).likely_cause
+    assert (edited.likely_cause, edited.changes) == (
+        None,
+        ["config job.seed: 0 -> 1", "package pyyaml: 1 -> 2"],
+    )
+
+
+def test_a_value_is_a_timing_only_if_it_is_declared_and_cannot_hide_the_first_cause(record):
+    def run(speed, *overrides, weights="aaa"):
+        made = record(*overrides, ranks=[[{"tokens_per_s": speed, "loss": ord(each)} for each in weights]])
+        rows = (
+            {"step": at, "tensors": {"w": {"digest": each, "norm": 1.0}}} for at, each in enumerate(weights)
+        )
+        write_rows(made.folder.fingerprints(0, 0), *rows)
+        (made.folder.results / "log.csv").write_text(f"tokens_per_s,loss\n{speed}.5,0.5\n")
+        return made
+
+    undeclared = compare(first := run(1), run(2))
+
+    assert (undeclared.answer, undeclared.suggested_timings) == ("diverged", ["tokens_per_s"])
+    assert undeclared.describe().endswith('metrics: {"tokens_per_s": "timing"}')
+    assert compare(first, run(2, "job.metrics.tokens_per_s=timing")).answer == "identical"
+    assert compare(first, run(2, weights="aab")).reason.startswith("element 0, step 2, rank 0, metric loss")
+
+
+def tensorboard_file(now, *values):
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    events = (
+        struct.pack("<BdBB", 9, now, 16, step)
+        + field(5, field(1, field(1, b"acc") + struct.pack("<Bf", 21, value)))
+        for step, value in enumerate(values)
+    )
+    return b"".join(struct.pack("<QI", len(each), 0) + each + bytes(4) for each in events)
+
+
+def test_files_of_trackers_pair_up_and_are_compared_by_their_values(record):
+    def run(number, *values):
+        now, ids = int(time.time()) + number, sorted(uuid.uuid4().hex for _ in range(2))[:: (-1) ** number]
+        board = time.strftime(
+            f"runs/%b%d_%H-%M-0{number}_node{number}/events.out.tfevents.{now}.node{number}.7{number}.0"
+        )
+        files = {f"mlruns/0/{each}/metrics/acc": f"{now} {seed}.5 0\n" for seed, each in enumerate(ids)}
+        files |= {board: tensorboard_file(now, *values), f"mlruns/0/{ids[0]}/meta.yaml": f"start_time: {now}"}
+        return with_report(record(files=files), host=f"node{number}")
+
+    first = run(1, 0.5, 0.25)
+    other = compare(first, run(2, 0.5, 0.75))
+
+    assert compare(first, run(2, 0.5, 0.25)).answer == "identical"
+    assert other.reason.endswith("/acc: in its entry 2, 0.25 became 0.75, a difference of 0.5")
+    assert compare(first, run(2, 0.5)).answer == "diverged"
+    assert compare(run(3, 0.5, 1), run(4, 0.5, 2), ignore=other.suggested_ignore).answer == "identical"
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.bfloat16, torch.int8, torch.bool, torch.float8_e4m3fn, torch.uint16]
+)
+@pytest.mark.parametrize("kind", ["pt", "legacy", "pickle", "safetensors"])
+def test_a_tensor_is_read_as_torch_would(tmp_path, dtype, kind):
+    whole = (torch.arange(24).reshape(4, 6) % 5).to(dtype)
+    tensors = {"whole": whole, "view": whole[1:, 2:].T, "empty": whole[:0], "one": whole[1, 1]}
+    path = tmp_path / f"a.{kind}"
+    if kind == "safetensors":
+        safetensors.torch.save_file({name: each.contiguous().clone() for name, each in tensors.items()}, path)
+    elif kind == "pickle":
+        path.write_bytes(pickle.dumps(tensors))
+    else:
+        torch.save(tensors, path, _use_new_zipfile_serialization=kind == "pt")
+    parts = dict(parts_of(path.name, path))
+
+    for name, each in tensors.items():
+        found = parts[f"{path.name}/{name}"]
+        expected = each.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        assert (found.shape, found.tobytes()) == (each.shape, expected)
+
+
+@pytest.mark.slow
+def test_large_files_are_compared_in_little_memory(record):
+    runs, values = [record(), record()], torch.zeros(50_000_000)
+    for number, each in enumerate(runs):
+        values[-1] = number
+        torch.save({"w": values}, each.folder.results / "model.pt")
+    code = "import runpy; runpy.run_module('prefect_reprise.tasks.verify.apart', run_name='__main__')\n"
+    code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    command = [sys.executable, "-c", code, *(each.folder.root for each in runs), "null"]
+    verdict, peak_kb = subprocess.check_output(command, text=True).splitlines()
+
+    assert "1 of 50000000 values differ" in json.loads(verdict)["reason"]
+    assert int(peak_kb) < 180_000  # Each file has 200 MB.

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -67,3 +68,15 @@ def test_the_next_element_gets_the_snapshot_and_the_last_keeps_its_outputs(proje
         assert {path: text for path, (text, _) in contents(run.work(element)).items()} == outputs
     assert (contents(run.code), (project / "deep/er/b.txt").read_text()) == (snapshot, "b")
     assert not list(run.root.glob("work/spare-*"))
+
+
+def test_a_folder_in_which_a_detached_process_still_works_is_not_handed_on(project):
+    write_project(project, "", scheduler={"num_array_jobs": 2})
+    folders = WorkingFolders(run := prepare(project).folder, reuses=True)
+    with subprocess.Popen(
+        ["sh", "-c", "read line; touch late"], cwd=folders.prepare(0), stdin=subprocess.PIPE
+    ):
+        folders.release(0)
+        folders.prepare(1)
+
+    assert [(run.work(element) / "late").exists() for element in (0, 1)] == [True, False]

@@ -68,14 +68,14 @@ def results(
     credentials: CredentialsOption = None,
     as_json: JsonFlag = False,
 ) -> int:
-    """Show a row for each element: the values that differ, and each metric's last and best.
+    """Show a row for each element: the values that differ, and each metric's last and best, or least and most.
 
     Parameters
     ----------
     runs
         Run folders, run ids or records' s3:// addresses.
     sort
-        A column, such as loss or loss_best. A metric's best rows come first.
+        A column, such as loss, loss_best or score_max. The best rows come first, or else the least.
     reverse
         The other way round.
     csv
@@ -121,7 +121,7 @@ def outputs(
     element
         Only these elements' files, as in 2,5.
     best
-        Only those of the element that is best by this metric, such as loss or loss_best.
+        Only those of the element that is best by this metric, such as loss, loss_best or score_max.
     to
         Copy them into this folder.
     """
@@ -129,14 +129,15 @@ def outputs(
 
     from prefect_reprise.cli.tables import table
     from prefect_reprise.tasks import control
-    from prefect_reprise.tasks.results.outputs import best_element, copy_files, files_of, record_with_outputs
+    from prefect_reprise.tasks.results.outputs import copy_files, files_of, record_with_outputs
+    from prefect_reprise.tasks.results.table import Results
 
     output = Output(as_json)
     if element and best:
         raise BadInput("Pass --element or --best, but not both.")
     record = record_with_outputs(run, credentials, to)
     control.check_elements(record.folder, element or ())
-    found = files_of(record.folder, [best_element(record, best)] if best else element or ())
+    found = files_of(record.folder, [Results([record]).best_element(best)] if best else element or ())
     files, gone = [file for file in found if file.path], [file for file in found if not file.path]
     files = copy_files(files, to.absolute()) if to else files
     listed = [file.as_json() for file in files]

@@ -31,6 +31,7 @@ from rank_runtime.record.facts import Fork
 from rank_runtime.record.ledger import add_note
 
 _MAX_LISTED = 5
+_MIN_SAMPLE, _DEVIATIONS = 32, 10
 
 
 def not_restored_error(why: str) -> BadInput:
@@ -76,12 +77,11 @@ class ForkStart:
             self.is_reseeded = self._has_new_world or any(self._exchange.gather(is_new_seed))
             if self._has_new_world:
                 self._check_ranks_were_alike(tracked)
-            elif (
-                parents
-                and not self.is_reseeded
-                and all(self._exchange.gather(parents["device"] == own["device"]))
-            ):
-                self._check_initial_tensors(parents["tensors"], own["tensors"], is_ignored)
+            if parents:
+                is_redrawn = self.is_reseeded or any(
+                    self._exchange.gather(parents["device"] != own["device"])
+                )
+                self._check_initial_tensors(_differing(parents, own, is_redrawn=is_redrawn), is_ignored)
             generators = generator_states(tracked.device), [each.get_state() for each in tracked.generators()]
             with nullcontext() if parents else checking_overrides_survive(self._fork.changed, tracked):
                 tracked.restore(saved, is_fork=True)
@@ -104,8 +104,8 @@ class ForkStart:
         guessed: dict[str, Any] = map_leaves(lambda _, leaf: olds.get(repr(leaf), leaf), built)
         return guessed
 
-    def _check_initial_tensors(self, old: dict[str, str], new: dict[str, str], is_ignored: Any) -> None:
-        names = [name for name in new if old.get(name, new[name]) != new[name] and not is_ignored(name)]
+    def _check_initial_tensors(self, differing: list[str], is_ignored: Any) -> None:
+        names = [name for name in differing if not is_ignored(name)]
         if not (names := next(filter(None, self._exchange.gather(names[:_MAX_LISTED])), [])):
             return
         text = f"the fork builds {_listed(names)} with other values than its parent did"
@@ -185,6 +185,28 @@ class ForkStart:
             add_note(
                 run, f"fork-{topic}-{element}", f"{element_label(element)}: {text}", is_warning=is_warning
             )
+
+
+def _differing(parents: dict[str, Any], own: dict[str, Any], *, is_redrawn: bool) -> list[str]:
+    """Name the initial tensors that differ. Those that are drawn anew must differ in scale, by more than chance."""
+    if not is_redrawn:
+        return [
+            name for name, digest in own["tensors"].items() if parents["tensors"].get(name, digest) != digest
+        ]
+
+    def has_other_scale(norm: Any, size: int, old_norm: Any, old_size: int) -> bool:
+        if size != old_size or not all(isinstance(each, float) for each in (norm, old_norm)):
+            return False
+        # A tensor that was not drawn, such as a bias of zeros, has a norm of 0 for sure.
+        is_far = size >= _MIN_SAMPLE and abs(norm - old_norm) > _DEVIATIONS / math.sqrt(size) * min(
+            norm, old_norm
+        )
+        return bool(is_far or bool(norm) != bool(old_norm))
+
+    old = parents.get("scales", {})
+    return [
+        name for name, scale in own["scales"].items() if name in old and has_other_scale(*scale, *old[name])
+    ]
 
 
 def _listed(names: list[str], separator: str = ", ") -> str:

@@ -17,7 +17,7 @@ from rank_runtime.capture.checkpoints.flat import flat_layouts
 from rank_runtime.capture.checkpoints.replicas import array_digest
 from rank_runtime.capture.checkpoints.settings import Settings
 from rank_runtime.capture.checkpoints.sharded import LAYOUTS
-from rank_runtime.capture.fingerprints.tensors import start_fingerprints
+from rank_runtime.capture.fingerprints.tensors import Initial, initial_values
 from rank_runtime.capture.randomness import generator_states, set_generator_states
 from rank_runtime.capture.state import sharding
 from rank_runtime.capture.state.check import Findings, findings_of
@@ -78,7 +78,7 @@ class TrackedState:
         self.has_loop_started = False
         self._device = device
         self.settings = Settings()
-        self.built = ""
+        self.built, self.initial = "", dict[str, Initial]()
         """How the code built the state, as JSON. A fork compares its own with that in the checkpoint."""
         self._objects: dict[str, Any] = {}
         self.namespace = SimpleNamespace()
@@ -241,13 +241,15 @@ class TrackedState:
             if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or self.reachable.scope.is_plain)
             and (tensor.ndim or path.startswith(in_modules))
         }
-        digests = {path: each["digest"] for path, each in start_fingerprints(tensors)().items()}
+        initial = self.initial | initial_values(tensors)
+        digests = {path: each.digest for path, each in initial.items()}
         digests |= {path: array_digest(each) for path, each in found.items() if isinstance(each, np.ndarray)}
         built = {
             "seed": torch.initial_seed(),
             "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
             "settings": self.settings.as_built(),
             "tensors": digests,
+            "scales": {path: each[1:] for path, each in initial.items()},
         }
         self.built = json.dumps(built)
 

@@ -5,7 +5,7 @@ The digest says whether two tensors are the same. The norm gives a difference it
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 import xxhash
@@ -80,3 +80,18 @@ def _start_on_gpu(tensors: dict[Hashable, torch.Tensor]) -> Callable[[], dict[Ha
         }
 
     return wait
+
+
+class Initial(NamedTuple):
+    """A tensor as the program has built it. A fork compares its own with its parent's."""
+
+    digest: str
+    norm: float | str | None
+    size: int
+
+
+def initial_values(tensors: dict[str, torch.Tensor]) -> dict[str, Initial]:
+    found = start_fingerprints(tensors)().items()
+    return {
+        name: Initial(each["digest"], each["norm"], local_part(tensors[name]).numel()) for name, each in found
+    }
