@@ -151,7 +151,10 @@ def test_a_cancel_waits_for_a_step_that_outlasts_the_time_to_kill(slurm, shell, 
 @pytest.mark.long
 def test_nights_projects_and_a_bisection_outlast_the_server(shell, held, tmp_path):
     own = shell.with_(REPRISE_HOME=str(tmp_path / "home"), PREFECT_HOME=str(tmp_path / "prefect"))
-    own = own.with_(PREFECT_PROFILES_PATH=str(tmp_path / "prefect" / "profiles.toml"))
+    own = own.with_(
+        PREFECT_PROFILES_PATH=str(tmp_path / "prefect" / "profiles.toml"),
+        PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED="true",
+    )
     let_go(shell)
     config = (shell.cwd / "config.yaml").read_text()
     limited = config.replace("job:\n", "job:\n  regression: {limits: {loss: +1%}}\n")
@@ -197,7 +200,7 @@ def three_planned(api, deployment):
 def move_back(home, flow_run, days):
     """As if that night had passed while the server was down."""
     due = (datetime.now(UTC) - timedelta(days=days)).strftime("%F %T.%f")
-    (path,) = (each for each in home.rglob("prefect.db") if each.with_name("prefect.db-wal").exists())
+    (path,) = (each.read_text() for each in home.glob("services/*/database"))
     with closing(sqlite3.connect(path, timeout=60)) as database, database:
         change = "UPDATE flow_run SET expected_start_time = ?, next_scheduled_start_time = ? WHERE id = ?"
         database.execute(change, (due, due, flow_run))

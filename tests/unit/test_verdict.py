@@ -323,7 +323,7 @@ def test_timings_are_listed_after_the_weights_with_the_line_that_ignores_them(re
     *_, line = verdict.describe().splitlines()
     again = compare(*runs, ignore=yaml.safe_load(line)["ignore"])
     assert again.answer == "identical"
-    assert again.ignored["train_steps_per_second"][0] == "results/all_results.json/train_steps_per_second"
+    assert ["results/all_results.json/train_steps_per_second"] in again.ignored.values()
 
     other = compare(runs[0], as_hugging_face_saves(2, weight=2.0))
     assert (other.first_divergence.name, other.trained_state) == ("results/pytorch_model.bin/w", "diverged")
