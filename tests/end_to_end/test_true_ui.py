@@ -204,3 +204,5 @@ def move_back(home, flow_run, days):
     with closing(sqlite3.connect(path, timeout=60)) as database, database:
         change = "UPDATE flow_run SET expected_start_time = ?, next_scheduled_start_time = ? WHERE id = ?"
         database.execute(change, (due, due, flow_run))
+        change = "UPDATE flow_run_state SET state_details = json_set(state_details, '$.scheduled_time', ?)"
+        database.execute(f"{change} WHERE flow_run_id = ?", (f"{due}Z", flow_run))
