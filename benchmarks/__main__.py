@@ -17,7 +17,7 @@ BENCHMARKS = {
     each.__name__: each
     for each in (
         *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
-        *(launches.restart, launches.first_step),
+        *(launches.packing, launches.restart, launches.first_step),
         *(
             parts.steps,
             parts.trainers,

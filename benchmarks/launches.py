@@ -68,6 +68,15 @@ def two_nodes(lab: Lab) -> Iterator[Row]:
     yield _sweep(lab, 32, 2, times=1)
 
 
+def packing(lab: Lab) -> Iterator[Row]:
+    def timed(**scheduler: int) -> float:
+        shell = lab.project("short.Waiting", num_array_jobs=4, **scheduler)
+        return seconds(lambda: shell.reprise("run", "config.yaml"))
+
+    ours, peer = in_turn(lambda: timed(elements_per_job=4), lambda: timed(max_parallel=1), 1)
+    yield Row("4 elements that wait for 90 s, in one job", "s", ours, "one after another", peer)
+
+
 def hydra_sweep(lab: Lab) -> Iterator[Row]:
     def timed(launcher: str) -> float:
         shell = lab.project()

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_reprise.starter import FOLDER
-from rank_runtime.config.schema import Job, Script
+from rank_runtime.config.schema import Job
+from rank_runtime.config.script import Script
 
 TARGET = FOLDER / "reprise.schema.json"
 _REFERENCE = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
@@ -88,7 +89,7 @@ def config_schema() -> str:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A Reprise config",
         "type": "object",
-        "properties": {**sections, "runner": target, "reducer": target},
+        "properties": {**sections, "runner": target, "reducer": target, "evaluator": target},
     }
     return json.dumps(whole, separators=(",", ":")) + "\n"
 

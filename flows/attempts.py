@@ -27,8 +27,9 @@ from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Action, Cause, Claim, Outcome, Proof
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
-from rank_runtime.record.ledger import is_superseded, read_check, read_entry
+from rank_runtime.record.ledger import is_superseded, read_entry
 from rank_runtime.record.logs import LogFollower
+from rank_runtime.record.notes import read_check
 from rank_runtime.wording import describe_duration
 
 _MIN_PAUSE_S, _MAX_PAUSE_S = 1, 30
@@ -177,4 +178,10 @@ def train_element(run: RunFolder, attempt: AttemptWatcher) -> Any:
 @uncached_task("reduce", run_name=lambda parameters: parameters["attempt"].name)
 def reduce(run: RunFolder, attempt: AttemptWatcher) -> Any:
     """Watches one attempt of the reducer, which on Slurm has a job of its own."""
+    return attempt.follow(run)
+
+
+@uncached_task("evaluate", run_name=lambda parameters: parameters["attempt"].name)
+def evaluate(run: RunFolder, attempt: AttemptWatcher) -> Any:
+    """Watches one attempt of the evaluation of one checkpoint."""
     return attempt.follow(run)

@@ -15,6 +15,7 @@ from prefect_reprise.flows.attempts import (
     AttemptWatcher,
     QueueWatcher,
     WatcherInFlow,
+    evaluate,
     reduce,
     train_element,
     wait_in_queue,
@@ -27,8 +28,10 @@ from prefect_reprise.tasks.status.summary import describe_interruption
 from prefect_reprise.tasks.status.values import label_of
 from rank_runtime.config.elements import REDUCER, Stage, element_label
 from rank_runtime.record.entries import Action, Claim, Note, Outcome
+from rank_runtime.record.evaluations import subject_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.notes import add_note
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.slurm.reasons import explain_pending
 
@@ -52,21 +55,29 @@ _MAX_UPSTREAM_TASKS = 1000
 
 
 def run_elements(
-    scheduler: Scheduler, stage: Stage, nodes: "Nodes | None", wait_for: Sequence[Any]
+    scheduler: Scheduler,
+    stage: Stage,
+    nodes: "Nodes | None",
+    wait_for: Sequence[Any],
+    seen: set[Claim | Note],
+    is_abandoned: Callable[[], bool] = bool,
 ) -> list[Any]:
     """Run the stage's elements to their ends, with a task for each attempt.
 
-    Returns the states of the tasks that ended an element, for the next step's `wait_for`.
+    `seen` has what earlier calls for this run have shown. Returns the states of the tasks that ended an element,
+    for the next step's `wait_for`.
     """
-    dispatcher = Dispatcher(scheduler, stage)
-    tasks = ElementTasks(dispatcher.ledger, stage, nodes, wait_for)
-    # The reducer's loop does not repeat what the array's has logged.
-    num_notes = dispatcher.ledger.count(Note) if stage is Stage.REDUCER else 0
+    dispatcher, num_notes = Dispatcher(scheduler, stage), 0
+    tasks = ElementTasks(dispatcher.ledger, stage, nodes, wait_for, seen)
     try:
         for _ in dispatcher.submit_and_poll():
+            if is_abandoned():
+                return []
             tasks.update(dispatcher.jobs)
             for note in dispatcher.ledger.all(Note)[num_notes:]:
-                (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)
+                if note not in seen:
+                    (get_run_logger().warning if note.is_warning else get_run_logger().info)("%s", note.text)
+                seen.add(note)
                 num_notes += 1
         return tasks.finish()
     finally:
@@ -83,9 +94,19 @@ class _Shown(NamedTuple):
 class ElementTasks:
     """Submits and ends the tasks of the array's elements, or of the reducer, as the ledger changes."""
 
-    def __init__(self, ledger: Ledger, stage: Stage, nodes: "Nodes | None", wait_for: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        stage: Stage,
+        nodes: "Nodes | None",
+        wait_for: Sequence[Any],
+        seen: set[Claim | Note],
+    ) -> None:
         self._ledger, self._run, self._stage, self._wait_for = ledger, ledger.run, stage, wait_for
-        self._task = train_element if stage is Stage.ARRAY else reduce
+        self._seen = seen
+        self._task = (
+            evaluate if self._run.facts.evaluates else train_element if stage is Stage.ARRAY else reduce
+        )
         self._nodes = nodes if nodes and nodes.prefect_url else None
         self._expects_workers, self._has_seen_a_worker = bool(self._nodes), False
         self._shared_tags = set(self._run.configs.shared_tags())
@@ -180,7 +201,9 @@ class ElementTasks:
             ledger.all(Claim)[self._num_claims_seen :] if ledger.count(Claim) > self._num_claims_seen else []
         )
         self._num_claims_seen += len(claims)
-        return [each for each in claims if self._is_ours(each.element) and self._should_show(each)]
+        new = [each for each in claims if self._is_ours(each.element) and each not in self._seen]
+        self._seen.update(new)
+        return list(filter(self._should_show, new))
 
     def _is_ours(self, element: int) -> bool:
         return Stage.of(element) is self._stage
@@ -292,6 +315,8 @@ def _task_name(run: RunFolder, element: int) -> str:
     """As in `element 3 (lr=0.1)`."""
     if element == REDUCER:
         return "reduce"
+    if run.facts.evaluates:
+        return "evaluate element {} at step {}".format(*subject_of(run, element))
     name, rerun, label = element_label(element), run.facts.rerun, label_of(run, element)
     if rerun and rerun.replay:
         name += f", {'trial' if run.facts.part.trace_from is None else 'replay'} {rerun.replay}"

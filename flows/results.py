@@ -73,6 +73,7 @@ def _show(
     lines = [
         *([artifacts.describe_cancel(run)] if ledger.is_cancelled else []),
         *_describe_jobs(ledger),
+        *summary.describe_evaluations(),
         *([summary.time.describe()] if summary.time else []),
         f"Folder: {run.root}",
         f"Record: {run.facts.record or 'local only'}",

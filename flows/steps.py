@@ -1,5 +1,6 @@
 """The pipeline's steps as Prefect tasks: where each runs, what it waits for, and what it then shows."""
 
+from collections import defaultdict
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from prefect.states import Completed, Crashed, Failed
 from prefect_reprise.flows import artifacts, regression, results
 from prefect_reprise.flows.decorators import say_if_on_a_node, uncached_task
 from prefect_reprise.flows.elements import completed, run_elements
+from prefect_reprise.flows.evaluations import Evaluations
 from prefect_reprise.tasks.finishing import finishing_job, has_much_to_read, wait_until_seen
 from prefect_reprise.tasks.models.report import NOT_JUDGED, REGRESSED, report_of
 from prefect_reprise.tasks.models.verdict import verdict_of
@@ -19,13 +21,17 @@ from prefect_reprise.tasks.runs.rerun import original_of
 from prefect_reprise.tasks.schedulers.slurm import scheduler_of
 from rank_runtime.config.elements import Stage
 from rank_runtime.errors import BadInput, RepriseError
+from rank_runtime.record.entries import Claim, Note
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, read_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import read_note
 
 if TYPE_CHECKING:
     from prefect_reprise.flows.nodes import Nodes
 
 _STATE_NAMES = {REGRESSED: "Regressed", NOT_JUDGED: "NotJudged"}
+_MAX_EVALUATIONS_AWAITED = 200
+"""The event that announces a task lists all its upstream tasks."""
 
 
 @uncached_task("upload snapshot")
@@ -91,6 +97,8 @@ class _FlowDriver:
         self._finishing_worker: list[str | None] = []
         """Empty until a finishing job has been asked for."""
         self._has_shown_verdict = False
+        self._evaluations: Evaluations | None = None
+        self._seen: dict[Path, set[Claim | Note]] = defaultdict(set)
 
     def _nodes_of(self, run: RunFolder) -> "Nodes":
         from prefect_reprise.flows.nodes import open_nodes  # Dask takes a second to import.
@@ -101,13 +109,26 @@ class _FlowDriver:
         return self._clusters[run.root]
 
     def train(self, run: RunFolder, stage: Stage) -> None:
+        if (inner := run if run.facts.evaluates else run.evaluations) and not self._evaluations:
+            self._evaluations = Evaluations(inner, self.upstream, self._seen[inner.root])
+            self._stack.callback(self._evaluations.abandon)
+        if run.facts.evaluates and self._evaluations:
+            self.upstream, self._evaluations = (
+                [*self.upstream, *self._evaluations.finish()[-_MAX_EVALUATIONS_AWAITED:]],
+                None,
+            )
+            return
         self._finishing_job.close()  # The replays may need its place in the queue.
         self._finishing_worker.clear()
         has_work = not all(state.is_final for state in Ledger(run).tally(stage))
         nodes = self._nodes_of(run) if run.facts.launcher == "dask" and has_work else None
         with nullcontext() if run.facts.is_replay else results.showing_progress(run):
             self.upstream = run_elements(
-                nodes.scheduler if nodes else scheduler_of(run), stage, nodes, self.upstream
+                nodes.scheduler if nodes else scheduler_of(run),
+                stage,
+                nodes,
+                self.upstream,
+                self._seen[run.root],
             )
 
     def do(self, step: Step, run: RunFolder) -> None:

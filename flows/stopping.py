@@ -20,7 +20,8 @@ from prefect_reprise.tasks.pipeline import finish
 from rank_runtime.backoff import Backoff
 from rank_runtime.record.entries import Resume
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
 
 _MIN_POLL_S, _MAX_POLL_S = 3, 15  # Prefect Cloud limits the rate of calls.
 _STATE_TIMEOUT_S = 5

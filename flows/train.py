@@ -99,7 +99,9 @@ def snapshot_code(plan_or_run: RunPlan | RunFolder) -> RunFolder:
 def final_state(ledger: Ledger) -> Any:
     """The flow run's last state, which repeats what the run folder says."""
     run_id = ledger.run.facts.run_id
-    if ledger.run_state() is State.SUCCEEDED and not (ledger.is_cancelled and ledger.run.lacks_verdict):
+    if ledger.run_state() is State.SUCCEEDED and not (
+        ledger.is_cancelled and (ledger.run.lacks_verdict or ledger.run.evaluations)
+    ):
         checked = state_of_check(ledger.run) if has_limits(ledger.run) else Completed()
         if not checked.is_completed():
             return checked

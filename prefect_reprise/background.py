@@ -14,7 +14,7 @@ from prefect_reprise.tasks.bisection.folder import BisectionFolder
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 
 
 def main() -> None:

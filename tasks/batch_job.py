@@ -7,18 +7,21 @@ run ends without any process on a login node. Most jobs have no next step, and i
 import math
 import os
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 from prefect_reprise.tasks.schedulers import bad_nodes
 from prefect_reprise.tasks.schedulers.dask_worker import worker_beside
+from rank_runtime.backoff import Backoff
 from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Allocation, Retired
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import PartialLedger, State, add_note
+from rank_runtime.record.ledger import PartialLedger, State
+from rank_runtime.record.notes import add_note
 from rank_runtime.record.pid_files import is_alive, is_alive_now
 from rank_runtime.slurm import commands
 from rank_runtime.supervisor.backlog import Backlog
@@ -38,11 +41,16 @@ def main(run_folder: str, submission: str) -> int:
     else:
         if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.config["job"]["inputs"]:
             _warn_of_changed_inputs(run)
-        with worker_beside(run, allocation) if run.facts.launcher == "dask" else nullcontext():
+        with (
+            worker_beside(run, allocation) if run.facts.launcher == "dask" else nullcontext(),
+            _queueing_evaluations(run),
+        ):
             has_left_work = supervise(ledger, allocation).has_left_work
     bad_nodes.remember(ledger, since=began)
 
     ledger.refresh()
+    run.refresh()
+    has_left_work |= bool(run.additions or run.evaluations)  # One may have come since its last look.
     # The cheap questions come first, or every job of a large run would read the whole ledger.
     has_next_step = (
         has_left_work or Backlog(ledger, allocation, _elements_beside(ledger, allocation)).may_be_over()
@@ -59,10 +67,37 @@ def main(run_folder: str, submission: str) -> int:
 def _finish_unless_a_flow_does(run: RunFolder, retired_at: float) -> None:
     # The replays of `--locate` are a step of the rerun in whose folder they lie.
     whole = run if run.facts.part.trace_from is None else RunFolder(run.root.parents[1])
+    whole = RunFolder(run.root.parent) if run.facts.evaluates else whole
     if not any(map(is_alive_now, whole.flow_pid_files())):
         from prefect_reprise.tasks.pipeline import finish
 
         finish(whole, retired_at=retired_at)
+
+
+@contextmanager
+def _queueing_evaluations(run: RunFolder) -> Iterator[None]:
+    """While no flow is alive, a job that trains queues the jobs that evaluate."""
+    is_over = threading.Event()
+
+    def watch(evaluations: RunFolder) -> None:
+        backoff, num_queued = Backoff(1, 30), 0
+        while not is_over.wait(backoff.pause_s):
+            with suppress(RepriseError, OSError):
+                evaluations.refresh()
+                if (count := len(evaluations.additions)) > num_queued and not any(
+                    map(is_alive_now, run.flow_pid_files())
+                ):
+                    from prefect_reprise.tasks.pipeline import queue_missing_jobs
+
+                    queue_missing_jobs(evaluations, Stage.ARRAY)
+                    num_queued = count
+
+    if run.evaluations:
+        threading.Thread(target=watch, args=(run.evaluations,), daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def _serve_as_finishing_job(ledger: PartialLedger, allocation: Allocation) -> None:

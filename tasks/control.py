@@ -15,6 +15,7 @@ from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import validate_job
 from prefect_reprise.tasks.find import runs_in
 from prefect_reprise.tasks.inputs import changed_inputs
+from prefect_reprise.tasks.models.report import report_of
 from prefect_reprise.tasks.schedulers.batch_script import check_options
 from prefect_reprise.tasks.schedulers.reaper import reap
 from prefect_reprise.tasks.schedulers.slurm import may_be_saving, scheduler_of
@@ -24,31 +25,47 @@ from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Cancel, Resume, Skip
+from rank_runtime.record.evaluations import is_evaluating
 from rank_runtime.record.files import digest_of
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.notes import add_note
 from rank_runtime.secrets import redact
 from rank_runtime.slurm.commands import SlurmError
 
-CHANGEABLE = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.")
+CHANGEABLE = (
+    "job.scheduler.slurm.",
+    "job.scheduler.reducer.slurm.",
+    "job.scheduler.evaluator.slurm.",
+    "job.recovery.",
+)
 _CANCEL_TIMEOUT_S = 180
 
 
 def mark_cancelled(run: RunFolder) -> Ledger:
     """Record the cancel in the ledger. Supervisors and flows act on it when they see it."""
     ledger = Ledger(run)
-    if ledger.run_state() is not State.SUCCEEDED or run.lacks_verdict:
+    if ledger.run_state() is not State.SUCCEEDED or run.lacks_verdict or is_evaluating(run):
         ledger.add(Cancel(generation=ledger.generation))
-        for replay in runs_in(run.replays):
-            mark_cancelled(replay)
+        for inner in _runs_within(run):
+            mark_cancelled(inner)
     return ledger
+
+
+def _runs_within(run: RunFolder) -> list[RunFolder]:
+    return [*runs_in(run.replays), *filter(None, [run.evaluations])]
+
+
+def refuse_evaluations(run: RunFolder) -> None:
+    if run.facts.evaluates:
+        raise BadInput(f"These are the evaluations of {run.facts.evaluates}. Name that run.")
 
 
 def cancel(run: RunFolder) -> None:
     """Mark the run as cancelled and stop its jobs. Returns once none is left, or somebody has resumed the run."""
     ledger = mark_cancelled(run)
-    for replay in runs_in(run.replays):
-        cancel(replay)
+    for inner in _runs_within(run) if ledger.is_cancelled else ():
+        cancel(inner)
     deadline, problem = time.monotonic() + _CANCEL_TIMEOUT_S, "some are still ending"
     backoff = Backoff(1 if run.facts.submits_slurm_jobs else 0.2, 15, share=0.1)
     scheduler = scheduler_of(run)
@@ -66,10 +83,14 @@ def cancel(run: RunFolder) -> None:
     raise RepriseError(f"The run is marked as cancelled, and its jobs stop when they see that; {problem}.")
 
 
+def describe_elements(run: RunFolder) -> str:
+    return str(run.elements) if run.facts.subset else f"0 to {run.elements[-1]}" if run.elements else "none"
+
+
 def check_elements(run: RunFolder, elements: Sequence[int]) -> None:
     """Refuse a value of `--element` that the run does not have."""
     for element in (each for each in elements if each not in run.elements):
-        raise BadInput(f"--element {element}: this run has {run.facts.subset or f'0 to {run.elements[-1]}'}.")
+        raise BadInput(f"--element {element}: this run has {describe_elements(run)}.")
 
 
 def cancel_elements(run: RunFolder, elements: Sequence[int]) -> None:
@@ -95,6 +116,8 @@ def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int]
     check_elements(run, revived)
     ledger = Ledger(run)
     changes = _checked_changes(ledger, overrides)
+    if run.evaluations:
+        _resume_evaluations(run.evaluations, changes.get("job", {}).get("scheduler", {}))
     if ledger.run_state() is State.SUCCEEDED and not ledger.is_cancelled:
         return
     recovery = merged(current_job_config(ledger).model_dump(), changes.get("job", {}))["recovery"]
@@ -106,6 +129,22 @@ def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int]
     run.verdict_file.unlink(missing_ok=True)
     run.verdict_draft.unlink(missing_ok=True)
     while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes, revived=list(revived))):
+        ledger.refresh()
+
+
+def _resume_evaluations(evaluations: RunFolder, scheduler: dict[str, Any]) -> None:
+    """Those that have failed or were cancelled get another try, and then the run is judged again."""
+    ledger, run = Ledger(evaluations), RunFolder(evaluations.root.parent)
+    with suppress(SlurmError):
+        reap(ledger)
+    if ledger.tally()[State.FAILED] or ledger.halt:
+        run.verdict_file.unlink(missing_ok=True)
+        if not ((report := report_of(run)) and report.became_baseline_at):
+            run.regression_file.unlink(missing_ok=True)
+    job = merged(current_job_config(Ledger(run)).model_dump(), {"scheduler": scheduler})
+    slurm = validate_job(job).scheduler.for_evaluator().slurm.model_dump()
+    overrides = {"job": {"scheduler": {"slurm": slurm}}} if scheduler else {}
+    while not ledger.add(Resume(generation=ledger.generation + 1, overrides=overrides)):
         ledger.refresh()
 
 

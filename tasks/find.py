@@ -14,6 +14,8 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.pid_files import is_alive
 
 _MAX_NAMED = 5
+EVALUATIONS_SUFFIX = "-evaluations"
+"""After a run's name, it names the run of its evaluations."""
 
 
 def reprise_home() -> Path:
@@ -119,6 +121,10 @@ def find_run(name: str) -> RunFolder:
     """Return the run that `look_up_run` finds, or that `last` or a unique part of an id stands for."""
     if run := look_up_run(name):
         return run
+    if name.endswith(EVALUATIONS_SUFFIX) and (
+        inner := find_run(name.removesuffix(EVALUATIONS_SUFFIX)).evaluations
+    ):
+        return inner
     if name == "last":
         own = (
             run

@@ -22,7 +22,8 @@ from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Allocation, Ended, Retired, Submitted
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
 from rank_runtime.s3.receipts import synced_digest
 from rank_runtime.slurm.commands import SlurmError
 from rank_runtime.slurm.reasons import fix_for_pending

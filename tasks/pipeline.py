@@ -1,6 +1,6 @@
 """The steps of a run, and their order. Whatever drives a run loops over `next_step`, through `carry_out`.
 
-    upload → train → reduce → compare → replay → locate → check → publish
+    upload → train → reduce → evaluate → compare → replay → locate → check → publish
 
 A flow makes a Prefect task of each step, and waits for the jobs. A job that ends while no flow is alive calls
 `finish`, and so does a schedule. Ranks that torchrun has started train in place (`external`). Any step can be done
@@ -22,6 +22,7 @@ from prefect_reprise.tasks.schedulers.slurm import scheduler_of
 from prefect_reprise.tasks.verify.reruns import compare_rerun, locate_difference, replays_of
 from rank_runtime.config.elements import Stage
 from rank_runtime.record.entries import Retired, Started
+from rank_runtime.record.evaluations import is_evaluating
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 
@@ -34,6 +35,8 @@ class Step(StrEnum):
     UPLOAD = "upload"
     TRAIN = "train"
     REDUCE = "reduce"
+    EVALUATE = "evaluate"
+    """Evaluations run beside the training. This step waits for the last."""
     COMPARE = "compare"
     REPLAY = "replay"
     LOCATE = "locate"
@@ -44,17 +47,20 @@ class Step(StrEnum):
 def next_step(ledger: Ledger, after: Step | None = None) -> Step | None:
     """Return the first step beyond `after` that the run calls for, as it stands."""
     facts, state = ledger.run.facts, ledger.run_state()
-    wants_verdict = facts.gets_verdict and state.is_final and not ledger.is_cancelled
+    is_evaluated = not is_evaluating(ledger.run)
+    may_judge = state.is_final and is_evaluated and not (ledger.is_cancelled and ledger.run.evaluations)
+    wants_verdict = facts.gets_verdict and may_judge and not ledger.is_cancelled
     wants_replays = wants_verdict and bool(facts.rerun and facts.rerun.locate)
     is_called_for = {
         Step.UPLOAD: facts.record is not None,
         Step.TRAIN: True,
         Step.REDUCE: facts.has_reducer and ledger.array_has_succeeded,
+        Step.EVALUATE: ledger.run.evaluations is not None,
         Step.COMPARE: wants_verdict,
         Step.REPLAY: wants_replays,
         Step.LOCATE: wants_replays,
-        Step.CHECK: state is State.SUCCEEDED and has_limits(ledger.run),
-        Step.PUBLISH: state.is_final or not ledger.working_allocations(),
+        Step.CHECK: may_judge and state is State.SUCCEEDED and has_limits(ledger.run),
+        Step.PUBLISH: is_evaluated and (state.is_final or not ledger.working_allocations()),
     }
     later = list(Step)[list(Step).index(after) + 1 :] if after else Step
     return next((step for step in later if is_called_for[step]), None)
@@ -81,10 +87,22 @@ def carry_out(
     do: Callable[[Step, RunFolder], None] = do_step,
     after: Step | None = None,
 ) -> None:
-    """Take the run through its steps. If `train` returns before its jobs are over, the rest waits for a later call."""
-    while after := next_step(Ledger(run), after):
+    """Take the run through its steps, and back to its training if it is given more elements.
+
+    If `train` returns before its jobs are over, the rest waits for a later call.
+    """
+    num_additions = len(run.additions)
+    while True:
+        ledger = Ledger(run)
+        if num_additions < (num_additions := len(run.additions)) and after not in (None, Step.UPLOAD):
+            is_trained = after is Step.TRAIN and all(state.is_final for state in ledger.tally())
+            after = after if is_trained else Step.UPLOAD
+        if not (after := next_step(ledger, after)):
+            return
         if after in (Step.TRAIN, Step.REDUCE):
             train(run, Stage.ARRAY if after is Step.TRAIN else Stage.REDUCER)
+        elif after is Step.EVALUATE and run.evaluations:
+            train(run.evaluations, Stage.ARRAY)
         elif after is Step.REPLAY:
             for replay in replays_of(run):
                 if Ledger(run).is_cancelled:
@@ -101,10 +119,10 @@ def finish(run: RunFolder, *, after: Step | None = Step.UPLOAD, retired_at: floa
 
     A caller that is one of the run's jobs says when it has retired.
     """
-    carry_out(run, partial(_queue_missing_jobs, retired_at=retired_at), after=after)
+    carry_out(run, partial(queue_missing_jobs, retired_at=retired_at), after=after)
 
 
-def _queue_missing_jobs(run: RunFolder, stage: Stage, retired_at: float) -> None:
+def queue_missing_jobs(run: RunFolder, stage: Stage, retired_at: float = math.inf) -> None:
     """It waits briefly if Slurm puts a job off."""
     dispatcher, deadline = Dispatcher(scheduler_of(run), stage), time.monotonic() + _QUEUE_TIMEOUT_S
     if all(state.is_final for state in dispatcher.ledger.tally(stage)):

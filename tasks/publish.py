@@ -12,7 +12,8 @@ from rank_runtime.outputs import contents
 from rank_runtime.record import space
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
 from rank_runtime.s3 import history
 from rank_runtime.s3.content import MIN_UNCHANGED_S
 from rank_runtime.s3.mirror import Mirror, UploadCheck

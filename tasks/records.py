@@ -107,12 +107,16 @@ def is_address(name: str) -> bool:
 
 def is_needed_to_compare(name: str) -> bool:
     """True for the files of a record that a verdict reads: all but logs and Reprise's own checkpoints."""
-    return not name.startswith(("checkpoints/", "logs/")) or name.split("/")[2:3] == ["runner"]
+    return not name.startswith(("checkpoints/", "evaluations/", "logs/")) or name.split("/")[2:3] == [
+        "runner"
+    ]
 
 
 def is_needed_to_compare_training(name: str) -> bool:
     """True for the launch files, and for what the ranks have recorded. That leaves out all weights."""
-    return "/" not in name or name.startswith(("cluster_env/", "metrics/", "fingerprints/"))
+    return "/" not in name or name.startswith(
+        ("added/", "cluster_env/", "evaluated/", "metrics/", "fingerprints/")
+    )
 
 
 class StoredRecord:
@@ -141,7 +145,7 @@ class StoredRecord:
             job_path=self.facts.job_path,
             state=State.RUNNING,
             record=self.address,
-            elements=list(map(self._estimate_row, self.facts.elements)),
+            elements=list(map(self._estimate_row, [*self.facts.elements, *self._added_elements()])),
             reducer=self._estimate_row(REDUCER) if self.facts.has_reducer else None,
             warnings=[
                 "The record has no manifest: the run is still going, or has lost its flow or its machine."
@@ -150,6 +154,13 @@ class StoredRecord:
         if all(row.state is State.SUCCEEDED for row in summary.rows):
             summary.state = State.SUCCEEDED
         return summary
+
+    def _added_elements(self) -> range:
+        with tempfile.TemporaryDirectory() as scratch:
+            layout = RunFolder(Path(scratch))
+            for name in (name for name in self.names if name.startswith("added/")):
+                self._fetch_one(layout, name, None)
+            return layout.additions.elements
 
     def _estimate_row(self, element: int) -> ElementRow:
         layout = RunFolder(Path())

@@ -39,3 +39,10 @@ def for_submitit(_element: int) -> None:
     torch.use_deterministic_algorithms(True)
     train(range(NUM_STEPS))
     dist.destroy_process_group()
+
+
+class Waiting:
+    """It leaves its device idle, as a small model that waits for its data does."""
+
+    def run(self) -> None:
+        time.sleep(90)

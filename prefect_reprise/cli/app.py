@@ -37,7 +37,7 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
 
 COMMANDS: tuple[Callable[..., int], ...] = (
     *(run.run, run.stool, run.launch),
-    *(inspect.status, inspect.logs, inspect.cancel, run.resume),
+    *(inspect.status, inspect.logs, inspect.cancel, run.resume, run.add),
     *(derive.fork, derive.reduce, browse.results, browse.outputs, browse.history, browse.clean),
     *(verify.rerun, verify.compare, regression.bisect, regression.accept),
     *(inspect.sync, services.up, services.down, services.schedule),

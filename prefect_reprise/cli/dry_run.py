@@ -49,7 +49,7 @@ def _batch_scripts(plan: RunPlan, site: Site) -> list[str]:
     if job.scheduler.launcher_in_effect not in ("dask", "sbatch"):
         return []
     allocations, job_ids = [Allocation(number=0, generation=0)], list[str]()
-    if job.scheduler.launcher == "sbatch":
+    if job.scheduler.launcher == "sbatch" and job.scheduler.elements_per_job == 1:
         allocations, number = [], 0
         for elements in _in_arrays(list(plan.configs.indices), site.slurm.array_size(job.scheduler.slurm)):
             dependency = array_dependency(job, job_ids)

@@ -27,6 +27,7 @@ from rank_runtime.backoff import Backoff
 from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
+from rank_runtime.record.evaluations import is_evaluating
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import LogFollower, tail
@@ -126,7 +127,7 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
         flow.wait()
     ledger.refresh()
     printer.print_new()
-    if detach and has_live_flow(run) and not ledger.run_state().is_final:
+    if detach and has_live_flow(run) and (not ledger.run_state().is_final or is_evaluating(run)):
         run_id = run.facts.run_id
         output.say(
             f"Run {run_id} goes on. Look with `reprise status {run_id}`; stop with `reprise cancel {run_id}`."
@@ -176,6 +177,12 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     output.console.print(elements_table(summary), soft_wrap=False)
     if state is State.SUCCEEDED:
         _print_reducer_output(ledger, output)
+    told = {note.text for note in ledger.all(Note)}
+    for line in [
+        *summary.describe_evaluations(),
+        *(f"warning: {text}" for text in summary.warnings if text not in told),
+    ]:
+        output.say(line)
     for line in [*survived_faults(summary), *([summary.time.describe()] if summary.time else [])]:
         output.say(line)
     verb = state if state in (State.SUCCEEDED, State.FAILED) else f"is {state}"
@@ -199,7 +206,7 @@ def _print_ending(ledger: Ledger, output: Output) -> int:
     output.result(summary.as_json())
     if state is State.SUCCEEDED and has_limits(run):
         return _print_regression(summary, output)
-    return exit_code(ledger)
+    return exit_code(ledger) or int(state is not State.SUCCEEDED)
 
 
 def _print_regression(summary: Status, output: Output) -> int:

@@ -17,15 +17,21 @@ from prefect_reprise.cli.output import Output
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.find import reprise_home
+from prefect_reprise.tasks.pipeline import finish
+from prefect_reprise.tasks.runs.add import add_elements
 from prefect_reprise.tasks.runs.create import create_run
 from prefect_reprise.tasks.runs.launch import plan_run
 from prefect_reprise.tasks.runs.plan import RunPlan
+from prefect_reprise.tasks.status.summary import has_live_flow, status
+from prefect_reprise.tasks.status.values import label_of
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.supervisor.external_ranks import ExternalRanks, serve_as_slot
 from rank_runtime.supervisor.world import World, find_world
+
+_MAX_NAMED = 20
 
 
 def start(
@@ -71,6 +77,43 @@ def start_derived(plan: Callable[[], RunPlan], output: Output, *, detach: bool) 
     run = create_run(plan())
     output.say(f"{'Rerun' if run.facts.rerun else 'Run'} {run.facts.run_id} is in {run.root}")
     return follow(run, output, since=began, detach=detach, flow=flow)
+
+
+def add_and_follow(run: RunFolder, overrides: Sequence[str], output: Output, *, detach: bool) -> int:
+    """Add elements. A run that was going on is left to itself, and one that had ended is followed."""
+    began = time.time()
+    added, ledger = add_elements(run, overrides), Ledger(run)
+    for element in added[:_MAX_NAMED]:
+        output.say(f"Added element {element} ({label_of(run, element)})")
+    if rest := added[_MAX_NAMED:]:
+        output.say(f"Added {len(rest):,} more.")
+    if not added:
+        output.say(f"Run {run.facts.run_id} has these values already.")
+
+    def is_going_on() -> bool:
+        ledger.refresh()
+        is_waiting = any(ledger.state(each) is State.PENDING for each in run.elements if each < added.start)
+        return bool(ledger.open_claims() or (is_waiting and ledger.working_allocations()))
+
+    was_going_on = is_going_on()
+    # A flow that is past its last step has not seen the new elements.
+    while (
+        added
+        and has_live_flow(run, only_on_this_host=True)
+        and not (is_going_on() or ledger.working_allocations())
+    ):
+        if ledger.run_state().is_final:
+            break
+        time.sleep(0.2)
+    has_flow = has_live_flow(run, only_on_this_host=not was_going_on)
+    if not added or (was_going_on and (has_flow or run.facts.submits_slurm_jobs)):
+        if added and not has_flow:
+            finish(run)  # Its jobs go on by themselves, and only more of them may be needed.
+        output.result(status(run).as_json())
+        return 0
+    return follow(
+        run, output, since=began, detach=detach or was_going_on, flow=None if has_flow else FlowProcess()
+    )
 
 
 def _check_server_is_reachable() -> None:

@@ -107,7 +107,11 @@ def results_table(rows: list[dict[str, Any]], *, has_several_runs: bool) -> Tabl
 
 
 def _without_empty_columns(cells: list[dict[str, Any]]) -> Table:
-    columns = [name for name in cells[0] if any(row[name] not in (None, "") for row in cells)]
+    columns = [
+        name
+        for name in (cells or [{"element": None}])[0]
+        if not cells or any(row[name] not in (None, "") for row in cells)
+    ]
     return table(columns, ([row[name] for name in columns] for row in cells))
 
 

@@ -10,7 +10,7 @@ from rank_runtime.config.elements import element_label
 from rank_runtime.config.meanings import LOSS, Meanings, is_loss
 from rank_runtime.distributed import cuda
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.record.rows import Row, position
 from rank_runtime.tracking.row_writer import NOT_FINITE
 

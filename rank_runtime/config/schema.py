@@ -1,7 +1,6 @@
-"""The schema of a config's `job` and `script` sections. The manual explains each key."""
+"""The schema of a config's `job` section. The manual explains each key."""
 
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,7 +14,6 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 
 from rank_runtime.config.elements import Stage
 from rank_runtime.config.limits import Limit
@@ -29,8 +27,6 @@ EXPERIMENT_RUNNER = "rank_runtime.training.experiment.ExperimentRunner"
 """The `_target_` of the built-in runner, which builds the class `runner.entry` from the dict `runner.config`."""
 ELEMENT_NUMBER_PATH = ("runner", "config", "task_id")
 """The key in which that runner's config numbers its element. It differs between elements without being swept."""
-ESCAPED_MISSING = "<???>"
-"""Stands for `???` in a script's arguments and a Hydra job's config. OmegaConf has no way to escape that."""
 
 
 def _as_string(value: Any) -> Any:
@@ -46,7 +42,7 @@ def _scalar_as_string(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list | dict) else [value]
@@ -56,7 +52,7 @@ def _as_comma_list(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list) else _as_string(value)
 
 
-def _lower(value: Any) -> Any:
+def lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -82,12 +78,12 @@ String = Annotated[str, BeforeValidator(_as_string)]
 Line = Annotated[String, AfterValidator(_one_line)]
 CommaList = Annotated[str, BeforeValidator(_as_comma_list), AfterValidator(_one_line)]
 PathPart = Annotated[Line, AfterValidator(_path_part)]
-StringList = Annotated[list[String], BeforeValidator(_as_list)]
+StringList = Annotated[list[String], BeforeValidator(as_list)]
 Variable = Annotated[str, BeforeValidator(_scalar_as_string)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 OptionName = Annotated[str, Field(pattern=r"^(--)?[a-z][a-z0-9_-]+$")]
 OptionValue = bool | int | float | Annotated[str, AfterValidator(_one_line)] | None
-AnyCase = BeforeValidator(_lower)
+AnyCase = BeforeValidator(lower)
 
 
 class Section(BaseModel):
@@ -150,6 +146,7 @@ class Shape(Section):
     ranks_per_node: PositiveInt = 1
     num_array_jobs: Annotated[int, Field(ge=1, le=MAX_ELEMENTS)] = 1
     max_parallel: PositiveInt | None = None
+    elements_per_job: Annotated[int, Field(ge=1, le=64)] = 1
     distributed_init_method: Annotated[Literal["tcp", "file"], AnyCase] = "tcp"
     rank_prefix: StringList = []
     environment: Line | None = None
@@ -158,6 +155,22 @@ class Shape(Section):
     preload: StringList = []
     slurm: Slurm = Slurm()
     reducer: dict[str, Any] = {}
+    evaluator: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _packs_one_node(self) -> Self:
+        if self.elements_per_job > 1 and (self.num_nodes > 1 or self.mpi):
+            raise ValueError("elements_per_job is for elements that fit one node, and need no `mpi`")
+        return self
+
+    @property
+    def num_seats(self) -> int:
+        """How many elements a job trains side by side."""
+        return min(self.elements_per_job, self.max_parallel or self.elements_per_job)
+
+    @property
+    def max_jobs(self) -> int | None:
+        return self.max_parallel and self.max_parallel // self.num_seats
 
     @property
     def world_size(self) -> int:
@@ -170,8 +183,24 @@ class Shape(Section):
 
     def for_reducer(self) -> Self:
         """Return the reducer's settings: these with the `reducer` overrides applied, on one node."""
-        one_node = {"num_nodes": 1, "reducer": {}}
+        one_node = {"num_nodes": 1, "elements_per_job": 1, "reducer": {}, "evaluator": {}}
         return self.model_validate(merged(self.model_dump(), self.reducer) | one_node)
+
+    def for_evaluator(self) -> Self:
+        """Return the evaluator's: these for one rank, with the `evaluator` overrides applied."""
+        one_rank = {
+            "num_nodes": 1,
+            "ranks_per_node": 1,
+            "elements_per_job": 1,
+            "reducer": {},
+            "evaluator": {},
+        }
+        gpus = {"slurm": {"gpus_per_node": 0 if self.slurm.gpus_per_node == 0 else None}}
+        own = merged(
+            self.model_dump() | one_rank | {"max_parallel": 1 if self.mode == "local" else None}, gpus
+        )
+        fixed = {"mode": self.mode, "launcher": "bash" if self.launcher == "bash" else "sbatch"}
+        return self.model_validate(merged(own, self.evaluator) | fixed)
 
 
 class Recovery(Section):
@@ -264,56 +293,6 @@ class TelemetrySection(Section):
     backends: StringList = ["logger"]
 
 
-def _as_arguments(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else _as_list(value)
-
-
-def _signal_name(value: Any) -> Any:
-    return value.strip().upper().removeprefix("SIG") if isinstance(value, str) else value
-
-
-Arguments = Annotated[list[Variable], BeforeValidator(_as_arguments)]
-
-
-class HydraJob(Section):
-    """`script.hydra`: one job of a Hydra sweep, as the launcher plugin has composed it. Users do not write it."""
-
-    config: dict[Any, Any]
-    settings: dict[str, Any]
-    """The config's `hydra` node."""
-    classes: dict[str, str] = {}
-    """The class of each structured node, by its path."""
-    cache: list[tuple[str, list[Any], Any]] = []
-    """The resolver, the arguments and the value of each interpolation that is resolved only once, such as `now`."""
-    config_dir: str | None = None
-
-
-def _off_as_string(value: Any) -> Any:
-    return "off" if value is False else _lower(value)  # To YAML, `off` is a boolean.
-
-
-class Script(Section):
-    """`script`: a Python program that each rank runs in place of a runner class."""
-
-    file: Line | None = None
-    module: Line | None = None
-    args: Arguments = []
-    resume_if: Line | None = None
-    resume_args: Arguments = []
-    signal: Annotated[Literal["USR1", "USR2", "TERM", "INT"], BeforeValidator(_signal_name)] | None = None
-    adapt: Annotated[Literal["auto", "observe", "off"], BeforeValidator(_off_as_string)] = "auto"
-    plain: bool = False
-    hydra: SkipJsonSchema[HydraJob | None] = None
-
-    @model_validator(mode="after")
-    def _names_one_program(self) -> Self:
-        if (self.file is None) == (self.module is None):
-            raise ValueError("Give either `file` or `module`")
-        if self.resume_args and not self.resume_if:
-            raise ValueError("resume_args are added when resume_if exists, so give that too")
-        return self
-
-
 class Job(Section):
     """`job`: all of Reprise's own settings."""
 
@@ -397,11 +376,6 @@ def job_of(config: dict[str, Any]) -> Job:
     """Parse the `job` section of a stored config. `env` keeps its references, which a rank resolves."""
     fields = {key: value for key, value in config["job"].items() if key != "metadata"}
     return Job.model_validate(map_strings(unescape_interpolations, fields) | {"env": fields["env"]})
-
-
-def script_of(section: Any) -> Script:
-    """Parse the `script` section of a config."""
-    return Script.model_validate(section)
 
 
 def unescape_interpolations(text: str) -> str:

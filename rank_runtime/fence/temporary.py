@@ -42,6 +42,6 @@ class TemporaryFolder:
         for name in by_name(read_events(run, element)):
             place = place_of(name) or ""
             if place.startswith(f"{base}/") and os.path.isfile(path := self.path + place.removeprefix(base)):
-                root = str(run.own_copies if len(run.elements) == 1 else run.kept(element) / OUTSIDE)
+                root = str(run.kept(element) / OUTSIDE if run.is_sweep else run.own_copies)
                 make_folders(root, os.path.dirname(place))
                 shutil.move(path, root + place)

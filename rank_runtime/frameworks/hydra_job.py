@@ -23,7 +23,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from rank_runtime.config.schema import ESCAPED_MISSING, HydraJob
+from rank_runtime.config.script import ESCAPED_MISSING, HydraJob
 from rank_runtime.config.trees import dotted, map_strings
 from rank_runtime.loop.recorder import Recorder
 from rank_runtime.record.attempt import Attempt

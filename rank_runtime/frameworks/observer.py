@@ -25,7 +25,7 @@ from rank_runtime.loop.loop import PartDone
 from rank_runtime.loop.rank import Rank
 from rank_runtime.loop.recorder import Recorder
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.record.rows import Row
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 

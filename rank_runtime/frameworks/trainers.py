@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.config.elements import element_label
 from rank_runtime.config.meanings import MAX, MIN
-from rank_runtime.config.schema import Script
+from rank_runtime.config.script import Script
 from rank_runtime.distributed.process_group import Placement
 from rank_runtime.frameworks.observer import Observer
 from rank_runtime.frameworks.trainer_loop import TrainerLoop
@@ -20,7 +20,7 @@ from rank_runtime.loop import cluster_env
 from rank_runtime.loop.rank import Rank
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Seen
-from rank_runtime.record.ledger import add_note, add_sighting
+from rank_runtime.record.notes import add_note, add_sighting
 
 
 class Adapter(Protocol):

@@ -31,7 +31,7 @@ from rank_runtime.record.files import (
     write_once,
     write_yaml,
 )
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.supervisor.slots.fork_server import is_warm
 
 _MAX_PACKAGES_NAMED = 5

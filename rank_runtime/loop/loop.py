@@ -36,7 +36,7 @@ from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Ending, Seen
 from rank_runtime.record.facts import Part
 from rank_runtime.record.files import digest_of
-from rank_runtime.record.ledger import add_note, was_seen
+from rank_runtime.record.notes import add_note, was_seen
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
@@ -278,7 +278,9 @@ class Loop:
             if is_last or step in (self._stop_at, self._overtime[0]):
                 self._overtime[1]()
             return True
-        is_periodic = self._times.is_periodic(step)
+        is_periodic = self._times.is_periodic(step) or bool(
+            self._checkpoints and self._checkpoints.is_evaluated(step)
+        )
         simulates_crash = (
             part.interrupt_at == step - 1 and step > self._first_step and self._may_simulate_crash()
         )

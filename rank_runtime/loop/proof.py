@@ -20,7 +20,7 @@ from rank_runtime.loop.failures import Inexact
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.entries import Check, Proof
 from rank_runtime.record.files import read_yaml, write_scratch
-from rank_runtime.record.ledger import add_check, add_note, read_check
+from rank_runtime.record.notes import add_check, add_note, read_check
 from rank_runtime.record.rows import Row, encode_row, position, read_rows
 
 NUM_WITNESSED_STEPS = 2

@@ -22,7 +22,7 @@ from rank_runtime.loop.interruption import Interruption
 from rank_runtime.loop.loop import Loop
 from rank_runtime.loop.recorder import Recorder
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.record.versions import Behaviour
 from rank_runtime.s3.store import JobStore
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
@@ -84,6 +84,7 @@ class Rank:
         self._attempt = attempt
         self._recovery, self._signal_lead_s = job.recovery, job.scheduler.slurm.signal_lead_s
         self._interrupt_at = attempt.part.interrupt_at if attempt else None
+        self._evaluated_step = context.config.job.metadata.checkpoint_step if attempt else None
         self._exchange = Exchange.on_new_group()  # Only the main thread may use this one.
         self._default_group = dist.group.WORLD
         self._recorder = recorder
@@ -128,6 +129,7 @@ class Rank:
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
         """Record one row of metrics. `rank_runtime.record.rows` describes the keys that say where it belongs."""
+        step = step if self._evaluated_step is None else self._evaluated_step
         step_keys: dict[str, int | None] = {"step": None if step is None else int(step)}
         if self.loop and self.loop.is_running:
             step_keys = (

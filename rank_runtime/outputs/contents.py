@@ -52,10 +52,10 @@ def runner_checkpoints(run: RunFolder, element: int) -> list[Path]:
 
 
 def launch_files(run: RunFolder) -> list[Path]:
-    """Return the files that exist before anything is queued."""
+    """Return the files that exist before anything is queued, and those of later additions."""
     files = [run.config_file, run.job_env_file, run.launch_info_file, run.git_diff_file, run.code_archive]
     optional = [run.sweep_file, run.base_config_file, run.earlier_file, *run.ready_made.values()]
-    return [*files, *_regular_files([*optional, run.facts_file])]
+    return [*files, *run.additions.paths, *_regular_files([*optional, run.facts_file])]
 
 
 def element_files(run: RunFolder, element: int) -> list[Path]:
@@ -91,8 +91,19 @@ def all_files(run: RunFolder) -> list[Path]:
         *of_elements,
         *_regular_files({each.path: None for each in all_outputs(run) if each.path}),
         *files_under(run.removals),
+        *_regular_files(files_under(run.all_evaluated)),
+        *(_files_of_evaluations(run.evaluations) if run.evaluations else ()),
         *_regular_files([run.verdict_file, run.regression_file, run.outside_file]),
     ]
+
+
+def _files_of_evaluations(evaluations: RunFolder) -> Iterator[Path]:
+    yield from results(evaluations)
+    for number in evaluations.elements:
+        yield from (
+            *_regular_files(files_under(evaluations.element_logs(number))),
+            *outputs(evaluations, number),
+        )
 
 
 def _regular_files(paths: Iterable[Path]) -> Iterator[Path]:

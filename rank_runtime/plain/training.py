@@ -33,7 +33,7 @@ from rank_runtime.plain.opening import Openings
 from rank_runtime.plain.seek import Seek, Stop
 from rank_runtime.plain.state import NAME, PlainState, is_held_by_loop
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 
 _BEAT_EVERY_S = 0.2

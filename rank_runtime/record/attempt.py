@@ -4,16 +4,17 @@ import json
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rank_runtime.config.elements import REDUCER, element_label
-from rank_runtime.record.entries import Ending, Seen
+from rank_runtime.record.entries import Claim, Ending, Seen
 from rank_runtime.record.facts import Part
 from rank_runtime.record.files import read_json, write_scratch
 from rank_runtime.record.folder import AttemptFolder, RunFolder
-from rank_runtime.record.ledger import add_note, add_sighting, is_superseded, was_seen
+from rank_runtime.record.ledger import is_superseded, read_entry
+from rank_runtime.record.notes import add_note, add_sighting, was_seen
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,14 @@ class Attempt:
     @property
     def part(self) -> Part:
         return self.run.facts.part
+
+    @property
+    def elements(self) -> Sequence[int]:
+        """The run's elements. Those that were added after a reducer began are not yet its to read."""
+        claim = read_entry(self.run, Claim, REDUCER, self.number) if self.element == REDUCER else None
+        if claim and (later := self.run.additions.firsts[claim.num_additions :]):
+            return [each for each in self.run.elements if each < later[0]]
+        return self.run.elements
 
     @property
     def is_forked(self) -> bool:

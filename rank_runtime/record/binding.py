@@ -7,9 +7,11 @@ from omegaconf import OmegaConf
 
 from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.paths import remap_config_paths
-from rank_runtime.config.schema import Job, Script, job_of, script_of
+from rank_runtime.config.schema import Job, job_of
+from rank_runtime.config.script import Script, script_of
 from rank_runtime.config.trees import for_rank, merged
 from rank_runtime.record.entries import Resume
+from rank_runtime.record.evaluations import WEIGHTS, subject_of
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger
 
@@ -23,6 +25,7 @@ _SLURM_ENV = {
 METADATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["run_id", "commit", "cluster_name", "array_job_num", "config_path"]),
     **dict.fromkeys(["log_dir", "results_dir", "checkpoint_dir", "preemption_checkpoint_dir", "dump_dir"]),
+    **dict.fromkeys(["checkpoint_path", "checkpoint_step"]),
     "slurm_env": dict.fromkeys(_SLURM_ENV),
 }
 """The keys of `job.metadata`, which `_metadata` gives their values. The values here are placeholders."""
@@ -54,7 +57,7 @@ def element_script(ledger: Ledger, element: int) -> Script | None:
     if element == REDUCER or "script" not in ledger.run.config:
         return None
     config = attempt_config(ledger, element, max(0, ledger.num_attempts(element) - 1))
-    section = for_rank(config["script"], 0) | {"args": [], "resume_args": [], "hydra": None}
+    section = for_rank(config["script"], 0) | {"args": [], "flags": {}, "resume_args": [], "hydra": None}
     return script_of(
         OmegaConf.to_container(
             OmegaConf.create({"job": config["job"], "script": section}).script, resolve=True
@@ -72,11 +75,14 @@ def _metadata(run: RunFolder, element: int, attempt: int) -> dict[str, Any]:
         "checkpoint_dir": checkpoints.runner,
         "preemption_checkpoint_dir": checkpoints.preemption(attempt),
     }
+    trained, step = subject_of(run, element) if run.facts.evaluates else (max(element, 0), None)
     return {
         "run_id": run.facts.run_id,
         "commit": run.facts.commit,
         "cluster_name": os.environ.get("SLURM_CLUSTER_NAME", ""),
-        "array_job_num": 0 if element == REDUCER else element,
+        "array_job_num": trained,
+        "checkpoint_path": None if step is None else str(run.weights(trained, step) / WEIGHTS),
+        "checkpoint_step": step,
         **{key: str(path) for key, path in paths.items()},
         "slurm_env": {key: os.environ.get(variable) for key, variable in _SLURM_ENV.items()},
     }

@@ -114,6 +114,8 @@ class Claim(Entry):
     """Slurm's restart count of the job that made the claim."""
     log_offset: int = 0
     """The size that the job's log had then. What `srun` says of this attempt follows."""
+    num_additions: int = 0
+    """How often the run had been given more elements. A reducer's outcome holds only until the next time."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,11 +109,14 @@ class RunFacts:
     """The variables whose values the archive has placeholders for."""
     has_journals: bool = False
     """True if the ranks have recorded their writes from the first attempt on, as they do since format 3."""
+    evaluates: str | None = None
+    """The id of the run whose evaluations are this one's elements."""
+    evaluates_in_fence: bool = False
 
     @property
     def is_fenced(self) -> bool:
         """True of a rerun, a fork and a reduction, which may change nothing outside their own folder."""
-        return bool(self.rerun or self.fork or self.is_reduction)
+        return bool(self.rerun or self.fork or self.is_reduction or self.evaluates_in_fence)
 
     @property
     def behaviour(self) -> Behaviour:

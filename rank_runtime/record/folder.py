@@ -1,16 +1,14 @@
 """The layout of a run folder. Nothing else builds a path inside one."""
 
-import bisect
-import mmap
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.config.elements import REDUCER, Change, Configs
+from rank_runtime.config.elements import REDUCER, Configs, with_changes
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.entries import Allocation
@@ -18,18 +16,13 @@ from rank_runtime.record.facts import RunFacts
 from rank_runtime.record.files import (
     DRAFT_PREFIX,
     check_version,
-    from_yaml,
     read_json,
     read_yaml,
-    to_yaml,
-    to_yaml_line,
     with_version,
-    write_atomically,
     write_json,
 )
+from rank_runtime.record.sweeps import Additions, changes_of, read_sweep
 from rank_runtime.record.versions import BEHAVIOURS
-
-_INDENT = b"\n  "
 
 
 def _element_folder(element: int) -> str:
@@ -105,6 +98,10 @@ class RunFolder:
         self.facts_file = root / "run.json"
         self.config_file = root / "canonical_config.yaml"
         self.sweep_file = root / "sweep.yaml"
+        self.added = root / "added"
+        self.all_evaluations = root / "evaluations"
+        self.all_evaluated = root / "evaluated"
+        self.all_weights = root / "weights"
         self.job_env_file = root / "job_env.yaml"
         self.launch_info_file = root / "launch_info.yaml"
         self.git_diff_file = root / "git_diff.txt"
@@ -144,6 +141,7 @@ class RunFolder:
         self.reserve = self.private / "reserve"
         self.variables_file = self.private / "variables.json"
         self.dask_connection_file = self.private / "dask.json"
+        self._configs: dict[int, Configs] = {}
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.root)!r})"
@@ -179,6 +177,7 @@ class RunFolder:
         self.root.mkdir(parents=True)
         for folder in (
             self.code,
+            self.added,
             self.ledger,
             self.logs,
             self.all_checkpoints,
@@ -224,20 +223,60 @@ class RunFolder:
         return config
 
     @cached_property
+    def additions(self) -> Additions:
+        """They are as of the last `refresh`, which a whole `Ledger` calls with its own."""
+        return Additions(self.added).refreshed()
+
+    def refresh(self) -> None:
+        if len(found := self.additions.refreshed()) > len(self.additions):
+            self.additions = found
+
+    @property
     def configs(self) -> Configs:
-        if not self.sweep_file.exists():
-            return Configs(self.config)
-        return Configs(self.config, read_sweep(self.sweep_file))
+        additions = self.additions
+        if (configs := self._configs.get(len(additions))) is None:
+            changes = read_sweep(self.sweep_file) if self.sweep_file.exists() else None
+            if additions:
+                changes = (changes or {each: [] for each in self.facts.elements}) | additions.read("elements")
+            self._configs = {len(additions): (configs := Configs(self.config, changes))}
+        return configs
 
     def config_of(self, element: int) -> dict[str, Any]:
         """Return one element's config, without reading the whole sweep."""
+        if element >= max(self.facts.num_elements, self.additions.end):
+            self.refresh()
+        if element in self.additions.elements:
+            return with_changes(self.config, self.additions.changes_of(element))
         if element == REDUCER or not self.sweep_file.exists():
             return self.config
-        return Configs(self.config, {element: changes_of(self.sweep_file, element)}).of(element)
+        return with_changes(self.config, changes_of(self.sweep_file, element))
 
     @property
     def elements(self) -> Sequence[int]:
-        return self.facts.elements
+        first, added = self.facts.elements, self.additions.elements
+        if not added:
+            return first
+        return range(added.stop) if isinstance(first, range) else [*first, *added]
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether an element may have others beside it, now or after `reprise add`."""
+        may_grow = self.facts.evaluates or (not self.facts.is_fenced and self.sweep_file.exists())
+        return bool(len(self.elements) > 1 or may_grow)
+
+    @cached_property
+    def evaluations(self) -> "RunFolder | None":
+        """The run within this one that has an element for each evaluation, if the config has an evaluator."""
+        inner = RunFolder(self.all_evaluations)
+        return inner if inner.facts_file.exists() else None
+
+    def evaluated(self, element: int) -> Path:
+        """The folder with the metrics of each of the element's evaluations."""
+        return self.all_evaluated / _element_folder(element)
+
+    def weights(self, element: int, step: int) -> Path:
+        """Among the evaluations, the folder that keeps a checkpoint until it has been evaluated."""
+        return self.all_weights / f"{_element_folder(element)}-step-{step:09}"
 
     @property
     def elements_and_reducer(self) -> list[int]:
@@ -341,30 +380,3 @@ class RunFolder:
     def cluster_env(self, element: int, rank: int) -> Path:
         subfolder = "" if element == 0 else _element_folder(element)
         return self.root / "cluster_env" / subfolder / f"RANK_{rank:06}.yaml"
-
-
-def write_sweep(path: Path, changes: Mapping[int, list[Change]]) -> None:
-    lines = (f"  {element}: {to_yaml_line(changes[element])}\n" for element in sorted(changes))
-    write_atomically(path, "".join([to_yaml(with_version({})), "elements:\n", *lines]))
-
-
-def read_sweep(path: Path) -> dict[int, list[Change]]:
-    elements: dict[int, list[Change]] = check_version(read_yaml(path), path)["elements"]
-    return elements
-
-
-def changes_of(path: Path, element: int) -> list[Change]:
-    """Return one element's changes to the config, found by binary search."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-
-        def line_at(offset: int) -> bytes:
-            start = text.rfind(b"\n", 0, offset) + 1
-            return text[start : text.find(b"\n", start)]
-
-        def element_at(offset: int) -> int:
-            return int(line_at(offset).partition(b":")[0])
-
-        first = text.find(_INDENT) + 1
-        found = bisect.bisect_left(range(len(text)), element, first, len(text) - 1, key=element_at)
-        changes: list[Change] = from_yaml(line_at(found)).get(element, [])
-    return changes

@@ -20,18 +20,13 @@ from rank_runtime.record.entries import (
     Action,
     Allocation,
     Cancel,
-    Check,
     Claim,
     Ended,
     Entry,
     Halt,
-    Note,
     Outcome,
-    Proof,
     Resume,
     Retired,
-    Seen,
-    Sighting,
     Skip,
     Started,
     Submitted,
@@ -85,7 +80,7 @@ class Ledger:
         self._closed_shards: set[str] = set()
         self.skipped: set[int] = set()
         """The elements that were cancelled one by one."""
-        self.next_allocation = 0
+        self.next_allocation = self._num_additions = 0
         self.refresh()
 
     def refresh(self) -> bool:
@@ -94,6 +89,8 @@ class Ledger:
         full = {shard for shard, finished in self._finished_by_shard.items() if len(finished) == _SHARD_SIZE}
         if not (names := self._list()) and self.run.is_gone:
             raise RunFolderGone(self.run.root)
+        self.run.refresh()  # After the listing, so that each claim's element is known.
+        num_before, self._num_additions = self._num_additions, len(self.run.additions)
         new = {
             name: _KINDS.get(name.rpartition("/")[2].partition(".")[0]) for name in set(names) - self._seen
         }
@@ -103,7 +100,7 @@ class Ledger:
             self._index(name, entry)
         if len(loaded) == len(found):
             self._closed_shards = full
-        return bool(loaded)
+        return bool(loaded) or num_before < self._num_additions
 
     def _list(self) -> list[str]:
         names = names_in(self.run.ledger)
@@ -119,7 +116,7 @@ class Ledger:
 
     def add(self, entry: Entry) -> bool:
         """Write `entry`, and return True unless one with its key already exists. `get` then returns the stored one."""
-        name, entry = _name(type(entry), entry.key), entry.redacted()
+        name, entry = name_of(type(entry), entry.key), entry.redacted()
         path = self.run.ledger / name
         was_created = name not in self._seen and self._write(path, entry)
         if name not in self._seen:
@@ -150,7 +147,7 @@ class Ledger:
         """Record a `Halt` for a full disk, in the space that the run has reserved for that."""
         space.release_reserve(self.run)
         halt = Halt(generation=self.generation, reason=reason, is_out_of_space=True)
-        self._write(self.run.ledger / _name(Halt, halt.key), halt, has_reserve=False)
+        self._write(self.run.ledger / name_of(Halt, halt.key), halt, has_reserve=False)
         self.refresh()
 
     def get(self, kind: type[E], *key: object) -> E | None:
@@ -212,9 +209,9 @@ class Ledger:
     def was_cancelled_since(self, generation: int) -> bool:
         """True if `generation` or a later one was cancelled. It lists the files, so it needs no `refresh`."""
         names = names_in(self.run.ledger)
-        while _name(Cancel, (generation,)) not in names:
+        while name_of(Cancel, (generation,)) not in names:
             generation += 1
-            if _name(Resume, (generation,)) not in names:
+            if name_of(Resume, (generation,)) not in names:
                 return False
         return True
 
@@ -257,6 +254,9 @@ class Ledger:
         outcome = self.get(Outcome, element, num_attempts - 1)
         if num_attempts and not outcome:
             return State.RUNNING
+        claim = self.last_claim(element) if element == REDUCER else None
+        if claim and claim.num_additions < len(self.run.additions):
+            outcome = None
         if outcome and outcome.action is Action.FINISH:
             return State.SUCCEEDED
         if element in self.skipped:
@@ -343,7 +343,7 @@ class PartialLedger(Ledger):
         return len(self._seen) > num_seen
 
     def _load(self, kind: type[Entry], *key: int) -> bool:
-        if (name := _name(kind, key)) not in self._seen:
+        if (name := name_of(kind, key)) not in self._seen:
             shard, _, file = name.rpartition("/")
             if self._is_listed(shard, file) and (entry := self._read(kind, name)):
                 self._index(name, entry)
@@ -362,7 +362,7 @@ def shard_of(kind: type[Entry], number: int) -> str:
     return f"{_SHARDED[kind]}-{number // _SHARD_SIZE:03}" if number >= 0 else "reducer"
 
 
-def _name(kind: type[Entry], key: tuple[Any, ...]) -> str:
+def name_of(kind: type[Entry], key: tuple[Any, ...]) -> str:
     name = ".".join([kind.__name__.lower(), *map(str, key), "json"])
     return f"{shard_of(kind, key[0])}/{name}" if kind in _SHARDED else name
 
@@ -373,67 +373,18 @@ def is_superseded(run: RunFolder, element: int, attempt: int) -> bool:
     The claim of a live attempt is closed if it was declared lost, as when its node was frozen. Every rank asks
     this often, so a cached answer must do. It has expired by the time that a frozen node wakes.
     """
-    return run.is_gone or os.path.exists(run.ledger / _name(Outcome, (element, attempt)))
+    return run.is_gone or os.path.exists(run.ledger / name_of(Outcome, (element, attempt)))
 
 
 def read_entry(run: RunFolder, kind: type[E], *key: object) -> E | None:
     """Read one entry without listing the ledger. On NFS, one that another host has just made may not show yet."""
     with suppress(FileNotFoundError):
-        return kind.from_json(read_json(run.ledger / _name(kind, key)))
+        return kind.from_json(read_json(run.ledger / name_of(kind, key)))
     return None
 
 
 def time_of(run: RunFolder, kind: type[Entry], *key: object) -> float:
     """Return when an entry was written, by the clock of the file server, or 0 if it was not."""
     with suppress(FileNotFoundError):
-        return (run.ledger / _name(kind, key)).stat().st_mtime
+        return (run.ledger / name_of(kind, key)).stat().st_mtime
     return 0
-
-
-def read_note(run: RunFolder, topic: str) -> str | None:
-    note = read_entry(run, Note, topic)
-    return note.text if note else None
-
-
-_unsaved_notes: dict[Path, tuple[RunFolder, Note]] = {}
-
-
-def add_note(run: RunFolder, topic: str, text: str, *, is_warning: bool = True) -> None:
-    """Leave a message for the user, once per topic. It never raises, since the message may be that the disk is full."""
-    note = Note(topic=topic, text=text, is_warning=is_warning).redacted()
-    if (path := run.ledger / _name(Note, note.key)) not in _unsaved_notes:
-        _unsaved_notes[path] = run, note
-    save_notes()
-    if path in _unsaved_notes:
-        with suppress(OSError):
-            print(note.text, flush=True)
-
-
-def save_notes() -> None:
-    """Write the notes for which there was no room. A rank calls it now and then, and as it ends."""
-    for path, (run, note) in list(_unsaved_notes.items()):
-        with suppress(OSError):
-            if not run.is_gone:
-                write_once(path, json.dumps(asdict(note)))
-            _unsaved_notes.pop(path, None)
-
-
-def add_sighting(run: RunFolder, what: Seen, *where: int) -> None:
-    sighting = Sighting(what=what, where=where)
-    write_once(run.ledger / _name(Sighting, sighting.key), json.dumps(asdict(sighting)))
-
-
-def add_check(run: RunFolder, check: Check) -> None:
-    with suppress(OSError):  # Without it the resume reads as unproven.
-        write_once(run.ledger / _name(Check, check.key), json.dumps(asdict(check.redacted())))
-
-
-def read_check(run: RunFolder, element: int, attempt: int) -> Check | None:
-    """Return the finding that holds for an attempt's resume."""
-    found = (read_entry(run, Check, element, attempt, proof) for proof in reversed(Proof))
-    return next(filter(None, found), None)
-
-
-def was_seen(run: RunFolder, what: Seen, *where: int) -> bool:
-    topic = Sighting(what=what, where=where).topic
-    return bool(read_entry(run, Sighting, topic) or read_entry(run, Note, topic))

@@ -72,7 +72,7 @@ def make_plan(attempt: Attempt, *, is_script: bool) -> Plan | None:
         return None
     last = read_entry(run, Outcome, element, attempt.number - 1)
     # A runner knows that it is restarted, and may leave itself a note before a crash.
-    discards = is_script or bool(last and last.ending is Ending.INTERRUPTED)
+    discards = is_script or bool(last and last.ending in (Ending.INTERRUPTED, Ending.SUCCEEDED))
     plan = Plan(max(steps, default=None), hides=is_script, discards=discards)
     plan.links = [each.path for each in trail if each.act is Act.LINK]
     by_path: dict[str, list[Step]] = {}

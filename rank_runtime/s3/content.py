@@ -113,7 +113,7 @@ def being_written(run: RunFolder, paths: Iterable[Path], quiet_s: float) -> set[
 
 
 def is_user_file(run: RunFolder, path: Path) -> bool:
-    top, *below = name_in_record(run, path).split("/")
+    top, *below = name_in_record(run, path).removeprefix("evaluations/").split("/")
     return top in ("work", "results", "dump", "outside", "kept") or (top, *below[1:2]) == (
         "checkpoints",
         "runner",

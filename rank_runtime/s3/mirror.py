@@ -22,7 +22,7 @@ from rank_runtime.record.files import (
     write_json,
 )
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.s3.content import BLOCK_BYTES, Content, being_written, holds_secret, is_user_file
 from rank_runtime.s3.receipts import MANIFEST, remember, synced_digest, write_receipt
 from rank_runtime.s3.store import Store
@@ -104,6 +104,7 @@ class Mirror:
         # The launch files cost nothing once they have arrived, and without them no record can be resumed.
         results = contents.results(run) if self._sends_results(element) else []
         written = dict.fromkeys([*results, *contents.journaled_files(run, element)])
+        written |= dict.fromkeys(run.evaluated(element).glob("step-*"))
         return [*contents.launch_files(run), *contents.element_files(run, element), *written]
 
     def _sends_results(self, element: int) -> bool:

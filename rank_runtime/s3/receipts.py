@@ -58,8 +58,14 @@ def final_digests(ledger: Ledger) -> dict[str, str]:
                 digests |= {} if run.facts.has_reducer else listing["digests"]
             elif _num_attempts(listing) == len(ledger.all(Claim)):
                 digests |= listing["digests"]
-    may_change = (run.verdict_file.name, run.regression_file.name, run.outside_file.name)
-    return {name: digest for name, digest in digests.items() if name not in may_change}
+    may_change = (
+        run.verdict_file.name,
+        run.regression_file.name,
+        run.outside_file.name,
+        "evaluated",
+        "evaluations",
+    )
+    return {name: digest for name, digest in digests.items() if name.partition("/")[0] not in may_change}
 
 
 def _num_attempts(manifest: dict[str, Any]) -> int:

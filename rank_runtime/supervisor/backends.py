@@ -114,7 +114,11 @@ class SlurmJob(_SlurmBackend):
         self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
-        return [Channel.spawn(self._srun(shape), variables)]
+        options = ["--overlap"] * (shape.num_seats > 1)
+        if options and (mem_mb := int(os.environ.get("SLURM_MEM_PER_NODE", 0))):
+            # Where Slurm confines memory, it then kills the element that takes too much, and no neighbour.
+            options.append(f"--mem={max(1, mem_mb // shape.num_seats)}M")
+        return [Channel.spawn(self._srun(shape, *options), variables)]
 
     def has_all_ranks_here(self, shape: Shape) -> bool:
         return shape.num_nodes == 1

@@ -5,10 +5,11 @@ every entry.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.record.entries import Allocation, Claim
 from rank_runtime.record.files import names_in
 from rank_runtime.record.ledger import DONE, FAILED, PartialLedger, State, shard_of
@@ -29,16 +30,30 @@ class Backlog:
 
     def __init__(self, ledger: PartialLedger, allocation: Allocation, elements: Sequence[int]) -> None:
         self._ledger, self._allocation = ledger, allocation
-        self._shards = {
-            shard: list(members)
-            for shard, members in groupby(sorted(elements), lambda each: shard_of(Claim, each))
-        }
+        self._shards: dict[str, list[int]] = defaultdict(list)
+        self._end = max(elements, default=-1) + 1
+        self._extend(sorted(elements))
+
+    def _extend(self, elements: Iterable[int]) -> None:
+        for shard, members in groupby(elements, lambda each: shard_of(Claim, each)):
+            self._shards[shard] += members
+
+    def _take_additions(self) -> bool:
+        """Return whether the run has been given elements since the last look. Only a pool's jobs can take them."""
+        if self._allocation.stage is not Stage.ARRAY or self._allocation.elements:
+            return False
+        self._ledger.run.refresh()
+        added = self._ledger.run.additions.elements
+        self._extend(new := range(max(self._end, added.start), added.stop))
+        self._end = max(self._end, added.stop)
+        return bool(new)
 
     def _list_shard(self, shard: str) -> _ShardListing:
         counts: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         folder = self._ledger.run.ledger / shard
         for kind, element, *rest in (name.split(".") for name in names_in(folder)):
             is_outdated = kind == FAILED and int(rest[0]) < self._ledger.generation
+            is_outdated |= kind in (DONE, FAILED) and int(element) == REDUCER  # It may have to run again.
             if kind in ("claim", "outcome", DONE, FAILED) and not is_outdated:
                 counts[kind][int(element)] += 1
         claims, outcomes = counts["claim"], counts["outcome"]
@@ -68,7 +83,7 @@ class Backlog:
     def pending(self) -> Iterator[int]:
         """Yield the elements that can be claimed, stopped ones first. Each is loaded into the ledger beforehand."""
         has_found_any = True
-        while has_found_any:
+        while has_found_any or self._take_additions():
             has_found_any = False
             stopped = (element for listing in self._list_open_shards() for element in listing.stopped)
             for element in chain(stopped, *map(self._unclaimed_in, self._shards)):

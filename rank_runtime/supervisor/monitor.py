@@ -34,7 +34,7 @@ _SLOT_TIMEOUT_S = 60
 
 
 class StopRequest:
-    """The supervisor's record of a stop signal, and the deadline by which the ranks must have saved."""
+    """A seat's record of a stop signal, and the deadline by which the ranks must have saved."""
 
     def __init__(self, is_cancelled: Callable[[], bool], lead_s: float) -> None:
         self.signal: int | None = None
@@ -48,16 +48,6 @@ class StopRequest:
         # A cancel usually comes with a signal, so it need not be quick.
         self._cancel_checks = Backoff(0.5, 15)
         self.is_cancel = False
-
-    def listen(self) -> None:
-        """Install the supervisor's signal handlers."""
-
-        def handle(number: int, _frame: object) -> None:
-            self.is_terminated |= number in signals.TERMINATING
-            self.receive(number)
-
-        for number in signals.STOP_SIGNALS:
-            signal.signal(number, handle)
 
     def receive(self, number: int) -> None:
         """Record a signal, whichever process got it. The first one sets the deadline."""

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+from rank_runtime.config.elements import REDUCER
 from rank_runtime.fence.refusals import explain, find_refusals
 from rank_runtime.outputs.journal import place_of
 from rank_runtime.outputs.written import seal_outputs
@@ -12,8 +13,9 @@ from rank_runtime.record.binding import current_job_config, element_script
 from rank_runtime.record.entries import Action, BadNode, Cause, Claim, Ending, Failure, Outcome, Started
 from rank_runtime.record.files import files_under
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note, read_note
+from rank_runtime.record.ledger import Ledger
 from rank_runtime.record.logs import tail
+from rank_runtime.record.notes import add_note, read_note
 from rank_runtime.rewind.plan import forget
 from rank_runtime.slurm import cluster
 from rank_runtime.supervisor import scripts
@@ -34,9 +36,10 @@ def account_for_writes(
             return Ending.REFUSED, replace(failure, message=explain(refused[-1]))
         if refused:
             add_note(run, "refused-write", f"{explain(refused[0])}.")
-        if ending is Ending.SUCCEEDED:
+        # After `reprise add` the reducer runs again, and must find its files as they were before it.
+        if ending is Ending.SUCCEEDED and claim.element != REDUCER:
             forget(run, claim.element)
-        if ending is Ending.SUCCEEDED and seal_outputs(run, claim.element) and len(run.elements) > 1:
+        if ending is Ending.SUCCEEDED and seal_outputs(run, claim.element) and run.is_sweep:
             _note_kept_files(run)
     return ending, failure
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rank_runtime.config.elements import element_label
-from rank_runtime.config.schema import Script
+from rank_runtime.config.script import Script
 from rank_runtime.outputs import contents, dump
 from rank_runtime.record.entries import Claim, Seen
 from rank_runtime.record.files import WEIGHT_SUFFIXES, files_under, only_grows
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note, was_seen
+from rank_runtime.record.notes import add_note, was_seen
 
 
 def _saves_by_itself(run: RunFolder, script: Script) -> bool:

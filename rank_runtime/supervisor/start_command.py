@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rank_runtime.config.elements import Stage
+from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import has_interpolation
 from rank_runtime.outputs import dump
@@ -46,6 +46,9 @@ def start_command(
     ranks_per_node = shape.world_size if is_local else shape.ranks_per_node
     dump.link_to_run(run)
     run.outputs_file(claim.element).unlink(missing_ok=True)
+    last = ledger.get(Claim, claim.element, claim.attempt - 1)
+    if claim.element == REDUCER and last and last.num_additions < claim.num_additions:
+        _set_earlier_reduction_aside(run, claim.attempt)
     script = element_script(ledger, claim.element)
     resumes = script is not None and scripts.prepare_restart(run, claim, script)
     if claim.attempt and not resumes:
@@ -76,7 +79,7 @@ def start_command(
         "prefix": shape.rank_prefix,
         "echo": job.echo,
         "is_fenced": run.facts.is_fenced,
-        "has_stand_ins": run.facts.is_fenced or len(run.elements) > 1,
+        "has_stand_ins": run.facts.is_fenced or run.is_sweep,
         "arguments": [str(run.root), str(claim.element), str(claim.attempt)],
         "cwd": str(cwd),
         "env": {name: str(value) for name, value in env.items()},
@@ -84,6 +87,16 @@ def start_command(
         "scratch": str(folder.scratch),
         "ranks_per_node": ranks_per_node,
     }
+
+
+def _set_earlier_reduction_aside(run: RunFolder, attempt: int) -> None:
+    """The run has more elements now, so the reducer starts over."""
+    work, checkpoints = run.work(REDUCER), run.checkpoints(REDUCER)
+    (aside := work.with_name(f"before-attempt-{attempt:03}")).mkdir(parents=True, exist_ok=True)
+    rows = [run.metrics(REDUCER, 0).parent, run.fingerprints(REDUCER, 0).parent]
+    saved = [*map(checkpoints.at, checkpoints.steps()), checkpoints.runner, checkpoints.preemption_pointer]
+    for path in filter(Path.exists, [work, *rows, *saved]):
+        path.rename(aside / (path.parent.name if path in rows else path.name))
 
 
 def _variables_read_before(run: RunFolder) -> dict[str, object]:

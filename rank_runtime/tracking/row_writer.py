@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rank_runtime.record.files import write_atomically
-from rank_runtime.record.ledger import save_notes
+from rank_runtime.record.notes import save_notes
 from rank_runtime.record.rows import (
     OBSERVED,
     Row,

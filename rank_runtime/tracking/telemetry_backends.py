@@ -16,7 +16,7 @@ import torch
 
 from rank_runtime.config.trees import map_strings
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.secrets import redact
 from rank_runtime.tracking import telemetry
 from rank_runtime.tracking.telemetry import Backend, Event

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.s3.content import MIN_UNCHANGED_S
 from rank_runtime.s3.mirror import Mirror
 from rank_runtime.s3.store import JobStore, StoreError

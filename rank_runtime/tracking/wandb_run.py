@@ -13,10 +13,11 @@ from rank_runtime.config.elements import REDUCER
 from rank_runtime.config.schema import EXPERIMENT_RUNNER, Job, Wandb
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.binding import JOB_LOG_VARIABLE
+from rank_runtime.record.evaluations import subject_of
 from rank_runtime.record.files import read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
-from rank_runtime.record.ledger import add_note, read_note
+from rank_runtime.record.notes import add_note, read_note
 from rank_runtime.record.rows import Row
 from rank_runtime.secrets import redact
 from rank_runtime.tracking.uploader import UPLOAD_THREAD
@@ -169,6 +170,11 @@ class WandbRun:
         job, options, facts = self._job, self._options, self._folder.facts
         is_reducer = self._element == REDUCER
         suffix = "reducer" if is_reducer else str(self._element)
+        name = (options.name or job.run_name) + f"-{suffix}" * (is_reducer or len(self._folder.elements) > 1)
+        job_type = "reduce" if is_reducer else options.job_type or "train"
+        if facts.evaluates:
+            element, step = subject_of(self._folder, self._element)
+            name, job_type = f"{options.name or job.run_name}-{element}-step-{step}", "evaluate"
         job_info = {
             key: value
             for key, value in read_yaml(self._folder.job_env_file).items()
@@ -186,12 +192,11 @@ class WandbRun:
         }
         return {
             "id": f"{facts.run_id}-{suffix}",
-            "group": facts.run_id,
-            "name": (options.name or job.run_name)
-            + (f"-{suffix}" if is_reducer or facts.num_elements > 1 else ""),
+            "group": facts.evaluates or facts.run_id,
+            "name": name,
             "entity": options.entity,
             "project": options.project or os.environ.get("WANDB_PROJECT") or job.project,
-            "job_type": "reduce" if is_reducer else options.job_type or "train",
+            "job_type": job_type,
             "notes": options.notes,
             "tags": [tag[:64] for tag in job.tags if tag],
             "config": _config_for_wandb(config)

@@ -23,7 +23,7 @@ from rank_runtime.record.attempt import Attempt, RankExit
 from rank_runtime.record.entries import Ending
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import TIME_TO_EXIT_S
-from rank_runtime.record.ledger import save_notes
+from rank_runtime.record.notes import save_notes
 from rank_runtime.tracking.heartbeat_writer import HeartbeatWriter
 from rank_runtime.tracking.uploader import is_uploading
 

@@ -20,7 +20,7 @@ from rank_runtime.loop.rank import Rank
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.files import with_version, write_json
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.training.experiment import ExperimentRunner
 
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from rank_runtime import signals
-from rank_runtime.config.schema import ESCAPED_MISSING, Script
+from rank_runtime.config.script import ESCAPED_MISSING, Script
 from rank_runtime.errors import BadInput
 from rank_runtime.hooks.files.writes import mark_if_it_resumes
 from rank_runtime.hooks.objects import replaced
@@ -30,7 +30,7 @@ _kept_alive_until_exit: list[object] = []
 
 def run_script(script: Script, attempt: Attempt, interruption: Interruption, *, resumes: bool) -> None:
     """Run the script as `__main__`. With `resumes`, its `resume_args` are added to its arguments."""
-    arguments = [*script.args, *(script.resume_args if resumes else [])]
+    arguments = [*script.arguments, *(script.resume_args if resumes else [])]
     arguments = ["???" if each == ESCAPED_MISSING else each for each in arguments]
     interruption.was_passed_to_user_code = bool(script.signal)
 

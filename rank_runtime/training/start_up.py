@@ -14,11 +14,13 @@ import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf
 
+from rank_runtime.capture.checkpoints.evaluated import make_weights
 from rank_runtime.capture.checkpoints.fork_start import not_restored_error
 from rank_runtime.capture.checkpoints.tracked import Places, TrackedState
 from rank_runtime.capture.randomness import current_gpu, derive_seed, make_deterministic, seed_everything
 from rank_runtime.config.elements import REDUCER, Stage
-from rank_runtime.config.schema import Script, job_of, script_of, unescape_interpolations
+from rank_runtime.config.schema import job_of, unescape_interpolations
+from rank_runtime.config.script import Script, script_of
 from rank_runtime.config.trees import for_rank, map_strings, merged
 from rank_runtime.distributed import flight_recorder, process_group
 from rank_runtime.distributed.exchange import Exchange, check_same_run
@@ -155,6 +157,8 @@ class RankLifecycle:
         attempt, rank = self._attempt, self._place.rank
         shape = self._job.shape(self._stage)
         process_group.choose_gloo_interface()
+        if attempt.run.facts.evaluates:
+            make_weights(attempt, rank)
         work = self._prepare_script(self._script) if self._script else self._prepare_runner()
         record_rank(attempt, self._place, self._device)
         with (
@@ -278,7 +282,7 @@ class RankLifecycle:
         )
         context = Context(
             run_id=attempt.run.facts.run_id,
-            element=0 if self._is_reducer else attempt.element,
+            element=self._config.job.metadata.array_job_num,
             attempt=attempt.number,
             rank=place.rank,
             local_rank=place.local_rank,
@@ -288,7 +292,7 @@ class RankLifecycle:
             results_dir=attempt.run.results,
             config=self._config,
             store=self._store,
-            elements=attempt.run.elements,
+            elements=attempt.elements,
             graph_group=graph_group,
             data_group=data_group,
         )

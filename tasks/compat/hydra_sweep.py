@@ -16,7 +16,7 @@ from prefect_reprise.tasks.config.layers import as_layer, merge_layer
 from prefect_reprise.tasks.config.references import escape_interpolations, redact_argument
 from prefect_reprise.tasks.config.request import ConfigLayers, Request
 from rank_runtime.config.elements import Config
-from rank_runtime.config.schema import ESCAPED_MISSING
+from rank_runtime.config.script import ESCAPED_MISSING
 from rank_runtime.config.trees import dotted, map_strings, map_values
 from rank_runtime.errors import BadInput
 

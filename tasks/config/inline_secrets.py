@@ -70,7 +70,7 @@ class InlineSecrets:
                 return assignment[0]
             return f'{name}="${self._variable_for(value, name, f"The setup line that sets {name}", None)}"'
 
-        for shape in (scheduler, scheduler.get("reducer") or {}):
+        for shape in (scheduler, scheduler.get("reducer") or {}, scheduler.get("evaluator") or {}):
             if setup := (shape.get("slurm") or {}).get("setup"):
                 lines = setup if isinstance(setup, list) else [setup]
                 shape["slurm"]["setup"] = [_ASSIGNMENT.sub(rewritten, str(line)) for line in lines]

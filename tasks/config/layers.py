@@ -118,10 +118,10 @@ def read_layer(path: Path) -> dict[str, Any]:
 def added_keys(lower: dict[str, Any], upper: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """Yield the dotted keys that `upper` has and `lower` lacks, which may be misspelt.
 
-    Keys of `job` are skipped, since the schema checks those.
+    Keys of `job` are skipped, since the schema checks those, and so are flags, which the script checks.
     """
     for key, value in _match_keys(lower, upper).items():
-        if f"{prefix}{key}" == "job" or is_split(lower) or is_split(upper):
+        if f"{prefix}{key}" in ("job", "script.flags") or is_split(lower) or is_split(upper):
             continue
         if key not in lower:
             yield f"{prefix}{key}"

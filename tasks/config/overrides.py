@@ -18,6 +18,8 @@ from rank_runtime.config.trees import OPTIONS, REPEAT, dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.wording import nearest_key, shortened
 
+_EVALUATOR_KEYS = ("evaluator._target_", "evaluator.every_steps", "evaluator.weights")
+
 
 @dataclass(frozen=True)
 class Override:
@@ -71,7 +73,7 @@ def split_boxes(boxes: Iterable[str] | None) -> list[str]:
 
 def _read_value(key: str, text: str) -> Any:
     """Read a value by Hydra's grammar, except that a script's arguments stay strings, as they were written."""
-    if re.match(r"[+~]*script\.(resume_)?args\b", key):
+    if re.match(r"[+~]*(evaluator\.)?script\.(resume_)?args\b", key):
         if not text.startswith("["):
             return text
         if "${" not in text:
@@ -119,7 +121,12 @@ def _find_target(config: dict[str, Any], override: Override) -> tuple[Any, Any]:
     if names[:2] == ["hydra", "launcher"] or names == ["hydra/launcher"]:
         raise BadInput(f"{override.text}: {LAUNCHER_ADVICE}")
     # The schema checks the keys of `job` and `script`, so they can be set without `+` even if no file has them.
-    is_checked = names[1:] and (names[0] == "job" or (names[0] == "script" and "script" in config))
+    is_checked = names[1:] and (
+        names[0] == "job"
+        or (names[0] == "script" and "script" in config)
+        or names[:2] == ["evaluator", "script"]
+        or override.key in _EVALUATOR_KEYS
+    )
     may_add = override.prefix in ("+", "++") or (override.prefix == "" and is_checked)
     node: Any = config
     for depth, name in enumerate(names):

@@ -20,7 +20,8 @@ from prefect_reprise.tasks.config.sweeps import Sweep, read_sweep
 from prefect_reprise.tasks.find import folder_name
 from rank_runtime.config.elements import Config, Configs
 from rank_runtime.config.paths import absolute
-from rank_runtime.config.schema import ESCAPED_MISSING, MAX_ELEMENTS
+from rank_runtime.config.schema import MAX_ELEMENTS
+from rank_runtime.config.script import ESCAPED_MISSING
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_yaml
@@ -47,8 +48,16 @@ _PLACEMENT_KEYS = tuple(
             "wandb",
             "telemetry",
         ),
-        *("metrics", "recovery", "regression", "verify", "scheduler.slurm", "scheduler.reducer.slurm"),
-        *("scheduler.mode", "scheduler.launcher", "scheduler.max_parallel"),
+        *(
+            "metrics",
+            "recovery",
+            "regression",
+            "verify",
+            "scheduler.slurm",
+            "scheduler.reducer.slurm",
+            "scheduler.evaluator.slurm",
+        ),
+        *("scheduler.mode", "scheduler.launcher", "scheduler.max_parallel", "scheduler.elements_per_job"),
     )
 )
 
@@ -216,7 +225,7 @@ def _config_of_script(path: Path, project: Path) -> Config:
     file = os.path.relpath(path.parent.resolve() / path.name, project)
     return {
         "job": {"project": folder_name(project), "scheduler": {"mode": "auto"}},
-        "script": {"file": escape_interpolations(file), "args": []},
+        "script": {"file": escape_interpolations(file), "args": [], "flags": {}},
     }
 
 
@@ -301,7 +310,7 @@ def read_configs(
     else:
         indices = sorted(set(request.subset)) or range(size)
         configs = Configs.from_elements((index, common or config_of(index)) for index in indices)
-        _check_shared_keys(configs)
+        check_shared_keys(configs)
     return configs, [*request.warnings(), *warnings.values(), *resolver.inline_secrets.warnings.values()]
 
 
@@ -326,7 +335,7 @@ def _layer_reader(
     return layers_of
 
 
-def _check_shared_keys(configs: Configs) -> None:
+def check_shared_keys(configs: Configs) -> None:
     """Refuse a sweep that varies what all elements of a run must share."""
     for index, changes in (configs.changes or {}).items():
         for change in changes:
@@ -343,11 +352,9 @@ def _check_shared_keys(configs: Configs) -> None:
                 )
 
 
-def request_of(run: RunFolder, project: Path, more_overrides: Sequence[str] = ()) -> Request | None:
+def request_of(run: RunFolder, project: Path) -> Request | None:
     """Return the request that made the run, or None if that was not `reprise run` or the `train` flow."""
     launch = read_yaml(run.launch_info_file)
     if (others := launch.get("args_other", {})) is None:
         return None
-    return Request(
-        launch["args_cfg_path"], [*launch["args_override"], *more_overrides], str(project), **others
-    )
+    return Request(launch["args_cfg_path"], launch["args_override"], str(project), **others)

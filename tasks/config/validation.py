@@ -2,19 +2,22 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from prefect_reprise.tasks.config import references
-from rank_runtime.config.schema import GitSource, Job, Script, Section, Wandb
+from rank_runtime.config.schema import GitSource, Job, Section, Wandb
+from rank_runtime.config.script import Evaluator, Script, script_of
 from rank_runtime.config.trees import OPTIONS, REPEAT, dotted, for_rank
 from rank_runtime.errors import BadInput
 from rank_runtime.secrets import has_url_login, names_a_secret
 from rank_runtime.wording import did_you_mean, nearest_key
 
-SECTIONS = ("job", "runner", "script", "reducer")
+T = TypeVar("T")
+SECTIONS = ("job", "runner", "script", "reducer", "evaluator")
 _MAY_HOLD_REFERENCES = ("job.env.", "job.logger.", "job.on_process_group.")
 
 
@@ -53,16 +56,9 @@ def check_composed(composed: dict[str, Any]) -> None:
 
 def validate_job(fields: Any) -> Job:
     """Parse a `job` section whose interpolations are resolved, and report all of the schema's errors at once."""
-    try:
-        job = Job.model_validate(fields)
-    except ValidationError as error:
-        raise BadInput("\n".join(_describe(each, "job") for each in error.errors())) from None
-    try:
-        job.scheduler.for_reducer()
-    except ValidationError as error:
-        raise BadInput(
-            "\n".join(_describe(each, "job.scheduler.reducer") for each in error.errors())
-        ) from None
+    job = _parsed(lambda: Job.model_validate(fields), "job")
+    for name, shape in (("reducer", job.scheduler.for_reducer), ("evaluator", job.scheduler.for_evaluator)):
+        _parsed(shape, f"job.scheduler.{name}")
     world_size, size = job.scheduler.world_size, job.graph_parallel_group_size
     if size and world_size % size:
         raise BadInput(
@@ -95,11 +91,19 @@ def check_resolved(config: dict[str, Any]) -> None:
     for name, node in for_rank(nodes, 0).items():
         if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
             raise BadInput(f"{name} has no _target_. Name its class, as in `_target_: my_module.Trainer`.")
+    if "evaluator" in config:
+        program = _parsed(
+            lambda: Evaluator.model_validate(for_rank(config["evaluator"], 0)), "evaluator"
+        ).program
+        if "script" in program:
+            _parsed(lambda: script_of(program["script"]), "evaluator.script")
+    for key, value in dotted({name: config[name] for name in config if name != "evaluator"}):
+        if isinstance(value, str) and re.search(
+            r"\$\{job.metadata.checkpoint_(path|step)", references.to_stored_text(value)
+        ):
+            raise BadInput(f"{key} uses the checkpoint's path or step, which only the evaluator has.")
     if "script" in config:
-        try:
-            script = Script.model_validate(for_rank(config["script"], 0))
-        except ValidationError as error:
-            raise BadInput("\n".join(_describe(each, "script") for each in error.errors())) from None
+        script = _parsed(lambda: script_of(for_rank(config["script"], 0)), "script")
         shape = config["job"]["scheduler"]
         if script.plain and (world_size := shape["num_nodes"] * shape["ranks_per_node"]) > 1:
             raise BadInput(
@@ -140,6 +144,14 @@ def _check_splits(config: dict[str, Any]) -> None:
             )
 
 
+def _parsed(parse: Callable[[], T], prefix: str) -> T:
+    """Report all of a schema's errors at once."""
+    try:
+        return parse()
+    except ValidationError as error:
+        raise BadInput("\n".join(_describe(each, prefix) for each in error.errors())) from None
+
+
 def _describe(error: ErrorDetails, prefix: str) -> str:
     """Return one of pydantic's errors as a sentence for the user."""
     key = ".".join([prefix, *(str(part) for part in error["loc"] if part != "[key]")])
@@ -153,4 +165,6 @@ def _describe(error: ErrorDetails, prefix: str) -> str:
     if error["input"] is None:
         return f"{key} is empty. Give it a value, or leave the key out."
     rule = "It must be a mapping of keys" if error["type"] == "model_type" else error["msg"]
+    if error["type"] == "value_error" and isinstance(error["input"], dict):
+        return f"{key}: {rule.removeprefix('Value error, ')}."
     return f"{key}={error['input']!r}: {rule.removeprefix('Value error, ')}."

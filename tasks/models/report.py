@@ -38,6 +38,7 @@ class Report(Model):
     became_baseline_at: float | None = None
     problem: str | None = None
     """Why the baseline could not be read."""
+    num_additions: int = 0
 
     @property
     def exit_code(self) -> int:
@@ -89,7 +90,9 @@ class Report(Model):
 
 
 def report_of(run: RunFolder) -> Report | None:
-    return Report.stored_at(run.regression_file)
+    """Return None too if the run has been given more elements since it was judged."""
+    report = Report.stored_at(run.regression_file)
+    return report if report and report.num_additions >= len(run.additions) else None
 
 
 def has_limits(run: RunFolder) -> bool:

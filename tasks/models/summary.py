@@ -1,5 +1,6 @@
 """A run's state as data: what `reprise status --json` prints, and what its manifest on S3 holds."""
 
+from collections import Counter
 from typing import Any, Self
 
 from pydantic import model_validator
@@ -62,6 +63,17 @@ class ElementRow(Model):
         return REDUCER if self.index is None else self.index
 
 
+class Evaluation(Model):
+    """The evaluation of one checkpoint. `index` is its number among the run's evaluations."""
+
+    index: int
+    element: int
+    step: int
+    state: State
+    attempts: int
+    error: Failure | None = None
+
+
 class SlowestRank(Model):
     """The rank for which the others were most often found waiting, and in what share of the looks."""
 
@@ -109,6 +121,7 @@ class Summary(Model):
     reason: str | None = None
     elements: list[ElementRow]
     reducer: ElementRow | None = None
+    evaluations: list[Evaluation] = []
     time: TimeSpent | None = None
     wandb: str | None = None
     bad_nodes: list[BadNode] = []
@@ -118,6 +131,14 @@ class Summary(Model):
     def rows(self) -> list[ElementRow]:
         """The elements, and then the reducer."""
         return [*self.elements, *([self.reducer] if self.reducer else [])]
+
+    def describe_evaluations(self) -> list[str]:
+        counts = Counter(each.state for each in self.evaluations)
+        return (
+            [f"Evaluations: {', '.join(f'{count} {state}' for state, count in counts.items())}."]
+            if counts
+            else []
+        )
 
     def describe_resumes(self) -> list[str]:
         """Return a line for each restart, with the worst proofs last."""

@@ -47,7 +47,7 @@ def check_regression(run: RunFolder) -> Report | None:
         return None
     if (report := report_of(run)) and not report.problem:
         return report
-    job = current_job_config(ledger)
+    job, num_additions = current_job_config(ledger), len(run.additions)
     try:
         history = history_of(job)
         # The job may have had its baseline before it had a store.
@@ -68,6 +68,7 @@ def check_regression(run: RunFolder) -> Report | None:
         problem = f"The baseline cannot be read. `reprise resume {run.facts.run_id}` tries again. {error}"
         report = _report(judge_limits(None, run), NO_BASELINE)
         report.problem = problem
+    report.num_additions = num_additions
     report.store(run.regression_file)
     return report_of(run)
 
@@ -96,7 +97,7 @@ def _without_baseline(run: RunFolder, job: Job) -> Report:
 
 
 def _is_experiment(run: RunFolder) -> bool:
-    return bool(read_yaml(run.launch_info_file).get("is_experiment"))
+    return bool(run.additions or read_yaml(run.launch_info_file).get("is_experiment"))
 
 
 def _report(judgements: list[Judgement], unless_regressed: str) -> Report:

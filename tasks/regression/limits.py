@@ -12,6 +12,7 @@ from rank_runtime.config.elements import REDUCER, Configs, element_label
 from rank_runtime.config.limits import MEASURED, PEAK_MEMORY, Limit
 from rank_runtime.config.meanings import Meanings
 from rank_runtime.config.schema import job_of
+from rank_runtime.record.evaluations import beside, evaluated_rows
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import read_rows, storable_number
@@ -159,10 +160,15 @@ def _results_of(
 ) -> _Results:
     """A metric counts with the last value that rank 0 has logged, and a measured value with the ranks' largest."""
     values: dict[str, Any] = {}
-    if logged := set(names) - set(MEASURED):
-        for row in read_rows(run.metrics(element, 0)):
-            values |= {name: row["values"][name] for name in logged.intersection(row["values"])}
-    numbers = {name: float(value) for name, value in values.items() if _is_number(value)}
+    for row in read_rows(run.metrics(element, 0)) if set(names) - set(MEASURED) else ():
+        values |= row["values"]
+    for row in evaluated_rows(run, element)[
+        -1:
+    ]:  # If the last has failed, an earlier one cannot stand for it.
+        values |= beside(values, row)["values"]
+    numbers = {
+        name: float(values[name]) for name in names if name not in MEASURED and _is_number(values.get(name))
+    }
     paths = run.cluster_env(element, 0).parent.glob("RANK_*.yaml") if needs_ranks else ()
     ranks = [read_yaml(path) for path in paths]
     for name in MEASURED:

@@ -12,9 +12,10 @@ from prefect_reprise.tasks.records import Record, StoredRecord, is_address
 from prefect_reprise.tasks.results.table import Results
 from prefect_reprise.tasks.status.summary import status
 from rank_runtime.outputs.contents import CONFIG_NAME
+from rank_runtime.record.evaluations import all_rows
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.model import element_name
-from rank_runtime.record.rows import as_number, current_rows
+from rank_runtime.record.rows import as_number
 
 
 class RunReader:
@@ -39,7 +40,11 @@ class RunReader:
 
         def is_wanted(name: str) -> bool:
             is_metrics = name.startswith("metrics/") and name.endswith("/rank-000000.jsonl")
-            return is_metrics or name in ("run.json", CONFIG_NAME, "sweep.yaml")
+            return (
+                is_metrics
+                or name.startswith(("added/", "evaluated/"))
+                or name in ("run.json", CONFIG_NAME, "sweep.yaml")
+            )
 
         return self._source.fetch(Path(self._scratch.name), is_wanted)
 
@@ -60,7 +65,7 @@ class RunReader:
         """Return a flat row for each element and step, with all that rank 0 has logged there."""
         run, rows = self.record.folder, dict[tuple[Any, ...], dict[str, Any]]()
         for element in run.elements_and_reducer:
-            for row in current_rows(run.metrics(element, 0)):
+            for row in all_rows(run, element):
                 place = {
                     "run_id": self.run_id,
                     "element": element_name(element),

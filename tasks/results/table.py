@@ -8,16 +8,23 @@ from typing import Any, TextIO
 
 from prefect_reprise.tasks.config.request import is_placement_key
 from prefect_reprise.tasks.records import Record
-from prefect_reprise.tasks.status.values import meanings_of, named_arguments
+from prefect_reprise.tasks.status.values import arguments_in, meanings_of
 from rank_runtime.config.meanings import MAX, MIN
 from rank_runtime.config.schema import ELEMENT_NUMBER_PATH
 from rank_runtime.config.trees import map_strings
 from rank_runtime.errors import BadInput
+from rank_runtime.record.evaluations import all_rows
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.rows import as_number, current_rows, storable_number
+from rank_runtime.record.rows import as_number, storable_number
 from rank_runtime.wording import did_you_mean, printable
 
-_NOT_COMPARED = ("job.scheduler.num_array_jobs", "script.args", "script.hydra", ".".join(ELEMENT_NUMBER_PATH))
+_NOT_COMPARED = (
+    "job.scheduler.num_array_jobs",
+    "script.args",
+    "script.flags",
+    "script.hydra",
+    ".".join(ELEMENT_NUMBER_PATH),
+)
 _EXTREMES = {"best": "best", "least": MIN, "most": MAX}
 """The ending of a column's name, by the field of `Row`."""
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -70,7 +77,7 @@ class Results:
     def _metrics_of(self, run: RunFolder, element: int) -> tuple[dict[str, Any], ...]:
         """Return each metric's last, best, least and most value."""
         last, least, most = dict[str, Any](), dict[str, Any](), dict[str, Any]()
-        for row in current_rows(run.metrics(element, 0)):
+        for row in all_rows(run, element):
             for name, stored in row["values"].items():
                 value = last[name] = as_number(stored)
                 if type(value) in (int, float) and math.isfinite(value):
@@ -179,8 +186,7 @@ def _no_direction(option: str, metric: str) -> BadInput:
 
 def _values_of(config: dict[str, Any]) -> dict[str, Any]:
     """Return all that the user may have swept."""
-    script = config.get("script", {})
-    arguments = named_arguments(script["args"]) if isinstance(script.get("args"), list) else {}
+    script, arguments = config.get("script", {}), arguments_in(config)
     if "hydra" not in script:
         return _values_in(config) | arguments
     # The job's seed is only its number, and the values in a config group follow from the choice of that.

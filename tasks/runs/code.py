@@ -25,7 +25,7 @@ from rank_runtime.config.schema import GitSource, Job
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import files_under, read_yaml, write_atomically
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.wording import first_few
 
 _LARGE_SNAPSHOT_MB = 500

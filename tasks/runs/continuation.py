@@ -23,7 +23,15 @@ from rank_runtime.record.ledger import State
 # More may change than in a plain resume, since another machine has other paths and another scheduler.
 _CHANGEABLE_PREFIXES = ("job.scheduler.slurm.", "job.scheduler.reducer.slurm.", "job.recovery.", "job.store.")
 _CHANGEABLE_KEYS = ("job.run_dir", "job.inputs", "job.scheduler.mode", "job.scheduler.max_parallel")
-_CARRIED_OVER_FOLDERS = ("checkpoints", "metrics", "fingerprints", "cluster_env", "writes", "removals")
+_CARRIED_OVER_FOLDERS = (
+    "checkpoints",
+    "metrics",
+    "fingerprints",
+    "cluster_env",
+    "writes",
+    "removals",
+    "evaluated",
+)
 
 
 def plan_continuation(origin: Origin, revived: Sequence[int] = ()) -> RunPlan:

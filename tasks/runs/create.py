@@ -8,18 +8,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
 from prefect_reprise.tasks.environments.installed import inspect_environment
-from prefect_reprise.tasks.find import add_to_index, user_name
+from prefect_reprise.tasks.find import EVALUATIONS_SUFFIX, add_to_index, user_name
 from prefect_reprise.tasks.inputs import describe_input
 from prefect_reprise.tasks.runs.code import ProjectCode, Snapshot
 from prefect_reprise.tasks.runs.plan import RunPlan, StartFrom
 from prefect_reprise.tasks.snapshot.files import write_git_directory
 from rank_runtime import environment
 from rank_runtime.config.elements import REDUCER
-from rank_runtime.config.schema import Job
+from rank_runtime.config.schema import Job, job_of
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.fence.earlier import Earlier
 from rank_runtime.fence.owners import Owners
@@ -30,7 +31,8 @@ from rank_runtime.outputs.journal import Journal, place_of
 from rank_runtime.outputs.variables import store_variables
 from rank_runtime.outputs.written import all_outputs
 from rank_runtime.record import space
-from rank_runtime.record.facts import RunFacts
+from rank_runtime.record.evaluations import config_of_evaluation
+from rank_runtime.record.facts import Part, RunFacts
 from rank_runtime.record.files import (
     copy_file,
     digest_of_file,
@@ -39,8 +41,10 @@ from rank_runtime.record.files import (
     with_version,
     write_yaml,
 )
-from rank_runtime.record.folder import RunFolder, write_sweep
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.folder import RunFolder
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
+from rank_runtime.record.sweeps import write_sweep
 from rank_runtime.s3.store import RUNS_FOLDER, Store, StoreError
 
 
@@ -57,6 +61,9 @@ def create_run(plan: RunPlan) -> RunFolder:
         for entry in plan.entries:
             ledger.add(entry)
         _write_records(plan, snapshot)
+        is_whole = not (plan.part.leaves_out_reducer or plan.lineage.is_reduction)
+        if "evaluator" in plan.configs.first and is_whole:
+            _make_evaluations(run)
         if run.all_writes.exists():
             _adopt_outputs(run)
     for record in start.records:
@@ -109,12 +116,48 @@ def _inherit(run: RunFolder, start: StartFrom) -> None:
         start.earlier.store(run)
 
 
+def _make_evaluations(run: RunFolder) -> None:
+    """Make the run whose elements are the evaluations. It has none yet, and shares the snapshot."""
+    inner, facts, config = RunFolder(run.all_evaluations), run.facts, config_of_evaluation(run.config)
+    inner.make()
+    inner.code.rmdir()
+    for shared in (
+        run.code,
+        run.git,
+        run.job_env_file,
+        run.launch_info_file,
+        run.earlier_file,
+        run.variables_file,
+    ):
+        if shared.exists():
+            link = inner.root / shared.relative_to(run.root)
+            link.symlink_to(os.path.relpath(shared, link.parent))
+    write_yaml(inner.config_file, config)
+    own = replace(
+        facts, num_elements=0, subset=None, has_reducer=False, rerun=None, fork=None, part=Part(), digests={}
+    )
+    inner.seal(
+        replace(
+            own,
+            run_id=facts.run_id + EVALUATIONS_SUFFIX,
+            job_label=facts.job_label and facts.job_label + EVALUATIONS_SUFFIX,
+            launcher=job_of(config).scheduler.launcher_in_effect,
+            root=str(inner.root),
+            record=None,
+            store_address=(address := facts.record or facts.store_address) and f"{address}/{inner.root.name}",
+            dump_dir=None,
+            evaluates=facts.run_id,
+            evaluates_in_fence=facts.is_fenced,
+        )
+    )
+
+
 def _adopt_outputs(run: RunFolder) -> None:
     """Give this machine the outside files that inherited journals name, and each element its claim on them."""
     for output in all_outputs(run):
         if output.path != run.root / output.name:
             continue
-        if output.element not in (None, REDUCER) and len(run.elements) > 1:
+        if output.element not in (None, REDUCER) and run.is_sweep:
             Owners(run, output.element, Journal(run, output.element)).claim(output.name)
         if (place := place_of(output.name)) and not run.facts.is_fenced and not os.path.lexists(place):
             with suppress(OSError):
@@ -152,6 +195,7 @@ def _write_records(plan: RunPlan, snapshot: Snapshot) -> None:
     store_variables(run, plan.start_from.variables)
     run.restrict_to(run.root.stat().st_mode)
     indices = list(configs.indices)
+    size = max(job.scheduler.num_array_jobs, indices[-1] + 1)
     run.seal(
         RunFacts(
             run_id=run.root.name,
@@ -159,8 +203,8 @@ def _write_records(plan: RunPlan, snapshot: Snapshot) -> None:
             created=time.time(),
             user=user_name(),
             launcher="external" if plan.is_external else job.scheduler.launcher_in_effect,
-            num_elements=job.scheduler.num_array_jobs,
-            subset=indices if len(indices) < job.scheduler.num_array_jobs else None,
+            num_elements=size,
+            subset=indices if len(indices) < size else None,
             has_reducer="reducer" in configs.first and not plan.part.leaves_out_reducer,
             record=record,
             commit=snapshot.git.commit,

@@ -8,6 +8,7 @@ from typing import Any
 from prefect_reprise.tasks import control
 from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.request import with_script_args
+from prefect_reprise.tasks.config.validation import check_resolved
 from prefect_reprise.tasks.records import Record, StoredRecord, is_address
 from prefect_reprise.tasks.runs.child import open_parent, plan_child, refusing, todays_project
 from prefect_reprise.tasks.runs.child_configs import derive_configs
@@ -34,7 +35,7 @@ def plan_fork(
     """The keyword arguments are the options of `reprise fork`."""
 
     def is_wanted(name: str) -> bool:
-        is_small = "/" not in name or name.startswith(("compile_cache/", "writes/"))
+        is_small = "/" not in name or name.startswith(("added/", "compile_cache/", "writes/"))
         return is_small or name.endswith(CheckpointFolder.MANIFEST)
 
     record, stored = open_parent(origin, is_wanted)
@@ -51,6 +52,7 @@ def plan_fork(
         derived = replace(
             derived, configs=derived.configs.mapped(lambda each: with_script_args(each, script_args))
         )
+        check_resolved(derived.configs.first)
     if is_address(origin.name):
         _fetch(origin, record, [folder for _, folder in starts.values()], derived.configs)
     pairs = [(parent.config_of(index), derived.configs.of(index)) for index in starts]

@@ -28,6 +28,7 @@ from rank_runtime.config.schema import Job, job_of
 from rank_runtime.config.trees import dotted
 from rank_runtime.errors import BadInput
 from rank_runtime.hooks.imports import import_roots
+from rank_runtime.record.evaluations import config_of_evaluation
 from rank_runtime.s3.store import read_credentials
 
 _CODE_KEYS = ("_target_", "file", "module")
@@ -84,6 +85,13 @@ def plan_run(request: Request) -> RunPlan:
     job = plan.job
     if not request.world:
         site.check(job, has_reducer="reducer" in plan.configs.first)
+    elif "evaluator" in plan.configs.first or job.scheduler.elements_per_job > 1:
+        raise BadInput(
+            "An evaluator and elements_per_job need ranks that Reprise starts, and these have been started."
+        )
+    if "evaluator" in plan.configs.first:
+        check_options(evaluating := job_of(config_of_evaluation(plan.configs.first)))
+        site.check(evaluating, has_reducer=False)
     read_credentials(job.store.credentials)
     plan.inputs = locate_inputs(job.inputs, request.project)
     plan.warnings += [*_single_machine_warnings(plan), *_torchrun_warnings(plan)]
@@ -108,7 +116,7 @@ def check_code_exists(configs: Configs, project: ProjectCode) -> None:
     """Raise BadInput if the config names a script or a module that the project lacks."""
     # Setup lines and containers give the ranks packages that cannot be seen from here.
     scheduler = job_of(configs.first).scheduler
-    for shape in (scheduler, scheduler.for_reducer()):
+    for shape in (scheduler, scheduler.for_reducer(), scheduler.for_evaluator()):
         if shape.rank_prefix or shape.environment or (shape.slurm.setup and shape.mode == "slurm"):
             return
     # A sweep may have thousands of elements, so only those that name other code than the first are checked.
@@ -120,7 +128,9 @@ def check_code_exists(configs: Configs, project: ProjectCode) -> None:
     ]
     for config in [configs.first, *map(configs.of, with_other_code)]:
         targets = experiment_targets(config) or hydra_targets(config)
-        check_target_modules(config, targets, import_roots(project.tree, project.start_folder))
+        check_target_modules(config, targets, roots := import_roots(project.tree, project.start_folder))
+        if "script" in config.get("evaluator", {}):
+            check_target_modules(config_of_evaluation(config), {}, roots)
 
 
 def _read_from_fresh_checkout(plan: RunPlan, project: ProjectCode, site: Site) -> None:

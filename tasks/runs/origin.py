@@ -12,6 +12,7 @@ from prefect_reprise.tasks.config.overrides import apply_overrides, parse_overri
 from prefect_reprise.tasks.config.references import redact_argument
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.site_file import site_credentials, site_value
+from prefect_reprise.tasks.control import refuse_evaluations
 from prefect_reprise.tasks.records import Record, is_address, open_record
 from prefect_reprise.tasks.runs.code import RecordedCode
 from prefect_reprise.tasks.runs.launch import make_resolver
@@ -63,6 +64,7 @@ class Origin:
             str(self._override_value("job.run_dir") or site_value("run_dir") or "runs"), self.project
         )
         record = open_record(self.name, run_dir, credentials, wanted)
+        refuse_evaluations(record.folder)
         if record.folder.facts.is_live:
             raise Unverifiable(f"{self.name} ran the live tree, so the record does not hold its code.")
         load_inline_secrets(record.folder)
@@ -128,11 +130,14 @@ def plan_like(
     forked_from = (
         (source.checkpoints(each).of_parent, run.checkpoints(each).of_parent) for each in source.elements
     )
+    added = origins_of(source)
     return RunPlan(
         folder=run,
         code=RecordedCode(record),
         configs=configs.mapped(lambda config: remap_config_paths(config, moves)),
-        launch_info=read_yaml(source.launch_info_file) | {"cmd": command},
+        launch_info=read_yaml(source.launch_info_file)
+        | {"cmd": command}
+        | ({"added": added} if added else {}),
         inputs=inputs,
         start_from=StartFrom(
             records=[record],
@@ -143,6 +148,12 @@ def plan_like(
         ),
         lineage=Lineage(fork=source.facts.fork, runtime_version=source.facts.runtime_version),
     )
+
+
+def origins_of(run: RunFolder) -> dict[int, tuple[int, list[str]]]:
+    """Return, for each element that `reprise add` has made, the launched element and the overrides that give it."""
+    inherited: dict[int, Any] = read_yaml(run.launch_info_file).get("added", {})
+    return inherited | run.additions.read("origins")
 
 
 def moved_inputs(record: Record, inputs: dict[str, Path]) -> dict[str, str]:

@@ -70,6 +70,7 @@ def _copy_outputs(parent: RunFolder, plan: RunPlan, elements: list[int]) -> None
         )
         files += [*contents.outputs(parent, element), *contents.runner_checkpoints(parent, element)]
         files += [
+            *parent.evaluated(element).glob("*"),
             *parent.metrics(element, 0).parent.glob("*"),
             *parent.cluster_env(element, 0).parent.glob("*.yaml"),
         ]

@@ -44,7 +44,7 @@ def python_command(module: str, run: RunFolder, allocation: Allocation) -> list[
 
 def check_options(job: Job) -> None:
     """Refuse Slurm options that are Reprise's to set, or that cannot work."""
-    for shape in (job.scheduler, job.scheduler.for_reducer()):
+    for shape in (job.scheduler, job.scheduler.for_reducer(), job.scheduler.for_evaluator()):
         for name in shape.slurm.options.keys() & _RESERVED_OPTIONS.keys():
             raise BadInput(
                 f"job.scheduler.slurm.additional_parameters.{name} is Reprise's to set: {_RESERVED_OPTIONS[name]}."
@@ -76,6 +76,9 @@ def _resources(shape: Shape, device_type: str, partition: Partition | None) -> d
             cpus = min(_CUDA_CPUS_PER_RANK, fitting)
         if gpus is None and not slurm.asks_for_gpus:
             gpus = shape.ranks_per_node
+    if shape.num_seats > 1 and "cpus-per-gpu" not in extra:
+        fitting = partition.cpus_per_node // shape.ranks_per_node if partition else sys.maxsize
+        cpus = max(cpus or 1, min((cpus or 1) * shape.num_seats, fitting))
     minutes = (partition and partition.max_minutes) or None if slurm.minutes is None else slurm.minutes
     return {
         "time": minutes,

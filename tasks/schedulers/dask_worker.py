@@ -25,6 +25,7 @@ from urllib.parse import urlsplit
 from prefect_reprise.tasks.schedulers.batch_script import python_command
 from rank_runtime.backoff import Backoff
 from rank_runtime.config.elements import Stage
+from rank_runtime.config.schema import job_of
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import read_json
 from rank_runtime.record.folder import RunFolder
@@ -122,7 +123,7 @@ def _check_prefect(url: str, certificate: str | None) -> None:
         raise OSError(f"{url}: {error}") from None
 
 
-async def _serve(invitation: Invitation, name: str, job_is_over: threading.Event) -> None:
+async def _serve(invitation: Invitation, name: str, num_seats: int, job_is_over: threading.Event) -> None:
     import dask
     from distributed import Security, Worker
 
@@ -136,7 +137,7 @@ async def _serve(invitation: Invitation, name: str, job_is_over: threading.Event
             host=address_facing([urlsplit(invitation.scheduler).hostname or LOOPBACK]),
             protocol="tls",
             security=Security(require_encryption=True, **invitation.tls),
-            nthreads=2,  # One attempt's task may still be ending as the next begins.
+            nthreads=2 * num_seats,  # One attempt's task may still be ending as the next begins.
             memory_limit=0,
             local_directory=scratch,
             death_timeout=_CONNECT_TIMEOUT_S,
@@ -178,7 +179,8 @@ def main(run: RunFolder, number: int) -> None:
         if invitation.prefect_url:
             _check_prefect(invitation.prefect_url, invitation.certificate)
             name = worker_name(number, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
-            asyncio.new_event_loop().run_until_complete(_serve(invitation, name, job_is_over))
+            num_seats = job_of(run.config).scheduler.num_seats
+            asyncio.new_event_loop().run_until_complete(_serve(invitation, name, num_seats, job_is_over))
     except (OSError, RuntimeError) as error:
         print(f"The Dask worker cannot reach the flow, and the job goes on without it: {error}", flush=True)
     if job_is_over.is_set():

@@ -28,7 +28,8 @@ from rank_runtime.record.entries import (
     Started,
     Submitted,
 )
-from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.record.ledger import Ledger, State
+from rank_runtime.record.notes import add_note
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus, SlurmError, SlurmNoAnswer
 from rank_runtime.slurm.reasons import (
@@ -78,6 +79,10 @@ class Dispatcher:
             states = self._take_turn()
             work_s = time.monotonic() - began
             yield
+            if self._stage is Stage.REDUCER and not (
+                states[State.RUNNING] or self.ledger.array_has_succeeded
+            ):
+                return  # Elements have been added, and come first.
             may_start = not self.ledger.halt or self.ledger.working_allocations(self._stage)
             if states[State.RUNNING] or (states[State.PENDING] and may_start):
                 last_busy = time.monotonic()

@@ -36,8 +36,10 @@ class LocalScheduler(Scheduler):
     def capacity(self, job: Job) -> int:
         shape = job.scheduler
         if job.device_type == "cpu":
-            return shape.max_parallel or max(1, len(os.sched_getaffinity(0)) // shape.world_size)
-        return min(max(1, self._num_gpus // shape.world_size), shape.max_parallel or shape.num_array_jobs)
+            return shape.max_jobs or max(
+                1, len(os.sched_getaffinity(0)) // (shape.world_size * shape.num_seats)
+            )
+        return min(max(1, self._num_gpus // shape.world_size), shape.max_jobs or len(self.run.elements))
 
     def _environment(self) -> dict[str, str]:
         return without_job_variables(with_launch_variables(self.run))
@@ -74,7 +76,7 @@ class BashScheduler(LocalScheduler):
 
     def capacity(self, job: Job) -> int:
         fitting = max(1, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) // job.scheduler.num_nodes)
-        return min(fitting, job.scheduler.max_parallel or fitting)
+        return min(fitting, job.scheduler.max_jobs or fitting)
 
     def _environment(self) -> dict[str, str]:
         return super()._environment() | allocation_variables()

@@ -17,8 +17,9 @@ from rank_runtime.record.entries import (
     Started,
     Submitted,
 )
-from rank_runtime.record.ledger import Ledger, State, add_note
+from rank_runtime.record.ledger import Ledger, State
 from rank_runtime.record.logs import tail
+from rank_runtime.record.notes import add_note
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.supervisor.outcomes import close_claim
 from rank_runtime.supervisor.policy import cause_of
@@ -103,7 +104,7 @@ def _name(ledger: Ledger, job: JobStatus) -> str:
 
 
 def _close_claims(ledger: Ledger, allocation: int, job: JobStatus, before_restart: float) -> None:
-    for claim in ledger.claims_of(allocation)[-1:]:
+    for claim in ledger.claims_of(allocation):
         if claim.restart < before_restart and not ledger.get(Outcome, *claim.key):
             failure = Failure(f"{_name(ledger, job)} went away ({job.state})")
             close_claim(ledger, claim, Ending.LOST, cause_of(job, claim.restart), failure)

@@ -16,7 +16,8 @@ from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Allocation, Cancel
 from rank_runtime.record.files import write_atomically
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import JobStatus
 from rank_runtime.slurm.reasons import refusal_passes
@@ -51,7 +52,7 @@ class SlurmScheduler(Scheduler):
         self._asked: set[int] = set()
 
     def capacity(self, job: Job) -> int:
-        return job.scheduler.max_parallel or job.scheduler.num_array_jobs
+        return job.scheduler.max_jobs or len(self.run.elements)
 
     def submit(self, allocation: Allocation, job: Job, avoided: Sequence[AvoidedNode] = ()) -> str:
         path, script = self.run.batch_script(allocation.number), self._script(allocation, job, avoided)

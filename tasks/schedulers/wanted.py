@@ -1,10 +1,12 @@
 """Which jobs a run needs, and which of its queued ones it does not. These functions only read the ledger.
 
 The `sbatch` launcher gives each element a member of a job array, and queues the reducer's job at once, with a
-dependency on them. In all other cases the jobs are a pool, in which each takes any element.
+dependency on them. In all other cases, and with `elements_per_job`, the jobs are a pool,
+in which each takes any element.
 """
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
@@ -18,7 +20,8 @@ MAX_QUEUED = 64
 
 
 def uses_job_arrays(ledger: Ledger, stage: Stage) -> bool:
-    return ledger.run.facts.launcher == "sbatch" and stage is Stage.ARRAY
+    facts, is_packed = ledger.run.facts, ledger.run.config["job"]["scheduler"].get("elements_per_job", 1) > 1
+    return facts.launcher == "sbatch" and stage is Stage.ARRAY and not (is_packed or facts.evaluates)
 
 
 def jobs_wanted(ledger: Ledger, stage: Stage, job: Job, room: int) -> list[Allocation]:
@@ -33,9 +36,12 @@ def jobs_wanted(ledger: Ledger, stage: Stage, job: Job, room: int) -> list[Alloc
         if may_lack_jobs and (waiting := list(islice(_elements_without_a_job(ledger), room))):
             return _array(ledger, job, waiting)
         return [] if states[State.FAILED] or states[State.CANCELLED] else _dependent_reducer(ledger)
+    if stage is Stage.REDUCER and not ledger.array_has_succeeded:  # Elements have been added.
+        return []
+    num_needed = math.ceil(num_unfinished / job.shape(stage).num_seats)
     num_queued = sum(not ledger.get(Started, each.number, 0) for each in working)
     num_new = (
-        min(min(room, num_unfinished) - len(working), MAX_QUEUED - num_queued) if states[State.PENDING] else 0
+        min(min(room, num_needed) - len(working), MAX_QUEUED - num_queued) if states[State.PENDING] else 0
     )
     lanes = itertools.filterfalse({each.lane for each in working}.__contains__, itertools.count())
     return [

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from prefect_reprise.tasks.models.report import report_of
-from prefect_reprise.tasks.models.summary import ElementRow, LiveJob, Restart, Status, Summary
+from prefect_reprise.tasks.models.summary import ElementRow, Evaluation, LiveJob, Restart, Status, Summary
 from prefect_reprise.tasks.models.verdict import verdict_of
 from prefect_reprise.tasks.schedulers.bad_nodes import blamed_in
 from prefect_reprise.tasks.schedulers.slurm import scheduler_of
@@ -17,10 +17,12 @@ from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.errors import BadInput
 from rank_runtime.record import space
 from rank_runtime.record.entries import Action, Cause, Ending, Failure, Note, Outcome
+from rank_runtime.record.evaluations import is_evaluating
 from rank_runtime.record.files import read_json, read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.heartbeat import Heartbeat, read_heartbeat
-from rank_runtime.record.ledger import Ledger, State, read_check
+from rank_runtime.record.ledger import Ledger, State, read_entry
+from rank_runtime.record.notes import read_check
 from rank_runtime.record.pid_files import is_alive, local_process
 from rank_runtime.s3 import receipts
 from rank_runtime.s3.history import HistoryEntry, Progress
@@ -93,6 +95,12 @@ def restart_of(run: RunFolder, element: int, attempt: int) -> Restart | None:
     heartbeat = read_heartbeat(run.attempt(element, attempt).heartbeat(0)) if attempt else None
     if not heartbeat or not heartbeat.work_began_at:
         return None
+    if (
+        element == REDUCER
+        and (last := read_entry(run, Outcome, element, attempt - 1))
+        and last.action is Action.FINISH
+    ):
+        return None  # It has run again, for added elements.
     step = heartbeat.first_step if heartbeat.loop_began_at else None
     if check := read_check(run, element, attempt):
         return Restart(attempt=attempt, step=check.step, proof=check.proof, detail=check.detail)
@@ -152,8 +160,31 @@ def summarize(ledger: Ledger, gone: Collection[int] = ()) -> Summary:
         bad_nodes=blamed_in(ledger),
         warnings=[note.text for note in ledger.all(Note) if note.is_warning],
     )
+    if run.evaluations:
+        _add_evaluations(summary, Ledger(run.evaluations))
     _close_unfinished_rows(summary)
     return summary
+
+
+def _add_evaluations(summary: Summary, ledger: Ledger) -> None:
+    """What goes wrong with them is only a warning to the run."""
+    for index, (element, step) in ledger.run.additions.read("origins").items():
+        state, attempts, failure = ledger.state(index), ledger.num_attempts(index), failure_of(ledger, index)
+        summary.evaluations.append(
+            Evaluation(index=index, element=element, step=step, state=state, attempts=attempts, error=failure)
+        )
+        if failure:
+            summary.warnings.append(
+                f"The evaluation of element {element} at step {step} failed: {failure.headline}. "
+                f"See `reprise logs {ledger.run.facts.run_id} -e {index}`. "
+                f"`reprise resume {summary.run_id}` tries again."
+            )
+    summary.warnings += (f"Evaluator: {note.text}" for note in ledger.all(Note) if note.is_warning)
+    summary.warnings += [f"The evaluator gets no jobs: {ledger.halt.reason}"] if ledger.halt else []
+    if summary.state is State.SUCCEEDED and not summary.evaluations:
+        summary.warnings.append(
+            "Nothing was evaluated: Reprise took no checkpoint at a multiple of evaluator.every_steps."
+        )
 
 
 def _close_unfinished_rows(summary: Summary) -> None:
@@ -197,11 +228,18 @@ def status(run: RunFolder) -> Status:
     for row in (row for row in result.rows if row.element in cut_off):
         row.state = not_running
 
-    is_being_judged = ledger.run_state() is State.SUCCEEDED and run.lacks_verdict
+    if run.evaluations:
+        result.jobs += _live_jobs_of(run.evaluations)
+    awaits_evaluation = (
+        any(each.state is State.CANCELLED for each in result.evaluations) and ledger.is_cancelled
+    )
+    is_being_judged = ledger.run_state() is State.SUCCEEDED and (
+        run.lacks_verdict or awaits_evaluation or is_evaluating(run)
+    )
     if is_being_judged:
         result.state = State.CANCELLED if ledger.is_cancelled else State.RUNNING
     is_over = ledger.run_state().is_final and not is_being_judged
-    result.needs_resume = not is_over and not result.has_flow and has_answered and not jobs
+    result.needs_resume = not is_over and not result.has_flow and has_answered and not result.jobs
     if result.needs_resume and not ledger.is_cancelled and (ledger.halt or space.looks_full(run)):
         result.state = State.FAILED
         result.reason = ledger.halt.reason if ledger.halt else space.describe_no_space(run)
@@ -211,6 +249,15 @@ def status(run: RunFolder) -> Status:
         result.hint = hint_for(ledger, result.reason)
     _close_unfinished_rows(result)
     return result
+
+
+def _live_jobs_of(run: RunFolder) -> list[LiveJob]:
+    with suppress(SlurmError):
+        jobs = scheduler_of(run).describe(Ledger(run).unended_allocations()).values()
+        return [
+            LiveJob(job_id=job.job_id, state=job.state, reason=job.reason) for job in jobs if not job.is_final
+        ]
+    return []
 
 
 def history_entry(ledger: Ledger) -> HistoryEntry:

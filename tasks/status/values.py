@@ -10,21 +10,22 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
-from rank_runtime.config.elements import REDUCER, Config, element_label
+from rank_runtime.config.elements import REDUCER, Config, element_label, with_changes
 from rank_runtime.config.meanings import LOSS, Meanings, is_loss
 from rank_runtime.config.schema import ELEMENT_NUMBER_PATH, job_of
 from rank_runtime.config.trees import node_at
+from rank_runtime.record.evaluations import all_rows, beside, evaluated_rows
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.logs import tail
-from rank_runtime.record.rows import as_number, current_rows, position, read_rows
+from rank_runtime.record.rows import as_number, position, read_rows
 from rank_runtime.wording import shortened
 
 Curve = list[tuple[float, float]]
 """Steps and values. A value may be NaN or infinite."""
 _MAX_LABEL = 80
 _MAX_POINTS = 300
-_ARGUMENTS = ("script", "args")
+_ARGUMENTS = (("script", "args"), ("script", "flags"))
 _FLAG = re.compile(r"--?[^\W\d][\w.-]*")
 
 
@@ -66,19 +67,34 @@ def _as_written(text: str) -> Any:
 @lru_cache(maxsize=4)
 def _varying(run: RunFolder, _num_elements: int) -> tuple[list[tuple[Any, ...]], list[str]]:
     """Return the paths in the config, and the names of the script's arguments, in which the elements differ."""
-    paths = [path for path in run.configs.varying_paths() if path not in (ELEMENT_NUMBER_PATH, _ARGUMENTS)]
+    configs, first = run.configs, arguments_in(run.config)
+    paths = [
+        path for path in configs.varying_paths() if path != ELEMENT_NUMBER_PATH and path[:2] not in _ARGUMENTS
+    ]
     if "hydra" in run.config.get("script", {}):  # All else follows from the app's overrides.
         paths = []
-    changes = (change for each in (run.configs.changes or {}).values() for change in each)
-    first = _arguments_in(run.config)
-    others = (named_arguments(each["value"]) for each in changes if tuple(each["path"]) == _ARGUMENTS)
+    others = (
+        arguments_in(with_changes({"script": run.config["script"]}, own))
+        for changes in (configs.changes or {}).values()
+        if (own := [each for each in changes if tuple(each["path"][:2]) in _ARGUMENTS])
+    )
     names = {name: None for own in others for name in first | own if first.get(name) != own.get(name)}
     return [path for path in paths if path != ("job", "tags")] or ([] if names else paths), list(names)
 
 
-def _arguments_in(config: Config) -> dict[str, Any]:
-    arguments = config.get("script", {}).get("args")
-    return named_arguments(arguments) if isinstance(arguments, list) else {}
+def arguments_in(config: Config) -> dict[str, Any]:
+    """Return the arguments and the flags of a config's script, by name."""
+    arguments, flags = (config.get("script", {}).get(key) for _, key in _ARGUMENTS)
+    named = named_arguments(arguments) if isinstance(arguments, list) else {}
+    return named | _flat(flags or {})
+
+
+def _flat(flags: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in flags.items():
+        name = f"{prefix}{key}".lstrip("-")
+        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def label_of(run: RunFolder, element: int) -> str:
@@ -91,7 +107,7 @@ def label_of(run: RunFolder, element: int) -> str:
         path[-1] if uses[path[-1]] == 1 else ".".join(map(str, path)): node_at(config, path, "-")
         for path in paths
     }
-    values |= {name: _arguments_in(config).get(name, "-") for name in names}
+    values |= {name: arguments_in(config).get(name, "-") for name in names}
     return shortened(", ".join(f"{name}={value}" for name, value in values.items()), _MAX_LABEL)
 
 
@@ -108,12 +124,13 @@ def legend_of(run: RunFolder, element: int) -> str:
 
 
 def latest_metrics(run: RunFolder, element: int) -> dict[str, Any]:
-    """The last value of each metric that rank 0 has logged lately."""
+    """The last value of each metric that rank 0 has logged lately, and of the newest evaluation."""
     values: dict[str, Any] = {}
     for line in tail(run.metrics(element, 0), 200).splitlines():
         with suppress(ValueError, TypeError, KeyError):  # The first and the last may be cut off.
             values |= json.loads(line)["values"]
-    return values
+    newest = [row for row in evaluated_rows(run, element) if row["values"]][-1:]
+    return values | (beside(values, newest[0])["values"] if newest else {})
 
 
 def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
@@ -126,9 +143,10 @@ def describe_metrics(values: dict[str, Any], most: int = 3) -> str:
 
 
 def metrics_to_plot(run: RunFolder, logged: Collection[str]) -> list[str]:
-    """The loss and each metric that is declared. Where that leaves room, the first few others."""
+    """The loss, and each metric that is declared or evaluated. Where that leaves room, the first few others."""
     meanings, declared = meanings_of(run), job_of(run.config).metrics
-    known = [name for name in logged if meanings.direction(name) or name in declared]
+    evaluated = {name for row in evaluated_rows(run, run.elements[0]) for name in row["values"]}
+    known = [name for name in logged if meanings.direction(name) or name in {*declared, *evaluated}]
     others = [name for name in logged if name not in known and not meanings.is_timing(name)]
     return [*sorted(known, key=lambda name: not is_loss(name)), *others[: max(0, 3 - len(known))]]
 
@@ -136,7 +154,7 @@ def metrics_to_plot(run: RunFolder, logged: Collection[str]) -> list[str]:
 def curves_of(run: RunFolder, element: int, rank: int = 0) -> dict[str, Curve]:
     """The curve of each number that a rank has logged, thinned to a few hundred points."""
     curves: dict[str, _Thinned] = {}
-    for row in current_rows(run.metrics(element, rank)):
+    for row in all_rows(run, element, rank):
         for name, stored in row["values"].items() if (step := position(row)) is not None else ():
             if type(value := as_number(stored)) in (int, float):
                 (curves.get(name) or curves.setdefault(name, _Thinned())).add(step or 0, value)

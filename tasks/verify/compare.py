@@ -16,7 +16,7 @@ from prefect_reprise.tasks.verify.files import compare_own_files
 from prefect_reprise.tasks.verify.normalize import CHANCE, TIME, Normalizer
 from prefect_reprise.tasks.verify.shared_files import add_changed_paths, compare_shared_files
 from prefect_reprise.tasks.verify.step_rows import StepRange
-from prefect_reprise.tasks.verify.steps import compare_steps
+from prefect_reprise.tasks.verify.steps import compare_evaluations, compare_steps
 from rank_runtime.config.elements import REDUCER, Stage
 from rank_runtime.config.schema import job_of
 from rank_runtime.outputs.written import all_outputs
@@ -70,6 +70,8 @@ def compare(
         steps |= compare_steps(
             before, after, element, num_ranks, replace(step_range, first=first_step), comparison
         )
+        if step_range.is_whole:
+            compare_evaluations(before, after, element, comparison)
         if has_files:
             compare_own_files(before, after, element, comparison)
     if has_files:
@@ -213,7 +215,7 @@ def _why_unverifiable(
         and comparison.elements_with_unpaired_weights - comparison.elements_with_weights
     ):
         return "the runs have no checkpoint of the same name, and no other evidence of their trained state"
-    if (before.num_elements, before.subset) != (after.num_elements, after.subset):
+    if list(first.folder.configs.indices) != list(second.folder.configs.indices):
         return "the runs agree where both have elements, but one has more"
     world_sizes = {job_of(record.folder.config).scheduler.world_size for record in (first, second)}
     if comparison.comparer.tolerance is None and len(world_sizes) > 1:

@@ -14,7 +14,8 @@ from rank_runtime.config.schema import job_of
 from rank_runtime.errors import BadInput
 from rank_runtime.record.files import is_listed, write_once
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.record.ledger import Ledger, add_note
+from rank_runtime.record.ledger import Ledger
+from rank_runtime.record.notes import add_note
 from rank_runtime.record.rows import read_rows
 
 

@@ -14,6 +14,7 @@ from prefect_reprise.tasks.verify.step_rows import (
     empty_step,
     paired_steps,
 )
+from rank_runtime.record.evaluations import evaluated_rows
 from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.rows import DEVICE_DIGEST_PREFIX, SAMPLED
 
@@ -45,6 +46,29 @@ def compare_steps(
         firsts.setdefault((each.kind, each.name), each)
     comparison.differences += firsts.values()
     return shared
+
+
+def compare_evaluations(before: RunFolder, after: RunFolder, element: int, comparison: Comparison) -> None:
+    """Record the first difference of each metric of the element's evaluations."""
+    old, new = (
+        {row["step"]: row["values"] for row in evaluated_rows(run, element)} for run in (before, after)
+    )
+    found: dict[str, Divergence] = {}
+    for step in sorted(old | new):
+        first, second = old.get(step, {}), new.get(step, {})
+        if bool(first) != bool(second):
+            text = f"the evaluation of element {element} at step {step}, of which only one run has a result"
+            comparison.add_unseen(text, blocks_identical=not comparison.only_training)
+            continue
+        for name in first | second:
+            if not comparison.ignores_metric(name, is_in_both=name in first and name in second):
+                comparison.count("logged values", element)
+                if mismatch := comparison.mismatch(first.get(name), second.get(name)):
+                    detail = f"in the evaluation, {mismatch.detail}"
+                    found.setdefault(
+                        name, Divergence(name, "metric", detail, mismatch.size, element, step, 0)
+                    )
+    comparison.differences += found.values()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import inspect
 import prefect_reprise
 import rank_runtime as rt
 from prefect_reprise.cli.app import app
-from rank_runtime.config.schema import GitSource, Job, Script, Wandb
+from rank_runtime.config.schema import GitSource, Job, Wandb
+from rank_runtime.config.script import Script
 from rank_runtime.config.trees import dotted
 from rank_runtime.loop.rank import Context
 from rank_runtime.s3.store import JobStore

@@ -10,8 +10,9 @@ from hypothesis import given, settings, strategies
 
 from rank_runtime.errors import BadInput
 from rank_runtime.record.entries import Allocation, Cancel, Cause, Claim, Ending, Failure, Outcome, Resume
-from rank_runtime.record.folder import RunFolder, changes_of, read_sweep, write_sweep
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.record.ledger import Ledger, PartialLedger
+from rank_runtime.record.sweeps import changes_of, read_sweep, write_sweep
 from rank_runtime.secrets import StreamRedactor, names_a_secret, redact
 from rank_runtime.supervisor.backlog import Backlog
 from rank_runtime.supervisor.outcomes import close_claim

@@ -41,7 +41,12 @@ def status(run: str, /, *, credentials: CredentialsOption = None, as_json: JsonF
         output.say(f"Verdict on {summary.rerun_of}: {summary.verdict}")
     if summary.regression:
         output.say(summary.regression.describe(run_id))
-    for line in [*queued_jobs(summary), *survived_faults(summary), *warnings(summary)]:
+    for line in [
+        *summary.describe_evaluations(),
+        *queued_jobs(summary),
+        *survived_faults(summary),
+        *warnings(summary),
+    ]:
         output.say(line)
     if unsynced := summary.unsynced:
         output.say(
@@ -82,6 +87,7 @@ def logs(
         Keep printing until the element is over.
     """
     from prefect_reprise.cli.output import print_error
+    from prefect_reprise.tasks.control import describe_elements
     from prefect_reprise.tasks.find import find_run
     from rank_runtime.config.elements import REDUCER
     from rank_runtime.record.binding import current_job_config
@@ -93,9 +99,7 @@ def logs(
     index = REDUCER if element == "reducer" else int(element) if element.isdecimal() else None
     if index is None or index not in folder.elements_and_reducer:
         reducer = " and reducer" if folder.facts.has_reducer else ""
-        raise BadInput(
-            f"--element {element}: this run has {folder.facts.subset or f'0 to {folder.elements[-1]}'}{reducer}."
-        )
+        raise BadInput(f"--element {element}: this run has {describe_elements(folder)}{reducer}.")
     if rank not in range(world_size := current_job_config(ledger).shape(Stage.of(index)).world_size):
         raise BadInput(f"--rank {rank}: this element has ranks 0 to {world_size - 1}.")
     attempt, log = 0, LogFollower(folder.attempt(index, 0).log(rank))

@@ -194,6 +194,7 @@ def resume(
     from prefect_reprise.tasks import control
     from prefect_reprise.tasks.compat.dump_folders import refuse_if_in_use
     from prefect_reprise.tasks.find import find_run, look_up_run
+    from rank_runtime.record.evaluations import is_evaluating
     from rank_runtime.record.ledger import Ledger
     from rank_runtime.record.pid_files import local_process
 
@@ -206,7 +207,7 @@ def resume(
         folder = create_run(plan_continuation(Origin(run, overrides, credentials), element or ()))
         output.say(f"Run {folder.facts.run_id} goes on from {run}, in {folder.root}")
         return follow(folder, output, since=began, detach=detach, flow=FlowProcess())
-    folder = find_run(run)
+    control.refuse_evaluations(folder := find_run(run))
     if folder.facts.launcher == "external":
         from prefect_reprise.cli.start import resume_as_rank
 
@@ -216,6 +217,28 @@ def resume(
     ledger = Ledger(folder)
     # A flow on another host may have just died. A second flow does no harm.
     has_flow_here = any(map(local_process, folder.flow_pid_files()))
-    is_watched = has_flow_here and not (ledger.run_state().is_final or ledger.is_cancelled)
+    is_watched = (
+        has_flow_here
+        and not ledger.is_cancelled
+        and (not ledger.run_state().is_final or is_evaluating(folder))
+    )
     control.resume(folder, overrides, element or ())
     return follow(folder, output, since=began, detach=detach, flow=None if is_watched else FlowProcess())
+
+
+def add(run: str, /, *overrides: str, detach: DetachFlag = False, as_json: JsonFlag = False) -> int:
+    """Give a sweep more elements, while it runs or after its end. They train from the same snapshot.
+
+    Parameters
+    ----------
+    run
+        A run folder or a run id.
+    overrides
+        The new values, as in runner.lr=0.3,1. Each is crossed with the sweep's other axes.
+    """
+    from prefect_reprise.cli.start import add_and_follow
+    from prefect_reprise.tasks.find import find_run
+
+    if not overrides:
+        raise BadInput("Name the values to add, as in `reprise add RUN runner.lr=0.3,1`.")
+    return add_and_follow(find_run(run), overrides, Output(as_json), detach=detach)

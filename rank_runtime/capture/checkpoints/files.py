@@ -8,7 +8,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -228,13 +228,16 @@ class Reader:
 
         return map_leaves(fill_in, state)
 
-    def whole(self) -> dict[str, Any]:
-        """Return rank 0's tracked state, with each DTensor in one piece."""
+    def whole(self, names: Collection[str] = ()) -> dict[str, Any]:
+        """Return rank 0's tracked state, or that of the named objects, with each DTensor in one piece."""
 
         def fill_in(path: str, leaf: Any) -> Any:
             if shape := self.layouts(0).get(path, {}).get("shape"):
                 return sharded.assembled(self.pieces(path), [0] * len(shape), shape)
             return self._value(path, leaf)
 
-        found: dict[str, Any] = map_leaves(fill_in, self._file(_rank_file(0))["tracked"], "tracked")
+        tracked = self._file(_rank_file(0))["tracked"]
+        found: dict[str, Any] = map_leaves(
+            fill_in, {name: tracked[name] for name in names or tracked}, "tracked"
+        )
         return found

@@ -28,7 +28,7 @@ from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.errors import BadInput
 from rank_runtime.record.attempt import Attempt
 from rank_runtime.record.facts import Fork
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 
 _MAX_LISTED = 5
 _MIN_SAMPLE, _DEVIATIONS = 32, 10

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from rank_runtime.capture.checkpoints import files
+from rank_runtime.capture.checkpoints.evaluated import EvaluationQueue
 from rank_runtime.capture.checkpoints.fork_start import ForkStart, checking_overrides_survive
 from rank_runtime.capture.checkpoints.memory import HostBuffers, find_shortfall
 from rank_runtime.capture.checkpoints.replicas import without_replicas
@@ -19,11 +20,11 @@ from rank_runtime.capture.checkpoints.unchanged import Unchanged
 from rank_runtime.capture.nan_detector import NanDetector, start_nan_check
 from rank_runtime.capture.tensor_access import own_bytes
 from rank_runtime.capture.trees import leaves, map_leaves
-from rank_runtime.config.elements import element_label
+from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.config.schema import job_of
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.record.attempt import Attempt
-from rank_runtime.record.ledger import add_note
+from rank_runtime.record.notes import add_note
 from rank_runtime.tracking import telemetry
 
 
@@ -67,6 +68,11 @@ class Checkpoints:
         self._newest_step = 0
         self._linked: dict[str, str] = {}
         self._has_warned_of_shortfall = False
+        is_evaluated = attempt.run.evaluations and attempt.element != REDUCER
+        self._evaluations = EvaluationQueue(attempt) if is_evaluated else None
+
+    def is_evaluated(self, step: int) -> bool:
+        return bool(self._evaluations and self._evaluations.is_due(step))
 
     @cached_property
     def fork_start(self) -> ForkStart | None:
@@ -175,6 +181,8 @@ class Checkpoints:
             has_nan = start_nan_check(self._tracked.parameters())
             state = self._tracked.capture()
             self._on_capture(step)
+            if self._evaluations and self.is_evaluated(step):
+                self._evaluations.look_at(self._tracked.root_modules())
             unfinished = self._folder.unfinished(step, self._attempt.number)
             rest, self._linked = self._unchanged.set_apart(
                 *self._own_share(state | {"loop": loop}), unfinished
@@ -267,6 +275,8 @@ class Checkpoints:
         if not problem:
             try:
                 files.write_manifest(unfinished, step, parts, is_finite=is_finite)
+                if self._evaluations and self.is_evaluated(step):
+                    self._evaluations.add(unfinished, step)
                 unfinished.rename(self._folder.at(step))
                 self._delete_old_checkpoints()
             except OSError as error:

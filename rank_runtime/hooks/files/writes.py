@@ -45,7 +45,7 @@ def watch_writes(run: RunFolder, element: int, shared_paths: list[str], *, is_ch
         s3_clients.install(journal, list(filter(None, addresses)))
     else:
         places = Places(run, [*shared, *caches(run)])
-    owners = Owners(run, element, journal) if len(run.elements) > 1 and element != REDUCER else None
+    owners = Owners(run, element, journal) if run.is_sweep and element != REDUCER else None
     native_files.install()
     if overlay or owners:
         file_functions.install()

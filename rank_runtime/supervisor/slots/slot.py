@@ -25,6 +25,7 @@ from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.slurm.cluster import address_facing, is_loopback
 from rank_runtime.supervisor.slots import fork_server
 from rank_runtime.supervisor.slots.rank_process import CANNOT_START, RANK_MODULE, RankProcess
+from rank_runtime.supervisor.slots.share import take_share
 
 _POLL_EVERY_S = 0.25
 _HEARTBEAT_EVERY_S = 1.0
@@ -187,6 +188,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     ranks = sys.argv[1:] or [os.environ["SLURM_PROCID"], os.environ["SLURM_LOCALID"]]
     rank, local_rank = int(ranks[0]), int(ranks[-1])  # The local rank defaults to the rank.
+    take_share()
     fork_server.reexec_with_rank_variables(rank, local_rank)
     server = fork_server.warm_up()
     number, forked = fork_server.fork_slots()
