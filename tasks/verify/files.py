@@ -25,7 +25,7 @@ from rank_runtime.record.folder import RunFolder
 from rank_runtime.secrets import mask, unmistakable_secrets
 
 _MAX_DIFFERENCES_IN_A_FILE, _MAX_UNMATCHED_PARTS = 1000, 200_000
-_MAX_LOOKALIKES, _MIN_WORD = 30, 6
+_MAX_LOOKALIKES = 30
 _LARGE_BYTES = 256 << 20
 Files = dict[str, Path]
 
@@ -37,6 +37,8 @@ class FilePair:
     name: str
     before: Path | None
     after: Path | None
+    other_name: str | None = None
+    """Its name in the second run, if that has other times or ids in it."""
 
     @cached_property
     def holds_weights(self) -> bool:
@@ -105,10 +107,8 @@ def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
             second = seconds.pop(-1 - (chosen := next(alike, 0)))
             if words[first]:
                 comparison.ignored["the times and ids in a name"].add(pattern)
-            for one, other in zip(words[first], words[second], strict=False):
-                if min(len(one), len(other)) >= _MIN_WORD:
-                    normalizer.add(one, other)
-            pairs.append(candidates[chosen])
+            normalizer.pair_names(first, second)
+            pairs.append(replace(candidates[chosen], other_name=second))
         pairs += [
             *(FilePair(name, old[name], None) for name in firsts),
             *(FilePair(name, None, new[name]) for name in seconds),
@@ -144,6 +144,7 @@ def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) ->
     ):
         mismatches, is_evidence = [(name, Mismatch("its bytes differ, and it was not opened"), False)], True
     else:
+        comparison.normalizer.pair_names(name, pair.other_name or name)
         mismatches = list(islice(_mismatches(pair, comparison), _MAX_DIFFERENCES_IN_A_FILE))
         parts = parts_of(name, pair.before)
         is_evidence = not all(_is_ignored(key, part, pair, comparison) for key, part in parts)

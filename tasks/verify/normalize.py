@@ -8,7 +8,7 @@ from typing import Any
 from rank_runtime.record.files import read_yaml
 from rank_runtime.record.folder import RunFolder
 
-_MIN_UNMISTAKABLE_ID = 8
+_MIN_UNMISTAKABLE_ID, _MIN_WORD = 8, 6
 _DAY_S = 86400
 _CLOCK = r"[0-2]\d[-:_.]?[0-5]\d(?:[-:_.]?[0-5]\d(?:[.,]\d{3,6})?)?"
 _TIMESTAMP = re.compile(
@@ -37,6 +37,8 @@ class Normalizer:
         self._runs = before, after
         self._rewrites_first = len(before.facts.run_id) > len(after.facts.run_id)
         self._replacements: dict[str, str] = {}
+        self._of_names: dict[str, str] = {}
+        self._pattern: str | None = None
         self._chance: set[str] = set()
         self._has_hosts = False
         self.add(before.facts.root, after.facts.root)
@@ -49,19 +51,32 @@ class Normalizer:
         """Declare that `first` in the first run corresponds to `second` in the second."""
         if first and second and first != second:
             self._replacements.update([(first, second) if self._rewrites_first else (second, first)])
-            words = sorted(self._replacements, key=len, reverse=True)
-            self._pattern = "|".join(map(_as_pattern, words))
+            self._pattern = None
+
+    def pair_names(self, first: str, second: str) -> None:
+        """Declare that the times and ids in two files' names correspond.
+
+        In a sweep one run's time may stand for several of the other's, so this replaces what an earlier pair has said.
+        """
+        words = (self.pattern_of(name, is_first=not side)[1] for side, name in enumerate((first, second)))
+        for pair in (pair for pair in zip(*words, strict=False) if min(map(len, pair)) >= _MIN_WORD):
+            old, new = pair if self._rewrites_first else pair[::-1]
+            if self._of_names.get(old, old) != new:
+                self._of_names[old], self._pattern = new, None
 
     def apply(self, value: Any, *, is_first: bool) -> Any:
         """Return a string or bytes of the first or second run in normalized form. Other values pass unchanged."""
-        if is_first != self._rewrites_first or not self._replacements:
+        if is_first != self._rewrites_first or not (self._replacements or self._of_names):
             return value
+        pattern = self._pattern = self._pattern or _pattern_for(self._replacements | self._of_names)
+
+        def replacement(word: str) -> str:
+            return self._replacements.get(word) or self._of_names[word]
+
         if isinstance(value, str):
-            return re.sub(self._pattern, lambda match: self._replacements[match[0]], value)
+            return re.sub(pattern, lambda match: replacement(match[0]), value)
         if isinstance(value, bytes):
-            return re.sub(
-                self._pattern.encode(), lambda match: self._replacements[match[0].decode()].encode(), value
-            )
+            return re.sub(pattern.encode(), lambda match: replacement(match[0].decode()).encode(), value)
         return value
 
     def timestamps_in(self, text: str, *, is_first: bool) -> Iterator[re.Match[str]]:
@@ -99,12 +114,16 @@ class Normalizer:
         """Return a file's name with a placeholder for each time and id, and the words that those stand for."""
         if not self._has_hosts:
             self._add_hosts_and_jobs()
-        name = self.apply(name, is_first=is_first)
-        known = sorted(self._chance, key=len, reverse=True)
-        ids = re.compile("|".join([_RANDOM_ID, *map(_as_pattern, known)]))
+        if is_first == self._rewrites_first and self._replacements:
+            name = re.sub(_pattern_for(self._replacements), lambda match: self._replacements[match[0]], name)
+        ids = re.compile("|".join(filter(None, [_RANDOM_ID, _pattern_for(self._chance)])))
         words, name = [match[0] for match in ids.finditer(name)], ids.sub(CHANCE, name)
         words += (match[0] for match in self.timestamps_in(name, is_first=is_first))
         return self.without_timestamps(name, is_first=is_first), words
+
+
+def _pattern_for(words: Iterable[str]) -> str:
+    return "|".join(map(_as_pattern, sorted(words, key=len, reverse=True)))
 
 
 def _as_pattern(word: str) -> str:

@@ -175,7 +175,10 @@ def test_with_no_flow_the_training_queues_them_and_the_last_ends_the_run(slurm, 
     wait_for(lambda: len(scores(run)) == 3 and not slurm.queue(), "the end")
 
     assert (evaluations.ledger.count(Claim), shell.json("status", run.root)["unsynced"]) == (4, [])
-    assert shell.json("rerun", run.folder.facts.record)["verdict"] == "identical"
+    assert (
+        shell.json("rerun", run.folder.facts.record, "--credentials", s3.credentials)["verdict"]
+        == "identical"
+    )
 
 
 @pytest.mark.long

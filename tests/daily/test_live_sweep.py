@@ -195,5 +195,8 @@ def test_a_running_sweep_takes_more_elements(slurm, shell, s3, launcher, has_flo
     if has_flow:
         assert shell.json("add", run.root, "runner.rate=4")["state"] == "succeeded"
         assert json.loads((run.folder.results / "all.jsonl").read_text()) == [1, 2, 3, 4]
-        assert shell.json("rerun", run.folder.facts.record)["verdict"] == "identical"
+        assert (
+            shell.json("rerun", run.folder.facts.record, "--credentials", s3.credentials)["verdict"]
+            == "identical"
+        )
     assert len(shell.json("results", run.folder.facts.record)["rows"]) == 4 + has_flow

@@ -49,7 +49,7 @@ def is_observed(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "ignored"), [("lightning_script", "metrics.csv"), ("huggingface_script", "*_runtime")]
+    ("name", "ignored"), [("lightning_script", []), ("huggingface_script", ["timings", "training_args.bin"])]
 )
 def test_an_example_that_is_killed_in_its_rerun_is_identical(project, name, ignored):
     example(project, name)
@@ -62,7 +62,7 @@ def test_an_example_that_is_killed_in_its_rerun_is_identical(project, name, igno
     assert warnings_of(run) == ""
     assert rerun.heartbeat().first_step == 13
     assert (verdict.answer, verdict.trained_state) == ("identical", "identical"), verdict.reason
-    assert ignored in verdict.ignored
+    assert sorted(verdict.ignored) == ignored
 
 
 def test_a_window_from_a_checkpoint_leaves_the_originals_files_alone(project):

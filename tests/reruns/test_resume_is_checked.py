@@ -102,7 +102,7 @@ def test_reading_a_config_in_the_loop_is_no_untracked_state(project):
 
 def test_the_loaders_settings_are_among_the_changes(original, monkeypatch):
     monkeypatch.setenv("BATCH", "2")
-    change, variable = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
+    variable, change = verdict_on(carry_out(prepare_rerun(original, steps=2))).changes
 
     assert variable == "variable BATCH: none -> 2"
     assert change.startswith("loader of range: num_workers=0 batch_size=1 ")

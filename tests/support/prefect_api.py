@@ -90,7 +90,9 @@ class PrefectApi:
         nodes = dict(self.request("GET", f"/flow_runs/{flow_run_id}/graph-v2")["nodes"])
         for node in (node for node in nodes.values() if node["label"] in graph):
             upstream = {nodes[each["id"]]["label"] for each in node["parents"]}
-            assert {name for name in upstream if not name.startswith("queue for")} == graph[node["label"]]
+            assert {name for name in upstream if not name.startswith("queue for")} == graph[node["label"]], (
+                upstream
+            )
         self.assert_tidy(flow_run_id)
 
     def assert_tidy(self, flow_run_id):

@@ -249,7 +249,7 @@ def test_a_script_needs_no_config_and_gets_its_arguments_as_typed(shell, project
     run = Run(json.loads(said.stdout)["run_dir"])
 
     assert json.loads(run.log()) == json.loads(carry_out(prepare_rerun(run)).log()) == TYPED
-    assert (run.folder.config["job"]["seed"], run.folder.facts.job_path) == (3, "demo/default/train")
+    assert (run.folder.config["job"]["seed"], run.folder.facts.job_path) == (3, "project/default/train")
 
 
 @pytest.mark.parametrize(

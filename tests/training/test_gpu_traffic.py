@@ -13,6 +13,7 @@ from rank_runtime.capture.fingerprints import device
 from rank_runtime.capture.fingerprints.host import digest_and_norm
 from rank_runtime.capture.nan_detector import NanDetector
 from rank_runtime.capture.state.leaves import memory_of
+from rank_runtime.config.meanings import Meanings
 from rank_runtime.config.schema import Job
 from rank_runtime.distributed.exchange import Exchange
 from rank_runtime.loop.recorder import Recorder
@@ -46,7 +47,7 @@ def rank(project, monkeypatch):
         "exchange": Exchange(),
         "keep": 9,
         "flush_rows": lambda: None,
-        "nan_detector": NanDetector(run, 0, 0),
+        "nan_detector": NanDetector(run, 0, 0, Meanings()),
     }
     with SimulatedGpu(monkeypatch) as gpu:
         yield SimpleNamespace(
