@@ -35,7 +35,7 @@ def main() -> None:
         from prefect_reprise.flows.bisect import bisect
 
         _send_output_to(bisection.flow_log)
-        with connected():
+        with connected(is_for_a_flow=True):
             bisect(
                 bisection.plan["good"]["name"], bisection.plan["bad"]["name"], folder=path, return_state=True
             )
@@ -44,7 +44,7 @@ def main() -> None:
     _send_output_to(run.flow_log)
     launch = read_yaml(run.launch_info_file)
     try:
-        with connected() as connection:
+        with connected(is_for_a_flow=True) as connection:
             if connection.notice:
                 add_note(run, "server", connection.notice, is_warning=False)
             if run.facts.rerun:

@@ -12,6 +12,10 @@ from typing import Any
 
 from rank_runtime.secrets import is_secret, redact, secret_values
 
+BROUGHT = "brought-by-reprise/site-packages"
+"""In a kit, the folder with the packages that the user's environment lacks."""
+KIT_START = Path(__file__).parents[1] / "start_in_kit.py"
+"""It exists if this is a kit's copy of the package, and then stands for Python's `-m`."""
 _NUMERICS = re.compile(
     r"(OMP|MKL|OPENBLAS|NUMEXPR)_NUM_THREADS|MKL_(CBWR|DYNAMIC|ENABLE_INSTRUCTIONS)|OPENBLAS_CORETYPE"
     r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|CUBLAS_WORKSPACE_CONFIG"
@@ -31,22 +35,36 @@ def job_variables() -> dict[str, str]:
     return {name: redact(value, secrets) for name, value in named if not is_secret(name, value)}
 
 
+def _parsed(entry: str) -> tuple[str, str | None] | None:
+    match = re.fullmatch(r"([^-]+)(?:-([^-]+).*)?\.(dist|egg)-info", entry)
+    return match and (re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
+
+
+def versions_in(entries: list[str]) -> dict[str, str]:
+    """Return each package's version by the names of the metadata folders, of which the first wins."""
+    return dict(
+        sorted(
+            {name: version or "0" for name, version in filter(None, map(_parsed, reversed(entries)))}.items()
+        )
+    )
+
+
 def distributions(folders: Iterable[str]) -> dict[str, tuple[str, Path]]:
     """Return each package's version and metadata folder. It goes by their names, since opening each is slow on NFS."""
     found: dict[str, tuple[str, Path]] = {}
     for folder in folders:
         with suppress(OSError):
             for entry in (name for name in os.listdir(folder or ".") if name.endswith("-info")):
-                if match := re.fullmatch(r"([^-]+)(?:-([^-]+).*)?\.(dist|egg)-info", entry):
+                if parsed := _parsed(entry):
                     path = Path(folder, entry)
-                    version = match[2] or PathDistribution(path).version
-                    found.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), (str(version), path))
+                    found.setdefault(parsed[0], (str(parsed[1] or PathDistribution(path).version), path))
     return dict(sorted(found.items()))
 
 
 def packages() -> dict[str, str]:
-    """Return the versions of the packages that this process can import."""
-    return {name: version for name, (version, _) in distributions(sys.path).items()}
+    """Return the versions of the packages that this process can import, but for those that Reprise has brought."""
+    own = (folder for folder in sys.path if not folder.endswith(f"/{BROUGHT}"))
+    return {name: version for name, (version, _) in distributions(own).items()}
 
 
 def cpu_model() -> str:

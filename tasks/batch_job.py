@@ -16,6 +16,7 @@ from prefect_reprise.tasks.schedulers import bad_nodes
 from prefect_reprise.tasks.schedulers.dask_worker import worker_beside
 from rank_runtime.backoff import Backoff
 from rank_runtime.config.elements import REDUCER, Stage
+from rank_runtime.config.schema import job_of
 from rank_runtime.errors import RepriseError
 from rank_runtime.record.entries import Allocation, Retired
 from rank_runtime.record.files import digest_of
@@ -39,7 +40,9 @@ def main(run_folder: str, submission: str) -> int:
     if _has_landed_on_a_bad_node(allocation):
         has_left_work = ledger.add(Retired(allocation=allocation.number))
     else:
-        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and run.config["job"]["inputs"]:
+        if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and (
+            run.config["job"]["inputs"] or job_of(run.config).scheduler.container
+        ):
             _warn_of_changed_inputs(run)
         with (
             worker_beside(run, allocation) if run.facts.launcher == "dask" else nullcontext(),

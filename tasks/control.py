@@ -13,6 +13,7 @@ from prefect_reprise.tasks.config.inline_secrets import (
 from prefect_reprise.tasks.config.overrides import apply_overrides, parse_override
 from prefect_reprise.tasks.config.site import Site
 from prefect_reprise.tasks.config.validation import validate_job
+from prefect_reprise.tasks.environments.slots import prepare_slots
 from prefect_reprise.tasks.find import runs_in
 from prefect_reprise.tasks.inputs import changed_inputs
 from prefect_reprise.tasks.models.report import report_of
@@ -126,6 +127,7 @@ def resume(run: RunFolder, overrides: Sequence[str] = (), revived: Sequence[int]
         reap(ledger)  # What happened while nobody watched belongs to the generation that ends here.
     if recovery["check_inputs"] and not ledger.open_claims() and not ledger.array_has_succeeded:
         refuse_changed_inputs(run.facts.run_id, changed_inputs(run))
+    prepare_slots(run)
     run.verdict_file.unlink(missing_ok=True)
     run.verdict_draft.unlink(missing_ok=True)
     while not ledger.add(Resume(generation=ledger.generation + 1, overrides=changes, revived=list(revived))):

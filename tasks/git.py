@@ -1,6 +1,7 @@
-"""The git commands behind the snapshot and the bisection. None of them changes the user's repository."""
+"""The git commands behind snapshots, bisections and mirrors. None of them changes the user's repository."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ SNAPSHOT_MARKER = "made-by-reprise"
 """The name of a file in the git directory that a run's working folders link to."""
 
 
-def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+def _git(folder: Path, *arguments: str, given: str = "") -> subprocess.CompletedProcess[bytes]:
     # A git hook that launches a run sets these, and they would override -C.
     env = {
         name: value
@@ -23,7 +24,7 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
     env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
     argv = ["git", "-C", str(folder), *arguments]
     try:
-        return subprocess.run(argv, capture_output=True, stdin=subprocess.DEVNULL, env=env)
+        return subprocess.run(argv, capture_output=True, input=given.encode(), env=env)
     except FileNotFoundError:
         return subprocess.CompletedProcess(argv, 127, b"", b"git is not installed")
 
@@ -115,17 +116,13 @@ def read_facts(root: Path, is_private: Callable[[str], bool]) -> GitFacts:
             _read_if_exists(root / f"git_{name}.txt") for name in ("commit", "branch", "diff")
         )
         return GitFacts(commit.strip() or None, branch.strip() or None, redact(diff))
-    commit = _git_output(root, "rev-parse", "--verify", "-q", "HEAD") or ""
-    branch = _git_output(root, "symbolic-ref", "--short", "-q", "HEAD") or ""
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--submodule=diff")
     changed = (
         _git_output(root, "diff", "--name-only", "--no-renames", "--relative", "-z", "HEAD") or ""
     ).split("\0")
     left_out = [f":(exclude,literal){name}" for name in changed if name and is_private(name)]
     diff = _git_output(root, "diff", *plain, "HEAD", "--", ".", *left_out) or ""
-    return GitFacts(
-        commit.strip() or None, branch.strip() or None, redact(os.fsencode(diff).decode(errors="replace"))
-    )
+    return GitFacts(*head_of(root), redact(os.fsencode(diff).decode(errors="replace")))
 
 
 def _read_if_exists(path: Path) -> str:
@@ -188,3 +185,34 @@ def origin_url(folder: Path) -> str | None:
 def merge_file(path: Path, base: Path, other: Path) -> None:
     """Give `path` the changes from `base` to `other`, except where they conflict with its own."""
     _git(path.parent, "merge-file", "--quiet", "--ours", str(path), str(base), str(other))
+
+
+def head_of(folder: Path) -> tuple[str | None, str | None]:
+    """Return the commit and the branch that are checked out."""
+    commit, branch = (
+        (_git_output(folder, *question, "-q", "HEAD") or "").strip() or None
+        for question in (("rev-parse", "--verify"), ("symbolic-ref", "--short"))
+    )
+    return commit, branch
+
+
+def pack_commits(folder: Path, commit: str, known: str | None, into: Path) -> None:
+    """Write what leads to `commit`, without what leads to `known`, as files that `take_commits` reads."""
+    wanted = [commit, *([f"^{known}"] if known and has_commit(folder, known) else [])]
+    _git(folder, "pack-objects", "--revs", "--quiet", str(into / "pack"), given="\n".join([*wanted, ""]))
+    if (
+        shallow := folder / (_git_output(folder, "rev-parse", "--git-path", "shallow") or "").strip()
+    ).is_file():
+        shutil.copy(shallow, into)
+
+
+def take_commits(folder: Path, commit: str | None, branch: str | None, packed: Path) -> None:
+    """Make a mirror's repository stand at that commit. Its files stay as they are."""
+    _git(folder, "init", "--quiet", *["--object-format=sha256"] * (len(commit or "") == 64))
+    for path in sorted(packed.glob("*"), reverse=True) if (folder / ".git").is_dir() else ():
+        shutil.move(path, folder / ".git" / ("" if path.name == "shallow" else "objects/pack") / path.name)
+    if branch:
+        _git(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}")
+    if commit:
+        _git(folder, "update-ref", *["--no-deref"] * (not branch), "HEAD", commit)
+        _git(folder, "read-tree", "HEAD")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.containers import image_digest
 from rank_runtime.config.paths import absolute
 from rank_runtime.errors import BadInput
 from rank_runtime.fence.earlier import Earlier
@@ -56,11 +57,11 @@ def describe_input(path: Path, is_output: IsOutput = lambda _place, _found: Fals
 
 
 def changed_inputs(run: RunFolder, paths: dict[str, Path] | None = None) -> list[str]:
-    """Return those of `job.inputs` that differ from the launch's, but for what the run has written there.
+    """Return the inputs, and the image, that differ from the launch's, but for what the run has written there.
 
     Give `paths` for inputs that were copied to this machine, and so have other times.
     """
-    recorded = read_yaml(run.job_env_file)["inputs"]
+    recorded, image = map(read_yaml(run.job_env_file).get, ("inputs", "container"))
     events = {} if run.facts.is_fenced else by_name(read_events(run, *run.elements_and_reducer))
     written = {place: each[0].before for name, each in events.items() if (place := place_of(name))}
     earlier, changed = Earlier.load(run), []
@@ -78,6 +79,13 @@ def changed_inputs(run: RunFolder, paths: dict[str, Path] | None = None) -> list
             now.get(key) != recorded[name].get(key) for key in ("size", "digest", *["modified"] * (not paths))
         ):
             changed.append(name)
+    if (
+        image
+        and not paths
+        and os.path.exists(image["image"])
+        and image_digest(image["image"]) != image["digest"]
+    ):
+        changed.append(image["image"])
     return changed
 
 

@@ -76,7 +76,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-def _require(problem):
+def require(problem):
     if problem:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{problem}; `make test` installs what it can")
 
@@ -127,7 +127,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster(shared):
-    _require(slurm_cluster.why_unavailable())
+    require(slurm_cluster.why_unavailable())
     with _running_slurm(shared) as cluster:
         yield cluster
 
@@ -144,7 +144,7 @@ def slurm(cluster):
 @pytest.fixture
 def distant_cluster(shared, own_torch):
     """Loopback on a node does not lead to the login host."""
-    _require(slurm_cluster.why_unavailable() or (None if shutil.which("ip") else "iproute2 is not installed"))
+    require(slurm_cluster.why_unavailable() or (None if shutil.which("ip") else "iproute2 is not installed"))
     with (
         Network(["login", *slurm_cluster.NODES]) as network,
         _running_slurm(shared, network=network) as cluster,
@@ -161,7 +161,7 @@ def own_torch(monkeypatch):
 
 @pytest.fixture
 def chromium():
-    _require(None if shutil.which("chromium") else "chromium is not installed")
+    require(None if shutil.which("chromium") else "chromium is not installed")
 
 
 @pytest.fixture
@@ -176,20 +176,20 @@ def page(deployed, chromium):
 def team_server(tmp_path):
     from tests.support.team_server import find_postgres, team_server
 
-    _require(None if find_postgres() else "PostgreSQL is not installed")
+    require(None if find_postgres() else "PostgreSQL is not installed")
     with team_server(tmp_path) as api:
         yield api
 
 
 @pytest.fixture(scope="session")
 def mpirun():
-    _require(None if shutil.which("mpirun") else "mpirun is not installed")
+    require(None if shutil.which("mpirun") else "mpirun is not installed")
     return [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    _require(None if s3_server.find_minio() else "minio is not installed")
+    require(None if s3_server.find_minio() else "minio is not installed")
     server = s3_server.S3(tmp_path_factory.mktemp("s3"))
     server.start()
     yield server

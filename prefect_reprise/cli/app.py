@@ -11,11 +11,14 @@ from cyclopts import App, CycloptsError, Parameter
 
 from prefect_reprise.cli.commands import browse, derive, inspect, regression, run, services, setup, verify
 from prefect_reprise.cli.output import Output
+from prefect_reprise.remote import SERVE_OPTION, hosts
+from prefect_reprise.services.daemons import revive_killed_daemons
 from rank_runtime.errors import BadInput, RepriseError
 
 app = App(
     name="reprise",
-    help="PyTorch training on Slurm that survives faults and can be played again, bit for bit.",
+    help="PyTorch training on Slurm that survives faults and can be played again, bit for bit.\n\n"
+    "`reprise --host HOST COMMAND...` runs a command on a cluster, through your own ssh.",
     version=lambda: version("prefect-reprise"),
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
@@ -55,10 +58,38 @@ def _with_script_args_as_option(arguments: list[str]) -> list[str]:
     return [*arguments[:end], f"--script-args={json.dumps(arguments[end + 1 :])}"]
 
 
-def main(arguments: list[str]) -> int:
+def _run_elsewhere(arguments: list[str]) -> int | None:
+    """Return the exit code, or None if the command is for this machine."""
+    first, *rest = arguments or [""]
+    if first == SERVE_OPTION:
+        from prefect_reprise.remote.server import serve
+
+        return serve(lambda words: main(words, is_for_here=True))
+    if first.partition("=")[0] == "--host":
+        from prefect_reprise.remote.client import run_on
+
+        host, *words = [first.partition("=")[2], *rest] if "=" in first else rest or [""]
+        return run_on(host, words)
+    if (
+        first in hosts.TAKE_A_RUN
+        and rest
+        and not rest[0].startswith("-")
+        and (known := hosts.hosts_that_may_have(rest[0]))
+    ):
+        from prefect_reprise.remote.client import run_where_it_is
+
+        return run_where_it_is(known, arguments, rest[0])
+    return None
+
+
+def main(arguments: list[str], *, is_for_here: bool = False) -> int:
     """Run the command, and return its exit code."""
-    arguments = _with_script_args_as_option(arguments)
     try:
+        if not is_for_here and (code := _run_elsewhere(arguments)) is not None:
+            return code
+        if arguments[:1] not in (["up"], ["down"]):
+            revive_killed_daemons()
+        arguments = _with_script_args_as_option(arguments)
         return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         return Output("--json" in arguments).refuse(BadInput(f"{error} See `reprise --help`."))

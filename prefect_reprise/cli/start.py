@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from prefect_reprise.cli.flow_process import FlowProcess
 from prefect_reprise.cli.follow import follow
 from prefect_reprise.cli.output import Output
+from prefect_reprise.remote.mirror import unlock_mirror
 from prefect_reprise.tasks import control, external
 from prefect_reprise.tasks.config.request import Request
 from prefect_reprise.tasks.find import reprise_home
@@ -54,6 +55,7 @@ def start(
         request.check_configs(plan.configs)
         before_creating()
         on_created(run := create_run(plan))
+        unlock_mirror()
         output.say(f"Run {run.facts.run_id} is in {run.root}")
         return run
 
@@ -75,6 +77,7 @@ def start_derived(plan: Callable[[], RunPlan], output: Output, *, detach: bool) 
     _check_server_is_reachable()
     began, flow = time.time(), FlowProcess()
     run = create_run(plan())
+    unlock_mirror()
     output.say(f"{'Rerun' if run.facts.rerun else 'Run'} {run.facts.run_id} is in {run.root}")
     return follow(run, output, since=began, detach=detach, flow=flow)
 

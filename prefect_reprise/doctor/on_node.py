@@ -8,11 +8,6 @@ from pathlib import Path
 from rank_runtime.record.files import read_json, write_json
 
 _TIMEOUT_S = 10
-_IMPORT_CHECK = (
-    "import platform, sys, torch, rank_runtime.training.start_up;"
-    "assert sys.argv[1] == 'cpu' or torch.cuda.is_available(), 'torch finds no usable GPU';"
-    "print(f'Python {platform.python_version()}, torch {torch.__version__}, {torch.cuda.device_count()} GPU(s)')"
-)
 
 
 def main(folder: Path) -> None:
@@ -20,7 +15,7 @@ def main(folder: Path) -> None:
 
     def interpreter() -> str:
         done = subprocess.run(
-            [*asked["python"], "-P", "-c", _IMPORT_CHECK, asked["device"]],
+            [*asked["python"], "rank_runtime.training.self_check", asked["device"]],
             capture_output=True,
             text=True,
         )

@@ -13,18 +13,19 @@ from typing import Literal
 
 from prefect_reprise.doctor import Finding
 from prefect_reprise.tasks.config.slurm_site import SlurmSite, asked
+from prefect_reprise.tasks.environments.slots import python_command
 from prefect_reprise.tasks.schedulers import batch_script
 from rank_runtime.backoff import Backoff
 from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job
 from rank_runtime.config.trees import merged
+from rank_runtime.errors import BadInput
 from rank_runtime.record.files import read_json, write_json
 from rank_runtime.record.logs import tail
 from rank_runtime.secrets import redact
 from rank_runtime.slurm import commands
 from rank_runtime.slurm.commands import SlurmError, SlurmNoAnswer
 from rank_runtime.slurm.reasons import explain_pending, fix_for_pending
-from rank_runtime.supervisor.slots.channels import slot_argv
 
 _MINUTES = 5
 _DASK_IS_OPTIONAL = "Training works without it, and the flow reads its output from the run folder. "
@@ -35,7 +36,10 @@ def probe(job: Job, site: SlurmSite, host: str, timeout_s: float) -> Iterator[Fi
     folder = Path(job.run_dir, f".probe-{uuid.uuid4().hex[:8]}")
     try:
         with socket.create_server((host, 0)) as in_place_of_dask:
-            python = [*job.scheduler.rank_prefix, slot_argv(job.scheduler)[0]]
+            folder.mkdir(parents=True)
+            command = python_command(job, Stage.ARRAY, [folder])
+            step = ["srun", *command.srun_options] if command.srun_options else []
+            python = [*step, *([] if job.scheduler.container else job.scheduler.rank_prefix), *command.words]
             port = in_place_of_dask.getsockname()[1]
             question = {
                 "python": python,
@@ -51,6 +55,8 @@ def probe(job: Job, site: SlurmSite, host: str, timeout_s: float) -> Iterator[Fi
         yield Finding(
             "shared folder", "failed", str(error), "Set job.run_dir to a folder that you can write to."
         )
+    except BadInput as error:
+        yield Finding("interpreter", "failed", str(error))
     except SlurmError as error:
         yield Finding("probe job", "failed", " ".join(str(error).split()), "Mend the request first.")
     finally:
@@ -125,7 +131,7 @@ def _read_answers(folder: Path, host: str) -> Iterator[Finding]:
     checks = {
         "interpreter": (
             "interpreter",
-            "Install Reprise, and a torch that fits the device, where the ranks run.",
+            "Install a torch that fits the device where the ranks run.",
         ),
         "dask": (
             "way to Dask",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import httpx
 from prefect import get_client
 from prefect.settings import (
+    PREFECT_API_URL,
     get_current_settings,
     temporary_settings,
 )
@@ -31,11 +32,16 @@ class Connection:
 
 def has_user_configured_server() -> bool:
     """Whether the user has configured a server other than the private one."""
-    return get_current_settings().api.url not in (None, "", profile.url_in_profile())
+    return get_current_settings().api.url not in (
+        None,
+        "",
+        profile.url_in_profile(),
+        PrivateServer().inner_url,
+    )
 
 
 @contextmanager
-def connected() -> Iterator[Connection]:
+def connected(*, is_for_a_flow: bool = False) -> Iterator[Connection]:
     """Point Prefect's client at a server that answers. The private one is started if it is needed."""
     configured = get_current_settings().api.url
     if configured and has_user_configured_server():
@@ -46,11 +52,12 @@ def connected() -> Iterator[Connection]:
     verb = "Started a" if server.ensure_running() else "Using the"
     bypass_proxy(server.api_url)
     bypass_proxy(server.loopback_url)
-    if configured and configured != server.api_url:
+    if configured and configured not in (server.api_url, server.inner_url):
         profile.activate(server)
     where = f" on {server.other_host}" if server.other_host else ""
     notice = f"{verb} private Prefect server{where} at {server.ui_url} (its password is in {server.password_file})."
-    with temporary_settings(profile.settings_for(server)):
+    inner = {PREFECT_API_URL: server.inner_url} if is_for_a_flow and not server.other_host else {}
+    with temporary_settings(profile.settings_for(server) | inner):
         yield Connection(server.api_url, server, notice)
 
 

@@ -1,7 +1,7 @@
 """Processes that outlive the command which started them.
 
 Login nodes share a home folder, but neither processes nor loopback. So a daemon's files are in a folder of its host,
-and one shared file says which host runs it. Through that file, other hosts ask its `sidecar` for an answer or a stop.
+and one shared file says which host runs it. Through that file, other hosts ask its `keeper` for an answer or a stop.
 """
 
 import fcntl
@@ -24,11 +24,10 @@ from rank_runtime.record.files import is_listed, read_json, write_json
 from rank_runtime.record.logs import tail
 from rank_runtime.record.pid_files import is_alive, local_process, write_pid_file
 
-MAX_SIDECAR_PAUSE_S = 10
+MAX_KEEPER_PAUSE_S = 10
 _START_TIMEOUT_S = 180
-_STOP_TIMEOUT_S = 15
-_ANSWER_TIMEOUT_S = 3 * MAX_SIDECAR_PAUSE_S
-_SIDECAR_EXIT_TIMEOUT_S = 300  # It may have a large database to copy.
+_ANSWER_TIMEOUT_S = 3 * MAX_KEEPER_PAUSE_S
+_EXIT_TIMEOUT_S = 300  # It may have a large database to copy.
 
 
 def services_folder(host: str | None = None) -> Path:
@@ -74,7 +73,7 @@ class Daemon:
         return host if is_there and is_alive(self._file_on(host, ".json")) else None
 
     def answers(self, host: str) -> bool:
-        """Ask the sidecar on `host` whether it is alive at this moment, since the site may just have killed it."""
+        """Ask the keeper on `host` whether it is alive at this moment, since the site may just have killed it."""
         request, path = uuid.uuid4().hex, self._file_on(host, "-answer.json")
         write_json(self._owner_file, {"host": host, "request": request})
         return _wait_for(lambda: is_listed(path) and read_json(path) == request, _ANSWER_TIMEOUT_S)
@@ -91,29 +90,24 @@ class Daemon:
             yield
 
     def start(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        """Start it here. If it still runs on another host, the sidecar there sees that and ends it."""
-        self.wait_for_sidecar()
+        """Start it here. If it still runs on another host, the keeper there sees that and ends it."""
         write_json(self._owner_file, {"host": socket.gethostname()})
-        write_pid_file(self.pid_file, self._spawn(argv, env))
-        self.ensure_sidecar()
-
-    def ensure_sidecar(self) -> None:
-        """Start the sidecar of a daemon that runs here, unless it has one. The site may have killed only that."""
-        if self.is_running and not local_process(pid_file := self._file_on(None, "-sidecar.json")):
-            argv = [sys.executable, "-P", "-m", "prefect_reprise.services.sidecar", self.name]
-            write_pid_file(pid_file, self._spawn(argv, os.environ))
-
-    def _spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> int:
         with self.log.open("ab") as log:
-            return subprocess.Popen(
-                argv,
+            keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prefect_reprise.services.keeper", self.name, *argv],
                 env={**env, "REPRISE_HOME": str(reprise_home())},
                 cwd=services_folder(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-            ).pid
+            )
+        write_pid_file(self.pid_file, keeper.pid)
+
+    @property
+    def was_killed(self) -> bool:
+        """True if it was last started here, and neither runs nor was stopped."""
+        return self.pid_file.exists() and not self.is_running and self.owner()["host"] == socket.gethostname()
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
         """Wait until `is_ready`, or raise with the end of the daemon's log."""
@@ -127,27 +121,36 @@ class Daemon:
 
     def stop(self) -> bool:
         """End the daemon, on whichever host it runs. Returns whether it was running."""
-        was_running = self.stop_here()
-        self.wait_for_sidecar()
+        was_running = self._stop_here()
         if host := self.other_host:
             has_answered = self.answers(host)
             write_json(self._owner_file, {"host": host, "stop": True})
             if has_answered:
-                _wait_for(lambda: not is_listed(self._file_on(host, ".json")), _SIDECAR_EXIT_TIMEOUT_S)
+                _wait_for(lambda: not is_listed(self._file_on(host, ".json")), _EXIT_TIMEOUT_S)
             self._file_on(host, ".json").unlink(missing_ok=True)
             was_running |= has_answered
         return was_running
 
-    def wait_for_sidecar(self) -> None:
-        """Once the daemon has ended on this host, wait for its sidecar, which still has files to write."""
-        _wait_for(lambda: not local_process(self._file_on(None, "-sidecar.json")), _SIDECAR_EXIT_TIMEOUT_S)
-
-    def stop_here(self) -> bool:
+    def _stop_here(self) -> bool:
         """End the daemon on this host, with its process group. Returns whether it was running."""
-        if not (process := local_process(self.pid_file)):
-            return False
-        os.killpg(process.pid, signal.SIGTERM)
-        _wait_for(lambda: not self.is_running, _STOP_TIMEOUT_S)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        return True
+        if process := local_process(self.pid_file):
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+                _wait_for(lambda: not self.is_running, _EXIT_TIMEOUT_S)
+                os.killpg(process.pid, signal.SIGKILL)
+        self.pid_file.unlink(missing_ok=True)
+        return process is not None
+
+
+def revive_killed_daemons() -> None:
+    """Any command calls it first. It returns at once, and loads Prefect only in another process."""
+    is_on_login_node = "SLURM_JOB_ID" not in os.environ and (reprise_home() / "services").is_dir()
+    with suppress(OSError):
+        if is_on_login_node and (
+            killed := [each for each in map(Daemon, ("server", "worker")) if each.was_killed]
+        ):
+            with killed[0].log.open("ab") as log:
+                argv = [sys.executable, "-P", "-m", "prefect_reprise.services.up_down"]
+                subprocess.Popen(
+                    argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                )

@@ -12,9 +12,21 @@ import httpx
 
 from prefect_reprise.services import database
 from prefect_reprise.services.daemons import Daemon, services_folder
+from prefect_reprise.services.door import free_port
 from rank_runtime.record.files import is_listed, write_atomically, write_once
 from rank_runtime.slurm.cluster import LOOPBACK
 from rank_runtime.slurm.environment import without_job_variables
+
+# By default each runs every few seconds, and so whenever the server wakes.
+_UNHURRIED_SERVICES = (
+    "CANCELLATION_CLEANUP",
+    "CLEANUP_RECONCILER",
+    "FOREMAN",
+    "LATE_RUNS",
+    "PAUSE_EXPIRATIONS",
+    "REPOSSESSOR",
+)
+_WAKE_TIMEOUT = httpx.Timeout(90, connect=5)
 
 
 class PrivateServer:
@@ -39,17 +51,21 @@ class PrivateServer:
             write_once(self.password_file, f"reprise:{secrets.token_urlsafe(24)}\n", mode=0o600)
         return self.password_file.read_text().strip()
 
-    @property
-    def port(self) -> int:
-        return int(self._file("port").read_text()) if is_listed(self._file("port")) else 0
+    def _port(self, name: str) -> int:
+        return int(self._file(name).read_text()) if is_listed(self._file(name)) else 0
 
     @property
     def loopback_url(self) -> str:
-        return f"http://{LOOPBACK}:{self.port}"
+        return f"http://{LOOPBACK}:{self._port('port')}"
+
+    @property
+    def inner_url(self) -> str:
+        """The API's address for flows and the worker on the server's own host, whose calls let it sleep in between."""
+        return f"http://{LOOPBACK}:{self._port('inner-port') or self._port('port')}/api"
 
     @property
     def _route(self) -> str | None:
-        """The address for other hosts. One without TLS is from a sidecar that began before an upgrade."""
+        """The address for other hosts. One without TLS is from a server that began before an upgrade."""
         route = self._file("route").read_text() if is_listed(self._file("route")) else ""
         return route if route.startswith("https://") else None
 
@@ -76,16 +92,14 @@ class PrivateServer:
             if was_down:
                 self.daemon.stop()
                 self._start()
-            self.daemon.ensure_sidecar()
             self.daemon.wait_until(self._is_healthy)
         return was_down
 
     def stop(self) -> bool:
         """End the server, on whichever host it runs. Returns whether it was running."""
         was_running = self.daemon.stop()
-        if (
-            self.daemon.owner()["host"] == socket.gethostname()
-        ):  # There is a file left only if the sidecar was killed.
+        # There is a file left only if the keeper was killed.
+        if self.daemon.owner()["host"] == socket.gethostname():
             database.save()
             database.discard()
         return was_running
@@ -102,21 +116,11 @@ class PrivateServer:
 
     def _start(self) -> None:
         self._file("route").unlink(missing_ok=True)
-        write_atomically(self._file("port"), str(_free_port(preferred=self.port)))
+        for name in ("port", "inner-port"):  # Flows that have outlived the last server know these.
+            write_atomically(self._file(name), str(free_port(preferred=self._port(name))))
         file = database.check_out(last_host=self.daemon.owner()["host"])
         self.daemon.start(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "prefect",
-                "server",
-                "start",
-                "--host",
-                LOOPBACK,
-                "--port",
-                str(self.port),
-            ],
+            [sys.executable, "-P", "-m", "prefect", "server", "start"],
             {"PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{file}", **self._env()},
         )
 
@@ -129,6 +133,10 @@ class PrivateServer:
             # By default each of a task's three events is a transaction, and a sweep then keeps a core busy.
             "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
             "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+            **{f"PREFECT_SERVER_SERVICES_{name}_LOOP_SECONDS": "120" for name in _UNHURRIED_SERVICES},
+            "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "30",
+            "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT120S",
+            "MALLOC_ARENA_MAX": "1",
             **tuning,
             "PREFECT_HOME": str(home),
             "PREFECT_API_URL": self.api_url,
@@ -141,15 +149,7 @@ class PrivateServer:
     def _is_healthy(self) -> bool:
         with suppress(httpx.HTTPError, OSError):
             trusted = ssl.create_default_context(cafile=self.certificate_file) if self._route else False
-            return httpx.get(f"{self.api_url}/health", timeout=5, trust_env=False, verify=trusted).is_success
+            return httpx.get(
+                f"{self.api_url}/health", timeout=_WAKE_TIMEOUT, trust_env=False, verify=trusted
+            ).is_success
         return False
-
-
-def _free_port(preferred: int) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((LOOPBACK, preferred))
-        except OSError:
-            probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])

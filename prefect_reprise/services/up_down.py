@@ -77,13 +77,13 @@ def _ensure_worker(connection: Connection, pool: str, env: dict[str, str]) -> st
     """Returns the worker's host. One that serves the same server and pool on another login node is left to it."""
     worker, server = Daemon("worker"), connection.private
     # On the server's own host, the worker stays on loopback even if a route for other hosts opens later.
-    api_url = f"{server.loopback_url}/api" if server and not server.other_host else connection.api_url
+    api_url = server.inner_url if server and not server.other_host else connection.api_url
     wanted = f"{redact(api_url)} {pool}"
     with worker.locked():
         host = worker.other_host
         serves = services_folder(host) / "worker-api"
         is_with_server = server and host and host == server.other_host
-        expected = f"{server.loopback_url}/api {pool}" if server and is_with_server else wanted
+        expected = f"{server.inner_url} {pool}" if server and is_with_server else wanted
         is_as_wanted = serves.exists() and serves.read_text() == expected
         if host and is_as_wanted and worker.answers(host):
             return host
@@ -102,8 +102,9 @@ def _ensure_worker(connection: Connection, pool: str, env: dict[str, str]) -> st
                 "--install-policy",
                 "never",
             ]
-            worker.start(argv, {"PREFECT_WORKER_QUERY_SECONDS": "2", **env, "PREFECT_API_URL": api_url})
-        worker.ensure_sidecar()
+            # It takes a run ahead of its time, since it may be frozen just then.
+            pace = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "45"}
+            worker.start(argv, {**pace, **env, "PREFECT_API_URL": api_url})
         worker.wait_until(lambda: _pool_exists(pool))
     return socket.gethostname()
 
@@ -114,3 +115,16 @@ def _pool_exists(pool: str) -> bool:
             return bool(client.read_work_pool(pool).base_job_template)
         except ObjectNotFound:
             return False
+
+
+def revive() -> None:
+    """Bring back the server and the worker that the site has killed, and the flows that have gone with them."""
+    with connected() as connection:
+        env = {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
+        if Daemon("worker").was_killed:
+            _ensure_worker(connection, (services_folder() / "worker-api").read_text().partition(" ")[2], env)
+        reconnect(env)
+
+
+if __name__ == "__main__":
+    revive()

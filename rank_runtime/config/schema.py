@@ -137,6 +137,14 @@ class Slurm(Section):
         return bool(self.gpus_per_node) or in_options
 
 
+class Container(Section):
+    """`job.scheduler.container`: the image in which the ranks run."""
+
+    image: Line
+    runtime: Annotated[Literal["apptainer", "pyxis"], AnyCase] = "apptainer"
+    mounts: Annotated[list[Line], BeforeValidator(as_list)] = []
+
+
 class Shape(Section):
     """`job.scheduler`: where the elements run, and on how many nodes and ranks."""
 
@@ -150,6 +158,7 @@ class Shape(Section):
     distributed_init_method: Annotated[Literal["tcp", "file"], AnyCase] = "tcp"
     rank_prefix: StringList = []
     environment: Line | None = None
+    container: Container | None = None
     mpi: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     warm: bool = True
     preload: StringList = []

@@ -8,6 +8,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
+from rank_runtime.environment import KIT_START
 from rank_runtime.errors import BadInput
 
 
@@ -83,7 +84,9 @@ def import_from_snapshot(live_root: Path, copy: Path, start_folder: str) -> None
     sys.path[:] = dict.fromkeys([*roots, *map(finder.in_copy, sys.path)])
     sys.meta_path.insert(0, finder)
     inherited = filter(None, os.environ.pop("PYTHONPATH", "").split(os.pathsep))
-    _add_to_pythonpath([*roots, *map(finder.in_copy, inherited)])
+    _add_to_pythonpath(
+        [*roots, *map(finder.in_copy, inherited), *[str(KIT_START.parent)] * KIT_START.exists()]
+    )
 
 
 def _add_to_pythonpath(folders: list[str]) -> None:

@@ -71,7 +71,9 @@ def _warn_of_other_packages(attempt: Attempt, packages: dict[str, str], earlier:
 
 
 def _reducer_has_own_software(overrides: dict[str, Any]) -> bool:
-    return bool({"environment", "rank_prefix", "setup"} & {*overrides, *(overrides.get("slurm") or ())})
+    return bool(
+        {"container", "environment", "rank_prefix", "setup"} & {*overrides, *(overrides.get("slurm") or ())}
+    )
 
 
 def add_measurements(

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rank_runtime.config.elements import REDUCER, Configs, with_changes
+from rank_runtime.config.elements import REDUCER, Configs, Stage, with_changes
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.record.checkpoints import CheckpointFolder
 from rank_runtime.record.entries import Allocation
@@ -285,6 +285,10 @@ class RunFolder:
     def chosen_replay(self, generation: int, number: int) -> Path:
         """The file that names the folder of one of `--locate`'s two replays."""
         return self.private / f"replay-{generation}-{number}"
+
+    def python_command_file(self, stage: Stage) -> Path:
+        """How the stage's slots are started, if that is in another Python than the supervisor's."""
+        return self.private / f"python-{stage}.json"
 
     def supervisor_pid_file(self, allocation: int) -> Path:
         return self.pid_folder / f"allocation-{allocation:04}.json"

@@ -123,9 +123,8 @@ class Store:
             read_timeout=30,
             retries={"mode": "standard", "total_max_attempts": 1},
             max_pool_connections=32,
-            # Some stores refuse boto3's default checksums, and others write them into the object.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
+            # Some stores refuse the checksums that boto3 adds since 1.36, and others write them into the object.
+            **{name: "when_required" for name in Config.OPTION_DEFAULTS if "_checksum_" in name},
         )
         with _as_store_error("S3"):
             session = boto3.Session(**settings)

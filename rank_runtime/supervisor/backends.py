@@ -15,7 +15,7 @@ from rank_runtime.config.schema import Shape
 from rank_runtime.slurm import cluster, commands
 from rank_runtime.slurm.cluster import LOOPBACK
 from rank_runtime.slurm.commands import JobStatus, SlurmError
-from rank_runtime.supervisor.slots.channels import Channel, slot_argv
+from rank_runtime.supervisor.slots.channels import Channel, PythonCommand
 from rank_runtime.supervisor.slots.fork_server import may_fork_slots
 
 _GPU_BINDING = ("GPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND")
@@ -27,11 +27,11 @@ class Backend:
     restart = 0
     nodes = socket.gethostname()
 
-    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, python: PythonCommand, variables: dict[str, str]) -> list[Channel]:
         """Start the slots. `variables` come from `fork_server.warm_up_variables`, and are empty for cold slots."""
         if may_fork_slots(variables, shape):
-            return Channel.spawn_forked([*slot_argv(shape), "0"], variables, shape.world_size)
-        return [Channel.spawn([*slot_argv(shape), str(rank)], variables) for rank in range(shape.world_size)]
+            return Channel.spawn_forked([*python.of_slot, "0"], variables, shape.world_size)
+        return [Channel.spawn([*python.of_slot, str(rank)], variables) for rank in range(shape.world_size)]
 
     def rendezvous(self) -> dict[str, Any]:
         """Return the `address` at which the ranks reach rank 0, or else the `peers` that its host is to face."""
@@ -67,7 +67,7 @@ class _SlurmBackend(Backend):
         )
         self.nodes = env["SLURM_JOB_NODELIST"]
 
-    def _srun(self, shape: Shape, *extra_options: str) -> list[str]:
+    def _srun(self, shape: Shape, python: PythonCommand, *extra_options: str) -> list[str]:
         options = [
             f"--nodes={shape.num_nodes}",
             f"--ntasks={shape.world_size}",
@@ -86,7 +86,15 @@ class _SlurmBackend(Backend):
         )
         is_bound = has_own_gpu and not shape.slurm.options.keys() & {"gpu-bind", "tres-bind"}
         unbound = ["env", *(f"--unset=SLURM_{name}" for name in _GPU_BINDING)] if is_bound else []
-        return [*unbound, "srun", *options, *extra_options, *shape.slurm.srun_args, *slot_argv(shape)]
+        return [
+            *unbound,
+            "srun",
+            *options,
+            *extra_options,
+            *python.srun_options,
+            *shape.slurm.srun_args,
+            *python.of_slot,
+        ]
 
     def rendezvous(self) -> dict[str, Any]:
         return self._rendezvous
@@ -113,12 +121,12 @@ class SlurmJob(_SlurmBackend):
         super().__init__()
         self.restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
-    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, python: PythonCommand, variables: dict[str, str]) -> list[Channel]:
         options = ["--overlap"] * (shape.num_seats > 1)
         if options and (mem_mb := int(os.environ.get("SLURM_MEM_PER_NODE", 0))):
             # Where Slurm confines memory, it then kills the element that takes too much, and no neighbour.
             options.append(f"--mem={max(1, mem_mb // shape.num_seats)}M")
-        return [Channel.spawn(self._srun(shape, *options), variables)]
+        return [Channel.spawn(self._srun(shape, python, *options), variables)]
 
     def has_all_ranks_here(self, shape: Shape) -> bool:
         return shape.num_nodes == 1
@@ -154,10 +162,14 @@ class InteractiveJob(_SlurmBackend):
         nodes = commands.host_names(self.nodes)
         self.nodes = ",".join(nodes[lane * num_nodes : (lane + 1) * num_nodes] or nodes[:num_nodes])
 
-    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, python: PythonCommand, variables: dict[str, str]) -> list[Channel]:
         cpus = [f"--cpus-per-task={shape.slurm.cpus_per_task}"] if shape.slurm.cpus_per_task else []
         # The user's shell may itself be a step that holds all the resources.
-        return [Channel.spawn(self._srun(shape, f"--nodelist={self.nodes}", "--overlap", *cpus), variables)]
+        return [
+            Channel.spawn(
+                self._srun(shape, python, f"--nodelist={self.nodes}", "--overlap", *cpus), variables
+            )
+        ]
 
     def has_all_ranks_here(self, shape: Shape) -> bool:
         return False

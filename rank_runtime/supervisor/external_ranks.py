@@ -26,7 +26,7 @@ from rank_runtime.record.files import is_listed, read_json, write_json
 from rank_runtime.slurm import cluster
 from rank_runtime.slurm.cluster import LOOPBACK, address_facing
 from rank_runtime.supervisor.backends import Backend
-from rank_runtime.supervisor.slots.channels import Channel, slot_argv
+from rank_runtime.supervisor.slots.channels import Channel, PythonCommand
 from rank_runtime.supervisor.world import World
 
 _JOIN_TIMEOUT_S = 300
@@ -94,25 +94,25 @@ class ExternalRanks(Backend):
             self._changed.wait_for(lambda: self._connections.keys() >= set(range(num_ranks)), timeout_s)
             return sorted(set(range(num_ranks)) - self._connections.keys())
 
-    def open_channels(self, shape: Shape, variables: dict[str, str]) -> list[Channel]:
+    def open_channels(self, shape: Shape, python: PythonCommand, variables: dict[str, str]) -> list[Channel]:
         if missing := self._wait_for_ranks(_JOIN_TIMEOUT_S, shape.world_size):
             raise RepriseError(
                 f"Rank {missing[0]} of {self._world.size} has not joined. Every rank must run the same command, "
                 f"and see {self._address_file.parent}; REPRISE_HOME moves that."
             )
         return [
-            self._open_channel(self._connections.pop(rank), shape, variables)
+            self._open_channel(self._connections.pop(rank), python, variables)
             for rank in range(shape.world_size)
         ]
 
     @staticmethod
-    def _open_channel(connection: socket.socket, shape: Shape, variables: dict[str, str]) -> Channel:
+    def _open_channel(connection: socket.socket, python: PythonCommand, variables: dict[str, str]) -> Channel:
         def finish() -> None:
             with suppress(OSError), connection:
                 connection.shutdown(socket.SHUT_WR)
 
         with suppress(OSError):
-            _send(connection, command=slot_argv(shape), variables=variables)
+            _send(connection, command=python.of_slot, variables=variables)
         return Channel(connection.makefile("wb"), connection.makefile("rb"), finish)
 
     def has_all_ranks_here(self, shape: Shape) -> bool:

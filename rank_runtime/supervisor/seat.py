@@ -37,7 +37,7 @@ from rank_runtime.supervisor.monitor import AttemptMonitor, StopRequest
 from rank_runtime.supervisor.outcomes import account_for_writes, close_claim
 from rank_runtime.supervisor.policy import cause_of
 from rank_runtime.supervisor.slots import fork_server
-from rank_runtime.supervisor.slots.channels import Slots
+from rank_runtime.supervisor.slots.channels import PythonCommand, Slots
 from rank_runtime.supervisor.slots.share import SHARE_VARIABLE
 from rank_runtime.supervisor.start_command import start_command
 from rank_runtime.supervisor.working_folder import WorkingFolders
@@ -232,7 +232,8 @@ class Seat:
         variables = fork_server.warm_up_variables(first_command, modules) if is_warm else {}
         if shape.num_seats > 1:
             variables[SHARE_VARIABLE] = json.dumps([self._number, shape.num_seats, shape.world_size])
-        return Slots(self._backend.open_channels(shape, variables), shape.world_size)
+        python = PythonCommand.of(self._ledger.run, self._allocation.stage, shape)
+        return Slots(self._backend.open_channels(shape, python, variables), shape.world_size)
 
     def close_slots(self) -> None:
         if self._slots:

@@ -59,7 +59,11 @@ def start_command(
         **_start_up_variables(job, run),
         **_compile_cache_variables(run),
         **(_gpu_variables(lane, shape.world_size) if is_local and job.device_type == "cuda" else {}),
-        **(_activation_variables(Path(shape.environment)) if shape.environment else {}),
+        **(
+            _activation_variables(Path(shape.environment))
+            if shape.environment and not shape.container
+            else {}
+        ),
         **_user_variables(config),
         "PWD": cwd,
         "WORLD_SIZE": shape.world_size,

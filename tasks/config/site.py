@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from prefect_reprise.tasks.config.interpreters import Interpreter, has_own_python, interpreter_of
 from prefect_reprise.tasks.config.slurm_site import SlurmSite
 from rank_runtime.config.paths import absolute
 from rank_runtime.config.schema import Job, Shape, Slurm
@@ -29,6 +30,7 @@ class Site:
         self.slurm = SlurmSite()
         self.warnings: set[str] = set()
         """What the user should know about the choices of `complete_job`."""
+        self._interpreters: dict[str, Interpreter] = {}
 
     @cached_property
     def _num_gpus(self) -> int:
@@ -47,25 +49,44 @@ class Site:
         mode = job.scheduler.mode
         if mode == "auto":
             mode = "slurm" if self.slurm.is_configured else "local"
-        environment = job.scheduler.environment and str(absolute(job.scheduler.environment, project_dir))
+        places = {"mode": mode, **_with_absolute_paths(job.scheduler.model_dump(), project_dir)}
+        places |= {
+            name: _with_absolute_paths(getattr(job.scheduler, name), project_dir)
+            for name in ("reducer", "evaluator")
+        }
         threads = {"OMP_NUM_THREADS": str(job.scheduler.slurm.cpus_per_task or 1)}
         credentials = job.store.credentials and str(absolute(job.store.credentials, project_dir))
         choices: dict[str, Any] = {
             "run_dir": str(absolute(job.run_dir, project_dir)),
             "runner_state_path": job.runner_state_path and str(absolute(job.runner_state_path, project_dir)),
-            "device_type": self._device_type(job, mode, environment),
+            "device_type": self._device_type(
+                job, Shape.model_validate(merged(job.scheduler.model_dump(), places))
+            ),
             "env": threads | self._numerics | job.env,
-            "scheduler": {"mode": mode, "environment": environment},
+            "scheduler": places,
             "telemetry": _telemetry_from({**os.environ, **job.env}),
             "store": {"credentials": credentials},
         }
         return Job.model_validate(merged(job.model_dump(), choices))
 
-    def _device_type(self, job: Job, mode: str, environment: str | None) -> str:
+    def _interpreter(self, shape: Shape) -> Interpreter:
+        if (key := repr([shape.environment, shape.container])) not in self._interpreters:
+            self._interpreters[key] = interpreter_of(shape)
+        return self._interpreters[key]
+
+    def _has_gpu_build(self, shape: Shape) -> bool:
+        """An environment that cannot be asked here is refused later, unless this is a dry run."""
+        if shape.container and shape.container.runtime == "pyxis":
+            return True
+        with suppress(BadInput):
+            return bool(self._interpreter(shape).gpu_kind) if has_own_python(shape) else torch_has_cuda()
+        return torch_has_cuda()
+
+    def _device_type(self, job: Job, shape: Shape) -> str:
         if job.device_type != "auto":
             return job.device_type
-        slurm = job.scheduler.slurm
-        if not torch_has_cuda(environment):
+        slurm, mode = shape.slurm, shape.mode
+        if not self._has_gpu_build(shape):
             obstacle = "the ranks' torch is built without CUDA"
         elif mode == "local":
             obstacle = "" if self._num_gpus else "this machine has none"
@@ -85,8 +106,8 @@ class Site:
     def check(self, job: Job, *, has_reducer: bool) -> None:
         """Raise BadInput if the job, or its reducer, cannot run here."""
         for shape in [job.scheduler, *([job.scheduler.for_reducer()] if has_reducer else [])]:
-            if shape.environment:
-                check_environment(shape.environment)
+            if has_own_python(shape):
+                self._interpreter(shape)
             if job.scheduler.launcher_in_effect == "bash":
                 check_interactive_job(shape)
             elif job.scheduler.mode == "slurm":
@@ -129,6 +150,16 @@ class Site:
             )
 
 
+def _with_absolute_paths(shape: dict[str, Any], project_dir: Path) -> dict[str, Any]:
+    """Return those of a shape's keys that are paths."""
+    found: dict[str, Any] = {}
+    if environment := shape.get("environment"):
+        found["environment"] = str(absolute(environment, project_dir))
+    if image := (shape.get("container") or {}).get("image"):
+        found["container"] = {"image": str(absolute(image, project_dir))}
+    return found
+
+
 def _telemetry_from(env: Mapping[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if switch := env.get("ENABLE_TELEMETRY"):
@@ -136,23 +167,6 @@ def _telemetry_from(env: Mapping[str, str]) -> dict[str, Any]:
     if names := env.get("TELEMETRY_BACKENDS"):
         settings["backends"] = names.lower().replace(",", " ").split()
     return settings
-
-
-@cache
-def check_environment(folder: str) -> None:
-    """Raise BadInput unless `folder` is a Python environment with torch and Reprise."""
-    python = Path(folder, "bin/python")
-    if not os.access(python, os.X_OK):
-        raise BadInput(
-            f"job.scheduler.environment={folder}: there is no {python}. Name a venv or conda folder."
-        )
-    probe = "import importlib.util as u; print(*(m for m in ('torch', 'rank_runtime') if not u.find_spec(m)))"
-    done = subprocess.run([python, "-P", "-c", probe], capture_output=True, text=True)
-    if done.returncode != 0 or done.stdout.strip():
-        raise BadInput(
-            f"job.scheduler.environment={folder}: ranks need Python 3.11 or newer, with torch and Reprise. "
-            f"Install Reprise there, with `{python} -m pip install` and the path of its checkout."
-        )
 
 
 def check_interactive_job(shape: Shape) -> None:
@@ -173,7 +187,12 @@ def check_interactive_job(shape: Shape) -> None:
 
 
 def _check_workstation(job: Job, shape: Shape) -> None:
-    if shape.rank_prefix and "/" not in shape.rank_prefix[0] and not shutil.which(shape.rank_prefix[0]):
+    if (
+        shape.rank_prefix
+        and not shape.container
+        and "/" not in shape.rank_prefix[0]
+        and not shutil.which(shape.rank_prefix[0])
+    ):
         raise BadInput(f"job.scheduler.rank_prefix: {shape.rank_prefix[0]} is not on the PATH.")
     if job.device_type == "cuda" and (num_gpus := num_local_gpus()) < shape.world_size:
         raise BadInput(
@@ -183,14 +202,11 @@ def _check_workstation(job: Job, shape: Shape) -> None:
 
 
 @cache
-def torch_has_cuda(environment: str | None = None) -> bool:
-    """True if the torch of that environment, or else of this one, is built for CUDA or ROCm."""
+def torch_has_cuda() -> bool:
+    """True if this environment's torch is built for CUDA or ROCm."""
     spec = find_spec("torch")
-    files = [
-        *(Path(environment).glob("lib/python*/site-packages/torch/version.py") if environment else ()),
-        *([Path(spec.origin).with_name("version.py")] if spec and spec.origin else ()),
-    ]
-    return bool(files and re.search(r"^(cuda|hip)\b[^=]*= *['\"]", files[0].read_text(), re.MULTILINE))
+    text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    return bool(re.search(r"^(cuda|hip)\b[^=]*= *['\"]", text, re.MULTILINE))
 
 
 def num_local_gpus() -> int:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from prefect_reprise.tasks.config import references
-from rank_runtime.config.schema import GitSource, Job, Section, Wandb
+from rank_runtime.config.schema import Container, GitSource, Job, Section, Wandb
 from rank_runtime.config.script import Evaluator, Script, script_of
 from rank_runtime.config.trees import OPTIONS, REPEAT, dotted, for_rank
 from rank_runtime.errors import BadInput
@@ -156,7 +156,12 @@ def _describe(error: ErrorDetails, prefix: str) -> str:
     """Return one of pydantic's errors as a sentence for the user."""
     key = ".".join([prefix, *(str(part) for part in error["loc"] if part != "[key]")])
     if error["type"] == "extra_forbidden":
-        optional: dict[str, type[Section]] = {"script": Script, "job.code.git": GitSource, "job.wandb": Wandb}
+        optional: dict[str, type[Section]] = {
+            "script": Script,
+            "job.code.git": GitSource,
+            "job.wandb": Wandb,
+            "job.scheduler.container": Container,
+        }
         known = [name for name, _ in dotted(job_defaults("any"), "job.")]
         known += (f"{section}.{name}" for section, model in optional.items() for name in model.model_fields)
         return f"{key} is not a known key.{nearest_key(key, known)}"

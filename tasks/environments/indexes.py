@@ -2,9 +2,12 @@
 
 import configparser
 import os
+import subprocess
 import tomllib
 from contextlib import suppress
 from pathlib import Path
+
+from uv import find_uv_bin
 
 from rank_runtime.secrets import looks_random, redact, without_url_login
 
@@ -79,3 +82,10 @@ def _pip_files(prefix: Path) -> list[Path]:
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     folders = [Path("/etc/xdg/pip"), Path("/etc"), Path.home() / ".pip", user / "pip", prefix]
     return [*(folder / "pip.conf" for folder in folders), *([Path(named)] if named else [])]
+
+
+def run_uv(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    """It runs outside the project, whose pyproject.toml and .python-version describe today's environment."""
+    env = os.environ | {"NO_COLOR": "1", "GIT_TERMINAL_PROMPT": "0"} | variables
+    argv = [find_uv_bin(), "--no-progress", *arguments]
+    return subprocess.run(argv, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)

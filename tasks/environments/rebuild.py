@@ -12,11 +12,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
 from prefect_reprise.tasks import git
 from prefect_reprise.tasks.environments.description import REPRISE, Environment, Package, Source
-from prefect_reprise.tasks.environments.indexes import index_settings, uv_variables
+from prefect_reprise.tasks.environments.indexes import index_settings, run_uv, uv_variables
 from prefect_reprise.tasks.environments.installed import Installation, inspect_environment, local_path
 from prefect_reprise.tasks.environments.reuse import can_reuse, reuse_package
 from prefect_reprise.tasks.find import reprise_home
@@ -133,9 +132,9 @@ class _Builder:
         """Another patch release is better than no rerun. Another minor one would need other packages."""
         version, today = self._wanted.python, self._today.environment.python
         if version != today:
-            if _uv("python", "find", "--system", version).returncode != 0:
-                _uv("python", "install", "--no-bin", version)
-            if (found := _uv("python", "find", "--system", version)).returncode == 0:
+            if run_uv("python", "find", "--system", version).returncode != 0:
+                run_uv("python", "install", "--no-bin", version)
+            if (found := run_uv("python", "find", "--system", version)).returncode == 0:
                 return Path(found.stdout.strip()).resolve(), version
             if _minor_of(version) != _minor_of(today):
                 raise Unverifiable(
@@ -187,7 +186,7 @@ class _Builder:
         with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder.parent) as scratch:
             draft = Path(scratch, "venv")
             options = ["--relocatable", "--no-project", *(["--system-site-packages"] * self._sees_conda)]
-            _require(_uv("venv", *options, f"--python={self._python}", str(draft)))
+            _require(run_uv("venv", *options, f"--python={self._python}", str(draft)))
             reused = {name: found for name in self._packages if (found := self._reusable(name, sources))}
             missing = sorted(self._packages.keys() - reused.keys())
             if missing:
@@ -229,11 +228,11 @@ class _Builder:
         # As with pip, a version may come from any of the indexes.
         command = ["pip", "install", "--no-deps", "--index-strategy=unsafe-best-match", "--compile-bytecode"]
         command += [f"--python={draft}", f"--requirements={requirements}"]
-        done = _uv(*command, **uv_variables(settings))
+        done = run_uv(*command, **uv_variables(settings))
         # A build of torch such as 2.9.0+cu126 is only in PyTorch's own index, which pip is told of in an argument.
         builds = (re.search(r"\+(cpu|xpu|cu\d+|rocm[\d.]+)$", self._packages[name].version) for name in names)
         if done.returncode != 0 and (build := next(filter(None, builds), None)):
-            done = _uv(*command, f"--torch-backend={build[1]}", **uv_variables(settings))
+            done = run_uv(*command, f"--torch-backend={build[1]}", **uv_variables(settings))
         _require(done, " If a package lies elsewhere now, name the place in UV_INDEX or UV_FIND_LINKS.")
 
     def _requirement(self, name: str, code: Path) -> str:
@@ -262,13 +261,6 @@ def _as_url(remote: str) -> str:
 
 def _minor_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
-
-
-def _uv(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    """It runs outside the project, whose pyproject.toml and .python-version describe today's environment."""
-    env = os.environ | {"NO_COLOR": "1", "GIT_TERMINAL_PROMPT": "0"} | variables
-    argv = [find_uv_bin(), "--no-progress", *arguments]
-    return subprocess.run(argv, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
 def _require(done: subprocess.CompletedProcess[str], advice: str = "") -> None:

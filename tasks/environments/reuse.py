@@ -12,8 +12,8 @@ def can_reuse(metadata: Path) -> bool:
     return (metadata / "RECORD").is_file() or not metadata.parent.name.endswith("-packages")
 
 
-def reuse_package(metadata: Path, site_packages: Path, python: Path) -> None:
-    """Give `site_packages` the package's files. Its commands will run with `python`.
+def reuse_package(metadata: Path, site_packages: Path, python: Path | None) -> None:
+    """Give `site_packages` the package's files. Its commands will run with `python`, or are left out.
 
     They are hard links where that is allowed, which take no room. An upgrade replaces files and never writes into
     them, so it leaves these as they are.
@@ -21,7 +21,7 @@ def reuse_package(metadata: Path, site_packages: Path, python: Path) -> None:
     if not (metadata / "RECORD").is_file():
         (site_packages / f"{metadata.stem}.pth").write_text(f"{metadata.parent}\n")
         return
-    prefix = str(site_packages.parents[2])
+    prefix = str(site_packages.parents[2] if python else site_packages)
     with (metadata / "RECORD").open(newline="", encoding="utf-8") as record:
         names = {row[0] for row in csv.reader(record) if row}
     # Bytecode that was written on first use is not listed, and compiling torch again takes each rank a while.
@@ -35,7 +35,9 @@ def reuse_package(metadata: Path, site_packages: Path, python: Path) -> None:
             continue
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if not (
-            os.path.dirname(target) == f"{prefix}/bin" and _copy_command(Path(source), Path(target), python)
+            python
+            and os.path.dirname(target) == f"{prefix}/bin"
+            and _copy_command(Path(source), Path(target), python)
         ):
             _link_or_copy(source, target)
 

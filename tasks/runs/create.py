@@ -10,9 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from prefect_reprise.tasks.config.inline_secrets import save_inline_secrets
+from prefect_reprise.tasks.config.interpreters import interpreter_of
+from prefect_reprise.tasks.containers import image_digest
+from prefect_reprise.tasks.environments.description import Environment, Package
 from prefect_reprise.tasks.environments.installed import inspect_environment
+from prefect_reprise.tasks.environments.slots import prepare_slots
 from prefect_reprise.tasks.find import EVALUATIONS_SUFFIX, add_to_index, user_name
 from prefect_reprise.tasks.inputs import describe_input
 from prefect_reprise.tasks.runs.code import ProjectCode, Snapshot
@@ -20,7 +25,7 @@ from prefect_reprise.tasks.runs.plan import RunPlan, StartFrom
 from prefect_reprise.tasks.snapshot.files import write_git_directory
 from rank_runtime import environment
 from rank_runtime.config.elements import REDUCER
-from rank_runtime.config.schema import Job, job_of
+from rank_runtime.config.schema import Job, Shape, job_of
 from rank_runtime.errors import BadInput, RepriseError
 from rank_runtime.fence.earlier import Earlier
 from rank_runtime.fence.owners import Owners
@@ -64,6 +69,7 @@ def create_run(plan: RunPlan) -> RunFolder:
         is_whole = not (plan.part.leaves_out_reducer or plan.lineage.is_reduction)
         if "evaluator" in plan.configs.first and is_whole:
             _make_evaluations(run)
+        prepare_slots(run)
         if run.all_writes.exists():
             _adopt_outputs(run)
     for record in start.records:
@@ -168,7 +174,6 @@ def _adopt_outputs(run: RunFolder) -> None:
 def _write_records(plan: RunPlan, snapshot: Snapshot) -> None:
     run, configs, job, lineage = plan.folder, plan.configs, plan.job, plan.lineage
     record = None if lineage.rerun and lineage.rerun.replay else _record_address(run, job)
-    installed = inspect_environment(job.scheduler.environment, Path(snapshot.live_root))
     hides = (plan.start_from.earlier or Earlier()).hides
     job_env = {
         "PWD": snapshot.project_dir,
@@ -180,7 +185,7 @@ def _write_records(plan: RunPlan, snapshot: Snapshot) -> None:
         "git_diff": snapshot.git.diff,
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "packages": environment.packages(),
-        "environment": installed.environment.as_record(),
+        **_describe_software(job.scheduler, Path(snapshot.live_root)),
         "inputs": {name: describe_input(path, hides) for name, path in snapshot.inputs.items()},
     }
     space.require_space(run)
@@ -226,6 +231,15 @@ def _write_records(plan: RunPlan, snapshot: Snapshot) -> None:
         run, [configs, list(os.environ) if snapshot.private_links else snapshot.secret_variables]
     )
     dump.link_to_run(run)
+
+
+def _describe_software(shape: Shape, project: Path) -> dict[str, Any]:
+    if not shape.container:
+        return {"environment": inspect_environment(shape.environment, project).environment.as_record()}
+    found = interpreter_of(shape)
+    packages = {name: Package(version) for name, version in found.packages.items()}
+    image = {"image": shape.container.image, "digest": image_digest(shape.container.image)}
+    return {"environment": Environment(found.version, packages).as_record(), "container": image}
 
 
 def _record_address(run: RunFolder, job: Job) -> str | None:

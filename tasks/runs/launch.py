@@ -62,7 +62,7 @@ def _activation_warnings(job: Job) -> list[str]:
         "To use another environment, name its folder in job.scheduler.environment."
         for line in shape.slurm.setup
         if re.search(r"\bactivate\b|\bworkon\b", line)
-        and not shape.environment
+        and not (shape.environment or shape.container)
         and not _names_our_environment(line)
     ][:1]
 
@@ -85,9 +85,9 @@ def plan_run(request: Request) -> RunPlan:
     job = plan.job
     if not request.world:
         site.check(job, has_reducer="reducer" in plan.configs.first)
-    elif "evaluator" in plan.configs.first or job.scheduler.elements_per_job > 1:
+    elif "evaluator" in plan.configs.first or job.scheduler.elements_per_job > 1 or job.scheduler.container:
         raise BadInput(
-            "An evaluator and elements_per_job need ranks that Reprise starts, and these have been started."
+            "An evaluator, a container and elements_per_job need ranks that Reprise itself starts."
         )
     if "evaluator" in plan.configs.first:
         check_options(evaluating := job_of(config_of_evaluation(plan.configs.first)))
@@ -117,7 +117,12 @@ def check_code_exists(configs: Configs, project: ProjectCode) -> None:
     # Setup lines and containers give the ranks packages that cannot be seen from here.
     scheduler = job_of(configs.first).scheduler
     for shape in (scheduler, scheduler.for_reducer(), scheduler.for_evaluator()):
-        if shape.rank_prefix or shape.environment or (shape.slurm.setup and shape.mode == "slurm"):
+        if (
+            shape.rank_prefix
+            or shape.environment
+            or shape.container
+            or (shape.slurm.setup and shape.mode == "slurm")
+        ):
             return
     # A sweep may have thousands of elements, so only those that name other code than the first are checked.
     changes = configs.changes or {}

@@ -199,6 +199,10 @@ def _checkpoint_to_start_from(record: Record, element: int, step: int, job: Job)
 def rebuild_environment(record: Record, wanted: Environment | None = None) -> Rebuilt:
     """Build the record's environment, or `wanted` for the record's code. Raise Unverifiable if uv cannot."""
     run, scheduler = record.folder, job_of(record.folder.config).scheduler
+    if scheduler.container:
+        raise Unverifiable(
+            "The run's environment is its image, which uv cannot build. Name the one that it had."
+        )
     project = Project(Path(run.facts.live_root), run.code_archive, record.unpack_code)
     rebuilt = rebuild(wanted or Environment.of_run(run), project, scheduler.environment)
     if folder := scheduler.reducer.get("environment"):

@@ -62,7 +62,11 @@ def commits_between(before: RunFolder, after: RunFolder) -> list[str]:
 
 def environment_changes(before: RunFolder, after: RunFolder) -> list[str]:
     """Compare the ranks' own reports, since setup lines and containers give them other packages than the login node."""
-    found: list[str] = []
+    images = (
+        {"digest": each["digest"]} if (each := read_yaml(run.job_env_file).get("container")) else {}
+        for run in (before, after)
+    )
+    found = list(differences("container image's", *images))
     for element in after.elements_and_reducer:
         for path in sorted(after.cluster_env(element, 0).parent.glob("RANK_*.yaml")):
             if (earlier := before.cluster_env(element, 0).with_name(path.name)).exists():

@@ -6,6 +6,7 @@ import sqlite3
 import ssl
 import threading
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -19,7 +20,8 @@ from rank_runtime.record.files import read_json
 from tests.support.faulty import Trial
 from tests.support.hosts import Host
 from tests.support.prefect_api import PrefectApi
-from tests.support.user import finish
+from tests.support.user import Run, finish
+from tests.support.waiting import wait_for
 
 ONE_RANK = ["job.scheduler.num_nodes=1", "job.scheduler.ranks_per_node=1"]
 
@@ -70,7 +72,7 @@ def test_one_server_one_worker_and_one_history_from_either_node(two_shells, tmp_
     for pid in daemons(tmp_path, "login2"):
         os.killpg(pid, signal.SIGKILL)
     assert states(first) == ["CANCELLED", "COMPLETED"]
-    assert len(daemons(tmp_path, first_host)) == 4
+    assert len(daemons(tmp_path, first_host)) == 2
 
 
 def test_the_way_for_other_hosts_takes_only_tls_with_its_own_certificate(tmp_path):
@@ -123,3 +125,37 @@ def test_the_database_of_the_first_release_is_taken_over_and_never_opened_in_the
     assert rows(database.check_out(last_host="some-host")) == [1, 2]
     assert rows(released) == [1]
     database.discard()
+
+
+@pytest.mark.long
+def test_the_server_sleeps_until_it_is_needed_and_comes_back_when_it_is_killed(shell, tmp_path):
+    homes = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
+    own = shell.with_(**homes, REPRISE_SLEEP_AFTER_S="5")
+    own.reprise("init")
+
+    def awake():
+        return [each for pid in daemons(tmp_path) for each in psutil.Process(pid).children()]
+
+    try:
+        api = PrefectApi(own.json("up"))
+        wait_for(lambda: not awake(), "the server and the worker to end")
+        nightly = api.request("GET", "/deployments/name/train/nightly")["id"]
+        due = datetime.now(UTC) + timedelta(seconds=150)
+        state = {"type": "SCHEDULED", "state_details": {"scheduled_time": due.isoformat()}}
+        flow_run = api.request("POST", f"/deployments/{nightly}/create_flow_run", {"state": state})["id"]
+        wait_for(lambda: not awake(), "them to end again")
+        assert datetime.now(UTC) < due
+        run = Run.appearing_in(shell.cwd / "runs")
+        assert 0 <= run.folder.facts.created - due.timestamp() < 20
+        wait_for(lambda: run.ledger.run_state() == "succeeded" and not awake(), "the night to be over")
+        assert api.final_state(flow_run)["name"] == "Completed"
+
+        for pid in daemons(tmp_path):
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not daemons(tmp_path), "the keepers to end")
+        own.reprise("history")
+        wait_for(lambda: len(daemons(tmp_path)) == 2, "both to be back")
+        assert api.tasks(flow_run)["element 0"]["state_name"] == "Completed"
+        assert api.final_state(api.trigger())["type"] == "COMPLETED"
+    finally:
+        own.reprise("down")

@@ -7,17 +7,35 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any, Self
 
+from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Shape
+from rank_runtime.record.files import read_json
+from rank_runtime.record.folder import RunFolder
 from rank_runtime.supervisor.slots.fork_server import FORKED_SLOTS
 
 
-def slot_argv(shape: Shape) -> list[str]:
-    """Return the command line that starts a slot."""
-    python = f"{shape.environment}/bin/python" if shape.environment else sys.executable
-    return [python, "-P", "-u", "-m", "rank_runtime.supervisor.slots.slot"]
+@dataclass(frozen=True)
+class PythonCommand:
+    """What comes before a module's name to run it where the ranks do."""
+
+    words: list[str]
+    srun_options: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, run: RunFolder, stage: Stage, shape: Shape) -> Self:
+        if (path := run.python_command_file(stage)).exists():
+            return cls(**read_json(path))
+        # Before format 3, an environment had Reprise installed.
+        return cls(
+            [f"{shape.environment}/bin/python" if shape.environment else sys.executable, "-P", "-u", "-m"]
+        )
+
+    @property
+    def of_slot(self) -> list[str]:
+        return [*self.words, "rank_runtime.supervisor.slots.slot"]
 
 
 @dataclass(frozen=True)

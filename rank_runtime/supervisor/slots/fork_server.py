@@ -28,7 +28,7 @@ HOOKS = ("rank_runtime.hooks.files.native_files:install", "rank_runtime.hooks.fi
 PRELOADED = (
     *("rank_runtime.hooks.install", "rank_runtime.training.start_up", "rank_runtime.api"),
     *("rank_runtime.hooks.libraries", "rank_runtime.hooks.variables"),
-    *("torch._dynamo", "torch._inductor.config", "omegaconf._impl"),
+    *("torch._dynamo", "torch._inductor.config"),
 )
 _READ_AFTER_START_UP = (
     "MASTER_ADDR",
@@ -118,6 +118,9 @@ def warm_up() -> ForkServer | None:
             pkgutil.resolve_name(hook)()
         for module in request["modules"]:
             importlib.import_module(module)
+        from omegaconf import OmegaConf
+
+        OmegaConf.resolve(OmegaConf.create())  # It imports more on first use.
     except Exception as error:
         print(f"Ranks start cold, since preloading failed: {error!r}", file=sys.stderr)
         return None
@@ -137,9 +140,9 @@ def may_fork_slots(variables: Mapping[str, str], shape: "Shape") -> bool:
     """True if the first slot may fork the others, so that torch is imported only once.
 
     It may not if the user's code could run before the fork, where every slot would seem to be rank 0. Nor may
-    it in another Python environment, whose Reprise may be older than this one.
+    it in another Python environment, which may run code of its own as it starts.
     """
-    if _WARM_UP_REQUEST not in variables or shape.preload or shape.environment:
+    if _WARM_UP_REQUEST not in variables or shape.preload or shape.environment or shape.container:
         return False
     env = {**os.environ, **json.loads(variables[_WARM_UP_REQUEST])["env"]}
     return not (env.get("PYTHONPATH") or env.get("LD_PRELOAD"))  # PYTHONPATH can hold a sitecustomize.py.

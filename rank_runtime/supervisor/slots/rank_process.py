@@ -13,6 +13,7 @@ from typing import IO, Any, NoReturn
 import psutil
 
 from rank_runtime import signals
+from rank_runtime.environment import KIT_START
 from rank_runtime.fence.temporary import TEMPORARY_VARIABLE, TemporaryFolder
 from rank_runtime.record.folder import AttemptFolder, RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
@@ -43,6 +44,8 @@ class RankProcess:
         self._scheduler_signals_ranks: bool = command["scheduler_signals_ranks"]
         self._has_sent_script_signal = False
         env = {**command["env"], **rank_variables(rank, local_rank, command["ranks_per_node"])}
+        if KIT_START.exists():  # Only here is the PATH known that a container has.
+            env.setdefault("PATH", f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}")
         self._temporary, self._arguments = None, command["arguments"]
         if command["is_fenced"]:
             self._temporary = TemporaryFolder(command["scratch"], {**os.environ, **env})
@@ -78,7 +81,8 @@ class RankProcess:
             os.environ.update(env)
             if is_warm:
                 raise BecomeRank(command["arguments"])
-            argv = [*command["prefix"], sys.executable, "-P", "-u", "-m", RANK_MODULE, *command["arguments"]]
+            start = str(KIT_START) if KIT_START.exists() else "-m"
+            argv = [*command["prefix"], sys.executable, "-P", "-u", start, RANK_MODULE, *command["arguments"]]
             os.execvp(argv[0], argv)
         except OSError as error:
             print(f"{error.filename or command['prefix'][:1]}: {error.strerror}", file=sys.stderr)
