@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 from benchmarks import gpu, growth, large, launches, parts
 from benchmarks.lab import open_lab
+from benchmarks.login_node import login_node
 from benchmarks.plot import draw
 from benchmarks.rows import Row, line
 from tests.support.user import REPOSITORY
@@ -30,7 +31,7 @@ BENCHMARKS = {
         *(large.whole_cost, large.signalled_save, large.stream),
         *(parts.files, parts.snapshot, parts.upload, parts.commands),
         *(growth.long_runs, growth.long_logs, growth.large_array),
-        *(launches.scaling, gpu.gpu, gpu.gpu_long),
+        *(launches.scaling, login_node, gpu.gpu, gpu.gpu_long),
     )
 }
 FIGURES = REPOSITORY / "build/benchmarks.json"

@@ -15,8 +15,6 @@ from rank_runtime.errors import BadInput
 from rank_runtime.record.files import digest_of, digest_of_file, files_under, write_atomically
 
 _MAKE_A_FILE = {"apptainer": "apptainer pull train.sif docker://...", "pyxis": "enroot import docker://..."}
-# Slurm signals every process of a step. The helper that has mounted the image must outlive the ranks' save.
-_IGNORING_SIGNALS = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; exec "$@"', "sh"]
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ def check_container(container: Container, *, is_on_slurm: bool) -> None:
             raise BadInput(f"job.scheduler.container.mounts: {source} must be an absolute path that exists.")
 
 
-def enter(container: Container, folders: Iterable[str | Path], gpu_option: str | None = None) -> Entry:
-    """`folders` are bound at their own paths. Pyxis gives a container the step's GPUs by itself."""
+def enter(container: Container, folders: Iterable[str | Path], options: Iterable[str] = ()) -> Entry:
+    """`folders` are bound at their own paths. `options` are Apptainer's; Pyxis gives the step's GPUs by itself."""
     own = sorted({os.path.abspath(each) for each in folders if os.path.exists(each)})
     tops = [each for each in own if not any(each.startswith(f"{other}/") for other in own)]
     given = [each.split(":", 2) for each in container.mounts]
@@ -51,18 +49,16 @@ def enter(container: Container, folders: Iterable[str | Path], gpu_option: str |
     if container.runtime == "pyxis":
         for path in (path for mount in mounts for path in mount if {*path} & {",", ":"}):
             raise BadInput(f"Pyxis cannot mount {path}, which has a comma or a colon in it.")
-        options = [f"--container-image={container.image}", "--no-container-remap-root"]
+        flags = [f"--container-image={container.image}", "--no-container-remap-root"]
         return Entry(
-            [], [*options, *([f"--container-mounts={','.join(map(':'.join, mounts))}"] if mounts else [])]
+            [], [*flags, *([f"--container-mounts={','.join(map(':'.join, mounts))}"] if mounts else [])]
         )
     if not (program := shutil.which("apptainer") or shutil.which("singularity")):
         raise BadInput(
             "job.scheduler.container needs `apptainer` on the PATH. Load its module before you launch."
         )
     binds = (word for mount in mounts for word in ("--mount", _mount_option(*mount)))
-    return Entry(
-        [*_IGNORING_SIGNALS, program, "exec", *filter(None, [gpu_option]), *binds, container.image], []
-    )
+    return Entry([program, "exec", *options, *binds, container.image], [])
 
 
 def _mount_option(source: str, target: str, *flags: str) -> str:

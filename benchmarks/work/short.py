@@ -46,3 +46,16 @@ class Waiting:
 
     def run(self) -> None:
         time.sleep(90)
+
+
+class Night:
+    """It logs and prints as a long training does."""
+
+    def run(self) -> None:
+        import rank_runtime as rt
+
+        rt.track(model=torch.nn.Linear(1, 1))
+        for step in rt.steps(10**6):
+            rt.log(loss=1 / (step + 1))
+            print("step", step)
+            time.sleep(1)

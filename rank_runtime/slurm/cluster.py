@@ -55,6 +55,13 @@ def signals_children_of_tasks() -> bool:
     return False
 
 
+def signals_only_tasks() -> bool:
+    """Whether such a signal reaches no process but the tasks themselves. That is so at most sites."""
+    with suppress(SlurmError):
+        return "cgroup" in settings()["ProctrackType"] and not signals_children_of_tasks()
+    return True
+
+
 def partitions() -> dict[str, Partition]:
     """Return the partitions by name. There are none if the site hides them."""
     try:

@@ -13,6 +13,7 @@ from rank_runtime.config.elements import Stage
 from rank_runtime.config.schema import Job, job_of
 from rank_runtime.record.files import read_yaml, write_json
 from rank_runtime.record.folder import RunFolder
+from rank_runtime.slurm import cluster
 from rank_runtime.supervisor.slots.channels import PythonCommand
 
 _GPU_OPTIONS = {"cuda": "--nv", "hip": "--rocm"}
@@ -26,8 +27,13 @@ def python_command(job: Job, stage: Stage, folders: Iterable[str | Path]) -> Pyt
     start = kit_for(interpreter, ["numpy", *["boto3"] * bool(job.store.url), *["wandb"] * bool(job.wandb)])
     entry = Entry([], [])
     if shape.container:
-        gpu_option = _GPU_OPTIONS.get(interpreter.gpu_kind or "") if job.device_for(stage) == "cuda" else None
-        entry = enter(shape.container, [*folders, *folders_of(shape), start.parents[1]], gpu_option)
+        has_gpus = interpreter.gpu_kind and job.device_for(stage) == "cuda"
+        options = [_GPU_OPTIONS[str(interpreter.gpu_kind)]] if has_gpus else []
+        if shape.mode == "slurm" and not cluster.signals_only_tasks():
+            options.append(
+                "--unsquash"
+            )  # A preemption's signal would end the process that keeps the image mounted.
+        entry = enter(shape.container, [*folders, *folders_of(shape), start.parents[1]], options)
     return PythonCommand([*entry.prefix, python_of(shape), "-P", "-u", str(start)], entry.srun_options)
 
 

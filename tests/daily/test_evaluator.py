@@ -155,7 +155,7 @@ def test_evaluations_are_tasks_that_end_while_the_training_goes_on(slurm, shell,
     wait_for(lambda: not run.flows(), "the flow")
 
     names = {f"evaluate element 0 at step {step}" for step in (3, 6)}
-    deployed.assert_graph(deployed.flow_run_of(run), {"publish": {"element 0", *names}})
+    deployed.assert_graph(deployed.flow_run_of(run), {"publish": {"snapshot code", "element 0", *names}})
 
 
 @pytest.mark.long

@@ -121,6 +121,7 @@ def in_container(tmp_path, monkeypatch, own_torch):
     return {"environment": "/opt/env", "container": {"image": str(image), "mounts": mounts}}
 
 
+@pytest.mark.long
 def test_ranks_in_apptainer_are_preempted_and_resume(slurm, shell, in_container, tmp_path):
     (hold := tmp_path / "hold").touch()
     write_project(shell.cwd, SOURCE, scheduler={"mode": "slurm", "launcher": "sbatch", **in_container})
@@ -155,8 +156,10 @@ def test_a_rerun_in_apptainer_is_fenced_and_names_another_image(slurm, shell, in
     assert [each.partition(":")[0] for each in verdict["changes"]] == ["container image's digest"]
 
 
-@pytest.mark.long
-def test_a_mounted_image_outlasts_a_signal_to_every_process(project, in_container, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_in_a_mounted_image_a_signal_to_the_task_alone_reaches_the_rank(
+    project, in_container, tmp_path, monkeypatch
+):
     """That is what Slurm sends where it tracks a step by its cgroup."""
     monkeypatch.setenv("APPTAINER_UNSQUASH", "0")
     monkeypatch.setenv("APPTAINER_USERNS", "1")
@@ -170,13 +173,9 @@ def test_a_mounted_image_outlasts_a_signal_to_every_process(project, in_containe
             for attempt, number in enumerate((signal.SIGUSR2, signal.SIGTERM)):
                 run.wait_for_step(1, attempt=attempt)
                 run.wait_for_step(run.heartbeat().first_step + 6)
-                step = local_process(run.folder.supervisor_pid_file(0)).children(recursive=True)
-                (helper,) = [each for each in step if "squashfuse" in each.name()]
-                helper.send_signal(number)
-                run.wait_for_step(run.heartbeat().step + 2)
-                assert helper.status() != "zombie"
-                for each in step:
-                    each.send_signal(number)
+                (task,) = local_process(run.folder.supervisor_pid_file(0)).children()
+                assert any("squashfuse" in each.name() for each in task.children(recursive=True))
+                task.send_signal(number)
                 assert run.wait_for_outcome(attempt).made_progress
         finally:
             hold.unlink()

@@ -36,7 +36,7 @@ def two_shells(slurm, shell, shared, tmp_path):
 
 def daemons(tmp_path, host="*"):
     files = (tmp_path / "home/services").glob(f"{host}/*.json")
-    pids = (read_json(path)["pid"] for path in files if "answer" not in path.name)
+    pids = (read_json(path)["pid"] for path in files if path.stem in ("server", "worker"))
     return [
         pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     ]
