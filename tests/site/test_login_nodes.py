@@ -128,7 +128,7 @@ def test_the_database_of_the_first_release_is_taken_over_and_never_opened_in_the
 
 
 @pytest.mark.long
-def test_the_server_sleeps_until_it_is_needed_and_comes_back_when_it_is_killed(shell, tmp_path):
+def test_the_server_sleeps_until_it_is_needed_and_comes_back_when_it_is_killed(slurm, shell, tmp_path):
     homes = {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
     own = shell.with_(**homes, REPRISE_SLEEP_AFTER_S="5")
     own.reprise("init")
