@@ -90,6 +90,14 @@ class Dispatcher:
                 return
             time.sleep(min(max(self._ledger_checks.pause_s, 2 * work_s), _MAX_POLL_S))
 
+    def submit_first_job(self) -> None:
+        """Submit one job of a pool, unless the run has had one."""
+        job = current_job_config(self.ledger)
+        for each in (
+            [] if self.ledger.count(Allocation) else jobs_wanted(self.ledger, self._stage, job, room=1)
+        ):
+            self._submit(each, job)
+
     def _take_turn(self) -> Counter[State]:
         """Read the ledger, ask Slurm if that is due, and submit what is needed. Returns the elements' states."""
         if self.ledger.refresh():
