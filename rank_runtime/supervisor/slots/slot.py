@@ -85,6 +85,10 @@ class Slot:
         if not (data := os.read(0, 1 << 16)):
             raise EOFError
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        if (
+            self._partial_line
+        ):  # srun holds the rest back until TCP acknowledges this, which takes 40 ms in silence.
+            os.write(1, b"\n")
         for command in map(json.loads, lines):
             match command["do"], self._child:
                 case "reserve", None if self._rank == 0:
