@@ -86,6 +86,7 @@ def _pip_files(prefix: Path) -> list[Path]:
 
 def run_uv(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
     """It runs outside the project, whose pyproject.toml and .python-version describe today's environment."""
-    env = os.environ | {"NO_COLOR": "1", "GIT_TERMINAL_PROMPT": "0"} | variables
+    as_pip = {"UV_INDEX_STRATEGY": "unsafe-best-match"}  # A version may come from any of the indexes.
+    env = as_pip | dict(os.environ) | {"NO_COLOR": "1", "GIT_TERMINAL_PROMPT": "0"} | variables
     argv = [find_uv_bin(), "--no-progress", *arguments]
     return subprocess.run(argv, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)

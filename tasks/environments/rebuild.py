@@ -225,8 +225,7 @@ class _Builder:
         settings = self._wanted.indexes | index_settings(
             self._today.python.parents[1], self._project.live_root
         )
-        # As with pip, a version may come from any of the indexes.
-        command = ["pip", "install", "--no-deps", "--index-strategy=unsafe-best-match", "--compile-bytecode"]
+        command = ["pip", "install", "--no-deps", "--compile-bytecode"]
         command += [f"--python={draft}", f"--requirements={requirements}"]
         done = run_uv(*command, **uv_variables(settings))
         # A build of torch such as 2.9.0+cu126 is only in PyTorch's own index, which pip is told of in an argument.
