@@ -9,18 +9,20 @@ TARGET = Path(__file__).parent / "reference/commands.md"
 _INTRODUCTION = """\
 # Commands
 
-This page is generated from `reprise COMMAND --help`. All commands but `logs` and `completion` also take `--json`.
-[Exit codes and JSON](output.md) describes what they return.
+This page is generated from `reprise COMMAND --help`. These arguments mean the same wherever a command takes them:
 
-A run is named by its folder, its id, a unique part of the id, `last`, or the `s3://` address of its record.
-Ids are looked up in `./runs` and in an index under `$REPRISE_HOME`, which is `~/.reprise` unless you set it.
-For an address, pass `--credentials FILE` or set boto3's usual variables, with `AWS_ENDPOINT_URL` for a store of your
-own. `logs`, `cancel`, `sync` and `clean` take an address only if the run's folder is on this machine.
+| argument | meaning |
+| --- | --- |
+| `RUN` | A run's folder, its id, a unique part of that, or `last`. With `--credentials`, also its `s3://` address. |
+| `--credentials` | A JSON file with the keys for that address, unless boto3's own variables have them. |
+| `--detach` | Return once the work is queued. |
+| `--dry-run` | Show the config and the batch scripts. It writes nothing, and needs no cluster. |
+| `--json` | Print [one object](output.md). All but `logs` and `completion` take it. |
 
-Closing the terminal does not stop a run. Ctrl-C leaves a run's Slurm jobs to train, and makes any other run save
-and stop. `status`, `logs` and `cancel` need no server. A dry run fills in a partition's defaults only where Slurm
-answers.
+Ids are looked up in `./runs` and under `$REPRISE_HOME`, which is `~/.reprise` unless you set it.
+Closing the terminal stops no run. Ctrl-C leaves Slurm jobs to train, and makes any other run save and stop.
 """
+_COMMON = ("RUN", "--credentials", "--detach", "--dry-run")
 
 
 def command_reference() -> str:
@@ -31,13 +33,16 @@ def command_reference() -> str:
 def _section(name: str) -> str:
     command = app[name]
     summary = (inspect.getdoc(command.default_command) or "").partition("\n")[0]
-    rows = []
+    rows, common = [], []
     for argument in command.assemble_argument_collection(parse_docstring=True):
-        if argument.show and argument.name != "--json":
-            names = ", ".join(f"`{each}`" for each in argument.names if each not in argument.negatives)
-            rows.append(f"| {names} | {' '.join((argument.parameter.help or '').split())} |\n")
-    table = f"\n| argument | meaning |\n| --- | --- |\n{''.join(rows)}" if rows else ""
-    return f"## reprise {name}\n\n{summary}\n{table}"
+        names = ", ".join(f"`{each}`" for each in argument.names if each not in argument.negatives)
+        if argument.name in _COMMON:
+            common.append(names)
+        elif argument.show and argument.name != "--json":
+            rows.append(f"- {names}: {' '.join((argument.parameter.help or '').split())}\n")
+    takes = f" It takes {', '.join(common)}." if common else ""
+    listed = f"\n{''.join(rows)}" if rows else ""
+    return f"## reprise {name}\n\n{summary}{takes}\n{listed}"
 
 
 if __name__ == "__main__":
