@@ -30,8 +30,9 @@ SLEEP_AFTER_VARIABLE = "REPRISE_SLEEP_AFTER_S"
 _AWAKE_FOR_A_VISITOR_S = 60
 _TICK_S = 0.25
 _BUSY_SHARE = 0.15
-_LONGEST_FREEZE_S = 30
-"""The worker must look for runs, and the server's services must have their turn."""
+_LONGEST_FREEZE_S = 15
+"""The worker must look for runs, the server's services must have their turn, and a ping is given up after 20 s."""
+_PING, _MAX_PING_BYTES = b"\x89", 10
 _WAKE_AHEAD_S = 60
 _START_TIMEOUT_S = 180
 
@@ -56,6 +57,7 @@ class Door:
         self._port = 0
         self._last_visit = self._last_bytes = time.monotonic()
         self._due = math.inf
+        self._watched: list[psutil.Process] = []
         self._unanswered: set[object] = set()
         self._has_traffic, self._changing = asyncio.Event(), asyncio.Lock()
 
@@ -95,7 +97,8 @@ class Door:
 
     def _note_traffic(self, *, is_visit: bool) -> None:
         self._last_bytes = time.monotonic()
-        self._last_visit = self._last_bytes if is_visit else self._last_visit
+        if is_visit:  # A worker may have been started meanwhile.
+            self._last_visit, self._watched = self._last_bytes, []
         if self.rest is Rest.FROZEN:
             self.server.thaw()
             self._set(Rest.AWAKE)
@@ -111,23 +114,25 @@ class Door:
             self._note_traffic(is_visit=is_visit)
 
     async def _rest_once_quiet(self) -> None:
-        used_s = self._cpu_s()
         is_visited = time.monotonic() - self._last_visit < min(_AWAKE_FOR_A_VISITOR_S, self._sleep_after_s)
+        used_s = 0 if is_visited else self._cpu_s()
         await asyncio.sleep(1 if is_visited else _TICK_S)
-        is_busy = (
-            self._cpu_s() - used_s > _BUSY_SHARE * _TICK_S or time.monotonic() - self._last_bytes < _TICK_S
-        )
+        has_traffic = time.monotonic() - self._last_bytes < _TICK_S
+        is_busy = is_visited or has_traffic or self._cpu_s() - used_s > _BUSY_SHARE * _TICK_S
         if not self.server.is_alive:
             await self._wake(is_visit=True)
             await asyncio.sleep(1)
-        elif not (is_visited or is_busy or self._unanswered or await self._end_if_unneeded()):
+        elif not (is_busy or self._unanswered or await self._end_if_unneeded()):
             self.server.freeze()
             self._set(Rest.FROZEN)
 
     def _cpu_s(self) -> float:
         """Of the server and the worker, either of which may be in the middle of something."""
+        if not (self._watched and all(each.is_running() for each in self._watched)):
+            with suppress(psutil.Error):  # This reads all of /proc, which on a login node is long.
+                self._watched = [*psutil.Process().children(), *_workers()]
         with suppress(psutil.Error):
-            return sum(sum(each.cpu_times()[:2]) for each in [*psutil.Process().children(), *_workers()])
+            return sum(sum(each.cpu_times()[:2]) for each in self._watched)
         return 0
 
     async def _end_if_unneeded(self) -> bool:
@@ -192,7 +197,8 @@ class Door:
                     (self._unanswered.discard if target is client or is_websocket else self._unanswered.add)(
                         client
                     )
-                    self._note_traffic(is_visit=is_public)
+                    if not (is_websocket and data.startswith(_PING) and len(data) <= _MAX_PING_BYTES):
+                        self._note_traffic(is_visit=is_public)
                     target.write(data)
                     await target.drain()
             target.close()

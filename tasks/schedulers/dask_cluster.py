@@ -100,6 +100,12 @@ def open_cluster(run: RunFolder, address: str, keys: Path) -> Iterator[DaskSched
             )
         )
         cluster.loop.add_callback(cluster.scheduler.http_server.stop)
+        for name in (
+            "idle-timeout",
+            "no-workers-timeout",
+        ):  # Neither is set, and no setting slows their checks.
+            if check := cluster.scheduler.periodic_callbacks.get(name):
+                cluster.loop.add_callback(check.stop)
         yield DaskScheduler(run, cluster, tls)
 
 

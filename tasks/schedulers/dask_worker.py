@@ -41,6 +41,15 @@ DASK_SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
     "distributed.diagnostics.nvml": False,
+    # By default an idle scheduler wakes 80 times a second, which takes 2% of a login node's core.
+    "distributed.admin.tick.interval": "1m",
+    "distributed.admin.tick.cycle": "2m",
+    "distributed.admin.system-monitor.interval": "1m",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.client.heartbeat": "1m",
+    "distributed.client.scheduler-info-interval": "1m",
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.work-stealing": False,
 }
 
 
