@@ -2,14 +2,12 @@
 
 import logging
 import math
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -33,7 +31,6 @@ from prefect_reprise.flows.server import SERVER_ERRORS, in_thread
 from prefect_reprise.tasks.relay import open_relay
 from prefect_reprise.tasks.schedulers.dask_cluster import DaskScheduler, open_cluster
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm import cluster
 from rank_runtime.slurm.cluster import LOOPBACK, is_loopback
 
 _END_TIMEOUT_S = 15
@@ -42,11 +39,10 @@ _SERVER_TIMEOUT_S = 5
 
 @contextmanager
 def open_nodes(run: RunFolder) -> Iterator["Nodes"]:
-    """Start the run's cluster, with no jobs yet. Closing it leaves the jobs running."""
-    address = cluster.address_facing_nodes()
+    """Start the run's cluster, and invite its workers. Closing it leaves the jobs running."""
     with ExitStack() as stack:
-        keys = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keys-", dir=run.private)))
-        scheduler = stack.enter_context(open_cluster(run, address, keys))
+        scheduler = stack.enter_context(open_cluster(run))
+        address, keys = scheduler.address, scheduler.keys
         api = get_current_settings().api
         url, certificate, parts = api.url, api.ssl_cert_file, urlsplit(api.url or "")
         if is_loopback(parts.hostname or LOOPBACK):

@@ -15,8 +15,6 @@ from prefect_reprise.tasks.models.report import has_limits
 from prefect_reprise.tasks.models.summary import Status
 from prefect_reprise.tasks.models.verdict import Verdict, verdict_of
 from prefect_reprise.tasks.results.outputs import describe_outputs
-from prefect_reprise.tasks.schedulers.dispatcher import Dispatcher
-from prefect_reprise.tasks.schedulers.slurm import scheduler_of
 from prefect_reprise.tasks.status.summary import (
     describe_failure,
     describe_interruption,
@@ -26,7 +24,7 @@ from prefect_reprise.tasks.status.summary import (
     summarize,
 )
 from rank_runtime.backoff import Backoff
-from rank_runtime.config.elements import REDUCER, Stage, element_label
+from rank_runtime.config.elements import REDUCER, element_label
 from rank_runtime.record.binding import current_job_config
 from rank_runtime.record.entries import Action, Allocation, Claim, Entry, Note, Outcome, Submitted
 from rank_runtime.record.evaluations import is_evaluating
@@ -118,10 +116,6 @@ def follow(run: RunFolder, output: Output, *, since: float, detach: bool, flow: 
         if flow:
             with _ctrl_c_deferred():  # Or the run could be left with a flow that nobody is told of.
                 flow.start(run)
-                if (
-                    run.facts.launcher == "dask"
-                ):  # Its ranks then import torch while the flow imports Prefect.
-                    Dispatcher(scheduler_of(run), Stage.ARRAY).submit_first_job()
         _watch(ledger, printer, output, flow, detach=detach)
     except KeyboardInterrupt:
         # On Slurm, Ctrl-C only leaves the run. On this machine, it stops it.

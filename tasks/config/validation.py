@@ -98,8 +98,11 @@ def check_resolved(config: dict[str, Any]) -> None:
         if "script" in program:
             _parsed(lambda: script_of(program["script"]), "evaluator.script")
     for key, value in dotted({name: config[name] for name in config if name != "evaluator"}):
-        if isinstance(value, str) and re.search(
-            r"\$\{job.metadata.checkpoint_(path|step)", references.to_stored_text(value)
+        is_in_whole_job = re.search(r"\.metadata\.checkpoint_(path|step)$", key)  # As `${job}` copies it.
+        if (
+            not is_in_whole_job
+            and isinstance(value, str)
+            and re.search(r"\$\{job.metadata.checkpoint_(path|step)", references.to_stored_text(value))
         ):
             raise BadInput(f"{key} uses the checkpoint's path or step, which only the evaluator has.")
     if "script" in config:

@@ -6,6 +6,7 @@ The worker runs the flow's Prefect tasks (`flows.nodes`).
 
 import asyncio
 import logging
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -26,7 +27,7 @@ from rank_runtime.config.schema import Job
 from rank_runtime.record.entries import Allocation
 from rank_runtime.record.files import write_atomically, write_json
 from rank_runtime.record.folder import RunFolder
-from rank_runtime.slurm.cluster import LOOPBACK
+from rank_runtime.slurm.cluster import LOOPBACK, address_facing_nodes
 
 _SUBMIT_TIMEOUT_S = 300  # `sbatch` itself is given up on much sooner.
 
@@ -56,9 +57,11 @@ class AllocationJob(SLURMJob):  # type: ignore[misc]
 class DaskScheduler(SlurmScheduler):
     """Scales the cluster by one job for each allocation."""
 
-    def __init__(self, run: RunFolder, cluster: SLURMCluster, tls: dict[str, str]) -> None:
+    def __init__(self, run: RunFolder, cluster: SLURMCluster, address: str, tls: dict[str, str]) -> None:
         super().__init__(run)
-        self.cluster, self._tls = cluster, tls
+        self.cluster, self.address, self._tls = cluster, address, tls
+        self.keys = Path(tls["tls_ca_file"]).parent
+        """A private folder that lasts as long as the cluster."""
 
     def submit(self, allocation: Allocation, job: Job, avoided: Sequence[AvoidedNode] = ()) -> str:
         cluster, submitted = self.cluster, Future[str]()
@@ -77,13 +80,20 @@ class DaskScheduler(SlurmScheduler):
         return name in self.cluster.scheduler.aliases
 
 
+_open: dict[Path, DaskScheduler] = {}
+
+
 @contextmanager
-def open_cluster(run: RunFolder, address: str, keys: Path) -> Iterator[DaskScheduler]:
-    """Start a `SLURMCluster` with no jobs yet. Its scheduler takes only TLS connections with this flow's key."""
+def open_cluster(run: RunFolder) -> Iterator[DaskScheduler]:
+    """Start the run's `SLURMCluster`, unless this process has it open. It takes only TLS connections with its key."""
+    if run.root in _open:
+        yield _open[run.root]
+        return
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(DASK_SETTINGS))
-        tls = _write_keys(keys)
+        keys = stack.enter_context(tempfile.TemporaryDirectory(prefix="keys-", dir=run.private))
+        address, tls = address_facing_nodes(), _write_keys(Path(keys))
         cluster = stack.enter_context(
             SLURMCluster(
                 job_cls=AllocationJob,
@@ -106,7 +116,9 @@ def open_cluster(run: RunFolder, address: str, keys: Path) -> Iterator[DaskSched
         ):  # Neither is set, and no setting slows their checks.
             if check := cluster.scheduler.periodic_callbacks.get(name):
                 cluster.loop.add_callback(check.stop)
-        yield DaskScheduler(run, cluster, tls)
+        _open[run.root] = DaskScheduler(run, cluster, address, tls)
+        stack.callback(_open.pop, run.root)
+        yield _open[run.root]
 
 
 def _write_keys(folder: Path) -> dict[str, Any]:

@@ -90,12 +90,10 @@ class Dispatcher:
                 return
             time.sleep(min(max(self._ledger_checks.pause_s, 2 * work_s), _MAX_POLL_S))
 
-    def submit_first_job(self) -> None:
-        """Submit one job of a pool, unless the run has had one."""
+    def submit_one(self) -> None:
+        """Start a pool with one job, if one is wanted."""
         job = current_job_config(self.ledger)
-        for each in (
-            [] if self.ledger.count(Allocation) else jobs_wanted(self.ledger, self._stage, job, room=1)
-        ):
+        for each in jobs_wanted(self.ledger, self._stage, job, room=1):
             self._submit(each, job)
 
     def _take_turn(self) -> Counter[State]:

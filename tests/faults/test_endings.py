@@ -165,15 +165,16 @@ def test_ctrl_c_as_the_flow_starts_and_a_503_leave_a_run_that_has_a_flow(trial, 
         assert_nothing_comes_back(run, slurm)
 
 
-def test_a_flow_that_cannot_start_queues_nothing_and_says_how_to_go_on(trial, slurm, deployed):
+def test_a_flow_that_cannot_start_says_why_and_leaves_the_run_to_its_job(trial, slurm, deployed):
     trial.shell = trial.shell.with_(PREFECT_API_URL=deployed.url + "/wrong")
+    blocker = slurm.occupy("urgent")
     run = trial.start(*SMALL)
     said = trial.finish(code=1).stdout
+    slurm.call("scancel", blocker)
 
     assert "The flow could not start. The Prefect server at " in said
-    assert f"Run {run.root.name} is pending" in said
-    assert f"`reprise resume {run.root.name}` goes on" in said
-    assert not slurm.queue()
+    assert f"Slurm still has its job(s) {run.job_ids()[0]}" in said
+    wait_for(lambda: run.ledger.run_state() == "succeeded", "the run to end by itself")
 
 
 @pytest.mark.long

@@ -145,7 +145,7 @@ def test_doctor_foresees_what_slurm_would_not_start(visible, job, name, state, w
 def test_a_config_that_asks_for_gpus_never_gets_the_cpu_in_silence(
     visible, monkeypatch, has_cuda, slurm_keys, device, warns
 ):
-    monkeypatch.setattr(site_module, "torch_has_cuda", lambda _environment: has_cuda)
+    monkeypatch.setattr(site_module, "torch_has_cuda", lambda: has_cuda)
     site = Site()
 
     assert site.complete_job(job_with(device_type="auto", **slurm_keys), Path()).device_type == device

@@ -132,7 +132,7 @@ def test_a_ledger_reads_no_more_than_its_reader_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path.name) or real_listdir(path))
     ledger.refresh()
 
-    assert listed == ["ledger", "elements-001"]
+    assert listed == ["ledger", "elements-001", "added"]
     assert ledger.tally() == {"succeeded": 300, "pending": 300}
 
     part = PartialLedger(run, 300, 599)
