@@ -114,8 +114,6 @@ async def main(daemon: Daemon, argv: list[str], until_exit: ExitStack) -> None:
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()
-    if dismissal in done:
-        os.killpg(0, signal.SIGTERM)  # The worker's flows too.
     await sleeper.end()
     # If another host has taken over, the copy is that host's to write.
     if door and (daemon.owner()["host"] != socket.gethostname() or _save()):

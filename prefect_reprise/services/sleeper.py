@@ -38,8 +38,11 @@ class Sleeper:
         if self._num_failures >= _MAX_FAILURES:
             raise SystemExit(f"It has failed {_MAX_FAILURES} times in a row.")
         # A frozen process that outlived its keeper would hold its memory, and its database, for good.
+        # It gets signals only from its keeper: at a second one, the worker would die and leave its flows running.
         prctl = ctypes.CDLL(None).prctl
-        self.process = subprocess.Popen(argv, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL))
+        self.process = subprocess.Popen(
+            argv, process_group=0, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        )
 
     def thaw(self) -> None:
         self._send(signal.SIGCONT)

@@ -3,7 +3,7 @@
 import filecmp
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, zip_longest
@@ -39,6 +39,12 @@ class FilePair:
     after: Path | None
     other_name: str | None = None
     """Its name in the second run, if that has other times or ids in it."""
+    sequels: tuple[Sequence[Path], Sequence[Path]] = (), ()
+    """The further files in which each side goes on."""
+
+    def parts(self, *, is_first: bool) -> Parts:
+        for path in [(self.before if is_first else self.after) or Path(), *self.sequels[not is_first]]:
+            yield from parts_of(self.name, path)
 
     @cached_property
     def holds_weights(self) -> bool:
@@ -82,11 +88,13 @@ def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
     normalizer.add_chance(trackers.wandb_ids([*old, *new]))
     if split:
         comparison.add_unseen("W&B's folders, of which a run that was resumed has one for each attempt")
+    old_sequels, new_sequels = trackers.joined_event_files(old, new)
+    joined = {path for paths in (*old_sequels.values(), *new_sequels.values()) for path in paths}
     old, new = (
         {
             name: path
             for name, path in files.items()
-            if not _is_bookkeeping(name, comparison) and name not in split
+            if not _is_bookkeeping(name, comparison) and name not in split and path not in joined
         }
         for files in (old, new)
     )
@@ -113,6 +121,13 @@ def pair_up(comparison: Comparison, old: Files, new: Files) -> list[FilePair]:
             *(FilePair(name, old[name], None) for name in firsts),
             *(FilePair(name, None, new[name]) for name in seconds),
         ]
+    pairs = [
+        replace(
+            each,
+            sequels=(old_sequels.get(each.before or Path(), ()), new_sequels.get(each.after or Path(), ())),
+        )
+        for each in pairs
+    ]
     return sorted(pairs, key=lambda pair: (not pair.holds_weights, pair.name))
 
 
@@ -137,7 +152,7 @@ def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) ->
     mismatches: list[tuple[str, Mismatch, bool]] = []
     if not pair.before or not pair.after:
         mismatches, is_evidence = [(name, only_in(is_first=bool(pair.before)), False)], False
-    elif filecmp.cmp(pair.before, pair.after, shallow=False):
+    elif not any(pair.sequels) and filecmp.cmp(pair.before, pair.after, shallow=False):
         is_evidence = pair.before.stat().st_size > 0
     elif pair.before.stat().st_size > _LARGE_BYTES and any(
         each.is_trained_state for each in comparison.differences
@@ -146,7 +161,7 @@ def compare_pair(pair: FilePair, element: int | None, comparison: Comparison) ->
     else:
         comparison.normalizer.pair_names(name, pair.other_name or name)
         mismatches = list(islice(_mismatches(pair, comparison), _MAX_DIFFERENCES_IN_A_FILE))
-        parts = parts_of(name, pair.before)
+        parts = pair.parts(is_first=True)
         is_evidence = not all(_is_ignored(key, part, pair, comparison) for key, part in parts)
     comparison.count("files", element, is_evidence, is_trained_state=may_be_weights)
     comparison.differences += (
@@ -169,7 +184,7 @@ def _parts(pair: FilePair, comparison: Comparison, *, is_first: bool) -> Parts:
     name, normalizer, secrets = pair.name, comparison.normalizer, unmistakable_secrets()
     if is_log := name.endswith(".log"):
         comparison.ignored["the times in a log"].add(name)
-    for key, part in parts_of(name, (pair.before if is_first else pair.after) or Path()):
+    for key, part in pair.parts(is_first=is_first):
         if isinstance(part, memoryview):
             digest = xxhash.xxh3_128()
             for piece in pieces_of_text(part):

@@ -106,7 +106,7 @@ def test_the_tutorial_from(way, source, tmp_path, request):
     )
     env |= {"REPRISE_HOME": str(tmp_path / "home"), "PREFECT_HOME": str(tmp_path / "prefect")}
     env["PATH"] = f"{bin_folder}:{os.defpath}"
-    (project := tmp_path / "empty").mkdir()
+    (project := tmp_path / "my-project").mkdir()
     shell = Shell(
         project, env, bin_folder, request.getfixturevalue("services").host if "wheel" in way else None
     )

@@ -182,6 +182,7 @@ def test_a_killed_flow_says_what_runs_and_up_carries_out_the_cancel_that_it_miss
     slurm.occupy("urgent")
     run = trial.start(*SMALL)
     (job_id,) = wait_for(run.job_ids, "the job to be queued")
+    wait_for(run.folder.dask_connection_file.exists, "the flow to watch it")
     end_flow(run)
     said = trial.finish(code=1).stdout
     assert f"Slurm still has its job(s) {job_id}. `reprise cancel {run.root.name}` stops the run" in said

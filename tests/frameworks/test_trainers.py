@@ -220,10 +220,8 @@ def test_fine_tuning_distilgpt2_on_three_ranks(shell, project):
     run = Run(json.loads(said.stdout)["run_dir"])
     verdict = shell.json("rerun", run.root, "--interrupt-at", 2)
 
-    assert (verdict["verdict"], verdict["elements"][0]["restarts"]) == (
-        "identical",
-        [{"attempt": 1, "step": 3}],
-    )
+    (restart,) = verdict["elements"][0]["restarts"]
+    assert (verdict["verdict"], restart["step"], restart["proof"]) == ("identical", 3, "exact")
     first, last = (row["values"]["eval_loss"] for row in run.metrics() if "eval_loss" in row["values"])
     assert last < first
     shutil.rmtree(project / "runs")  # They take gigabytes.

@@ -4,7 +4,7 @@ import json
 import re
 import sqlite3
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
@@ -45,6 +45,24 @@ def split_by_a_resume(*sides: Collection[str]) -> set[str]:
         return set()
     matches = ((name, re.search(_WANDB_RUN, name)) for names in sides for name in names)
     return {name for name, match in matches if match and not (match["offline"] and name.endswith(".wandb"))}
+
+
+def joined_event_files(*sides: Mapping[str, Path]) -> list[dict[Path, list[Path]]]:
+    """Return for each run the first event file of each folder, with the others, which TensorBoard reads as its sequel.
+
+    A writer that opens during the training gets a new file after a resume. Runs with as many files need no joining.
+    """
+    events = [
+        sorted(name for name, path in side.items() if ".tfevents." in name and path.is_file())
+        for side in sides
+    ]
+    joined: list[dict[Path, list[Path]]] = [{} for _ in sides]
+    for side, names, sequels in zip(sides, events, joined, strict=True):
+        firsts: dict[str, Path] = {}
+        for name in names if len(set(map(len, events))) > 1 else ():
+            if (first := firsts.setdefault(name.rpartition("/")[0], side[name])) != side[name]:
+                sequels.setdefault(first, []).append(side[name])
+    return joined
 
 
 def tensorboard(name: str, file: IO[bytes]) -> Parts:
