@@ -43,7 +43,7 @@ class EventPrinter:
     """Prints a line for each new entry of the ledger, and the ranks' output if `job.echo` is set."""
 
     def __init__(self, ledger: Ledger, output: Output, *, since: float) -> None:
-        self._ledger, self._output, self._since = ledger, output, since
+        self._ledger, self._output, self.since = ledger, output, since
         self._num_printed = dict.fromkeys((Note, Submitted, Claim, Outcome), 0)
         self._num_jobs = self._num_progress_lines = 0
         self._echoes: dict[int, LogFollower] = {}
@@ -54,11 +54,11 @@ class EventPrinter:
 
     def print_new(self) -> None:
         for entry in sorted(self._new_entries(), key=lambda entry: entry.time):
-            if entry.time >= self._since and (line := self._line(entry)):
+            if entry.time >= self.since and (line := self._line(entry)):
                 self._output.say(line)
         for allocation in self._ledger.all(Allocation) if self._shows_output else ():
             log = self._echoes.setdefault(allocation.number, LogFollower(self._ledger.run.log_of(allocation)))
-            while allocation.time >= self._since and (lines := log.new_lines()):
+            while allocation.time >= self.since and (lines := log.new_lines()):
                 self._output.console.print("\n".join(lines))
 
     def _new_entries(self) -> Iterator[Entry]:
@@ -150,7 +150,7 @@ def _watch(
             if ledger.refresh():
                 backoff.reset()
             printer.print_new()
-            if detach and not (flow and flow.is_starting) and _has_submitted_a_job(ledger):
+            if detach and not (flow and flow.is_starting) and _has_submitted_a_job(ledger, printer.since):
                 return
             if live and time.monotonic() >= redraw_at:
                 live.update(elements_table(summarize(ledger)))
@@ -158,9 +158,10 @@ def _watch(
             backoff.sleep()
 
 
-def _has_submitted_a_job(ledger: Ledger) -> bool:
+def _has_submitted_a_job(ledger: Ledger, since: float) -> bool:
     """Whether Slurm has accepted a job. `--detach` waits for that, so that a rejected `sbatch` is seen."""
-    return any(ledger.job_id(each.number) for each in ledger.working_allocations())
+    is_new = any(each.time >= since for each in ledger.all(Submitted))  # It may be over by now.
+    return is_new or any(ledger.job_id(each.number) for each in ledger.working_allocations())
 
 
 def _print_ending(ledger: Ledger, output: Output) -> int:

@@ -34,4 +34,4 @@ class Trainer:
         with torch.no_grad():
             rt.log(val_loss=(model(points) - points.sin()).square().mean())
         if ctx.rank == 0:
-            torch.save(model.state_dict(), ctx.results_dir / "model.pt")
+            torch.save(model.state_dict(), ctx.results_dir / f"model-{ctx.element}.pt")

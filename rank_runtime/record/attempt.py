@@ -93,7 +93,7 @@ class Attempt:
         if rank == 0 and not was_seen(self.run, Seen.SIMULATED_CRASH, self.element):
             add_sighting(self.run, Seen.SIMULATED_CRASH, self.element)
             flush_rows()
-            text = f"killed after step {self.part.interrupt_at}, as --interrupt-at asks"
+            text = f"killed once step {self.part.interrupt_at} was saved, as --interrupt-at asks"
             add_note(
                 self.run,
                 f"killed-{self.element}",

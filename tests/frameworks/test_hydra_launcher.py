@@ -110,8 +110,8 @@ def test_a_sweep_on_slurm_keeps_its_keys_and_folders_and_can_be_rerun(app, slurm
     asked = {key: slurm.job(job_id)[key] for key in ("TimeLimit", "Partition", "CPUs/Task", "Comment")}
     assert asked == {"TimeLimit": "00:07:00", "Partition": "learn", "CPUs/Task": "2", "Comment": "mine"}
     assert [(row["label"], row["step"]) for row in summary["elements"]][::3] == [
-        ("optimizer=sgd, lr=0.01", 20),
-        ("optimizer=adamw, lr=0.1", 20),
+        ("lr=0.01, optimizer=sgd", 20),
+        ("lr=0.1, optimizer=adamw", 20),
     ]
     assert run.folder.config_of(3)["script"]["hydra"]["config"]["optimizer"]["betas"] == [0.9, 0.95]
     assert read_yaml(run.folder.cluster_env(3, 0))["is_warm"]
@@ -146,7 +146,7 @@ def test_optuna_gets_the_return_values(app, shell, project):
     (folder,) = project.glob("multirun/*/*")
 
     trials = {
-        run.metrics(element=element)[0]["values"]["return_value"]: run.folder.config_of(element)["script"][
+        run.metrics(element=element)[-1]["values"]["return_value"]: run.folder.config_of(element)["script"][
             "hydra"
         ]["config"]["lr"]
         for run in runs_in(project)
