@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 import psutil
 from prefect import get_client, get_run_logger
@@ -160,7 +161,9 @@ def wait_in_queue(run: RunFolder, wait: QueueWatcher) -> Any:
         if (reason := wait.reason) != shown:
             # The server hears of a new task run with some delay, so the first call may well find none.
             with suppress(*SERVER_ERRORS), get_client(sync_client=True) as client:
-                client.set_task_run_state(task_run.id, Scheduled(name="Queued", message=reason), force=True)
+                client.set_task_run_state(
+                    UUID(task_run.id), Scheduled(name="Queued", message=reason), force=True
+                )
                 shown = reason
     return (
         Completed(message="It has its nodes.")
