@@ -51,7 +51,7 @@ def test_a_bad_commit_is_caught_found_and_fixed(deployed, starter, shell, s3):
     shown = deployed.artifacts(second)
     assert "First difference: element 0, step 1" in html.unescape(shown["reprise-regression"]["data"])
     trend = base64.b64decode(shown["reprise-trend"]["data"].split(",")[1].partition(")")[0]).decode()
-    assert ("val_loss (limit +0.05)" in trend, trend.count("<polyline")) == (True, 2)
+    assert all(f">{text}<" in trend for text in ("val_loss", "limit +0.05", "peak_memory", "limit +25%"))
 
     def alerts():
         wanted = {"filter": {"event": {"name": ["prefect.automation.triggered"]}}}
