@@ -69,7 +69,8 @@ def test_without_a_worker_there_is_a_verdict_all_the_same(slurm, shell, project,
         rerun = rerun_on_slurm(trial.shell, project, 272)
         assert "Slurm has refused a job for the last steps" in warnings_of(rerun)
     else:
-        line = f"sed -i -E s/https:..127.0.0.1:[0-9]+/https:\\\\/\\\\/127.0.0.1:{free_ports(1)[0]}/ private/dask.json || true"
+        elsewhere = f"https:\\\\/\\\\/127.0.0.1:{free_ports(1)[0]}"
+        line = f"sed -i -E s/https:..127.0.0.1:[0-9]+/{elsewhere}/ private/dask.json || true"
         write_files(project, {"blocked.sh": line})
         rerun = rerun_on_slurm(shell, project, 272, "job.scheduler.slurm.setup=[bash code/blocked.sh]")
         assert "cannot reach the flow" in rerun.folder.allocation_log(1).read_text()
