@@ -183,10 +183,11 @@ def test_a_killed_flow_says_what_runs_and_up_carries_out_the_cancel_that_it_miss
     run = trial.start(*SMALL)
     (job_id,) = wait_for(run.job_ids, "the job to be queued")
     wait_for(run.folder.dask_connection_file.exists, "the flow to watch it")
+    deployed.wait_for_tasks(flow_run := deployed.flow_run_of(run), {"snapshot code": "Completed"})
     end_flow(run)
     said = trial.finish(code=1).stdout
     assert f"Slurm still has its job(s) {job_id}. `reprise cancel {run.root.name}` stops the run" in said
-    deployed.cancel(flow_run := deployed.flow_run_of(run))
+    deployed.cancel(flow_run)
     trial.shell.reprise("up")
 
     assert (run.ledger.run_state(), slurm.job(job_id)["JobState"]) == ("cancelled", "CANCELLED")

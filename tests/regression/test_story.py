@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import re
 
 import pytest
 
@@ -50,7 +51,8 @@ def test_a_bad_commit_is_caught_found_and_fixed(deployed, starter, shell, s3):
     deployed.wait_for_tasks(second, {"check regression": "Regressed", "publish": "Completed"})
     shown = deployed.artifacts(second)
     assert "First difference: element 0, step 1" in html.unescape(shown["reprise-regression"]["data"])
-    trend = base64.b64decode(shown["reprise-trend"]["data"].split(",")[1].partition(")")[0]).decode()
+    plots = re.findall(r"base64,([^)]+)", shown["reprise-trend"]["data"])
+    trend = b"".join(map(base64.b64decode, plots)).decode()
     assert all(f">{text}<" in trend for text in ("val_loss", "limit +0.05", "peak_memory", "limit +25%"))
 
     def alerts():
