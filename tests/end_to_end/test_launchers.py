@@ -1,5 +1,6 @@
 """Every way to launch gives the same bits."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -77,7 +78,12 @@ def nodes_of(run):
 def test_dask(slurm, shell, same_as_local, tmp_path):
     write_files(tmp_path / "hook", {"sitecustomize.py": RECORDS_THE_CLUSTERS_JOBS})
     jobs_file = tmp_path / "jobs"
-    summary = shell.with_(PYTHONPATH=str(tmp_path / "hook"), JOBS_FILE=str(jobs_file)).json(*EXAMPLE)
+    hooked = shell.with_(PYTHONPATH=str(tmp_path / "hook"), JOBS_FILE=str(jobs_file))
+    blocker = slurm.occupy("urgent")  # A job that ends before the flow is there queues the reducer by itself.
+    command = hooked.start("reprise", *EXAMPLE, "--json")
+    wait_for(Run.appearing_in(shell.cwd / "runs").folder.dask_connection_file.exists, "the flow")
+    slurm.call("scancel", blocker)
+    summary = json.loads(finish(command).stdout)
     run = same_as_local(summary, "dask")
 
     array_job, reducer_job = run.job_ids()

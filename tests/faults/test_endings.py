@@ -151,7 +151,7 @@ def test_ctrl_c_as_the_flow_starts_and_a_503_leave_a_run_that_has_a_flow(trial, 
         wait_for(run.flows, "the flow's process")
         trial.command.send_signal(signal.SIGINT)
         assert f"stop with `reprise cancel {run.root.name}`" in trial.finish().stdout
-        wait_for(run.job_ids, "the flow to queue a job")
+        wait_for(run.folder.dask_connection_file.exists, "the flow to watch its job")
         seen = trial.shell.json("status", run.root)
 
         assert (proxy.failures_left, seen["has_flow"], seen["state"], len(seen["jobs"])) == (

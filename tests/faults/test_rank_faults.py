@@ -113,7 +113,7 @@ def test_a_stalled_rank(row, trial, name, rank, words):
     assert failure.message.startswith(words)
     assert re.search(rf"Missing from collective \d+, gloo:\w+ .*: rank {rank}\. ", failure.message)
     stacks = [trial.run.folder.attempt(element, 0).stack(each).read_text() for each in range(WORLD_SIZE)]
-    assert all("trainer.py" in stack for stack in stacks)
+    assert all("trainer.py" in stack.partition("Current thread")[2].split("\n\n")[0] for stack in stacks)
     assert ["faults.py" in stack for stack in stacks] == [each == rank for each in range(WORLD_SIZE)]
 
 

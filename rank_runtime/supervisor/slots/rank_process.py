@@ -164,10 +164,15 @@ class RankProcess:
 
     def dump_stacks(self) -> bool:
         """Make the rank write its stacks, resuming it if need be. Returns True if a signal had suspended it."""
-        was_stopped = False
+        pid, was_stopped = self._rank_pid(), False
         with suppress(psutil.Error):
-            was_stopped = psutil.Process(self._rank_pid()).status() == psutil.STATUS_STOPPED
-        self.send(signals.DUMP_STACKS)
+            was_stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        # In a suspended process any thread may take a plain signal, and would crash on the frames of the running
+        # main thread. So that thread gets it, where the C library can (glibc 2.30).
+        if signal_thread := getattr(ctypes.CDLL(None), "tgkill", None):
+            signal_thread(pid, pid, signals.DUMP_STACKS)
+        else:
+            self.send(signals.DUMP_STACKS)
         self.send(signal.SIGCONT)
         return was_stopped
 
