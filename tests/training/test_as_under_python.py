@@ -267,3 +267,21 @@ def test_after_a_config_they_join_its_arguments_and_a_runner_takes_them_as_overr
 
     assert main(["run", "config.yaml", "--dry-run", "--json", "--", "job.seed=5"]) == 0
     assert json.loads(capsys.readouterr().out)["elements"][0]["config"][path[0]][path[1]] == expected
+
+
+def test_a_library_that_starts_anew_inside_a_fork_sees_the_ranks_variables(project, tmp_path):
+    """LLVM's OpenMP does that, and would otherwise take every core."""
+    library = """
+        import os
+        seen = []
+        os.register_at_fork(after_in_child=lambda: seen.append(os.environ.get("OMP_NUM_THREADS")))
+    """
+    script = """
+        import openmp, torch
+        assert (openmp.seen[-1], torch.get_num_threads()) == ("1", 1), openmp.seen
+    """
+    write_files(tmp_path / "installed", {"openmp.py": library})
+    write_files(project, {"train.py": script})
+    overrides = f"job.env.PYTHONPATH={tmp_path}/installed", "job.scheduler.preload=[openmp]"
+
+    assert carry_out(prepare_script(project, *overrides)).ledger.run_state() == "succeeded"

@@ -100,7 +100,23 @@ def reexec_with_rank_variables(rank: int, local_rank: int) -> None:
 
 def _restore_variables() -> None:
     """Undo `reexec_with_rank_variables`, so that no rank inherits the variables of the first element."""
-    for name, value in json.loads(os.environ.pop(_ORIGINAL_VARIABLES)).items():
+    _set_variables(json.loads(os.environ.pop(_ORIGINAL_VARIABLES)))
+
+
+def fork_with(env: Mapping[str, str]) -> int:
+    """Fork a child that has these variables from its first moment.
+
+    LLVM's OpenMP, which conda's torch uses, reads OMP_NUM_THREADS anew inside the fork itself.
+    """
+    originals = {name: os.environ.get(name) for name in env}
+    _set_variables(env)
+    if pid := os.fork():
+        _set_variables(originals)
+    return pid
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)
         else:

@@ -18,7 +18,7 @@ from rank_runtime.fence.temporary import TEMPORARY_VARIABLE, TemporaryFolder
 from rank_runtime.record.folder import AttemptFolder, RunFolder
 from rank_runtime.record.heartbeat import Heartbeat
 from rank_runtime.secrets import StreamRedactor, secret_values
-from rank_runtime.supervisor.slots.fork_server import BecomeRank, rank_variables
+from rank_runtime.supervisor.slots.fork_server import BecomeRank, fork_with, rank_variables
 
 RANK_MODULE = "rank_runtime.training.main"
 CANNOT_START = 127
@@ -57,17 +57,15 @@ class RankProcess:
         os.set_blocking(self.output, False)
         # The mask survives fork and exec, so a signal during the rank's start-up waits for its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_DURING_START_UP)
-        self._pid = os.fork()
+        self._pid = fork_with(env)
         if self._pid == 0:
-            self._become_rank(command, env, output_writer, is_warm=is_warm)
+            self._become_rank(command, output_writer, is_warm=is_warm)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED_DURING_START_UP)
         with suppress(OSError):  # The child does the same, and either may be first.
             os.setpgid(self._pid, self._pid)
         os.close(output_writer)
 
-    def _become_rank(
-        self, command: dict[str, Any], env: dict[str, str], output: int, *, is_warm: bool
-    ) -> NoReturn:
+    def _become_rank(self, command: dict[str, Any], output: int, *, is_warm: bool) -> NoReturn:
         try:
             os.setpgid(0, 0)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -78,7 +76,6 @@ class RankProcess:
                 os.close(descriptor)
             self._log.close()
             os.chdir(command["cwd"])
-            os.environ.update(env)
             if is_warm:
                 raise BecomeRank(command["arguments"])
             start = str(KIT_START) if KIT_START.exists() else "-m"
