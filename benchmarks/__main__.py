@@ -17,7 +17,7 @@ from tests.support.user import REPOSITORY
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(launches.sweep, launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
+        *(launches.long_sweep, launches.two_nodes, launches.hydra_sweep),
         *(launches.packing, launches.restart, launches.first_step),
         *(
             parts.steps,

@@ -20,26 +20,6 @@ def _timeline(shell: Shell) -> list[list[str]]:
     return [line.split() for line in Path(shell.env["TIMELINE"]).read_text().splitlines()]
 
 
-def _sweep(lab: Lab, num_elements: int, num_nodes: int, times: int) -> Row:
-    def timed(*command: object) -> float:
-        shell = lab.project(num_array_jobs=num_elements, num_nodes=num_nodes, max_parallel=2)
-        elapsed = seconds(lambda: shell.call(*command))
-        assert len(_timeline(shell)) == num_elements * num_nodes
-        return elapsed
-
-    ours, peer = in_turn(
-        lambda: timed("reprise", "run", "config.yaml"),
-        lambda: timed("python", "submit.py", num_elements, num_nodes),
-        times,
-    )
-    shape = f" of {num_nodes} nodes" if num_nodes > 1 else ""
-    return Row(f"{num_elements} short elements{shape}", "s", ours, "submitit", peer)
-
-
-def sweep(lab: Lab) -> Iterator[Row]:
-    yield _sweep(lab, 64, 1, times=3)
-
-
 def long_sweep(lab: Lab) -> Iterator[Row]:
     def timed(num_files: int) -> tuple[float, Run]:
         shell = lab.project(num_array_jobs=1000, max_parallel=2)
@@ -65,7 +45,14 @@ def long_sweep(lab: Lab) -> Iterator[Row]:
 
 
 def two_nodes(lab: Lab) -> Iterator[Row]:
-    yield _sweep(lab, 32, 2, times=1)
+    def timed(*command: object) -> float:
+        shell = lab.project(num_array_jobs=32, num_nodes=2, max_parallel=2)
+        elapsed = seconds(lambda: shell.call(*command))
+        assert len(_timeline(shell)) == 64
+        return elapsed
+
+    ours, peer = timed("reprise", "run", "config.yaml"), timed("python", "submit.py", 32, 2)
+    yield Row("32 short elements of 2 nodes", "s", [ours], "submitit", [peer])
 
 
 def packing(lab: Lab) -> Iterator[Row]:
