@@ -29,9 +29,9 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 _CURVE = """
 import pathlib, sys
-from prefect_reprise.tasks.status.values import curve_of
+from prefect_reprise.tasks.status.values import curves_of
 from rank_runtime.record.folder import RunFolder
-assert curve_of(RunFolder(pathlib.Path(sys.argv[1])), 0, "loss")
+assert curves_of(RunFolder(pathlib.Path(sys.argv[1])), 0)["loss"]
 """
 
 

@@ -136,14 +136,14 @@ def snapshot(lab: Lab) -> Iterator[Row]:
     for number, source in enumerate(sources):
         (folder := project / f"package{number // 500}/part{number // 20}").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / f"module{number}.py")
-    plan = plan_run(Request("config.yaml", [f"job.run_dir={project.parent}/runs"], str(project)))
+    request = Request("config.yaml", [f"job.run_dir={project.parent}/runs"], str(project))
     copies = (project.with_name(f"copy-{number}") for number in range(100))
 
     def peer() -> None:
         subprocess.run(["rsync", "-a", f"{project}/", copy := next(copies)], check=True)
         subprocess.run(["tar", "czf", f"{copy}.tar.gz", "-C", copy, "."], check=True)
 
-    ours, theirs = in_turn(lambda: seconds(lambda: create_run(plan)), lambda: seconds(peer), 5)
+    ours, theirs = in_turn(lambda: seconds(partial(create_run, plan_run(request))), lambda: seconds(peer), 5)
     yield Row("snapshot and archive of 10,000 files", "s", ours, "rsync, tar czf", theirs)
 
 
