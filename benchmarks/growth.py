@@ -105,6 +105,7 @@ def large_array(lab: Lab) -> Iterator[Row]:
         yield from command(shell, name, "status", run.root)
         yield from command(shell, name, "cancel", run.root)
         wait_for(lambda: not run.flows(), "the flow to end")  # noqa: B023
-    yield Row("a short run after those", "s", [next_run() for _ in range(3)], "before them", before)
+    yield Row("a short run before those", "s", before)
+    yield Row("a short run after those", "s", [next_run() for _ in range(3)])
     dropped = (services_folder() / "server.log").read_text().lower().count("dropping message")
     yield Row("messages that Prefect has dropped", "", [dropped])
