@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -48,8 +49,13 @@ def is_observed(run):
     return all("observed" in row for row in read_rows(run.folder.fingerprints(0, 0))) and run.heartbeat().step
 
 
+# Lightning logs to TensorBoard where that is installed, as after `make long`.
+OF_TENSORBOARD = ["hparams.yaml", "the times and ids in a name"] if find_spec("tensorboard") else []
+
+
 @pytest.mark.parametrize(
-    ("name", "ignored"), [("lightning_script", []), ("huggingface_script", ["timings", "training_args.bin"])]
+    ("name", "ignored"),
+    [("lightning_script", OF_TENSORBOARD), ("huggingface_script", ["timings", "training_args.bin"])],
 )
 def test_an_example_that_is_killed_in_its_rerun_is_identical(project, name, ignored):
     example(project, name)
