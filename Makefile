@@ -32,7 +32,7 @@ versions: services
 	tests/with-versions 3.13 2.10 lightning transformers
 
 quick: .venv/ready
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not slow and not long"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
