@@ -22,9 +22,15 @@ from rank_runtime.record.ledger import State
 from tests.conftest import LOOPBACK_ONLY
 from tests.support.user import PROJECTS, Run
 from tests.support.waiting import wait_for
-from tests.support.without_prefect import PRELOAD_FRAMEWORKS, carry_out, prepare, warnings_of
+from tests.support.without_prefect import carry_out, prepare, warnings_of
 
-SCRIPTS = ("with_rt.py", "with_plain_loop.py", "with_lightning.py", "with_transformers.py")
+# Each script, and what to preload for it. Every requeue imports that again, which is most of the soak's time.
+SCRIPTS = {
+    "with_rt.py": "",
+    "with_plain_loop.py": "",
+    "with_lightning.py": "lightning.pytorch",
+    "with_transformers.py": "transformers.trainer",
+}
 SIGNALS = {signal.SIGKILL: 6, signal.SIGSEGV: 1, signal.SIGTERM: 2, signal.SIGUSR2: 1}
 STEPS_AN_EPOCH = 6
 STEP_S = 0.05
@@ -59,7 +65,11 @@ def soak(project: Path, script: str, num_faults: int, num_ranks: int, seed: int)
     def start(pause_s: float) -> Run:
         (project.parent / "pause").write_text(str(pause_s))
         arguments = [f"--epochs={num_epochs}", f"--steps={STEPS_AN_EPOCH * num_epochs}", "--variant=soak"]
-        overrides = [f"script.file={script}", f"job.scheduler.ranks_per_node={num_ranks}", PRELOAD_FRAMEWORKS]
+        overrides = [
+            f"script.file={script}",
+            f"job.scheduler.ranks_per_node={num_ranks}",
+            f"job.scheduler.preload=[{SCRIPTS[script]}]",
+        ]
         return prepare(project, *overrides, script_args=arguments)
 
     os.environ["SOAK_PAUSE_FILE"] = str(project.parent / "pause")
