@@ -21,6 +21,12 @@ from tests.support.user import Run, Shell, finish
 from tests.support.waiting import wait_for
 
 STORE = f"s3://{BUCKET}/released"
+SCRIPTS = {
+    "lightning": ["with_lightning.py"],
+    "transformers": ["with_transformers.py"],
+    "loop": ["with_loop.py"],
+    "sharded": ["with_loop.py", "job.scheduler.ranks_per_node=2"],
+}
 
 
 def cancel_halfway(shell, name, *arguments):
@@ -35,9 +41,9 @@ def cancel_halfway(shell, name, *arguments):
 
 def launch_scripts(shell):
     local = ["job.scheduler.mode=local", f"job.store.url={STORE}"]
-    for name in ("lightning", "transformers"):
-        shell.json("run", f"with_{name}.py", *local, f"job.timestamp_id=finished-{name}")
-        cancel_halfway(shell, f"cancelled-{name}", f"with_{name}.py", *local)
+    for name, arguments in SCRIPTS.items():
+        shell.json("run", *arguments, *local, f"job.timestamp_id=finished-{name}")
+        cancel_halfway(shell, f"cancelled-{name}", *arguments, *local)
     shell = shell.with_(SCRATCH=str(shell.cwd.with_name("scratch")))
     out = shell.cwd.with_name("out")
     finish(shell.start("reprise", "run", "outside.py", *local, "job.timestamp_id=outside-run", "--", out), 0)

@@ -17,7 +17,7 @@ from tests.released.stored import HERE, JOB, WHOLE_RUN, assert_holds, verdict_of
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out, fork
 
-pytestmark = pytest.mark.parametrize("version", [1, 2], ids="format {}".format)
+pytestmark = pytest.mark.parametrize("version", [1, 2, 3], ids="format {}".format)
 
 
 def test_status_history_and_compare_answer_as_the_release_did(answers, ask, project, monkeypatch):
@@ -72,7 +72,7 @@ def test_the_bucket_alone_gives_status_history_and_verdicts(answers, bucket, ask
 
 
 def test_a_cancelled_run_resumes_to_the_bits_of_the_finished_one(answers, bucket, shell, ask):
-    assert answers["status"]["cancelled-run"]["elements"][0]["step"] == 6
+    assert Run("runs/cancelled-run").folder.checkpoints(0).steps()[-1] == 6
     resumed = shell.json("resume", "cancelled-run")
 
     assert_holds(resumed, answers["run"], with_values=False)

@@ -1,4 +1,4 @@
-"""The runs that only format 2 has: half-trained frameworks, and files outside the run folder."""
+"""The runs that format 1 lacks: half-trained scripts, and files outside the run folder."""
 
 import os
 import shutil
@@ -11,19 +11,20 @@ from prefect_reprise.tasks import control
 from prefect_reprise.tasks.records import Record
 from prefect_reprise.tasks.verify.compare import compare
 from rank_runtime.record.files import digest_of_file, read_json, write_json
+from tests.released.record import SCRIPTS
 from tests.released.stored import verdict_of_rerun
 from tests.support.disk import state_of
 from tests.support.user import Run
 from tests.support.without_prefect import carry_out
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("version", [2], ids=["format 2"])]
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("framework", ["lightning", "transformers"])
-def test_a_half_trained_framework_resumes_and_reruns_to_its_bits(answers, bucket, framework):
-    finished, cancelled = (
-        Run(Path(f"runs/{name}-{framework}").resolve()) for name in ("finished", "cancelled")
-    )
+@pytest.mark.parametrize(
+    ("version", "script"), [(2, "lightning"), (2, "transformers"), *((3, script) for script in SCRIPTS)]
+)
+def test_a_half_trained_script_resumes_and_reruns_to_its_bits(answers, bucket, script):
+    finished, cancelled = (Run(Path(f"runs/{name}-{script}").resolve()) for name in ("finished", "cancelled"))
     control.resume(cancelled.folder)
     carry_out(cancelled)
 
@@ -32,7 +33,7 @@ def test_a_half_trained_framework_resumes_and_reruns_to_its_bits(answers, bucket
         *(torch.load(run.folder.work(0) / "model.pt") for run in (finished, cancelled))
     )
     assert compare(Record(finished.folder), Record(cancelled.folder)).answer == "identical"
-    assert verdict_of_rerun(f"finished-{framework}").answer == "identical"
+    assert verdict_of_rerun(f"finished-{script}").answer == "identical"
 
 
 @pytest.fixture
@@ -50,6 +51,7 @@ def outside(answers, project, monkeypatch):
     return run
 
 
+@pytest.mark.parametrize("version", [2], ids=["format 2"])
 @pytest.mark.parametrize("has_its_list", [True, False], ids=["listed", "as in format 1"])
 def test_its_files_outside_are_left_alone_and_compared(outside, project, has_its_list):
     if not has_its_list:
