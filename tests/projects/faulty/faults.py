@@ -102,10 +102,12 @@ class Faults:
         self._wait_for_the_save()
         real_save = torch.save
 
-        def broken_save(_state, file):
+        def broken_save(state, file, **options):
+            if isinstance(file, str | Path):  # The script's own save, and not the checkpoint.
+                return real_save(state, file, **options)
             torch.save = real_save
             file.write(b"the first half")
             file.flush()
-            act()
+            return act()
 
         torch.save = broken_save
