@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES
 
 from tests.support.faulty import CRAWLING, Trial, end_flow, history, planned
 from tests.support.proxy import flaky_proxy
@@ -141,12 +142,9 @@ def test_resume_replaces_a_queued_job_whose_request_it_changes(trial, slurm):
 
 def test_ctrl_c_as_the_flow_starts_and_a_503_leave_a_run_that_has_a_flow(trial, slurm, deployed):
     blocker = slurm.occupy("urgent")
-    with flaky_proxy(deployed.url, num_failures=1) as proxy:
-        trial.shell = trial.shell.with_(
-            PREFECT_API_URL=proxy.url,
-            PREFECT_API_AUTH_STRING=deployed.password,
-            PREFECT_CLIENT_MAX_RETRIES="0",
-        )
+    # The fault outlasts the client's own retries. Those stay on, since a server whose SQLite is busy answers 503 too.
+    with flaky_proxy(deployed.url, num_failures=PREFECT_CLIENT_MAX_RETRIES.value() + 1) as proxy:
+        trial.shell = trial.shell.with_(PREFECT_API_URL=proxy.url, PREFECT_API_AUTH_STRING=deployed.password)
         run = trial.start(*SMALL)
         wait_for(run.flows, "the flow's process")
         trial.command.send_signal(signal.SIGINT)

@@ -7,7 +7,9 @@ import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
-_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_UNAVAILABLE = (
+    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 0\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+)
 
 
 @contextmanager
