@@ -37,9 +37,10 @@ def test_two_nights_end_in_a_verdict_and_reach_prefect_later(slurm, shell, proje
         state.write_text(json.dumps(read_json(state) | {"done_until": time.time() - 61}))
         (job_id,), earlier = slurm.queue(), dict(folder.unreported())
         slurm.call("scontrol", "update", f"job={job_id}", "StartTime=now")
-        successor = wait_for(lambda: slurm.queue().keys() - {job_id}, "the successor")
-        slurm.call("scontrol", "update", f"job={min(successor)}", "StartTime=now+1days")
-        wait_for(lambda: slurm.queue().keys() == successor, "the launch and its run to end")
+        # The run's own job is queued right after the successor, so one look may find both.
+        successor = min(wait_for(lambda: slurm.queue().keys() - {job_id}, "the successor"), key=int)
+        slurm.call("scontrol", "update", f"job={successor}", "StartTime=now+1days")
+        wait_for(lambda: slurm.queue().keys() == {successor}, "the launch and its run to end")
         (launch,) = [each for path, each in folder.unreported() if path not in earlier]
         return launch
 
